@@ -1,5 +1,6 @@
 """The engine's loop: schedule a step, launch it, and hand finished steps' tokens to their replies."""
 
+import time
 from collections import deque
 from collections.abc import Iterable
 from concurrent import futures
@@ -63,6 +64,8 @@ class Engine:
         """Returns the replies that moved on."""
         moved = self.admit_arrivals() if self._arrivals else []
         if plan := self.scheduler.schedule():
+            for metrics in (work.sequence.request.metrics for work in plan if work.is_admission):
+                metrics.scheduled_time = metrics.scheduled_time or time.perf_counter()
             self._in_flight.append(self.runner.launch(plan))
         if not self._in_flight or (plan and len(self._in_flight) < self.depth):
             return moved

@@ -1,6 +1,7 @@
 """Checks a request against the loaded model and turns it into replies, before it can cost anyone else anything."""
 
 import contextlib
+import hashlib
 import secrets
 import time
 from dataclasses import dataclass
@@ -25,6 +26,11 @@ from surefoot.structured.marker import Marker
 from surefoot.structured.vocabulary import Vocabulary
 
 
+def _digest(salt: str) -> bytes:
+    """Unlike any block's hash, so that no salt can pass for a prefix of another scope."""
+    return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=20).digest()
+
+
 @dataclass(frozen=True)
 class Intake:
     config: EngineConfig
@@ -47,8 +53,9 @@ class Intake:
         marker = self._marker(prompt, params)
         stop_ids, min_tokens = self._stopping(params, constrained=constraint is not None)
         bad_words, rule = self._bad_words(params), self._rule(params)
+        salt = b"" if params.cache_salt is None else _digest(params.cache_salt)
         # With the prefix cache off, a request's replies still share its prompt, under a scope of their own.
-        scope = b"" if self.config.enable_prefix_caching else secrets.token_bytes(16) if params.n > 1 else None
+        scope = salt if self.config.enable_prefix_caching else secrets.token_bytes(16) if params.n > 1 else None
         if params.prompt_logprobs is not None:
             request.prompt_logprobs = [None]
         request.outputs = [

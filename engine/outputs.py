@@ -1,5 +1,6 @@
 """What a request returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -38,6 +39,24 @@ class SpeculationStats:
     target_passes: int = 0  # prefill is left out
     drafted: int = 0
     accepted: int = 0
+    drafted_by_position: list[int] = field(default_factory=list)  # entry j: the passes with more than j drafts
+    accepted_by_position: list[int] = field(default_factory=list)
+    drafted_by_source: dict[str, int] = field(default_factory=dict)  # grammar, suffix, prediction, ngram or model
+    accepted_by_source: dict[str, int] = field(default_factory=dict)
+
+    def count_pass(self, sources: Sequence[str], accepted: int) -> None:
+        """Adds a pass of the target over drafts that came from `sources`."""
+        self.target_passes += 1
+        self.drafted += len(sources)
+        self.accepted += accepted
+        for position, source in enumerate(sources):
+            if position == len(self.drafted_by_position):
+                self.drafted_by_position.append(0)
+                self.accepted_by_position.append(0)
+            self.drafted_by_position[position] += 1
+            self.accepted_by_position[position] += position < accepted
+            self.drafted_by_source[source] = self.drafted_by_source.get(source, 0) + 1
+            self.accepted_by_source[source] = self.accepted_by_source.get(source, 0) + (position < accepted)
 
     @property
     def mean_acceptance_length(self) -> float:
@@ -52,6 +71,7 @@ class RequestMetrics:
     arrival_time: float
     first_token_time: float | None = None
     last_token_time: float | None = None
+    scheduled_time: float | None = None  # when it left the queue
 
 
 @dataclass

@@ -70,6 +70,10 @@ class SamplingParams(Options):
     """Tokens of thinking after which the marker is forced. Given alone, it takes the marker to be </think>."""
     speculation: bool = True
     """Draft tokens for this request."""
+    prediction: str | None = None
+    """Text that the reply is expected to repeat much of, such as a file to be edited. It changes only the speed."""
+    cache_salt: _Text | None = None
+    """Share cached prefixes and earlier replies only with requests that have the same salt."""
 
     @field_validator("stop", "bad_words", "stop_token_ids", "logits_processors", mode="before")
     @classmethod

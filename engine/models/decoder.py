@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from surefoot.engine.models.checkpoint import Checkpoint
+from surefoot.engine.models.features import Listener
 from surefoot.kernels.interface import Attention, AttentionSpec, Linear, Norm, PagedBatch, Projection
 from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.kernels.reference import Kernels
@@ -47,34 +48,40 @@ class Decoder:
     ) -> None:
         self.context_length = context_length
         self._kernels = kernels
-        self._dtype = dtype
+        self.dtype = dtype
+        self.vocab_size = vocab_size
         reader = _Reader(checkpoint, kernels, dtype, context_length)
-        self._embedding, self._head = reader.embedding_and_head(vocab_size)
+        self.embedding, self.head = reader.embedding_and_head(vocab_size)
         self._layers = [reader.layer(index) for index in range(len(checkpoint.architecture.windows))]
-        self._final_norm = reader.norm("model.norm", checkpoint.architecture.hidden_size)
+        self.final_norm = reader.norm("model.norm", checkpoint.architecture.hidden_size)
         self._attentions: list[Attention] = []
         checkpoint.check_all_read()
 
     @property
     def block_bytes(self) -> int:
         specs = (layer.attention_spec for layer in self._layers)
-        return sum(2 * spec.kv_heads * spec.head_dim for spec in specs) * BLOCK_SIZE * self._dtype.itemsize
+        return sum(2 * spec.kv_heads * spec.head_dim for spec in specs) * BLOCK_SIZE * self.dtype.itemsize
 
     def allocate_cache(self, num_blocks: int) -> None:
         self._attentions = [
-            self._kernels.attention(layer.attention_spec, num_blocks, self._dtype) for layer in self._layers
+            self._kernels.attention(layer.attention_spec, num_blocks, self.dtype) for layer in self._layers
         ]
 
-    def forward(self, tokens: Tensor, batch: PagedBatch) -> Tensor:
+    def forward(self, tokens: Tensor, batch: PagedBatch, listener: Listener | None = None) -> Tensor:
         """[tokens] -> [tokens, hidden], before the final norm."""
-        x = self._embedding.embed(tokens)
-        for layer, attention in zip(self._layers, self._attentions, strict=True):
+        x, tapped = self.embedding.embed(tokens), {}
+        for boundary, (layer, attention) in enumerate(zip(self._layers, self._attentions, strict=True)):
+            if listener is not None and boundary in listener.taps:
+                tapped[boundary] = x
             x = layer.attention_out(attention(layer.qkv(x, layer.attention_norm), batch), residual=x)
             x = layer.down(layer.gated_up(x, layer.mlp_norm), residual=x)
+        if listener is not None:
+            tapped[len(self._layers)] = x
+            listener.note([tapped[boundary] for boundary in listener.taps], batch)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden, self._final_norm)
+        return self.head(hidden, self.final_norm)
 
 
 class _Reader:
