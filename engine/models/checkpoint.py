@@ -1,11 +1,13 @@
 """Finds and reads a model's files, in a folder or on the Hugging Face hub. Only safetensors weights are read."""
 
+import hashlib
 import json
 import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, HFValidationError, RepositoryNotFoundError
 from safetensors import SafetensorError, safe_open
@@ -55,6 +57,19 @@ class Checkpoint:
         listed = generation.get("eos_token_id", self._config.eos_token_id)
         ids = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
         return frozenset(token for token in ids if isinstance(token, int))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells this model from others of its shape, by a few small weights. They are rounded to bfloat16, so a
+        widened copy has the same one. Fine-tuning may leave the norms alone, hence the rows of projections."""
+        shape, depth = self.architecture, len(self.architecture.windows)
+        samples = [self.tensor("model.norm.weight", shape.hidden_size)]
+        for layer in sorted({0, depth // 2, depth - 1}):
+            name = f"model.layers.{layer}"
+            values = self.tensor(f"{name}.self_attn.v_proj.weight", shape.kv_heads * shape.head_dim, shape.hidden_size)
+            samples += [self.tensor(f"{name}.input_layernorm.weight", shape.hidden_size), values[:2].flatten()]
+        rounded = torch.cat([sample.to(torch.bfloat16) for sample in samples]).view(torch.int16)
+        return hashlib.sha256(json.dumps(rounded.tolist()).encode()).hexdigest()[:16]
 
     @cached_property
     def weight_files(self) -> dict[str, Path]:
