@@ -1,4 +1,4 @@
-"""Reads users' schema and config files as they get saved: with a BOM, in UTF-16, with CRLF."""
+"""Reads users' schema, config and workload files as they get saved: with a BOM, in UTF-16, with CRLF."""
 
 import json
 import re
@@ -27,19 +27,23 @@ for _tag, _pattern in {
     _JsonLikeLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
 
 
-def read_document(path: Path, role: str) -> Any:
-    """TOML or YAML by the file's ending, and otherwise JSON."""
-    kind = {".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}.get(path.suffix.lower(), "JSON")
+def read_text(path: Path, role: str) -> str:
     try:
         raw = path.expanduser().read_bytes()
     except OSError as error:
         raise OptionError(f"cannot read the {role} file {str(path)!r} ({error.strerror}); check the path") from None
     try:
-        text = raw.decode(json.detect_encoding(raw))
+        return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         raise OptionError(
             f"the {role} file {str(path)!r} is not Unicode at byte {error.start}; save it as UTF-8"
         ) from None
+
+
+def read_document(path: Path, role: str) -> Any:
+    """TOML or YAML by the file's ending, and otherwise JSON."""
+    kind = {".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}.get(path.suffix.lower(), "JSON")
+    text = read_text(path, role)
     try:
         return (
             tomllib.loads(text)
