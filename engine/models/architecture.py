@@ -9,14 +9,14 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from surefoot.errors import ModelError
 
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # The other kinds change with the sequence's length, which would outdate cached keys.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 def check_supported(name: str, raw_config: dict[str, Any]) -> None:
     family, classes = raw_config.get("model_type"), raw_config.get("architectures") or []
-    if family not in _FAMILIES or not all(str(entry).endswith("ForCausalLM") for entry in classes):
+    if family not in FAMILIES or not all(str(entry).endswith("ForCausalLM") for entry in classes):
         raise ModelError(
             f"{name!r} has the architecture {classes[0] if classes else family!r} (model_type {family!r}), which is "
             "not supported; use a Llama, Mistral, Qwen2 or Qwen3 causal language model"
