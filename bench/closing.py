@@ -1,7 +1,7 @@
 """Checks `on_length: "close"` on a workload: every reply must be valid, and only a budget that is too small refused.
 
-The workload has one JSON object a line, with `messages` and `schema`. A refusal is measured against the model's own
-tokenisation of a small instance that is built naively, apart from the engine.
+It runs the rows that have a schema, of any workload that `surefoot bench` reads. A refusal is measured against the
+model's own tokenisation of a small instance that is built naively, apart from the engine.
 """
 
 import argparse
@@ -13,11 +13,12 @@ import jsonschema
 
 from surefoot import LLM, GrammarError, SamplingParams
 from surefoot.bench.machine import describe
+from surefoot.workloads import read_workload
 
 _FORMATTED = {"date": "2000-01-01", "date-time": "2000-01-01T00:00:00Z", "time": "00:00:00Z", "email": "a@a.a"}
 
 
-def small_instance(schema: dict[str, Any]) -> Any:
+def small_instance(schema: Any) -> Any:
     """Required keys only, each with the least that its type allows. It may be too small to be valid, which can only
     make a refusal look worse."""
     if "enum" in schema:
@@ -46,25 +47,27 @@ def main() -> None:
     parser.add_argument("--budgets", type=int, nargs="+", default=[32, 64, 128])
     parser.add_argument("--temperature", type=float, default=1.5)
     args = parser.parse_args()
-    rows = [json.loads(line) for line in args.workload.read_bytes().splitlines() if line.strip()]
+    rows = [row for row in read_workload(args.workload) if isinstance(row.schema, dict)]
+    if not rows:
+        parser.error("no row of the workload has a schema")
     print(describe())
     print("| Budget | Valid | Of those, cut short | Invalid or failed | Refused | Most budget refused / shortest |")
     print("|---" * 6 + "|")
     with LLM(args.model, speculative_config={"method": "draft_model", "model": args.drafter}) as llm:
-        smallest = (json.dumps(small_instance(row["schema"]), separators=(",", ":")) for row in rows)
+        smallest = (json.dumps(small_instance(row.schema), separators=(",", ":")) for row in rows)
         lengths = [len(llm.get_tokenizer().encode(text, add_special_tokens=False)) for text in smallest]
         for budget in args.budgets:
-            constraints = ({"json": row["schema"], "on_length": "close"} for row in rows)
+            constraints = ({"json": row.schema, "on_length": "close"} for row in rows)
             params = [
                 SamplingParams(temperature=args.temperature, max_tokens=budget, structured_outputs=c)
                 for c in constraints
             ]
-            results = llm.chat([row["messages"] for row in rows], params)
+            results = llm.chat([row.messages for row in rows], params)
             refused = [
                 budget / n for n, result in zip(lengths, results, strict=True) if isinstance(result.error, GrammarError)
             ]
             replies = ((result.outputs[0], row) for result, row in zip(results, rows, strict=True) if not result.error)
-            valid = [output for output, row in replies if is_valid(output.text, row["schema"])]
+            valid = [output for output, row in replies if is_valid(output.text, row.schema)]
             counts = (
                 len(valid),
                 sum(output.cut_short for output in valid),

@@ -1,11 +1,10 @@
 """Measures decoding against the hardware's floor, with and without a drafter, and the memory that it takes.
 
-The workload has one JSON object a line, with `messages` and perhaps a `schema`. Decoding is greedy, one request at a
-time. The two sides of each comparison take turns, so that a noisy machine disturbs both alike.
+The workload is any that `surefoot bench` reads. Decoding is greedy, one request at a time. The two sides of each
+comparison take turns, so that a noisy machine disturbs both alike.
 """
 
 import argparse
-import json
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from tqdm import tqdm
 
 from surefoot import LLM, RequestOutput, SamplingParams
 from surefoot.bench.machine import BandwidthMeter, describe, peak_memory
+from surefoot.workloads import Row, read_workload
 
 
 def decode_seconds(result: RequestOutput) -> float:
@@ -42,18 +42,18 @@ def footprint(model: str) -> tuple[int, int]:
     return network.num_parameters() * config.dtype.itemsize, 2 * keys * config.dtype.itemsize
 
 
-def race_drafter(args: argparse.Namespace, rows: list[dict[str, Any]]) -> None:
+def race_drafter(args: argparse.Namespace, rows: list[Row]) -> None:
     speculative = {"method": "draft_model", "model": args.drafter, "num_speculative_tokens": args.drafts}
     plain: list[RequestOutput] = []
     drafted: list[RequestOutput] = []
     with LLM(args.model, speculative_config=speculative, enable_prefix_caching=False) as llm:
         for row in tqdm(rows, disable=None):
-            constraint = {"json": row["schema"]} if "schema" in row else None
+            constraint = None if row.schema is None else {"json": row.schema}
             for results, speculation in ((plain, False), (drafted, True)):
                 params = SamplingParams(
                     temperature=0, max_tokens=args.max_tokens, structured_outputs=constraint, speculation=speculation
                 )
-                results += llm.chat(row["messages"], params)
+                results += llm.chat(row.messages, params)
     peak = peak_memory()
 
     same = sum(a.outputs == b.outputs for a, b in zip(plain, drafted, strict=True))
@@ -104,10 +104,10 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=40, help="of the step timings")
     args = parser.parse_args()
-    rows = [json.loads(line) for line in args.workload.read_bytes().splitlines() if line.strip()][: args.count]
+    rows = read_workload(args.workload)[: args.count]
     print(describe())
     race_drafter(args, rows)  # first, so that the peak of memory is its own
-    time_steps(args, rows[0]["messages"])
+    time_steps(args, rows[0].messages)
 
 
 if __name__ == "__main__":

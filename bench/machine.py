@@ -12,15 +12,36 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import psutil
 import torch
+
+from surefoot.kernels.select import select_kernels
+
+
+def processor_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
 
 
 def describe() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
-    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    return f"{processor_name()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def particulars(device_option: str, kernels_option: str) -> dict[str, Any]:
+    """What an engine with these options runs on."""
+    device = torch.device("cpu" if device_option == "auto" else device_option)
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else processor_name(),
+        "kernels": select_kernels(device, kernels_option).name,
+        "threads": torch.get_num_threads(),
+        "cpu": processor_name(),
+        "logical_cpus": psutil.cpu_count(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "system": platform.platform(),
+    }
 
 
 def seconds(action: Callable[[], object]) -> float:

@@ -134,12 +134,13 @@ def _user_message(content: Any, name: str) -> list[dict[str, Any]]:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("role"), str) and bool({"content", "tool_calls"} & {*value})
+    role, content = (value.get("role"), value.get("content")) if isinstance(value, dict) else (None, None)
+    return isinstance(role, str) and isinstance(content, str | list)
 
 
 def _messages(value: Any, key: str) -> list[dict[str, Any]]:
     if not isinstance(value, list) or not value or not all(map(_is_message, value)):
-        raise _BadRow(f'"{key}" must be a list of messages, each with a "role" and a "content"')
+        raise _BadRow(f'"{key}" must be a list of messages, each with a "role" and text as its "content"')
     return value
 
 
@@ -165,7 +166,7 @@ def _bfcl_request(entry: dict[str, Any]) -> tuple[list[dict[str, Any]], Any]:
     *earlier, last = (
         _user_message(question, '"question"') if isinstance(question, str) else _messages(question, "question")
     )
-    if last["role"] != "user" or not isinstance(last.get("content"), str):
+    if last["role"] != "user" or not isinstance(last["content"], str):
         raise _BadRow('a BFCL "question" must end with text from the user')
     schema = _bfcl_schema(function["parameters"])
     content = (

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -35,10 +36,13 @@ class Parser(argparse.ArgumentParser):
         return parsed, rest
 
 
-def _settings(name: str, field: FieldInfo) -> dict[str, Any]:
+def _settings(name: str, field: FieldInfo, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Values stay text here; the options' own classes convert and check them."""
     default = "" if field.default_factory or field.default is None else f" Default: {field.default}."
-    settings = {"default": argparse.SUPPRESS, "help": f"{field.description}{default}".replace("%", "%%")}
+    about = f"{field.description}{default}"
+    if name in defaults:
+        about = f"{str(field.description).partition(' The default ')[0]} Default: {defaults[name]}."
+    settings = {"default": argparse.SUPPRESS, "help": about.replace("%", "%%")}
     if field.annotation is bool:
         return {**settings, "action": argparse.BooleanOptionalAction}
     if name in _LISTS:
@@ -46,14 +50,26 @@ def _settings(name: str, field: FieldInfo) -> dict[str, Any]:
     return {**settings, "metavar": "JSON" if name in _MAPPINGS else "VALUE"}
 
 
-def add_option_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser,
+    title: str,
+    fields: Mapping[str, FieldInfo],
+    defaults: Mapping[str, Any] | None = None,
+) -> None:
+    group = parser.add_argument_group(title)
+    for name, field in fields.items():
+        group.add_argument("--" + name.replace("_", "-"), **_settings(name, field, defaults or {}))
+
+
+def add_option_flags(
+    parser: argparse.ArgumentParser, defaults: Mapping[str, Any] | None = None, without: Collection[str] = ()
+) -> None:
+    """A command with `defaults` of its own gives them to `read_options` too. It defines the flags `without` itself."""
     parser.add_argument(
         "--config", type=Path, metavar="FILE", help="Options from TOML, YAML or JSON. Flags override it."
     )
     for title, fields in (("sampling options", _SAMPLING), ("engine options", _ENGINE)):
-        group = parser.add_argument_group(title)
-        for name, field in fields.items():
-            group.add_argument("--" + name.replace("_", "-"), **_settings(name, field))
+        add_flags(parser, title, {name: field for name, field in fields.items() if name not in without}, defaults)
 
 
 def _from_file(path: Path) -> dict[str, Any]:
@@ -74,8 +90,10 @@ def json_flag(name: str, text: str) -> Any:
         raise OptionError(f"{name} is not JSON ({one_line(error)}); give {forms}") from None
 
 
-def read_options(args: argparse.Namespace) -> tuple[EngineConfig, SamplingParams]:
-    options = {**(_from_file(args.config) if args.config else {}), **vars(args)}
+def read_options(
+    args: argparse.Namespace, defaults: Mapping[str, Any] | None = None
+) -> tuple[EngineConfig, SamplingParams]:
+    options = {**(defaults or {}), **(_from_file(args.config) if args.config else {}), **vars(args)}
     for name in _MAPPINGS:
         if isinstance(value := options.get(name), str) and value not in ("auto", "off"):
             options[name] = json_flag(name, value)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from surefoot.bench import command as bench
 from surefoot.engine.cli import check_schema, generate
 from surefoot.engine.cli.flags import Parser
 from surefoot.errors import GenerationError, SurefootError, one_line
@@ -20,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     generate.configure(commands.add_parser("generate", help="Stream one reply.", description="Stream one reply."))
     about = "Show how a schema is enforced, and try instances against it."
     check_schema.configure(commands.add_parser("check-schema", help=about, description=about))
+    about = "Compare speculative configs on a workload, and recommend one."
+    bench.configure(commands.add_parser("bench", help=about, description=about))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8, whatever the locale
     handler = logging.StreamHandler()
