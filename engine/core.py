@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent import futures
 
 from surefoot.engine.constraining import Arrival
@@ -23,6 +23,8 @@ class Engine:
         self.runner = runner
         self.depth = 1
         """Steps launched before the oldest is read. More than one gains only on a device that runs by itself."""
+        self.on_finish: list[Callable[[Reply], None]] = []
+        """Called with each reply that a step ends, while it still has its blocks."""
         self._in_flight: deque[Launched] = deque()
         self._arrivals: list[Arrival] = []
 
@@ -69,16 +71,16 @@ class Engine:
             self._in_flight.append(self.runner.launch(plan))
         if not self._in_flight or (plan and len(self._in_flight) < self.depth):
             return moved
-        launched = self._in_flight.popleft()
-        for work, outcome in zip(launched.plan, launched.outcomes(), strict=True):
-            if not self.scheduler.is_current(work):
-                continue  # it finished, or was aborted or preempted, while this step was in flight
+        # A reply may have finished, or been aborted or preempted, while this step was in flight.
+        for work, outcome in self.runner.collect(self._in_flight.popleft(), self.scheduler.is_current):
             reply = work.sequence
             if reply.output.index == 0:
                 reply.request.num_cached_tokens = reply.cached_tokens or 0
             reply.absorb(outcome, work.is_prefill)
             self.scheduler.complete(work, outcome.accepted)
             if reply.output.finish_reason is not None:
+                for callback in self.on_finish:
+                    callback(reply)
                 self.scheduler.remove(reply)
             moved.append(reply)
         return moved

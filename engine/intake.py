@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import secrets
 import time
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -48,6 +49,8 @@ class Intake:
         request = RequestOutput(prompt.text, prompt.token_ids, [], RequestMetrics(time.perf_counter()))
         params = self._resolved(given)
         length = len(prompt.token_ids)
+        if params.prediction and not (self.draft_length and params.speculation):
+            warnings.warn("prediction has no effect while speculation is off", stacklevel=1)
         self._check_prompt(prompt.token_ids, params)
         constraint = None if params.structured_outputs is None else Constraint(**params.structured_outputs)
         marker = self._marker(prompt, params)
@@ -85,6 +88,7 @@ class Intake:
                 rule=rule,
                 text=TextStream(params.stop, params.include_stop_str_in_output),
                 vocabulary=self.vocabulary,
+                salt=salt,
             )
             for output in request.outputs
         ]
@@ -175,4 +179,5 @@ class Intake:
             return "coupled"
         if speculative.verification != "auto":
             return speculative.verification
-        return "coupled" if params.is_seeded else "block"
+        # Without a model every draft is certain. All rules then accept alike, and this one is the cheapest.
+        return "coupled" if params.is_seeded or not speculative.uses_model else "block"

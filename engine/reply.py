@@ -1,11 +1,11 @@
 """One reply in progress: takes a step's tokens one at a time, so that it stops exactly where plain decoding would."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from surefoot.engine import scheduler
 from surefoot.engine.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
-from surefoot.engine.scheduler import Sequence
 from surefoot.engine.text import TextStream
 from surefoot.errors import GenerationError, one_line
 from surefoot.kernels.interface import Fault
@@ -22,7 +22,7 @@ class Outcome:
     """What one step gave one reply."""
 
     tokens: list[int] = field(default_factory=list)  # the accepted drafts, then one more unless there is a fault
-    drafted: int = 0
+    sources: Sequence[str] = ()  # of the drafts
     accepted: int = 0
     fault: Fault = Fault.NONE
     overruled: set[int] = field(default_factory=set)  # the tokens, by index, that were not the model's choice
@@ -31,13 +31,14 @@ class Outcome:
 
 
 @dataclass(eq=False, kw_only=True)
-class Reply(Sequence):
+class Reply(scheduler.Sequence):
     request: RequestOutput
     output: CompletionOutput
     recipe: Recipe
     rule: RuleName
     text: TextStream
     vocabulary: Vocabulary
+    salt: bytes = b""
     matcher: Matcher | None = None
     judge: Judge | None = None
     answer_start: str = ""  # the part of the constrained text that is in the prompt
@@ -70,9 +71,8 @@ class Reply(Sequence):
         if not is_prefill:
             # Drafts past the end of the reply were neither right nor wrong, and are not counted.
             ended_in_draft = 0 < kept <= outcome.accepted and output.finish_reason != "error"
-            request.speculation.target_passes += 1
-            request.speculation.drafted += kept if ended_in_draft else outcome.drafted
-            request.speculation.accepted += min(kept, outcome.accepted)
+            sources = outcome.sources[:kept] if ended_in_draft else outcome.sources
+            request.speculation.count_pass(sources, min(kept, outcome.accepted))
 
     def finish(self, reason: FinishReason, stop_reason: str | int | None = None) -> None:
         output = self.output

@@ -3,7 +3,7 @@
 Nothing here waits for the device, except for the drafts of constrained sequences. Results come back later.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -12,15 +12,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from surefoot.engine.models.decoder import Decoder
+from surefoot.engine.models.features import Listener
 from surefoot.engine.reply import Outcome, Reply
 from surefoot.engine.scheduler import Work
 from surefoot.engine.scoring import PromptLogprobs, ReplyLogprobs
 from surefoot.engine.steering import Steering
 from surefoot.kernels.interface import Fault, PagedBatch, ragged_rows
-from surefoot.kernels.memory import Download, upload
+from surefoot.kernels.memory import Download, Stopwatch, upload
 from surefoot.sampling.pipeline import LogitsPipeline
 from surefoot.sampling.state import Rows
-from surefoot.spec_decode.proposer import Draft, Feed, Proposer, Round
+from surefoot.spec_decode.proposer import Draft, Load, Proposer, Result, Round, Seat
 from surefoot.spec_decode.verifier import verify
 from surefoot.structured.masks import StepMasks
 
@@ -33,40 +34,46 @@ class Sampled:
     logprobs: ReplyLogprobs
     steering: Steering
 
+    def fill(self, outcomes: Sequence[Outcome], draft: Draft) -> None:
+        for owner, (drafted, accepted, fault, *tokens) in enumerate(self.results.result().tolist()):
+            outcome, sources = outcomes[owner], draft.sources[owner] if draft.sources else ["model"] * drafted
+            outcome.sources = sources if drafted == draft.bounds[owner] else sources[:drafted]
+            outcome.accepted, outcome.fault = accepted, Fault(fault)
+            outcome.tokens = tokens[: accepted if fault else accepted + 1]
+            outcome.logprobs = self.logprobs.of(owner, len(outcome.tokens))
+        for owner, offset in self.steering.overruled():
+            outcomes[owner].overruled.add(offset)
+
 
 @dataclass(frozen=True)
 class Launched:
     """A step whose results may still be on their way."""
 
     plan: Plan
+    draft: Draft
     sampled: Sampled | None
     prompt_logprobs: dict[int, PromptLogprobs]  # by slot
+    load: Load
+    stopwatch: Stopwatch  # on all but the drafting
 
-    def outcomes(self) -> list[Outcome]:
-        """Waits, and returns one for each piece of work."""
-        outcomes = [Outcome() for _ in self.plan]
-        if self.sampled is not None:
-            sampling = [outcome for outcome, work in zip(outcomes, self.plan, strict=True) if work.samples]
-            for owner, (drafted, accepted, fault, *tokens) in enumerate(self.sampled.results.result().tolist()):
-                outcome = sampling[owner]
-                outcome.drafted, outcome.accepted, outcome.fault = drafted, accepted, Fault(fault)
-                outcome.tokens = tokens[: accepted if fault else accepted + 1]
-                outcome.logprobs = self.sampled.logprobs.of(owner, len(outcome.tokens))
-            for owner, offset in self.sampled.steering.overruled():
-                sampling[owner].overruled.add(offset)
-        for outcome, work in zip(outcomes, self.plan, strict=True):
-            if work.slot in self.prompt_logprobs:
-                outcome.prompt_logprobs = self.prompt_logprobs[work.slot].rows()
-        return outcomes
+
+def _seat(work: Work[Reply]) -> Seat:
+    return Seat(work.sequence, work.slot, work.start_bound + work.size, work.is_up_to_date)
 
 
 class Runner:
     def __init__(
-        self, model: Decoder, pipeline: LogitsPipeline, block_table: Tensor, proposer: Proposer | None
+        self,
+        model: Decoder,
+        pipeline: LogitsPipeline,
+        block_table: Tensor,
+        proposer: Proposer | None,
+        listener: Listener | None,
     ) -> None:
         self.model = model
         self.pipeline = pipeline
         self.proposer = proposer
+        self.listener = listener
         self._block_table = block_table
         self._kernels = pipeline.kernels
         self._state = pipeline.state
@@ -77,10 +84,29 @@ class Runner:
         replies = [work.sequence for work in plan if work.samples]
         with StepMasks([reply.matcher for reply in replies], self._state.vocab_size, self._state.device) as masks:
             round_ = self._round(plan, masks)
-            draft = self._draft(round_)
+            draft = self._draft(plan, round_)
+            stopwatch = Stopwatch(self._state.device)
             hidden, prompt_logprobs = self._forward(plan, draft, round_.length_bound)
             sampled = self._sample(replies, round_, draft, self.model.logits(hidden)) if replies else None
-        return Launched(plan, sampled, prompt_logprobs)
+        load = Load(round_.load.rows + sum(draft.bounds), len(replies), sum(draft.bounds))
+        return Launched(plan, draft, sampled, prompt_logprobs, load, stopwatch.stop())
+
+    def collect(
+        self, launched: Launched, is_wanted: Callable[[Work[Reply]], bool]
+    ) -> list[tuple[Work[Reply], Outcome]]:
+        """Waits for a step, lets the proposer learn from it, and returns the outcomes that are still wanted."""
+        pairs = [(work, Outcome()) for work in launched.plan]
+        sampling = [(work, outcome) for work, outcome in pairs if work.samples]
+        if launched.sampled is not None:
+            launched.sampled.fill([outcome for _, outcome in sampling], launched.draft)
+        for work, outcome in pairs:
+            if work.slot in launched.prompt_logprobs:
+                outcome.prompt_logprobs = launched.prompt_logprobs[work.slot].rows()
+        if self.proposer is not None:
+            self.proposer.clock(launched.load, launched.stopwatch.seconds)
+        if launched.draft.review is not None:
+            launched.draft.review([Result(o.tokens, o.accepted) if is_wanted(work) else None for work, o in sampling])
+        return [(work, outcome) for work, outcome in pairs if is_wanted(work)]
 
     def _update_tables(self, plan: Plan) -> None:
         for work in plan:
@@ -94,17 +120,18 @@ class Runner:
         sampling = [work for work in plan if work.samples]
         return Round(
             slots=upload([work.slot for work in sampling], self._state.device),
-            recipes=[work.sequence.recipe for work in sampling],
+            seats=[_seat(work) for work in sampling],
             limits=[work.drafts for work in sampling],
             masks=masks,
             length_bound=max(work.start_bound + work.size + work.drafts for work in plan),
-            feeds=[
-                Feed(work.slot, work.draft_back, work.draft_size, work.drafts > 0) for work in plan if work.draft_size
-            ],
+            load=Load(sum(work.size for work in plan), len(sampling)),
         )
 
-    def _draft(self, round_: Round) -> Draft:
-        if self.proposer is None or not (round_.feeds or any(round_.limits)):
+    def _draft(self, plan: Plan, round_: Round) -> Draft:
+        prefills = [_seat(work) for work in plan if work.is_prefill and work.sequence.max_drafts]
+        if self.proposer is not None and prefills:
+            self.proposer.keep_pace(prefills, round_.length_bound)
+        if self.proposer is None or not any(round_.limits):
             return Draft.empty(round_.slots)
         draft = self.proposer.propose(round_)
         self._state.stage(round_.slots, draft.tokens)
@@ -118,7 +145,7 @@ class Runner:
         slots = upload([work.slot for work in plan], device)
         starts = state.lengths[slots] - upload([work.back for work in plan], device)
         batch = PagedBatch.of(self._block_table, slots, starts, sizes, length_bound)
-        hidden = self.model.forward(state.tokens[batch.slots, batch.positions], batch)
+        hidden = self.model.forward(state.tokens[batch.slots, batch.positions], batch, self.listener)
 
         rows: list[int] = []
         prompt_logprobs = {}
@@ -132,10 +159,10 @@ class Runner:
         return hidden[upload(rows, device)], prompt_logprobs
 
     def _sample(self, replies: Sequence[Reply], round_: Round, draft: Draft, logits: Tensor) -> Sampled:
-        state, slots = self._state, round_.slots
+        state, slots, recipes = self._state, round_.slots, [reply.recipe for reply in replies]
         places = [(owner, offset) for owner, bound in enumerate(draft.bounds) for offset in range(bound + 1)]
         owners, offsets = ragged_rows([bound + 1 for bound in draft.bounds], state.device)
-        rows = Rows(slots[owners], offsets, [round_.recipes[owner] for owner, _ in places], max(draft.bounds))
+        rows = Rows(slots[owners], offsets, [recipes[owner] for owner, _ in places], max(draft.bounds))
 
         logprobs = ReplyLogprobs(replies, draft.bounds)
         logprobs.keep(logits, "raw_logprobs")
@@ -147,7 +174,7 @@ class Runner:
         accepted, token, fault = verify(self._kernels, state, slots, draft, scores, [reply.rule for reply in replies])
         tokens = pad(draft.tokens, (0, 1)).scatter(1, accepted[:, None], token[:, None])
         state.commit(
-            slots, tokens, accepted + 1, round_.recipes, round_.masks.roles(list(enumerate(draft.bounds)), rows.depth)
+            slots, tokens, accepted + 1, recipes, round_.masks.roles(list(enumerate(draft.bounds)), rows.depth)
         )
         logprobs.rank(self._kernels, tokens)
         results = torch.cat([torch.stack([draft.lengths, accepted, fault.long()], dim=1), tokens], dim=1)

@@ -30,7 +30,7 @@ class Sequence:
     computed: int = 0  # confirmed positions whose target KV is written
     ahead: int = 0  # positions past those that steps in flight may add
     prefill_end: int = 0  # len(tokens) when it was admitted
-    draft_lag: int = 0  # after the steps in flight, at most this many computed positions lack draft KV
+    draft_computed: int = 0  # positions known to have draft KV; the drafter moves it on
     published: int = 0  # blocks offered to the prefix cache
     drafted_blocks: int = 0  # blocks known to have draft KV
     announced: int = 0  # blocks that the device's table has
@@ -67,9 +67,7 @@ class Work(Generic[S]):
     start_bound: int
     is_prefill: bool
     new_blocks: tuple[int, list[int]]  # where they go in the block table, and their ids
-    draft_back: int  # the same two numbers for a drafter with its own cache
-    draft_size: int
-    draft_lag: int  # after this step
+    is_up_to_date: bool  # whether the host had all of the sequence's confirmed tokens
 
     @property
     def samples(self) -> bool:
@@ -85,7 +83,6 @@ class Work(Generic[S]):
 class Limits:
     slots: int
     token_budget: int
-    draft_context: int = 0  # positions that the drafter's cache can hold; 0 if it has none
     hash_lookahead: int = 0  # tokens past a block's end that its draft KV depends on, as an EAGLE head's does on one
 
 
@@ -100,7 +97,7 @@ class Scheduler(Generic[S]):
         self._limits = limits
         self._free_slots = list(reversed(range(limits.slots)))
         self._generations = [0] * limits.slots
-        self._budget = self._draft_budget = 0
+        self._budget = 0
 
     def add(self, sequence: S) -> None:
         """Its `max_length` must fit the empty pool."""
@@ -115,7 +112,7 @@ class Scheduler(Generic[S]):
 
     def schedule(self) -> list[Work[S]]:
         """Confirmed tokens get the budget and the blocks first, so that drafts never hold up a prefill."""
-        self._budget = self._draft_budget = self._limits.token_budget
+        self._budget = self._limits.token_budget
         sizes: dict[S, int] = {}
         preemptions = self.preemptions
         for sequence in self.running:  # preemption shortens the list from its end
@@ -151,7 +148,7 @@ class Scheduler(Generic[S]):
                 sequence.blocks[sequence.published], self._hash(sequence, sequence.published), sequence.keeps_cache
             )
             sequence.published += 1
-        while sequence.drafted_blocks < (sequence.computed - work.draft_lag) // BLOCK_SIZE:
+        while sequence.drafted_blocks < min(sequence.computed, sequence.draft_computed) // BLOCK_SIZE:
             sequence.blocks[sequence.drafted_blocks].has_draft_kv = True
             sequence.drafted_blocks += 1
 
@@ -189,7 +186,7 @@ class Scheduler(Generic[S]):
         sequence.blocks, sequence.published, sequence.announced = hits, len(hits), 0
         sequence.computed, sequence.ahead, sequence.prefill_end = len(hits) * BLOCK_SIZE, 0, len(sequence.tokens)
         sequence.drafted_blocks = next((i for i, block in enumerate(hits) if not block.has_draft_kv), len(hits))
-        sequence.draft_lag = sequence.computed - sequence.drafted_blocks * BLOCK_SIZE
+        sequence.draft_computed = sequence.drafted_blocks * BLOCK_SIZE
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         self._grow(sequence, len(sequence.tokens))
@@ -226,24 +223,15 @@ class Scheduler(Generic[S]):
     def _assign(self, sequence: S, size: int, most_drafts: int) -> Work[S]:
         assert sequence.slot is not None
         start, back, is_prefill = sequence.start_bound, sequence.unfed, sequence.is_prefilling
-        lag, context = sequence.draft_lag, self._limits.draft_context
         room = (len(sequence.blocks) + self.pool.free) * BLOCK_SIZE
         drafts = min(most_drafts, room - start - 1, sequence.max_length - start - 2)
-        draft_size = 0
-        if context:
-            # The drafter's prefill keeps pace with the target's, and it drafts only once it has caught up.
-            if sequence.max_drafts and start + back < context and (is_prefill or drafts):
-                draft_size = min(lag + size, self._draft_budget)
-            drafts = min(drafts, context - start) if draft_size == lag + size else 0
-        # The last draft is never fed to the drafter, so accepting them all leaves it one behind.
-        sequence.draft_lag = 1 if context and drafts else lag + size - draft_size + drafts
+        is_up_to_date = not sequence.ahead
 
         self._grow(sequence, start + size + drafts)
         new_blocks = sequence.announced, [block.id for block in sequence.blocks[sequence.announced :]]
         sequence.announced = len(sequence.blocks)
         sequence.ahead += size + drafts
         self._budget -= drafts
-        self._draft_budget -= draft_size
         return Work(
             sequence=sequence,
             slot=sequence.slot,
@@ -254,7 +242,5 @@ class Scheduler(Generic[S]):
             start_bound=start,
             is_prefill=is_prefill,
             new_blocks=new_blocks,
-            draft_back=back + lag,
-            draft_size=draft_size,
-            draft_lag=sequence.draft_lag,
+            is_up_to_date=is_up_to_date,
         )

@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from surefoot.engine.block_pool import BlockPool
 from surefoot.engine.config import EngineConfig
@@ -13,8 +12,12 @@ from surefoot.engine.free_memory import free_bytes
 from surefoot.engine.intake import Intake
 from surefoot.engine.models.checkpoint import Checkpoint
 from surefoot.engine.models.decoder import Decoder, stored_dtype
+from surefoot.engine.models.eagle import EagleHead
+from surefoot.engine.models.head_checkpoint import HeadCheckpoint
+from surefoot.engine.models.model_files import ModelFiles
 from surefoot.engine.runner import Runner
 from surefoot.engine.scheduler import Limits, Scheduler
+from surefoot.engine.speculation import make_drafter, make_proposer, open_drafter
 from surefoot.errors import ModelError, OptionError
 from surefoot.kernels.memory import lazy_zeros
 from surefoot.kernels.paging import BLOCK_SIZE, blocks_for
@@ -22,10 +25,7 @@ from surefoot.kernels.reference import Kernels
 from surefoot.kernels.select import select_kernels
 from surefoot.sampling.pipeline import LogitsPipeline
 from surefoot.sampling.state import SlotState
-from surefoot.spec_decode.config import MAX_DRAFTS, SpeculativeConfig
-from surefoot.spec_decode.draft_model import DraftModelProposer
-from surefoot.spec_decode.ngram import NgramProposer
-from surefoot.spec_decode.proposer import Proposer
+from surefoot.spec_decode.config import MAX_DRAFTS, MAX_TUNED_DRAFTS
 from surefoot.structured.vocabulary import Vocabulary
 
 # Of the memory that is free once the weights are in. A CPU shares its memory with everything else on the machine.
@@ -33,43 +33,58 @@ _CACHE_SHARE = {"cpu": 0.5, "cuda": 0.8}
 
 
 def start_engine(model: str | Path, config: EngineConfig) -> Engine:
-    kernels = select_kernels(_device(config.device), config.kernels)
+    kernels = select_kernels(pick_device(config.device), config.kernels)
     if config.num_threads:
         torch.set_num_threads(config.num_threads)
     speculative = config.speculative_config
     target = Checkpoint(model, config.revision, config.trust_remote_code)
-    vocab_size = min(target.architecture.vocab_size, max(target.tokenizer.get_vocab().values()) + 1)
+    vocab_size = usable_vocab_size(target)
     context = _context_length(target, config)
-    checkpoints = [target]
-    if speculative is not None and speculative.model is not None:
-        checkpoints.append(Checkpoint(speculative.model, speculative.revision, config.trust_remote_code))
-        _check_drafter(target, checkpoints[1], vocab_size)
+    draft_files = open_drafter(config, target, vocab_size)
 
-    decoders = [_load(checkpoint, kernels, config, vocab_size, context) for checkpoint in checkpoints]
-    num_blocks = _count_blocks(config, kernels.device, sum(decoder.block_bytes for decoder in decoders), context)
+    decoder = _load(target, kernels, config, vocab_size, context)
+    network: Decoder | EagleHead | None = None
+    if isinstance(draft_files, HeadCheckpoint):
+        _check_room(draft_files, 1, kernels.device)
+        network = EagleHead(draft_files, decoder, kernels)
+    elif draft_files is not None:
+        network = _load(draft_files, kernels, config, vocab_size, context)
+    networks = [decoder] if network is None else [decoder, network]
+    num_blocks = _count_blocks(config, kernels.device, sum(each.block_bytes for each in networks), context)
     context = _fit_context(config, context, num_blocks)
-    for decoder in decoders:
-        decoder.allocate_cache(num_blocks)
+    for each in networks:
+        each.allocate_cache(num_blocks)
 
     # A batch stages as many drafts for every sequence as for its longest, so the table has room past the context.
     state = SlotState(config.max_num_seqs, context + MAX_DRAFTS, vocab_size, kernels.device)
     block_table = lazy_zeros((config.max_num_seqs, blocks_for(context)), torch.int64, kernels.device)
-    pipeline = LogitsPipeline(kernels, state)
+    pipeline, vocabulary = LogitsPipeline(kernels, state), Vocabulary.of(target.tokenizer, vocab_size)
     proposer, draft_length = None, 0
     if speculative is not None:
-        proposer = _proposer(speculative, decoders[1:], pipeline, block_table)
-        draft_length = speculative.num_speculative_tokens or proposer.default_length
+        drafter = make_drafter(speculative, network, pipeline, block_table, config.max_num_batched_tokens)
+        size = 0 if draft_files is None else _file_bytes(draft_files) / _file_bytes(target)
+        proposer = make_proposer(speculative, drafter, size, pipeline, target.tokenizer, vocabulary)
+        draft_length = speculative.num_speculative_tokens or MAX_TUNED_DRAFTS
 
+    head = network if isinstance(network, EagleHead) else None
     eos_ids = frozenset(token for token in target.eos_ids if 0 <= token < vocab_size)
-    limits = Limits(config.max_num_seqs, config.max_num_batched_tokens, proposer.cached_context if proposer else 0)
-    return Engine(
-        Intake(config, target.tokenizer, Vocabulary.of(target.tokenizer, vocab_size), eos_ids, context, draft_length),
+    limits = Limits(config.max_num_seqs, config.max_num_batched_tokens, hash_lookahead=int(head is not None))
+    engine = Engine(
+        Intake(config, target.tokenizer, vocabulary, eos_ids, context, draft_length),
         Scheduler(BlockPool(num_blocks), limits),
-        Runner(decoders[0], pipeline, block_table, proposer),
+        Runner(decoder, pipeline, block_table, proposer, head),
     )
+    if proposer is not None:
+        engine.on_finish.append(proposer.retire)
+    return engine
 
 
-def _device(name: str) -> torch.device:
+def usable_vocab_size(checkpoint: Checkpoint) -> int:
+    """Without the rows that only pad the model's tables."""
+    return min(checkpoint.architecture.vocab_size, max(checkpoint.tokenizer.get_vocab().values()) + 1)
+
+
+def pick_device(name: str) -> torch.device:
     kind, colon, index = name.partition(":")
     if name in ("auto", "cpu"):
         return torch.device("cpu")
@@ -87,28 +102,22 @@ def _context_length(target: Checkpoint, config: EngineConfig) -> int:
     return config.max_model_len or trained
 
 
-def _check_drafter(target: Checkpoint, drafter: Checkpoint, vocab_size: int) -> None:
-    """Added tokens may differ, as they do between a family's releases: that can only cost a draft."""
-    added = target.tokenizer.added_tokens_decoder.keys() | drafter.tokenizer.added_tokens_decoder.keys()
-    ours, theirs = ({t: i for t, i in c.tokenizer.get_vocab().items() if i not in added} for c in (target, drafter))
-    if ours != theirs or drafter.architecture.vocab_size < vocab_size:
+def _file_bytes(files: ModelFiles) -> int:
+    return sum(path.stat().st_size for path in set(files.weight_files.values()))
+
+
+def _check_room(files: ModelFiles, widening: float, device: torch.device) -> None:
+    if (needed := _file_bytes(files) * widening) > (free := free_bytes(device)):
         raise ModelError(
-            f"the drafter {drafter.name!r} has another tokenizer than {target.name!r}; choose a drafter from the same "
-            'family, or the "ngram" method'
+            f"{files.name!r} needs {needed / 1e9:.1f} GB and {free / 1e9:.1f} GB is free; "
+            "free some memory, or choose a smaller model or dtype"
         )
 
 
 def _load(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig, vocab_size: int, context: int) -> Decoder:
     stored = stored_dtype(checkpoint)
     dtype = stored if config.dtype == "auto" else getattr(torch, config.dtype)
-    needed = (
-        sum(path.stat().st_size for path in set(checkpoint.weight_files.values())) * dtype.itemsize / stored.itemsize
-    )
-    if needed > (free := free_bytes(kernels.device)):
-        raise ModelError(
-            f"{checkpoint.name!r} needs {needed / 1e9:.1f} GB and {free / 1e9:.1f} GB is free; "
-            "free some memory, or choose a smaller model or dtype"
-        )
+    _check_room(checkpoint, dtype.itemsize / stored.itemsize, kernels.device)
     return Decoder(checkpoint, kernels, dtype, vocab_size, min(context, checkpoint.architecture.context_length))
 
 
@@ -133,11 +142,3 @@ def _fit_context(config: EngineConfig, context: int, num_blocks: int) -> int:
             raise OptionError(f"{message}; lower max_model_len or raise kv_cache_memory_bytes")
         logging.getLogger("surefoot").warning("%s, so that is the limit; raise kv_cache_memory_bytes for more", message)
     return min(context, capacity)
-
-
-def _proposer(
-    config: SpeculativeConfig, drafters: list[Decoder], pipeline: LogitsPipeline, block_table: Tensor
-) -> Proposer:
-    if drafters:
-        return DraftModelProposer(drafters[0], pipeline, block_table)
-    return NgramProposer(pipeline.kernels, pipeline.state, config.prompt_lookup_min, config.prompt_lookup_max)

@@ -1,9 +1,11 @@
-"""Large buffers that cost memory only where they are written, and copies between host and device."""
+"""Large buffers that cost memory only where they are written, copies between host and device, and their timing."""
 
 import contextlib
 import math
 import mmap
+import time
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -50,6 +52,36 @@ class Download:
         return self._host
 
 
-def tightened(bounds: Sequence[int], actual: Tensor) -> list[int]:
-    """Upper bounds on `actual`. A CPU can look for free, and gains by it: its padded rows cost as much as any."""
-    return actual.tolist() if actual.device.type == "cpu" else list(bounds)
+def is_free_to_read(device: torch.device) -> bool:
+    """Whether the host can look at a result without waiting for queued work."""
+    return device.type == "cpu"
+
+
+class Stopwatch:
+    """Times the device's work from now until `stop`, without waiting for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._started, self.host_seconds = device, time.perf_counter(), 0.0
+        self._events: list[torch.cuda.Event] = []
+        self._mark()
+
+    def _mark(self) -> None:
+        if self._device.type == "cuda":
+            self._events.append(torch.cuda.Event(enable_timing=True))
+            self._events[-1].record(torch.cuda.current_stream(self._device))
+
+    def stop(self) -> Self:
+        self._mark()
+        self.host_seconds = time.perf_counter() - self._started
+        return self
+
+    @property
+    def has_stopped(self) -> bool:
+        return not self._events or bool(self._events[-1].query())
+
+    @property
+    def seconds(self) -> float:
+        if not self._events:
+            return self.host_seconds
+        self._events[1].synchronize()
+        return float(self._events[0].elapsed_time(self._events[1])) / 1000

@@ -142,6 +142,10 @@ class SlotState:
         """Lays [sequences, count] drafts after the confirmed tokens."""
         self.tokens[self._past_confirmed(slots, drafts.shape[1])] = drafts
 
+    def stage_at(self, slots: Tensor, offsets: Tensor, drafts: Tensor) -> None:
+        """Lays single drafts, each so far after its slot's confirmed tokens."""
+        self.tokens[slots, self.lengths[slots] + offsets] = drafts
+
     def staged(self, slots: Tensor, count: int) -> Tensor:
         return self.tokens[self._past_confirmed(slots, count)]
 

@@ -1,6 +1,7 @@
 """What a proposer is given and what it returns."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
@@ -9,15 +10,36 @@ from torch import Tensor
 
 from surefoot.sampling.state import Recipe
 from surefoot.structured.masks import StepMasks
+from surefoot.structured.matcher import Matcher
 
 
-class Feed(NamedTuple):
-    """`size` confirmed tokens of a slot, starting `back` from its end, that a drafter's own cache lacks."""
+class Subject(Protocol):
+    """A reply in progress, as a proposer sees it."""
 
+    tokens: list[int]  # the prompt and the reply, as far as the host has read it
+    max_length: int
+    recipe: Recipe
+    matcher: Matcher | None
+    salt: bytes  # what it leaves behind may serve only replies with the same
+    computed: int  # positions that the target is known to have been through
+    draft_computed: int  # positions known to be in the drafter's own cache; the drafter keeps this up
+
+
+class Seat(NamedTuple):
+    """A reply's place in one step."""
+
+    reply: Subject
     slot: int
-    back: int
-    size: int
-    drafts: bool  # whether a draft starts from the last of them; such feeds are in the order of the round
+    end_bound: int  # on its confirmed tokens, or in a prefill on those that this step reaches
+    is_up_to_date: bool  # whether the host has all of its confirmed tokens, as it does if no step is in flight
+
+
+class Load(NamedTuple):
+    """The size of a forward pass."""
+
+    rows: int  # drafts included
+    sequences: int  # that a token is drawn for
+    drafts: int = 0
 
 
 @dataclass(frozen=True)
@@ -25,16 +47,18 @@ class Round:
     """The sequences that get a token in this step."""
 
     slots: Tensor  # [sequences]
-    recipes: Sequence[Recipe]
+    seats: Sequence[Seat]
     limits: Sequence[int]  # most drafts for each; may be 0
     masks: StepMasks
     length_bound: int  # no slot in the step is longer, drafts included
-    feeds: Sequence[Feed] = ()
+    load: Load  # the target's, before any drafts
 
-    @property
-    def wants_probabilities(self) -> bool:
-        """Whether some sequence's rule needs the q that its drafts were drawn from."""
-        return not all(recipe.coupled for recipe in self.recipes)
+
+class Result(NamedTuple):
+    """What the target made of one draft."""
+
+    tokens: Sequence[int]
+    accepted: int
 
 
 @dataclass(frozen=True)
@@ -45,19 +69,28 @@ class Draft:
     lengths: Tensor  # [sequences]
     bounds: Sequence[int]  # the host's upper bounds on lengths; the largest is the width
     probabilities: Tensor | None = None  # [sequences, width, vocab], the q that was sampled; None if one-hot
+    sources: Sequence[Sequence[str]] = ()  # of each token, and of a last one that the grammar refused
+    review: Callable[[Sequence[Result | None]], None] | None = None
+    """To be called before the replies take their tokens, with None for any that has left meanwhile."""
 
     @classmethod
     def empty(cls, slots: Tensor) -> Self:
         return cls(slots.new_zeros((len(slots), 0)), torch.zeros_like(slots), [0] * len(slots))
 
 
-class Proposer(Protocol):
-    default_length: int
-    cached_context: int
-    """Positions that its own KV cache can hold, or 0 if it has none."""
-
+class Proposer(ABC):
+    @abstractmethod
     def propose(self, round_: Round) -> Draft:
-        """Drafts, and pushes each column of the draft to `round_.masks`.
+        """Drafts, and hands each token to `round_.masks`.
 
-        Whether a chain goes on must be settled before its next token is drawn, never by what was drawn.
+        Whether a chain goes on, and from which source, must be settled before its next token is drawn, never by
+        what was drawn.
         """
+
+    def keep_pace(self, prefills: Sequence[Seat], length_bound: int) -> None:
+        """A chance to read prompts while the target does."""
+        return
+
+    def clock(self, load: Load, seconds: float) -> None:
+        """Told how long each of the target's steps took, drafting aside."""
+        return

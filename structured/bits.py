@@ -28,3 +28,10 @@ def packed(flags: NDArray[np.bool_]) -> Mask:
 
 def unpacked(mask: Mask, vocab_size: int) -> NDArray[np.bool_]:
     return np.unpackbits(mask.view(np.uint8), count=vocab_size, bitorder="little").view(np.bool_)
+
+
+def members(mask: Mask) -> list[int]:
+    """Quick for a mask that allows few."""
+    words = np.flatnonzero(mask)
+    bits = np.flatnonzero(np.unpackbits(mask[words].view(np.uint8), bitorder="little"))
+    return list((words[bits >> 5] * 32 + (bits & 31)).tolist())

@@ -9,6 +9,7 @@ from surefoot.structured.backends.interface import ROOT, Backend, DeclinedError,
 from surefoot.structured.backends.select import candidates
 from surefoot.structured.constraint import BackendName, Job
 from surefoot.structured.json_schema.analysis import analyse
+from surefoot.structured.json_schema.outline import Outline, outline_of
 from surefoot.structured.json_schema.shapes import Shapes
 from surefoot.structured.json_schema.sources import schema_text
 from surefoot.structured.notes import SchemaNote
@@ -22,6 +23,7 @@ class Blueprint(NamedTuple):
     notes: list[SchemaNote]
     document: tuple[Any, str] | None = None  # the schema that is enforced, and its draft
     shapes: Shapes | None = None  # if the guard is needed
+    outline: Outline | None = None
 
 
 def draw_up(job: Job, backend_called: Callable[[BackendName], Backend]) -> Blueprint:
@@ -38,7 +40,7 @@ def draw_up(job: Job, backend_called: Callable[[BackendName], Backend]) -> Bluep
         if job.kind == "json":
             schema, shapes, notes, built = analyse(job.text, job.style, job.strict, compiled)
             guarded = shapes if shapes.watched or job.closes else None
-            return Blueprint(*built, notes, (schema.document, schema.draft), guarded)
+            return Blueprint(*built, notes, (schema.document, schema.draft), guarded, outline_of(shapes))
         notes = []
         return Blueprint(*compiled(_source(job, notes)), notes)
     except DeclinedError as error:

@@ -28,10 +28,11 @@ class Compiled:
         self.backend, self.notes, self.vocabulary = blueprint.backend, blueprint.notes, vocabulary
         self.judge = None if blueprint.document is None else Judge(*blueprint.document)
         self._guard = None if blueprint.shapes is None else Guard(blueprint.shapes, vocabulary)
+        self._outline = blueprint.outline
         self._recognizer = backend.load(blueprint.compiled)
 
     def matcher(self, terms: Terms) -> Matcher:
-        return Matcher(self.vocabulary, self._recognizer(), self._guard, terms)
+        return Matcher(self.vocabulary, self._recognizer(), self._guard, terms, self._outline)
 
 
 class GrammarCompiler:

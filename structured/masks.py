@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
@@ -32,15 +33,16 @@ class _Walk:
 
     def __init__(self, matcher: Matcher) -> None:
         self.matcher = matcher
+        self.drafts: list[int] = []  # those that the host has
         self.positions: list[Position] = []  # positions[j] is for the token after j drafts
         self.ended = False  # at a stop token or an illegal one; nothing after it can be kept
 
-    def extend(self, drafts: Sequence[int]) -> None:
-        """To the position after all of `drafts`."""
+    def extend(self, depth: int) -> None:
+        """To the position after so many drafts."""
         matcher = self.matcher
-        while len(self.positions) <= len(drafts) and not self.ended:
+        while len(self.positions) <= depth and not self.ended:
             if self.positions:
-                draft = drafts[len(self.positions) - 1]
+                draft = self.drafts[len(self.positions) - 1]
                 is_legal = draft not in matcher.terms.stop_ids and allows(self.positions[-1].mask, draft)
                 self.ended = not (is_legal and matcher.advance(draft))
             if not self.ended:
@@ -61,8 +63,8 @@ class StepMasks:
         self._walks = {owner: _Walk(matcher) for owner, matcher in enumerate(matchers) if matcher is not None}
         self._words = mask_words(vocab_size)
         self._device = device
-        self._columns: list[Download] = []
-        self._drafts: list[list[int]] = []  # the columns that have been waited for
+        self._count = len(matchers)
+        self._arriving: deque[tuple[Download, Sequence[int]]] = deque()
 
     def __enter__(self) -> Self:
         return self
@@ -71,10 +73,24 @@ class StepMasks:
         for walk in self._walks.values():
             walk.matcher.rewind(max(0, len(walk.positions) - 1))
 
-    def push(self, drafts: Tensor) -> None:
-        """The next draft of every sequence, [sequences]. One whose draft has ended may hold any token."""
-        if self._walks:
-            self._columns.append(Download(drafts))
+    def push(self, drafts: Tensor, owners: Sequence[int] | None = None) -> None:
+        """The next draft of each owner, by default of every sequence. One whose draft has ended may hold any token."""
+        owners = range(self._count) if owners is None else owners
+        if any(owner in self._walks for owner in owners):
+            self._arriving.append((Download(drafts), owners))
+
+    def give(self, owner: int, draft: int) -> None:
+        """The owner's next draft, which the host has. None of its earlier ones may have been pushed."""
+        if owner in self._walks:
+            self._walks[owner].drafts.append(draft)
+
+    def is_constrained(self, owner: int) -> bool:
+        return owner in self._walks
+
+    def reach(self, owner: int, offset: int) -> Position | None:
+        """Like `position`, for a constrained sequence's place whose mask has not been asked for yet."""
+        self._walks[owner].extend(offset)
+        return self.position(owner, offset)
 
     def has_ended(self, owner: int) -> bool:
         return owner in self._walks and self._walks[owner].ended
@@ -113,10 +129,17 @@ class StepMasks:
 
     def _fill(self, depths: dict[int, int]) -> None:
         """The libraries release the GIL, so sequences whose masks are slow get them side by side."""
-        self._drafts += [column.result().tolist() for column in self._columns[len(self._drafts) : max(depths.values())]]
-        trips = [(self._walks[owner], [row[owner] for row in self._drafts[:depth]]) for owner, depth in depths.items()]
-        slow = [(walk, drafts) for walk, drafts in trips if walk.matcher.mask_seconds > _WORTH_A_THREAD]
+        trips = [(self._walks[owner], depth) for owner, depth in depths.items()]
+        while self._arriving and any(len(walk.drafts) < depth for walk, depth in trips):
+            download, owners = self._arriving.popleft()
+            for owner, draft in zip(owners, download.result().tolist(), strict=True):
+                self.give(owner, draft)
+        slow = [
+            (walk, depth)
+            for walk, depth in trips
+            if walk.matcher.mask_seconds > _WORTH_A_THREAD and len(walk.positions) <= depth
+        ]
         if len(slow) > 1 and (threads := torch.get_num_threads()) > 1:
             list(_threads(threads).map(_Walk.extend, *zip(*slow, strict=True)))
-        for walk, drafts in trips:
-            walk.extend(drafts)
+        for walk, depth in trips:
+            walk.extend(depth)

@@ -11,6 +11,7 @@ from surefoot.errors import GrammarError, PromptError, one_line
 from surefoot.structured.backends.interface import Recognizer
 from surefoot.structured.bits import Mask, allows, mask_words, set_bit
 from surefoot.structured.guard.guard import Budget, Guard, Progress
+from surefoot.structured.json_schema.outline import Outline
 from surefoot.structured.marker import Marker
 from surefoot.structured.roles import Role, Scanner
 from surefoot.structured.speller import Speller
@@ -55,9 +56,15 @@ class Matcher:
     """
 
     def __init__(
-        self, vocabulary: Vocabulary, recognizer: Recognizer | None, guard: Guard | None, terms: Terms
+        self,
+        vocabulary: Vocabulary,
+        recognizer: Recognizer | None,
+        guard: Guard | None,
+        terms: Terms,
+        outline: Outline | None = None,
     ) -> None:
-        self.vocabulary, self.terms = vocabulary, terms
+        self.vocabulary, self.terms, self.outline = vocabulary, terms, outline
+        self.opening = b""  # the start of the reply, if the prompt ends with it
         self._failures: dict[int, str] = {}  # by position
         self.mask_seconds = 0.0
         self._recognizer, self._guard = recognizer, guard
@@ -69,8 +76,9 @@ class Matcher:
     def begin(self, text: str) -> str:
         """Takes in the start of the reply, which the prompt ends with, and returns the part that is past the thinking.
         Raises unless the reply can be finished from there."""
-        state, answer = self._states[-1], self._answer_in(text.encode())
-        if (moved := self._past(state, text.encode(), None, None)) is None:
+        self.opening = text.encode()
+        state, answer = self._states[-1], self._answer_in(self.opening)
+        if (moved := self._past(state, self.opening, None, None)) is None:
             raise PromptError("the message to continue is not the start of anything that fits the constraint; mend it")
         self._states.append(moved)
         if moved.progress is not None and (limit := self.terms.close_within) is not None:

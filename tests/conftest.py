@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from surefoot import LLM
-from tests import tiny
+from tests import eagle_oracle, tiny
 
 transformers.logging.disable_progress_bar()
 
@@ -22,6 +22,16 @@ def target(tmp_path_factory, tokenizer):
 def drafter(tmp_path_factory, tokenizer):
     model = tiny.blurred(tiny.random_model(len(tokenizer)), 0.02)
     return tiny.save(tmp_path_factory.mktemp("drafter"), model, tokenizer)
+
+
+@pytest.fixture(scope="session")
+def heads(tmp_path_factory, tokenizer):
+    """By method, the config of a generated head for `target`, and its oracle."""
+    model = tiny.random_model(len(tokenizer))
+    layouts = {"eagle": eagle_oracle.LAYOUTS[0], "eagle3": "surefoot"}
+    return {
+        method: eagle_oracle.save_head(tmp_path_factory.mktemp(method), layouts[method], model) for method in layouts
+    }
 
 
 @pytest.fixture(scope="session")

@@ -23,9 +23,9 @@ class OneDevice(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("rule", ["coupled", "rejection", "block"])
-@pytest.mark.parametrize("method", ["draft_model", "ngram"])
+@pytest.mark.parametrize("method", ["draft_model", "ngram", "auto", "eagle3"])
 @pytest.mark.parametrize("constraint", [None, {"json": tiny.PET}])
-def test_a_step_never_looks_at_the_device(target, drafter, tokenizer, monkeypatch, method, rule, constraint):
+def test_a_step_never_looks_at_the_device(target, drafter, heads, tokenizer, monkeypatch, method, rule, constraint):
     downloads, [brace] = [], tokenizer.encode("{")
 
     def download(self, tensor):
@@ -33,10 +33,10 @@ def test_a_step_never_looks_at_the_device(target, drafter, tokenizer, monkeypatc
         self._host, self._arrived = torch.full(tensor.shape, brace), None
 
     monkeypatch.setattr(Download, "__init__", download)
-    monkeypatch.setattr(startup, "_device", lambda _: torch.device("meta"))
+    monkeypatch.setattr(startup, "pick_device", lambda _: torch.device("meta"))
     monkeypatch.setitem(startup._CACHE_SHARE, "meta", 0.5)
-    speculative = tiny.drafting(drafter, 3) if method == "draft_model" else tiny.ngram(3)
-    engine = LLM(target, speculative_config=speculative | {"verification": rule})._engine
+    speculative = {"draft_model": tiny.drafting(drafter), "eagle3": heads["eagle3"][0]}.get(method, {"method": method})
+    engine = LLM(target, speculative_config=speculative | {"verification": rule, "num_speculative_tokens": 3})._engine
     options = {"top_k": 5, "frequency_penalty": 1, "min_tokens": 4, "bad_words": ["xyz"], "logit_bias": {3: 1}}
     for token, params in enumerate(
         [SamplingParams(temperature=0), SamplingParams(structured_outputs=constraint, **options)]

@@ -16,8 +16,9 @@ from scipy import stats
 from surefoot import LLM, SamplingParams
 from surefoot.sampling import noise
 from surefoot.spec_decode import verifier
-from surefoot.spec_decode.proposer import Draft
-from tests import tiny
+from surefoot.spec_decode.policy import FixedLength
+from surefoot.spec_decode.proposer import Draft, Proposer
+from tests import eagle_oracle, tiny
 
 PROMPT, LENGTH, SAMPLES, LETTERS = [0, 2], 5, 10_000, "a$bc"
 PASSES, FAILS = 1e-3, 1e-9
@@ -37,7 +38,12 @@ OPTIONS = {
 def letters(tmp_path_factory):
     # An unrelated and overconfident drafter: shared noise skews a draw only where q and the residual differ widely.
     networks = [tiny.random_model(4, seed=7, sharpness=0.12), tiny.random_model(4, seed=8, sharpness=0.25)]
-    return networks[0], *(tiny.save(tmp_path_factory.mktemp("abc"), net, tiny.letter_tokenizer()) for net in networks)
+    folders = [tiny.save(tmp_path_factory.mktemp("abc"), net, tiny.letter_tokenizer()) for net in networks]
+    layouts = {"eagle": eagle_oracle.LAYOUTS[0], "eagle3": "surefoot"}
+    heads = {
+        name: eagle_oracle.save_head(tmp_path_factory.mktemp(name), layouts[name], networks[0])[0] for name in layouts
+    }
+    return networks[0], *folders, heads
 
 
 @torch.no_grad()
@@ -73,11 +79,9 @@ def reply_law(network, options, reply=()):
     }
 
 
-class Patchwork:
+class Patchwork(Proposer):
     """A proposer that never looks at the grammar. Before each draw, the prefix decides whether it stops, copies a
     token, or samples from a fixed and lopsided q."""
-
-    cached_context = 0
 
     def __init__(self, pipeline):
         self.kernels, self.state = pipeline.kernels, pipeline.state
@@ -101,13 +105,28 @@ class Patchwork:
 
 
 def engine_for(letters, proposer, rule):
-    _, target, drafter = letters
-    speculative = (
-        tiny.drafting(drafter, 3, verification=rule) if proposer == "model" else tiny.ngram(3, verification=rule)
-    )
+    _, target, drafter, heads = letters
+    speculative = {
+        "model": tiny.drafting(drafter, 3, combine=False),
+        "combined": tiny.drafting(drafter, 3),
+        "tuned": tiny.drafting(drafter),
+        "patchwork": tiny.ngram(3),
+        "ngram": tiny.ngram(3),
+        "suffix": {"method": "suffix", "num_speculative_tokens": 3},
+        "auto": {"num_speculative_tokens": 3},
+        **{
+            method: config | {"num_speculative_tokens": 3, "combine": method == "eagle"}
+            for method, config in heads.items()
+        },
+    }[proposer] | {"verification": rule}
     llm = LLM(target, speculative_config=speculative, max_num_seqs=500, max_num_batched_tokens=2000, max_model_len=16)
     if proposer == "patchwork":
         llm._engine.runner.proposer = Patchwork(llm._engine.runner.pipeline)
+    if proposer == "tuned":  # prices at which some drafts pay and others do not
+        tuner = llm._engine.runner.proposer.tuner
+        tuner.clock = lambda load, seconds: None
+        tuner.target.seconds = lambda rows, sequences, drafts=0: sequences + 0.1 * drafts
+        tuner.drafter.seconds = lambda rows, sequences, drafts=0: 0.02 * rows
     return llm
 
 
@@ -133,6 +152,30 @@ def p_value(letters, llm, options, seed=1):
 )
 def test_replies_follow_the_target(letters, rule, proposer, name):
     assert p_value(letters, engine_for(letters, proposer, rule), OPTIONS[name]) > PASSES
+
+
+@pytest.mark.parametrize(
+    ("proposer", "rule", "name"),
+    [
+        ("combined", "block", "grammar"),
+        ("combined", "rejection", "top-p"),
+        ("tuned", "block", "plain"),
+        ("tuned", "rejection", "grammar"),
+        ("tuned", "coupled", "penalties"),
+        ("suffix", "block", "penalties"),
+        ("auto", "rejection", "grammar"),
+        ("auto", "coupled", "grammar"),
+        ("eagle", "block", "grammar"),
+        ("eagle3", "rejection", "penalties"),
+    ],
+)
+def test_every_proposer_leaves_the_distribution_alone(letters, proposer, rule, name):
+    assert p_value(letters, engine_for(letters, proposer, rule), OPTIONS[name]) > PASSES
+
+
+def test_it_catches_a_draft_that_is_dropped_for_what_was_drawn(letters, monkeypatch):
+    monkeypatch.setattr(FixedLength, "keeps", lambda self, chain, candidate: candidate.token != 2)
+    assert p_value(letters, engine_for(letters, "model", "block"), {}) < FAILS
 
 
 @pytest.mark.parametrize("rule", ["rejection", "block"])

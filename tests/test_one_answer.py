@@ -8,7 +8,6 @@ import torch
 
 from surefoot import LLM, SamplingParams
 from surefoot.engine.prompts import Encoded
-from surefoot.kernels.memory import tightened
 from tests import tiny
 
 GRAMMARS = [
@@ -55,6 +54,8 @@ def random_request(rng, stem, vocab):
         "structured_outputs": rng.choice(GRAMMARS),
         "thinking_token_budget": rng.randint(0, 6),
         "speculation": False,
+        "prediction": rng.choice(["the cat sat", '{"name": "a", "age": 4}', "(a)" * 9]),
+        "cache_salt": rng.choice("ab"),
     }
     odds = {"logprobs": 0.7, "structured_outputs": 0.4, "speculation": 0.1, "thinking_token_budget": 0.1}
     chosen = {name: value for name, value in options.items() if rng.random() < odds.get(name, 0.22)}
@@ -76,9 +77,10 @@ def short_drafter(tmp_path_factory, tokenizer):
     return tiny.save(tmp_path_factory.mktemp("short"), model, tokenizer)
 
 
-def test_nothing_about_the_run_shows_in_the_answer(target, drafter, short_drafter, tokenizer, monkeypatch):
+@pytest.mark.filterwarnings("ignore:prediction has no effect")
+def test_nothing_about_the_run_shows_in_the_answer(target, drafter, short_drafter, heads, tokenizer, monkeypatch):
     seen = Counter()
-    for seed in range(40):
+    for seed in range(54):
         rng = random.Random(seed)
         stem = [rng.randrange(len(tokenizer)) for _ in range(50)]
         requests = [random_request(rng, stem, len(tokenizer)) for _ in range(8)]
@@ -86,11 +88,17 @@ def test_nothing_about_the_run_shows_in_the_answer(target, drafter, short_drafte
         alone = LLM(target, dtype=dtype, speculative_config="off", enable_prefix_caching=False, num_threads=2)
         expected = [answer(alone.generate([prompt], params)[0]) for prompt, params in requests]
 
-        drafters = (tiny.drafting(model, length) for model in (target, drafter, drafter, short_drafter))
+        proposers = [
+            *({"method": method} for method in ("auto", "suffix")),
+            tiny.ngram(),
+            *(tiny.drafting(model) for model in (target, drafter, drafter, short_drafter)),
+            *(config for config, _ in heads.values()),
+        ]
+        choices = {"num_speculative_tokens": rng.choice([length, length, None]), "combine": rng.random() < 0.6}
         llm = LLM(
             target,
             dtype=dtype,
-            speculative_config=rng.choice(["off", "auto", tiny.ngram(length), *drafters]),
+            speculative_config="off" if seed == 53 else proposers[seed % len(proposers)] | choices,
             max_num_seqs=rng.choice([1, 3, 16, 16]),
             max_num_batched_tokens=rng.choice([length + 1, 11, 40, 512]),
             enable_prefix_caching=rng.random() < 0.7,
@@ -99,10 +107,8 @@ def test_nothing_about_the_run_shows_in_the_answer(target, drafter, short_drafte
             num_threads=rng.choice([1, 2, 3]),
         )
         llm._engine.depth = rng.choice([1, 1, 2, 3])
-        for proposer in ("ngram", "draft_model"):  # every other run keeps loose bounds on drafts, as a GPU does
-            monkeypatch.setattr(
-                f"surefoot.spec_decode.{proposer}.tightened", tightened if seed % 2 else lambda b, _: list(b)
-            )
+        # Some runs leave drafts unread, with loose bounds, as a GPU does.
+        monkeypatch.setattr("surefoot.spec_decode.draft_builder.is_free_to_read", lambda _, seed=seed: seed % 4 > 0)
         for _ in ("cold", "warm"):
             order = rng.sample(range(8), 8)
             results = llm.generate([requests[i][0] for i in order], [requests[i][1] for i in order])
@@ -110,12 +116,14 @@ def test_nothing_about_the_run_shows_in_the_answer(target, drafter, short_drafte
                 assert answer(result) == expected[index], f"seed {seed}, {requests[index][1]!r}"
                 stats = result.speculation
                 seen.update(accepted=stats.accepted, rejected=stats.drafted - stats.accepted)
+                seen.update(stats.accepted_by_source)
                 seen.update(cached=result.num_cached_tokens, failed=result.error is not None)
             assert tiny.is_empty(llm)
         seen.update(preempted=llm._engine.scheduler.preemptions)
     assert min(seen[event] for event in ("accepted", "rejected", "cached")) > 1000, seen
     assert seen["preempted"] > 40, seen
-    assert seen["failed"] < 80, seen  # of 640: some options and grammars leave no token, and must fail alike
+    assert min(seen[source] for source in ("grammar", "suffix", "prediction", "ngram", "model")) > 20, seen
+    assert seen["failed"] < 108, seen  # of 864: some options and grammars leave no token, and must fail alike
 
 
 @pytest.mark.parametrize("depth", [1, 2])

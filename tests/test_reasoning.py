@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from surefoot import LLM, SamplingParams
-from surefoot.spec_decode.proposer import Draft
+from surefoot.spec_decode.proposer import Draft, Proposer
 from tests import tiny
 
 END = "</think>"
@@ -33,9 +33,7 @@ def following(script):
     return processor
 
 
-class Scripted:
-    default_length, cached_context = 4, 0
-
+class Scripted(Proposer):
     def __init__(self, state, script):
         self._state, self._script = state, torch.tensor([*script, *[5] * 300])
 

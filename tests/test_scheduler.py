@@ -18,12 +18,20 @@ class Device:
         self.texts, self.tables = {}, {}
         self.target_kv, self.draft_kv = {}, {}
 
-    def forward(self, cache, slot, text, start):
-        places = [(self.tables[slot][at // BLOCK_SIZE], at % BLOCK_SIZE) for at in range(len(text))]
+    def forward(self, cache, slot, text, start, lookahead=0):
+        places = [(self.tables[slot][at // BLOCK_SIZE], at % BLOCK_SIZE) for at in range(len(text) - lookahead)]
         for at, place in enumerate(places):
             if at >= start:
-                cache[place] = text[: at + 1]
-            assert cache[place] == text[: at + 1]
+                cache[place] = text[: at + 1 + lookahead]
+            assert cache[place] == text[: at + 1 + lookahead]
+
+    def draft(self, work, text, drafts):
+        """A drafter that runs only now and then, from where the scheduler says that its cache ends."""
+        sequence, lookahead = work.sequence, self.limits.hash_lookahead
+        assert work.is_up_to_date <= (text == sequence.tokens)
+        if work.drafts and self.rng.random() < 0.5:
+            self.forward(self.draft_kv, work.slot, text + drafts[:-1], sequence.draft_computed, lookahead)
+            sequence.draft_computed = len(sequence.tokens) - lookahead
 
     def run(self, work):
         slot = work.slot
@@ -32,13 +40,7 @@ class Device:
         self.tables[slot] |= dict(enumerate(work.new_blocks[1], work.new_blocks[0]))
         text = self.texts[slot]
         drafts = [self.rng.randrange(2) for _ in range(self.rng.randint(0, work.drafts))]
-        if work.draft_size:
-            start = len(text) - work.draft_back
-            fed = text[: start + work.draft_size] + drafts[:-1]
-            assert 0 <= start < len(fed) <= self.limits.draft_context
-            self.forward(self.draft_kv, slot, fed, start)
-        if work.drafts and self.limits.draft_context:
-            assert work.draft_size == work.draft_back
+        self.draft(work, text, drafts)
         start = len(text) - work.back
         assert 0 <= start <= work.start_bound
         self.forward(self.target_kv, slot, text[: start + work.size] + drafts, start)
@@ -64,7 +66,7 @@ def random_sequence(rng, stems, capacity):
 def simulate(seed):
     rng = random.Random(seed)
     pool = BlockPool(rng.randint(2, 9))
-    limits = Limits(rng.randint(1, 5), rng.choice([1, 3, 16, 40, 200]), rng.choice([0, 40, 1000]), rng.randint(0, 1))
+    limits = Limits(rng.randint(1, 5), rng.choice([1, 3, 16, 40, 200]), rng.randint(0, 1))
     scheduler, device, depth = Scheduler(pool, limits), Device(rng, limits), rng.randint(1, 3)
     stems = [[rng.randrange(2) for _ in range(70)] for _ in range(2)]
     everyone = [random_sequence(rng, stems, pool.size * BLOCK_SIZE) for _ in range(12)]
@@ -81,7 +83,6 @@ def simulate(seed):
         plan = scheduler.schedule()
         assert plan or in_flight or not live, "stalled"
         assert sum(work.size + work.drafts for work in plan) <= limits.token_budget
-        assert sum(work.draft_size for work in plan) <= limits.token_budget
         if plan:
             in_flight.append([(work, *device.run(work)) for work in plan])
         if in_flight and (len(in_flight) >= depth or not plan):

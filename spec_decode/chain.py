@@ -1,0 +1,155 @@
+"""One reply's draft while it is put together, and what is learnt from it afterwards."""
+
+from bisect import bisect_right
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from surefoot.spec_decode.acceptance import Acceptance
+from surefoot.spec_decode.guessers.guess import Guesser
+from surefoot.spec_decode.proposer import Result, Round
+from surefoot.structured.bits import allows
+from surefoot.structured.matcher import Position
+
+_BANDS = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97, 0.995)
+_FORM_WEIGHT = 8.0
+_FORM_MEMORY = 0.95
+
+
+@dataclass
+class Track:
+    """What is kept for a reply from one round to the next."""
+
+    guessers: Sequence[Guesser]
+    acceptance: Acceptance  # shared with all replies that are sampled alike
+    hits: float = 0.0  # of the drafter's, lately
+    trials: float = 0.0
+
+
+class Candidate(NamedTuple):
+    token: int | None  # None if only the device knows it
+    source: str
+    chance: float  # that it is accepted, if all before it are
+
+
+class _Bet(NamedTuple):
+    """A token of some kind that was foretold, whether or not it was drafted."""
+
+    offset: int
+    kind: Hashable
+    token: int
+
+
+class _Try(NamedTuple):
+    """An offer of the drafter's."""
+
+    offset: int
+    kind: Hashable
+    offered: Candidate
+    chosen: Candidate
+    guessed: int | None
+
+
+class Chain:
+    def __init__(self, round_: Round, owner: int, track: Track, drafter_prior: float) -> None:
+        self.owner, self.seat, self.limit, self.track = owner, round_.seats[owner], round_.limits[owner], track
+        self.tokens: list[int] = []  # as far as the host knows them
+        self.sources: list[str] = []
+        self.length = 0
+        self.chance = 1.0  # that all of it is accepted
+        self.is_open = True
+        self.guess: Candidate | None = None  # the free sources' best for the next token
+        self.position: Position | None = None  # what the grammar says of it, if the host has asked
+        self._masks, self._drafter_prior = round_.masks, drafter_prior
+        self._bets: list[_Bet] = []
+        self._tries: list[_Try] = []
+        self._looked_at = -1
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the host has the whole text, drafts included."""
+        return self.seat.is_up_to_date and len(self.tokens) == self.length
+
+    @property
+    def skill(self) -> float:
+        """The chance that the drafter is right where the free sources are not: in general, and lately in this reply."""
+        track = self.track
+        general = track.acceptance.chance("skill", self._drafter_prior)
+        return (track.hits + _FORM_WEIGHT * general) / (track.trials + _FORM_WEIGHT)
+
+    def look(self) -> None:
+        """Sets `position` and `guess` for the next token. Every guess is checked later, so a source is measured even
+        while none of its guesses are drafted."""
+        if self._looked_at == self.length:
+            return
+        self._looked_at, self.guess, self.position = self.length, None, None
+        if self.is_known and self._masks.is_constrained(self.owner):
+            self.position = self._masks.reach(self.owner, self.length)
+        if self._masks.has_ended(self.owner):
+            self.is_open = False
+        if not (self.is_open and self.is_known):
+            return
+        acceptance, candidates = self.track.acceptance, []
+        for guesser in self.track.guessers:
+            for token, source, evidence, prior in guesser.guesses(self.tokens, self.position):
+                if self.position is None or allows(self.position.mask, token):
+                    self._bets.append(_Bet(self.length, evidence, token))
+                    candidates.append(Candidate(token, source, acceptance.chance(evidence, prior)))
+        self.guess = max(candidates, key=lambda candidate: candidate.chance, default=None)
+        if self.guess is not None and self.guess.token is not None and len(candidates) > 1:
+            allies = sum(candidate.token == self.guess.token for candidate in candidates)
+            rival = max((other.chance for other in candidates if other.token != self.guess.token), default=0)
+            kind = "several", bisect_right(_BANDS, self.guess.chance), allies > 1, rival > 0.4
+            self._bets.append(_Bet(self.length, kind, self.guess.token))
+            self.guess = self.guess._replace(chance=acceptance.chance(kind, self.guess.chance))
+
+    def weigh(self, source: str, token: int | None, confidence: float | None, is_its_likeliest: bool) -> Candidate:
+        """Chooses between the drafter's offer and the guess. `confidence` is the largest probability that the drafter
+        gave, and `is_its_likeliest` says whether that was to the guess. The token itself must have no say."""
+        if confidence is None:
+            kind, prior = (source, "run", min(self.sources.count(source), 3)), self.skill
+        else:
+            kind, prior = (source, "confidence", bisect_right(_BANDS, confidence)), (3 * confidence + self.skill) / 4
+        offered = chosen = Candidate(token, source, self.track.acceptance.chance(kind, prior))
+        if (guess := self.guess) is not None and is_its_likeliest:
+            chosen = offered._replace(chance=max(offered.chance, guess.chance))
+        elif guess is not None:
+            chosen = max(guess, offered, key=lambda candidate: candidate.chance)
+            if confidence is not None:  # they differ, so each is evidence against the other
+                rival = min(guess.chance, offered.chance) / 2
+                chosen = chosen._replace(chance=chosen.chance * (1 - rival) / (1 - chosen.chance * rival))
+        self._tries.append(_Try(self.length, kind, offered, chosen, guess and guess.token))
+        return chosen
+
+    def miss(self, source: str) -> None:
+        """Notes that the drafter was asked and had nothing."""
+        nothing = Candidate(-1, source, 0.0)
+        self._tries.append(_Try(self.length, (source, "nothing"), nothing, nothing, self.guess and self.guess.token))
+
+    def append(self, candidate: Candidate) -> None:
+        if candidate.token is not None and len(self.tokens) == self.length:
+            self.tokens.append(candidate.token)
+        self.sources.append(candidate.source)
+        self.length += 1
+        self.chance *= candidate.chance
+        self.is_open = self.length < self.limit and candidate.token not in self.seat.reply.recipe.stop_ids
+
+    def learn(self, result: Result) -> None:
+        """The target has shown the true token at each offset up to the first rejection."""
+        track, truth = self.track, result.tokens
+        for offset, kind, token in self._bets:
+            if offset < len(truth):
+                track.acceptance.record(kind, truth[offset] == token)
+        for offset, kind, offered, chosen, guessed in (one for one in self._tries if one.offset < len(truth)):
+            hit: float
+            if offset < self.length and self.sources[offset] == offered.source:
+                hit = offset < result.accepted
+            elif offered.token is not None and self.seat.reply.recipe.coupled:
+                hit = truth[offset] == offered.token
+            else:  # a ratio test accepts more than the draws that happen to be equal
+                hit = offered.chance
+            track.acceptance.record(kind, hit)
+            if guessed != truth[offset]:
+                hit *= chosen.source == offered.source
+                track.acceptance.record("skill", hit)
+                track.hits, track.trials = _FORM_MEMORY * track.hits + hit, _FORM_MEMORY * track.trials + 1

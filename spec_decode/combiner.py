@@ -1,0 +1,82 @@
+"""The proposer: any free sources and one drafter, at a fixed length or one that tunes itself."""
+
+import time
+from bisect import bisect_left
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from surefoot.kernels.memory import Stopwatch
+from surefoot.sampling.state import SlotState
+from surefoot.spec_decode.acceptance import Acceptance
+from surefoot.spec_decode.chain import Chain, Track
+from surefoot.spec_decode.draft_builder import DraftBuilder
+from surefoot.spec_decode.drafter import Drafter
+from surefoot.spec_decode.guessers.team import Guessers
+from surefoot.spec_decode.policy import FixedLength
+from surefoot.spec_decode.proposer import Draft, Load, Proposer, Result, Round, Seat, Subject
+from surefoot.spec_decode.tuner import Prices, Tuner
+
+_TEMPERATURES = (0, 0.4, 0.8, 1.2)
+
+
+class Combiner(Proposer):
+    def __init__(self, state: SlotState, guessers: Guessers, drafter: Drafter, tuner: Tuner | None) -> None:
+        self.guessers, self.drafter, self.tuner = guessers, drafter, tuner
+        self._state = state
+        self._tracks: WeakKeyDictionary[Subject, Track] = WeakKeyDictionary()
+        self._acceptances: defaultdict[tuple[bool, int], Acceptance] = defaultdict(Acceptance)
+        self._drafter_passes: deque[tuple[Load, Stopwatch]] = deque()
+
+    def propose(self, round_: Round) -> Draft:
+        started, drafter, tuner = time.perf_counter(), self.drafter, self.tuner
+        chains = [
+            Chain(round_, owner, self._track(seat.reply), drafter.prior)
+            for owner, seat in enumerate(round_.seats)
+            if round_.limits[owner]
+        ]
+        drafting = drafter.begin(round_)
+        policy = Prices(tuner, round_, chains, drafting) if tuner else FixedLength()
+        builder = DraftBuilder(round_, self._state, policy, drafting, drafter.source)
+        draft = builder.build(chains)
+        host_seconds = time.perf_counter() - started - sum(watch.host_seconds for _, watch in builder.passes)
+
+        def review(results: Sequence[Result | None]) -> None:
+            judged = [(chain, result) for chain in chains if (result := results[chain.owner]) is not None]
+            for chain, result in judged:
+                chain.learn(result)
+                drafting.settle(chain.owner, result)
+            if tuner is not None and judged:
+                tuner.note_round(judged, builder.passes, host_seconds)
+
+        if tuner is not None:
+            self._drafter_passes += builder.passes
+        return replace(draft, review=review)
+
+    def _track(self, reply: Subject) -> Track:
+        if (track := self._tracks.get(reply)) is None:
+            regime = reply.recipe.constrained, bisect_left(_TEMPERATURES, reply.recipe.params.temperature)
+            track = self._tracks[reply] = Track(self.guessers.for_reply(reply), self._acceptances[regime])
+        return track
+
+    def keep_pace(self, prefills: Sequence[Seat], length_bound: int) -> None:
+        """A drafter that has not been paying waits until a draft is wanted of it, which may be never."""
+        if self.tuner is None or self.tuner.uses_drafter:
+            stopwatch = Stopwatch(self._state.device)
+            if (rows := self.drafter.keep_pace(prefills, length_bound)) and self.tuner is not None:
+                self._drafter_passes.append((Load(rows, 0), stopwatch.stop()))
+
+    def clock(self, load: Load, seconds: float) -> None:
+        if self.tuner is not None:
+            self.tuner.clock(load, seconds)
+            while self._drafter_passes and self._drafter_passes[0][1].has_stopped:
+                own_load, stopwatch = self._drafter_passes.popleft()
+                self.tuner.drafter.observe(own_load, stopwatch.seconds)
+
+    def retire(self, reply: Subject) -> None:
+        """For a reply that has ended by itself."""
+        self._tracks.pop(reply, None)
+        self.guessers.remember(reply)
+        if self.tuner is not None:
+            self.tuner.reply_length.add(len(reply.tokens) - reply.recipe.prompt_length)

@@ -1,0 +1,1 @@
+"""The free sources of drafts. They run on the host, and need no weights."""

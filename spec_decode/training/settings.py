@@ -1,0 +1,27 @@
+"""The options of `surefoot train-head`."""
+
+from pydantic import Field
+
+from surefoot.options import Options
+from surefoot.spec_decode.config import MAX_DRAFTS
+
+
+class TrainingSettings(Options):
+    minutes: float = Field(default=60, gt=0)
+    """Time for writing replies and fitting the head together, earlier runs included."""
+    generated: int = Field(default=100_000, ge=0)
+    """Most built-in prompts to add after your own, as time allows."""
+    max_tokens: int = Field(default=128, ge=2)
+    """Most tokens in each reply."""
+    draft_vocab_size: int = Field(default=16_384, ge=1)
+    """Tokens that the head can draft. Fewer make it faster."""
+    epochs: int = Field(default=12, ge=1)
+    """Most passes over the replies."""
+    learning_rate: float = Field(default=1e-3, gt=0, le=1)
+    """AdamW's, at its peak."""
+    num_speculative_tokens: int = Field(default=5, ge=1, le=MAX_DRAFTS)
+    """The draft length at which held-out acceptance is measured."""
+    seed: int = 0
+    """For the built-in prompts, the first weights and the order of examples."""
+    keep_work: bool = False
+    """Keep the replies and the optimiser's state, so that a run with more minutes can go on from them."""
