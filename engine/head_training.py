@@ -1,6 +1,7 @@
 """Trains an EAGLE-3 head: the target writes replies, the head is fitted to most of them and tried on the rest."""
 
 import dataclasses
+import gc
 import hashlib
 import json
 import logging
@@ -13,11 +14,13 @@ from pathlib import Path
 import torch
 
 from surefoot.engine.config import EngineConfig
+from surefoot.engine.free_memory import free_bytes
 from surefoot.engine.models.checkpoint import Checkpoint
 from surefoot.engine.models.decoder import stored_dtype
 from surefoot.engine.recording import Recorder
 from surefoot.engine.startup import pick_device, start_engine, usable_vocab_size
-from surefoot.errors import OptionError, SurefootError
+from surefoot.errors import ModelError, OptionError, SurefootError
+from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.progress import Meter
 from surefoot.spec_decode.training.evaluation import Evaluation, evaluate
 from surefoot.spec_decode.training.examples import Example
@@ -34,6 +37,7 @@ _RECORDING, _WORKING = 0.6, 0.96
 _HELD_OUT = 8, 40  # one in so many of the user's prompts, and of the generated ones
 _MOST_HELD_OUT = 200
 _OWN_WEIGHT = 2
+_MOST_CACHED = 131_072  # tokens
 
 Entry = tuple[Group, int, Row]
 
@@ -43,12 +47,15 @@ def train_head(
 ) -> dict[str, Evaluation]:
     """Returns the held-out acceptance on the user's prompts and on the generated ones, where there are any."""
     checkpoint = Checkpoint(model, config.revision, config.trust_remote_code)
+    if not checkpoint.tokenizer.chat_template:
+        raise ModelError(f"{model!r} has no chat template to put the prompts in; give an instruct model")
     own = _distinct(rows, settings.seed)
     digest = hashlib.sha256(json.dumps([(row.messages, row.schema) for row in own]).encode()).hexdigest()
-    identity = {"model": checkpoint.fingerprint, "set of prompts": digest}
-    workspace = Workspace(output, identity | settings.model_dump(include={"seed", "max_tokens", "draft_vocab_size"}))
+    identity = {"model": checkpoint.fingerprint, "seed": settings.seed, "set of prompts": digest}
+    workspace = Workspace(output, identity | settings.model_dump(include={"max_tokens", "draft_vocab_size"}))
     workspace.note_recording(workspace.recording_seconds)
     _record(checkpoint, _entries(own, settings), workspace, config, settings)
+    gc.collect()  # the engine and its recorder hold each other, and fitting needs their memory
 
     paths = workspace.examples("own") * _OWN_WEIGHT + workspace.examples("generated")
     if not paths:
@@ -114,7 +121,12 @@ def _record(
     if before >= budget:
         return
     shape = checkpoint.architecture
-    engine = start_engine(checkpoint.name, config.model_copy(update={"speculative_config": None, "max_logprobs": -1}))
+    changes: dict[str, object] = {"speculative_config": None, "max_logprobs": -1}
+    if not (config.num_kv_blocks or config.kv_cache_memory_bytes):  # leaves room for the weights and the features
+        block_bytes = 4 * BLOCK_SIZE * len(shape.windows) * shape.kv_heads * shape.head_dim
+        blocks = free_bytes(pick_device(config.device)) // 8 // block_bytes
+        changes["num_kv_blocks"] = max(1, min(blocks, _MOST_CACHED // BLOCK_SIZE))
+    engine = start_engine(checkpoint.name, config.model_copy(update=changes))
     recorder: Recorder[Entry] = Recorder(engine, _taps(len(shape.windows)), shape.hidden_size, settings.max_tokens)
     started = time.perf_counter() - before
 

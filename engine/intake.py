@@ -49,8 +49,7 @@ class Intake:
         request = RequestOutput(prompt.text, prompt.token_ids, [], RequestMetrics(time.perf_counter()))
         params = self._resolved(given)
         length = len(prompt.token_ids)
-        if params.prediction and not (self.draft_length and params.speculation):
-            warnings.warn("prediction has no effect while speculation is off", stacklevel=1)
+        self._check_prediction(params)
         self._check_prompt(prompt.token_ids, params)
         constraint = None if params.structured_outputs is None else Constraint(**params.structured_outputs)
         marker = self._marker(prompt, params)
@@ -147,6 +146,15 @@ class Intake:
         for token in (min(tokens), max(tokens)):
             if not 0 <= token < self.vocabulary.size:
                 raise PromptError(f"the prompt has the token id {token}; use ids from 0 to {self.vocabulary.size - 1}")
+
+    def _check_prediction(self, params: SamplingParams) -> None:
+        if not params.prediction:
+            return
+        text = params.prediction[: 32 * self.max_model_len].encode(errors="replace").decode()
+        if len(text) < len(params.prediction) or len(self.tokenizer.encode(text, verbose=False)) > self.max_model_len:
+            raise OptionError(f"prediction is longer than the context of {self.max_model_len} tokens; shorten it")
+        if not (self.draft_length and params.speculation):
+            warnings.warn("prediction has no effect while speculation is off", stacklevel=1)
 
     def _stopping(self, params: SamplingParams, constrained: bool) -> tuple[list[int], int]:
         """The tokens that end the reply, and how many tokens must come before one."""

@@ -80,10 +80,12 @@ def make_proposer(
     pipeline: LogitsPipeline,
     tokenizer: PreTrainedTokenizerBase,
     vocabulary: Vocabulary,
+    shares_text: bool,
 ) -> Combiner:
-    """`drafter_size` is its weights as a share of the target's."""
+    """`drafter_size` is its weights as a share of the target's. An engine that `shares_text` between requests, through
+    its prefix cache, by default also drafts from earlier replies."""
     spelling = Spelling(functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False), vocabulary)
-    history = _HISTORY_TOKENS if config.suffix_history_tokens is None else config.suffix_history_tokens
+    history = _HISTORY_TOKENS * shares_text if config.suffix_history_tokens is None else config.suffix_history_tokens
     knee = _KNEES.get(pipeline.state.device.type, _CPU_KNEE)
     tuner = None if config.num_speculative_tokens else Tuner(knee, max(drafter_size, 0.002))
     return Combiner(pipeline.state, Guessers(config.free_sources, spelling, history), drafter, tuner)

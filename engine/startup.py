@@ -63,7 +63,9 @@ def start_engine(model: str | Path, config: EngineConfig) -> Engine:
     if speculative is not None:
         drafter = make_drafter(speculative, network, pipeline, block_table, config.max_num_batched_tokens)
         size = 0 if draft_files is None else _file_bytes(draft_files) / _file_bytes(target)
-        proposer = make_proposer(speculative, drafter, size, pipeline, target.tokenizer, vocabulary)
+        proposer = make_proposer(
+            speculative, drafter, size, pipeline, target.tokenizer, vocabulary, config.enable_prefix_caching
+        )
         draft_length = speculative.num_speculative_tokens or MAX_TUNED_DRAFTS
 
     head = network if isinstance(network, EagleHead) else None

@@ -1,12 +1,14 @@
 """One reply's draft while it is put together, and what is learnt from it afterwards."""
 
+import logging
 from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from surefoot.errors import one_line
 from surefoot.spec_decode.acceptance import Acceptance
-from surefoot.spec_decode.guessers.guess import Guesser
+from surefoot.spec_decode.guessers.guess import Guess, Guesser
 from surefoot.spec_decode.proposer import Result, Round
 from surefoot.structured.bits import allows
 from surefoot.structured.matcher import Position
@@ -50,6 +52,11 @@ class _Try(NamedTuple):
     guessed: int | None
 
 
+def _despite(chance: float, rival: float) -> float:
+    """Of a guess, given that an independent one with the chance `rival` is for another token."""
+    return chance * (1 - rival) / max(1 - chance * rival, 1e-6)
+
+
 class Chain:
     def __init__(self, round_: Round, owner: int, track: Track, drafter_prior: float) -> None:
         self.owner, self.seat, self.limit, self.track = owner, round_.seats[owner], round_.limits[owner], track
@@ -90,18 +97,25 @@ class Chain:
         if not (self.is_open and self.is_known):
             return
         acceptance, candidates = self.track.acceptance, []
-        for guesser in self.track.guessers:
-            for token, source, evidence, prior in guesser.guesses(self.tokens, self.position):
-                if self.position is None or allows(self.position.mask, token):
-                    self._bets.append(_Bet(self.length, evidence, token))
-                    candidates.append(Candidate(token, source, acceptance.chance(evidence, prior)))
+        for token, source, evidence, prior in self._guesses():
+            if self.position is None or allows(self.position.mask, token):
+                self._bets.append(_Bet(self.length, evidence, token))
+                candidates.append(Candidate(token, source, acceptance.chance(evidence, prior)))
         self.guess = max(candidates, key=lambda candidate: candidate.chance, default=None)
         if self.guess is not None and self.guess.token is not None and len(candidates) > 1:
             allies = sum(candidate.token == self.guess.token for candidate in candidates)
             rival = max((other.chance for other in candidates if other.token != self.guess.token), default=0)
             kind = "several", bisect_right(_BANDS, self.guess.chance), allies > 1, rival > 0.4
             self._bets.append(_Bet(self.length, kind, self.guess.token))
-            self.guess = self.guess._replace(chance=acceptance.chance(kind, self.guess.chance))
+            self.guess = self.guess._replace(chance=acceptance.chance(kind, _despite(self.guess.chance, rival)))
+
+    def _guesses(self) -> list[Guess]:
+        try:
+            return [guess for guesser in self.track.guessers for guess in guesser.guesses(self.tokens, self.position)]
+        except Exception as error:  # one reply's trouble must not end the step that it shares with others
+            logging.getLogger("surefoot").warning("a reply goes on without free drafts: %s", one_line(repr(error)))
+            self.track.guessers = ()
+            return []
 
     def weigh(self, source: str, token: int | None, confidence: float | None, is_its_likeliest: bool) -> Candidate:
         """Chooses between the drafter's offer and the guess. `confidence` is the largest probability that the drafter
@@ -114,10 +128,14 @@ class Chain:
         if (guess := self.guess) is not None and is_its_likeliest:
             chosen = offered._replace(chance=max(offered.chance, guess.chance))
         elif guess is not None:
+            if confidence is not None and guess.token is not None:
+                # The drafter has read the text that the guess was made from, so its dissent counts for much.
+                dispute = "disputed", guess.source, bisect_right(_BANDS, guess.chance) // 2, confidence > 0.7
+                self._bets.append(_Bet(self.length, dispute, guess.token))
+                guess = guess._replace(
+                    chance=self.track.acceptance.chance(dispute, guess.chance**2 * (1 - confidence / 2))
+                )
             chosen = max(guess, offered, key=lambda candidate: candidate.chance)
-            if confidence is not None:  # they differ, so each is evidence against the other
-                rival = min(guess.chance, offered.chance) / 2
-                chosen = chosen._replace(chance=chosen.chance * (1 - rival) / (1 - chosen.chance * rival))
         self._tries.append(_Try(self.length, kind, offered, chosen, guess and guess.token))
         return chosen
 

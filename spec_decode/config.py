@@ -57,7 +57,9 @@ class SpeculativeConfig(Options):
         }
         for names, (owner, is_used) in owners.items():
             for name in (name for name in names if not is_used and getattr(self, name) is not None):
-                raise OptionError(f"{name!r} in speculative_config belongs to the {owner} method; remove it")
+                raise OptionError(
+                    f"{name!r} in speculative_config belongs to the {owner} method; name that method, or remove it"
+                )
         if self.prompt_lookup_max is not None and (self.prompt_lookup_min or 1) > self.prompt_lookup_max:
             raise OptionError("prompt_lookup_min is above prompt_lookup_max; lower it")
         return self

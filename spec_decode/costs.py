@@ -28,7 +28,8 @@ class PassCost:
         self._logs = np.log(np.array([knee, 1, 0.15, 0.15]) * 1e-3)
         self._covariance = np.eye(4) * _DOUBT**2
         self._numbers: list[float] = np.exp(self._logs).tolist()
-        self.is_measured = False
+        self.timings = 0
+        self._has_scale = False
 
     def seconds(self, rows: float, sequences: float, drafts: float = 0) -> float:
         floor, row, sequence, draft = self._numbers
@@ -41,14 +42,15 @@ class PassCost:
 
     def scale_like(self, other: "PassCost", ratio: float) -> None:
         """A first guess, from a network that has been timed."""
-        self._logs = other._logs + math.log(ratio)
+        self._logs, self._has_scale = other._logs + math.log(ratio), True
         self._numbers = np.exp(self._logs).tolist()
 
     def observe(self, load: Load, seconds: float) -> None:
         floor, row, sequence, draft = self._numbers
         expected, roof = self.seconds(*load), math.hypot(floor, row * load.rows)
         surprise = math.log(max(seconds, 1e-9) / expected)
-        if self.is_measured:
+        self.timings += 1
+        if self._has_scale:
             terms = [floor**2 / roof, (row * load.rows) ** 2 / roof, sequence * load.sequences, draft * load.drafts]
             slopes = np.array(terms) / expected
             self._covariance += _SHARED_DRIFT**2 + np.diag(_OWN_DRIFT**2 * (self._covariance.diagonal() < _DOUBT**2))
@@ -60,5 +62,5 @@ class PassCost:
         else:  # the first pass is often a slow one, so it sets the scale and leaves the doubt
             self._logs += surprise
             self._covariance += _DOUBT**2
-            self.is_measured = True
+            self._has_scale = True
         self._numbers = np.exp(self._logs).tolist()

@@ -7,7 +7,7 @@ from typing import Protocol
 from surefoot.spec_decode.chain import Candidate, Chain
 from surefoot.spec_decode.drafter import Drafting
 
-_SURE = 0.95
+_SURE = 0.98  # a guess this likely is as good as the drafter, which is then spared a pass
 
 
 class Policy(Protocol):

@@ -13,6 +13,7 @@ from surefoot.spec_decode.drafter import Drafting
 from surefoot.spec_decode.proposer import Load, Result, Round
 
 _PROBE_SHARE = 0.01  # of the time
+_FIRST_TIMINGS = 4  # of the drafter, which are made whatever they cost
 _LIKELIEST_SEQUEL = 0.85
 
 
@@ -42,7 +43,7 @@ class Tuner:
     def clock(self, load: Load, seconds: float) -> None:
         self.target.observe(load, seconds)
         self.credit += _PROBE_SHARE * seconds
-        if not self.drafter.is_measured:
+        if not self.drafter.timings:
             self.drafter.scale_like(self.target, self._drafter_size)
 
     def note_round(
@@ -90,7 +91,8 @@ class Prices:
         served = [(drafting.backlog(c.owner), c) for c in chains if drafting.can_serve(c.owner, 0)]
         backlog, chain = min(served, key=lambda entry: entry[0], default=(None, chains[0]))
         cost = self._rows[0] + (0 if backlog is None else self._tuner.drafter.seconds(backlog, 1))
-        return chain if self._tuner.credit >= cost else None
+        is_untried = backlog is not None and self._tuner.drafter.timings < _FIRST_TIMINGS
+        return chain if is_untried or self._tuner.credit >= cost else None
 
     def _gain(self, chain: Chain, chance: float) -> float:
         """Seconds saved by a next draft with this chance, and by those that it opens the way to."""
@@ -123,10 +125,11 @@ class Prices:
         return False
 
     def keeps(self, chain: Chain, candidate: Candidate) -> bool:
-        if candidate is chain.guess and candidate.token in chain.seat.reply.recipe.stop_ids:
+        is_guess = chain.guess is not None and candidate.source == chain.guess.source
+        if is_guess and candidate.token in chain.seat.reply.recipe.stop_ids:
             return False  # the pass that would accept it draws it anyway
         if chain.chance * candidate.chance * self._worth > self._rows[chain.length]:
-            if candidate is not chain.guess:
+            if not is_guess:
                 self._probe = None
             return True
         if chain is self._probe:

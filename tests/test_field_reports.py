@@ -1,15 +1,18 @@
 """Faults that users of other engines reported, as requests to SmolLM2-135M-Instruct.
 
 The reports about skewed distributions are in test_distribution.py, those about padded logits in test_models.py, the
-one about reasoning in test_reasoning.py, and the one about slow compiles in test_isolation.py.
+one about reasoning in test_reasoning.py, the one about slow compiles in test_isolation.py, the one about a ramp of
+clients in test_tuner.py, and those about EAGLE in test_eagle.py and test_train_head.py.
 """
 
 import json
 import math
 import re
+import shutil
 
 import jsonschema
 import pytest
+from huggingface_hub import snapshot_download
 from pydantic import BaseModel
 
 from surefoot import LLM, GrammarError, SamplingParams
@@ -122,6 +125,22 @@ def test_illegal_drafts_are_rejected_quietly(copying, capfd):
     jsonschema.validate(json.loads(result.outputs[0].text), tiny.PET)
     assert result.speculation.drafted > result.speculation.accepted
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_prompt_past_the_drafters_context_only_stops_its_drafts(plain, tmp_path):
+    short = shutil.copytree(
+        snapshot_download(tiny.SMOL, allow_patterns=["*.json", "model.safetensors"]), tmp_path / "d"
+    )
+    config = json.loads((short / "config.json").read_text())
+    (short / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 128}))
+    ids = plain.get_tokenizer().encode(" ".join(map(str, range(100))))
+    prompts, params = [ids[start : start + length] for start, length in enumerate((125, 128, 200))], greedy(40)
+    llm = LLM(tiny.SMOL, speculative_config=tiny.drafting(short, 5, combine=False), num_kv_blocks=18, max_model_len=256)
+    results = llm.generate(prompts, params)
+    assert [result.outputs for result in results] == [result.outputs for result in plain.generate(prompts, params)]
+    assert [result.speculation.drafted for result in results] == [3, 0, 0]
+    assert llm._engine.scheduler.preemptions > 0
+    assert tiny.is_empty(llm)
 
 
 @pytest.mark.parametrize(("token", "options", "longest"), [(NEWLINE, {}, 2), (TAB, {"max_whitespace": 4}, 4)])

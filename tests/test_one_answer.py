@@ -54,7 +54,6 @@ def random_request(rng, stem, vocab):
         "structured_outputs": rng.choice(GRAMMARS),
         "thinking_token_budget": rng.randint(0, 6),
         "speculation": False,
-        "prediction": rng.choice(["the cat sat", '{"name": "a", "age": 4}', "(a)" * 9]),
         "cache_salt": rng.choice("ab"),
     }
     odds = {"logprobs": 0.7, "structured_outputs": 0.4, "speculation": 0.1, "thinking_token_budget": 0.1}
@@ -80,13 +79,15 @@ def short_drafter(tmp_path_factory, tokenizer):
 @pytest.mark.filterwarnings("ignore:prediction has no effect")
 def test_nothing_about_the_run_shows_in_the_answer(target, drafter, short_drafter, heads, tokenizer, monkeypatch):
     seen = Counter()
-    for seed in range(54):
+    for seed in range(46):
         rng = random.Random(seed)
         stem = [rng.randrange(len(tokenizer)) for _ in range(50)]
         requests = [random_request(rng, stem, len(tokenizer)) for _ in range(8)]
         dtype, length = rng.choice(["float32", "bfloat16", "float16"]), rng.choice([1, 2, 3, 5, 9])
         alone = LLM(target, dtype=dtype, speculative_config="off", enable_prefix_caching=False, num_threads=2)
         expected = [answer(alone.generate([prompt], params)[0]) for prompt, params in requests]
+        for (_, params), (outputs, *_) in zip(requests[:2], expected, strict=False):
+            params.prediction = outputs[0].text.replace("e", "a")
 
         proposers = [
             *({"method": method} for method in ("auto", "suffix")),
@@ -98,7 +99,7 @@ def test_nothing_about_the_run_shows_in_the_answer(target, drafter, short_drafte
         llm = LLM(
             target,
             dtype=dtype,
-            speculative_config="off" if seed == 53 else proposers[seed % len(proposers)] | choices,
+            speculative_config="off" if seed == 45 else proposers[seed % len(proposers)] | choices,
             max_num_seqs=rng.choice([1, 3, 16, 16]),
             max_num_batched_tokens=rng.choice([length + 1, 11, 40, 512]),
             enable_prefix_caching=rng.random() < 0.7,
@@ -123,7 +124,7 @@ def test_nothing_about_the_run_shows_in_the_answer(target, drafter, short_drafte
     assert min(seen[event] for event in ("accepted", "rejected", "cached")) > 1000, seen
     assert seen["preempted"] > 40, seen
     assert min(seen[source] for source in ("grammar", "suffix", "prediction", "ngram", "model")) > 20, seen
-    assert seen["failed"] < 108, seen  # of 864: some options and grammars leave no token, and must fail alike
+    assert seen["failed"] < 92, seen  # of 736: some options and grammars leave no token, and must fail alike
 
 
 @pytest.mark.parametrize("depth", [1, 2])

@@ -21,18 +21,6 @@ def straddling(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("straddling"), tiny.random_model(len(tokenizer)), tokenizer)
 
 
-def following(script):
-    """A processor that makes the model write the script, for as long as the masks let it."""
-
-    def processor(logits, prefixes):
-        for row, written in enumerate(prefixes.output_lengths.tolist()):
-            if written < len(script):
-                logits[row, script[written]] += 1000
-        return logits
-
-    return processor
-
-
 class Scripted(Proposer):
     def __init__(self, state, script):
         self._state, self._script = state, torch.tensor([*script, *[5] * 300])
@@ -52,7 +40,7 @@ def test_the_marker_may_end_anywhere_in_a_window_or_a_token(straddling, thought,
     script = llm.get_tokenizer().encode(thought + ending)
     options = {"seed": 1, "reasoning_end": END, "thinking_token_budget": len(script) - 1 if "x" in ending else None}
     params = SamplingParams(
-        logits_processors=[following(script)], structured_outputs={"json": tiny.SMALL_PET}, **options
+        logits_processors=[tiny.following(script)], structured_outputs={"json": tiny.SMALL_PET}, **options
     )
     expected = tiny.reply_of(llm.generate("hi", params.model_copy(update={"speculation": False})))
     llm._engine.runner.proposer = Scripted(llm._engine.runner.pipeline.state, script)

@@ -98,3 +98,15 @@ def reply_of(results):
 def is_empty(llm):
     scheduler = llm._engine.scheduler
     return not llm._engine.is_busy and scheduler.pool.free == scheduler.pool.size
+
+
+def following(script):
+    """A logits processor under which the model writes these tokens."""
+
+    def processor(logits, prefixes):
+        for row, written in enumerate(prefixes.output_lengths.tolist()):
+            if written < len(script):
+                logits[row, script[written]] += 1000
+        return logits
+
+    return processor

@@ -1,6 +1,6 @@
 """Guesses from the masks alone, so for any grammar: text that it forces, the rest of a choice, and the end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -15,18 +15,19 @@ _LOOK_AHEAD = 2  # tokens
 
 
 class ForcedGuesser:
-    def __init__(self, matcher: Matcher, spelling: Spelling, reads_text: bool) -> None:
-        """Without `reads_text` it guesses only the end, for a grammar whose text another guesser knows better."""
+    def __init__(self, matcher: Matcher, spelling: Spelling, reads_text: Callable[[], bool] = lambda: True) -> None:
+        """Where not `reads_text`, another guesser knows the text better, and this one guesses only the end."""
         self._matcher, self._spelling, self._reads_text = matcher, spelling, reads_text
 
     def guesses(self, drafts: Sequence[int], position: Position | None) -> Iterator[Guess]:
-        if position is None or not (self._reads_text or position.may_stop):
+        reads_text = self._reads_text()
+        if position is None or not (reads_text or position.may_stop):
             return
         branches = self._branches(position)
         if position.may_stop:
             for rank, token in enumerate(self._matcher.terms.stop_ids[:3]):
                 yield Guess(token, "grammar", ("end", rank, branches == []), 0.97 if branches == [] else 0.1)
-        if branches and self._reads_text:
+        if branches and reads_text:
             longest = max(branches, key=lambda token: len(self._matcher.vocabulary.token_bytes[token]))
             text, is_open_ended = self._text_from(longest)
             usual = self._spelling.first_token(text)
@@ -48,11 +49,13 @@ class ForcedGuesser:
         """The token's text and what is forced after it, and whether the grammar then leaves a choice."""
         matcher, steps = self._matcher, 0
         text, branches = matcher.vocabulary.token_bytes[token], None
-        while steps < _LOOK_AHEAD and matcher.advance(token):
-            steps += 1
-            if (branches := self._branches(matcher.position())) is None or len(branches) != 1:
-                break
-            [token] = branches
-            text += matcher.vocabulary.token_bytes[token]
-        matcher.rewind(steps)
+        try:
+            while steps < _LOOK_AHEAD and matcher.advance(token):
+                steps += 1
+                if (branches := self._branches(matcher.position())) is None or len(branches) != 1:
+                    break
+                [token] = branches
+                text += matcher.vocabulary.token_bytes[token]
+        finally:
+            matcher.rewind(steps)
         return text, branches is None or len(branches) > 1

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from surefoot.structured.json_schema.outline import Outline, Sketch
 
 _QUOTE, _BACKSLASH, _COMMA, _BRACE = b'"\\,{'
-_LONGEST_KEPT = 96  # bytes of a string
+_LONGEST_KEPT = 96  # bytes of a free string
+_LONGEST_LITERAL = 4096
 _UNKNOWN = Sketch()
 
 
@@ -54,7 +55,8 @@ class Cursor(NamedTuple):
         outline, layout, value, frames, phase, text, last_value, is_escaped = self
         for byte in data:
             if phase is Phase.REST_OF_KEY or phase is Phase.REST_OF_STRING:
-                text = text[:_LONGEST_KEPT] + bytes([byte])
+                is_free = phase is Phase.REST_OF_STRING and not value.literals
+                text = text[: _LONGEST_KEPT if is_free else _LONGEST_LITERAL] + bytes([byte])
                 if byte == _QUOTE and not is_escaped:
                     if phase is Phase.REST_OF_KEY:
                         frames, value = _keyed(outline, frames, text)

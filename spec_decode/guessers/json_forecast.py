@@ -41,9 +41,9 @@ def _before_member(cursor: Cursor) -> list[Piece]:
 
 def _keys_left(frame: Frame) -> list[Key]:
     """Those after the last one written, then any required ones that it skipped."""
-    keys = frame.sketch.keys
+    keys, written = frame.sketch.keys, set(frame.keys)
     after = next((at + 1 for at, key in enumerate(keys) if frame.keys[-1:] == (key.spelling,)), 0)
-    return [key for key in (*keys[after:], *(k for k in keys[:after] if k.required)) if key.spelling not in frame.keys]
+    return [key for key in (*keys[after:], *(k for k in keys[:after] if k.required)) if key.spelling not in written]
 
 
 def _before_key(cursor: Cursor) -> list[Piece]:
@@ -75,6 +75,8 @@ def _before_value(cursor: Cursor, values: PromptValues) -> list[Piece]:
     is_only = len(sketch.openers) + bool(sketch.literals) == 1
     if sketch.openers[:1] == b"0":
         return [piece] if (piece := values.rest_of_number(b"", cursor.last_value)) else []
+    if sketch.openers[:1] == b"[":  # its token may take in the start of the first item
+        return [Piece(b"[", ("array", is_only), 0.8 if is_only else 0.5)]
     if sketch.openers:
         return [Piece(sketch.openers[:1])] if is_only else [Piece(sketch.openers[:1], "one of several types", 0.6)]
     if sketch.literals and all(literal.startswith(b'"') for literal in sketch.literals):

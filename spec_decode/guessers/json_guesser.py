@@ -46,6 +46,11 @@ class JsonGuesser:
             self._drafts.append(token)
         return self._places[-1]
 
+    def is_in_free_string(self) -> bool:
+        """At the place that it last guessed for. A pattern or format may force text there, unknown to the outline."""
+        cursor, _ = self._places[-1]
+        return cursor.phase is Phase.REST_OF_STRING and not cursor.value.literals
+
     def guesses(self, drafts: Sequence[int], position: Position | None) -> Iterator[Guess]:
         cursor, thinking = self._place(drafts)
         for first in forecast(cursor, self._values) if thinking is None else ():
@@ -56,7 +61,7 @@ class JsonGuesser:
         pieces, text, stand_in = [first], first.text, b""
         while len(text) < _REACH or pieces[-1].text[-1:] in b'" ':
             cursor = cursor.after(pieces[-1].text)
-            if not (following := forecast(cursor, self._values)):
+            if not ((following := forecast(cursor, self._values)) and following[0].text):
                 stand_in = b"0" if cursor.phase is Phase.VALUE else b"x" if cursor.frames or cursor.text else b""
                 break
             pieces.append(following[0])

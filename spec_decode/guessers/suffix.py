@@ -9,12 +9,8 @@ from surefoot.structured.matcher import Position
 
 _LENGTHS = (2, 3, 4, 6, 9, 16)
 _PRIORS = (0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9)
-_LEAD_IN = 8
-
-
-def with_lead_in(prompt: Sequence[int], reply: Sequence[int]) -> list[int]:
-    """A reply to be indexed, after the end of its prompt, by which its very start can be found."""
-    return [*prompt[-_LEAD_IN:], *reply]
+LEAD_IN = 8
+"""Tokens of a prompt's end that are indexed before a reply to it, so that the reply's very start can be found."""
 
 
 def _ending(tokens: Sequence[int], drafts: Sequence[int]) -> list[int]:
@@ -52,10 +48,8 @@ class SuffixGuesser:
 class PredictionGuesser:
     """Looks in the text that the user expects, and so finds its place again after a passage that differs."""
 
-    def __init__(self, tokens: Sequence[int], prediction: Sequence[int]) -> None:
-        self._tokens = tokens
-        self._index = SuffixIndex()
-        self._index.extend(prediction)
+    def __init__(self, tokens: Sequence[int], prediction: SuffixIndex) -> None:
+        self._tokens, self._index = tokens, prediction
 
     def guesses(self, drafts: Sequence[int], position: Position | None) -> Iterator[Guess]:
         if sequel := self._index.sequel(_ending(self._tokens, drafts)):

@@ -1,5 +1,6 @@
 """Fits a head to the target's replies, for as long as it is allowed."""
 
+import math
 import random
 import time
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from surefoot.errors import GenerationError
 from surefoot.spec_decode.training.batch import Batch
 from surefoot.spec_decode.training.examples import Example, load_saved, save_whole
 from surefoot.spec_decode.training.network import Head, Target
@@ -89,24 +91,33 @@ class Fitting:
     def run(self, seconds: float, epochs: int, learning_rate: float) -> Iterator[Progress]:
         """Both limits count what was done before resuming. The learning rate falls to zero at the nearer one."""
         saved_at = self.seconds
-        while (share := max(self.seconds / seconds, self.epochs / epochs)) < 1:
-            started = time.perf_counter()
-            for group in self._optimizer.param_groups:
-                group["lr"] = learning_rate * min((self.updates + 1) / _WARM_UP, 1) * min(1, 1.5 * (1 - share))
-            with torch.autocast(self._device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
-                loss = loss_of(self.head, self._batch(self.updates))
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(self.head.parameters(), 1.0)
-            self._optimizer.step()
-            self._optimizer.zero_grad()
-            self.updates += 1
-            progress = Progress(share, self.epochs, loss.item())
-            self.seconds += time.perf_counter() - started
-            if self.seconds - saved_at > _SAVE_SECONDS:
-                saved_at = self.seconds
-                self.save()
-            yield progress
-        self.save()
+        try:
+            while (share := max(self.seconds / seconds, self.epochs / epochs)) < 1:
+                loss = self._update(learning_rate * min((self.updates + 1) / _WARM_UP, 1) * min(1, 1.5 * (1 - share)))
+                if self.seconds - saved_at > _SAVE_SECONDS:
+                    saved_at = self.seconds
+                    self._save()
+                yield Progress(share, self.epochs, loss)
+        except KeyboardInterrupt:
+            self._save()
+            raise
+        self._save()
+
+    def _update(self, learning_rate: float) -> float:
+        started = time.perf_counter()
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+            loss = loss_of(self.head, self._batch(self.updates))
+        if not math.isfinite(value := loss.item()):
+            raise GenerationError(f"training diverged after {self.updates} updates; resume with a lower learning rate")
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.head.parameters(), 1.0)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        self.updates += 1
+        self.seconds += time.perf_counter() - started
+        return value
 
     @property
     def _updates_an_epoch(self) -> int:
@@ -121,7 +132,7 @@ class Fitting:
         order = random.Random(f"{self._seed} {epoch}").sample(self._paths, len(self._paths))
         return Batch([Example.load(path) for path in order[index :: self._updates_an_epoch]], _STEPS, self._device)
 
-    def save(self) -> None:
+    def _save(self) -> None:
         state = {"token_ids": self.head.token_ids, "done": torch.tensor([self.updates, self.seconds]).double()}
         for name, weight in self.head.named_parameters():
             state[name] = weight

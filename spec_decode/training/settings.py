@@ -21,7 +21,7 @@ class TrainingSettings(Options):
     """AdamW's, at its peak."""
     num_speculative_tokens: int = Field(default=5, ge=1, le=MAX_DRAFTS)
     """The draft length at which held-out acceptance is measured."""
-    seed: int = 0
+    seed: int = Field(default=0, ge=0, lt=2**63)
     """For the built-in prompts, the first weights and the order of examples."""
     keep_work: bool = False
     """Keep the replies and the optimiser's state, so that a run with more minutes can go on from them."""

@@ -70,4 +70,5 @@ class Workspace:
         return shutil.disk_usage(self.folder).free > 2e9
 
     def remove(self) -> None:
+        self._record.unlink()  # first, or a part of the work could be taken for a run to resume
         shutil.rmtree(self.folder)
