@@ -134,7 +134,8 @@ class Runner:
         if self.proposer is None or not any(round_.limits):
             return Draft.empty(round_.slots)
         draft = self.proposer.propose(round_)
-        self._state.stage(round_.slots, draft.tokens)
+        if any(draft.bounds):
+            self._state.stage(round_.slots, draft.tokens)
         return draft
 
     def _forward(self, plan: Plan, draft: Draft, length_bound: int) -> tuple[Tensor, dict[int, PromptLogprobs]]:

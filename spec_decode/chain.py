@@ -65,6 +65,7 @@ class Chain:
         self.length = 0
         self.chance = 1.0  # that all of it is accepted
         self.is_open = True
+        self.offer_gain = 0.0  # the most seconds that the tuner has reckoned an offer to save it
         self.guess: Candidate | None = None  # the free sources' best for the next token
         self.position: Position | None = None  # what the grammar says of it, if the host has asked
         self._masks, self._drafter_prior = round_.masks, drafter_prior

@@ -4,7 +4,6 @@ import time
 from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from surefoot.kernels.memory import Stopwatch
@@ -39,8 +38,6 @@ class Combiner(Proposer):
         drafting = drafter.begin(round_)
         policy = Prices(tuner, round_, chains, drafting) if tuner else FixedLength()
         builder = DraftBuilder(round_, self._state, policy, drafting, drafter.source)
-        draft = builder.build(chains)
-        host_seconds = time.perf_counter() - started - sum(watch.host_seconds for _, watch in builder.passes)
 
         def review(results: Sequence[Result | None]) -> None:
             judged = [(chain, result) for chain in chains if (result := results[chain.owner]) is not None]
@@ -50,9 +47,11 @@ class Combiner(Proposer):
             if tuner is not None and judged:
                 tuner.note_round(judged, builder.passes, host_seconds)
 
+        draft = builder.build(chains, review)
+        host_seconds = time.perf_counter() - started - sum(watch.host_seconds for _, watch in builder.passes)
         if tuner is not None:
             self._drafter_passes += builder.passes
-        return replace(draft, review=review)
+        return draft
 
     def _track(self, reply: Subject) -> Track:
         if (track := self._tracks.get(reply)) is None:
@@ -61,11 +60,12 @@ class Combiner(Proposer):
         return track
 
     def keep_pace(self, prefills: Sequence[Seat], length_bound: int) -> None:
-        """A drafter that has not been paying waits until a draft is wanted of it, which may be never."""
-        if self.tuner is None or self.tuner.uses_drafter:
-            stopwatch = Stopwatch(self._state.device)
-            if (rows := self.drafter.keep_pace(prefills, length_bound)) and self.tuner is not None:
-                self._drafter_passes.append((Load(rows, 0), stopwatch.stop()))
+        """A drafter that is not expected to repay a prompt waits until a draft is wanted of it, which may be never."""
+        if (tuner := self.tuner) is not None:
+            prefills = [s for s in prefills if tuner.repays(s.reply, len(s.reply.tokens) - s.reply.draft_computed)]
+        stopwatch = Stopwatch(self._state.device)
+        if (rows := self.drafter.keep_pace(prefills, length_bound)) and tuner is not None:
+            self._drafter_passes.append((Load(rows, 0), stopwatch.stop()))
 
     def clock(self, load: Load, seconds: float) -> None:
         if self.tuner is not None:

@@ -1,8 +1,7 @@
 """A running model of how long a network's pass takes on this device."""
 
 import math
-
-import numpy as np
+from operator import mul
 
 from surefoot.spec_decode.proposer import Load
 
@@ -25,9 +24,10 @@ class PassCost:
 
     def __init__(self, knee: float) -> None:
         """`knee` is a first guess at the rows whose arithmetic takes as long as reading the weights."""
-        self._logs = np.log(np.array([knee, 1, 0.15, 0.15]) * 1e-3)
-        self._covariance = np.eye(4) * _DOUBT**2
-        self._numbers: list[float] = np.exp(self._logs).tolist()
+        # Plain lists: this runs in every step, just after the weights have emptied the processor's caches, and numpy
+        # then takes several times as long.
+        self._numbers = [knee * 1e-3, 1e-3, 0.15e-3, 0.15e-3]
+        self._covariance = [[_DOUBT**2 * (i == j) for j in range(4)] for i in range(4)]
         self.timings = 0
         self._has_scale = False
 
@@ -42,25 +42,31 @@ class PassCost:
 
     def scale_like(self, other: "PassCost", ratio: float) -> None:
         """A first guess, from a network that has been timed."""
-        self._logs, self._has_scale = other._logs + math.log(ratio), True
-        self._numbers = np.exp(self._logs).tolist()
+        self._numbers, self._has_scale = [number * ratio for number in other._numbers], True
 
     def observe(self, load: Load, seconds: float) -> None:
         floor, row, sequence, draft = self._numbers
         expected, roof = self.seconds(*load), math.hypot(floor, row * load.rows)
-        surprise = math.log(max(seconds, 1e-9) / expected)
+        ratio = max(seconds, 1e-9) / expected
         self.timings += 1
-        if self._has_scale:
-            terms = [floor**2 / roof, (row * load.rows) ** 2 / roof, sequence * load.sequences, draft * load.drafts]
-            slopes = np.array(terms) / expected
-            self._covariance += _SHARED_DRIFT**2 + np.diag(_OWN_DRIFT**2 * (self._covariance.diagonal() < _DOUBT**2))
-            pull = self._covariance @ slopes
-            variance = float(slopes @ pull) + _NOISE**2
-            most = _OUTLIER * math.sqrt(variance)
-            self._logs += pull * (max(-most, min(surprise, most)) / variance)
-            self._covariance -= np.outer(pull, pull) / variance
-        else:  # the first pass is often a slow one, so it sets the scale and leaves the doubt
-            self._logs += surprise
-            self._covariance += _DOUBT**2
-            self._has_scale = True
-        self._numbers = np.exp(self._logs).tolist()
+        if not self._has_scale:  # the first pass is often a slow one, so it sets the scale and leaves it in doubt
+            self.scale_like(self, ratio)
+            self._drift(_DOUBT)
+            return
+        self._drift(_SHARED_DRIFT)
+        terms = floor**2 / roof, (row * load.rows) ** 2 / roof, sequence * load.sequences, draft * load.drafts
+        slopes = [term / expected for term in terms]
+        pulls = [sum(map(mul, line, slopes)) for line in self._covariance]
+        variance = sum(map(mul, slopes, pulls)) + _NOISE**2
+        most = _OUTLIER * math.sqrt(variance)
+        step = max(-most, min(math.log(ratio), most)) / variance
+        for i, pull in enumerate(pulls):
+            self._numbers[i] *= math.exp(pull * step)
+            self._covariance[i] = [
+                old - pull * other / variance for old, other in zip(self._covariance[i], pulls, strict=True)
+            ]
+
+    def _drift(self, shared: float) -> None:
+        for i, line in enumerate(self._covariance):
+            line[:] = [entry + shared**2 for entry in line]
+            line[i] += _OWN_DRIFT**2 * (line[i] < _DOUBT**2)

@@ -11,7 +11,7 @@ from surefoot.sampling.state import SlotState
 from surefoot.spec_decode.chain import Candidate, Chain
 from surefoot.spec_decode.drafter import Drafting, Offer
 from surefoot.spec_decode.policy import Policy
-from surefoot.spec_decode.proposer import Draft, Load, Round
+from surefoot.spec_decode.proposer import Draft, Load, Review, Round
 from surefoot.structured.bits import allows
 
 
@@ -36,7 +36,7 @@ class DraftBuilder:
         self._cuts: Tensor | None = None  # [sequences] where an offer that the host did not read was not valid
         self._asked_at: dict[int, int] = {}
 
-    def build(self, chains: Sequence[Chain]) -> Draft:
+    def build(self, chains: Sequence[Chain], review: Review) -> Draft:
         growing = list(chains)
         while growing:
             wanting = [chain for chain in growing if self._guess_until_wanting(chain)]
@@ -48,7 +48,7 @@ class DraftBuilder:
             for chain in (chain for chain in wanting if chain.owner not in served):
                 self._settle(chain, chain.guess)
             growing = [chain for chain in wanting if chain.is_open]
-        return self._draft(chains)
+        return self._draft(chains, review)
 
     def _guess_until_wanting(self, chain: Chain) -> bool:
         """False if the chain ends first."""
@@ -137,12 +137,14 @@ class DraftBuilder:
         cuts = self._cuts[owners]
         self._cuts[owners] = torch.where(offer.is_valid[index], cuts, torch.minimum(cuts, offsets))
 
-    def _draft(self, chains: Sequence[Chain]) -> Draft:
+    def _draft(self, chains: Sequence[Chain], review: Review) -> Draft:
         self._stage()
         state, slots = self._state, self._round.slots
         bounds, sources = [0] * len(slots), [list[str]() for _ in self._round.seats]
         for chain in chains:
             bounds[chain.owner], sources[chain.owner] = chain.length, chain.sources
+        if not any(bounds):
+            return Draft.empty(slots, sources, review)
         lengths, tokens = upload(bounds, state.device), state.staged(slots, max(bounds))
         probabilities = None
         if self._laws:
@@ -151,5 +153,10 @@ class DraftBuilder:
             for places, laws in self._laws:
                 probabilities[places.unbind(1)] = laws
         return Draft(
-            tokens, lengths if self._cuts is None else lengths.minimum(self._cuts), bounds, probabilities, sources
+            tokens,
+            lengths if self._cuts is None else lengths.minimum(self._cuts),
+            bounds,
+            probabilities,
+            sources,
+            review,
         )

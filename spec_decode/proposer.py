@@ -61,6 +61,10 @@ class Result(NamedTuple):
     accepted: int
 
 
+Review = Callable[[Sequence[Result | None]], None]
+"""Called before the replies take their tokens, with None for any that has left meanwhile."""
+
+
 @dataclass(frozen=True)
 class Draft:
     """A chain of guesses for each sequence of a round."""
@@ -70,12 +74,11 @@ class Draft:
     bounds: Sequence[int]  # the host's upper bounds on lengths; the largest is the width
     probabilities: Tensor | None = None  # [sequences, width, vocab], the q that was sampled; None if one-hot
     sources: Sequence[Sequence[str]] = ()  # of each token, and of a last one that the grammar refused
-    review: Callable[[Sequence[Result | None]], None] | None = None
-    """To be called before the replies take their tokens, with None for any that has left meanwhile."""
+    review: Review | None = None
 
     @classmethod
-    def empty(cls, slots: Tensor) -> Self:
-        return cls(slots.new_zeros((len(slots), 0)), torch.zeros_like(slots), [0] * len(slots))
+    def empty(cls, slots: Tensor, sources: Sequence[Sequence[str]] = (), review: Review | None = None) -> Self:
+        return cls(slots.new_zeros((len(slots), 0)), torch.zeros_like(slots), [0] * len(slots), None, sources, review)
 
 
 class Proposer(ABC):

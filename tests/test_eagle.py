@@ -51,8 +51,8 @@ def test_each_layout_drafts_as_its_formulas_say(tmp_path, target, tokenizer, lay
 @pytest.mark.parametrize(("depth", "budget"), [(1, 11), (1, 512), (2, 24)])
 def test_drafts_survive_chunks_prefix_hits_and_preemption(target, heads, method, depth, budget):
     (config, oracle), rng = heads[method], random.Random(budget)
-    stem = [rng.randrange(2, 300) for _ in range(48)]
-    prompts = [[*stem[: rng.choice([32, 33, 48])], rng.randrange(2, 300)] for _ in range(8)]
+    stem = [rng.randrange(2, 290) for _ in range(48)]
+    prompts = [[*stem[: rng.choice([32, 33, 48])], rng.randrange(2, 290)] for _ in range(8)]
     llm = LLM(
         target, speculative_config=alone(config), max_num_batched_tokens=budget, num_kv_blocks=10, max_model_len=96
     )

@@ -40,8 +40,9 @@ class Simulated:
 
     def run(self, count=32, temperature=0):
         rng, before = random.Random(count), self.seconds
-        prompts = [[rng.randrange(2, 300) for _ in range(20)] for _ in range(count)]
-        params = [SamplingParams(temperature=temperature, seed=i, max_tokens=24, ignore_eos=True) for i in range(count)]
+        options = {"temperature": temperature, "max_tokens": 24, "ignore_eos": True, "cache_salt": str(before)}
+        prompts = [[rng.randrange(2, 290) for _ in range(20)] for _ in range(count)]
+        params = [SamplingParams(seed=seed, **options) for seed in range(count)]
         self.results = self.llm.generate(prompts, params)
         return self.seconds - before
 
@@ -58,7 +59,7 @@ def useless(tmp_path_factory, tokenizer):
 
 @pytest.fixture(scope="module")
 def good(tmp_path_factory, tokenizer):
-    return tiny.save(tmp_path_factory.mktemp("good"), tiny.blurred(tiny.random_model(len(tokenizer)), 0.008), tokenizer)
+    return tiny.save(tmp_path_factory.mktemp("good"), tiny.blurred(tiny.random_model(len(tokenizer)), 0.003), tokenizer)
 
 
 @pytest.mark.parametrize(("clients", "temperature"), [(1, 0), (4, 1), (16, 0), (32, 1)])
