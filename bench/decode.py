@@ -1,4 +1,4 @@
-"""Measures decoding against the hardware's floor, with and without a drafter, and the memory that it takes.
+"""Measures decoding against the hardware's floor, with and without a lone drafter, and the memory that it takes.
 
 The workload is any that `surefoot bench` reads. Decoding is greedy, one request at a time. The two sides of each
 comparison take turns, so that a noisy machine disturbs both alike.
@@ -44,6 +44,7 @@ def footprint(model: str) -> tuple[int, int]:
 
 def race_drafter(args: argparse.Namespace, rows: list[Row]) -> None:
     speculative = {"method": "draft_model", "model": args.drafter, "num_speculative_tokens": args.drafts}
+    speculative["combine"] = False
     plain: list[RequestOutput] = []
     drafted: list[RequestOutput] = []
     with LLM(args.model, speculative_config=speculative, enable_prefix_caching=False) as llm:
@@ -99,7 +100,7 @@ def main() -> None:
     parser.add_argument("workload", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--drafter", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--drafts", type=int, help="draft length; the default is the engine's")
+    parser.add_argument("--drafts", type=int, default=5, help="draft length")
     parser.add_argument("--count", type=int, help="use only the first rows")
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=40, help="of the step timings")

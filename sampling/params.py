@@ -80,6 +80,13 @@ class SamplingParams(Options):
     def _as_list(cls, value: object) -> object:
         return [] if value is None else [value] if isinstance(value, str) else value
 
+    @field_validator("prediction", mode="before")
+    @classmethod
+    def _as_text(cls, value: object) -> object:
+        """Also takes OpenAI's form."""
+        is_wrapped = isinstance(value, dict) and value.keys() == {"type", "content"} and value["type"] == "content"
+        return value["content"] if isinstance(value, dict) and is_wrapped else value
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

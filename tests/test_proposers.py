@@ -149,7 +149,7 @@ def test_a_prediction_is_followed_and_found_again_after_an_edit(target, config):
 
 def test_a_prediction_that_cannot_be_used_is_reported(plain):
     with pytest.warns(UserWarning, match="speculation is off"):
-        plain.generate("a", SamplingParams(max_tokens=2, prediction="b"))
+        plain.generate("a", SamplingParams(max_tokens=2, prediction={"type": "content", "content": "b"}))
     for length in (300, 100_000):
         with pytest.raises(OptionError, match="prediction is longer"):
             plain.generate("a", SamplingParams(prediction="z" * length))

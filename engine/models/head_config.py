@@ -10,8 +10,8 @@ from surefoot.engine.models.architecture import FAMILIES, Architecture
 from surefoot.errors import ModelError, one_line
 
 Method = Literal["eagle", "eagle3"]
+from surefoot.spec_decode.training.export import FORMAT_VERSION
 
-FORMAT_VERSION = 1
 TAPS_OPTION = "eagle_aux_hidden_state_layer_ids"
 _PARALLEL_KEYS = ("dflash_config", "pard_token", "ptd_token_id", "mask_token_id", "parallel_drafting")
 
