@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> None:
         measure(plan, races)
         complete = True
     finally:
-        if started := [race for race in races if race.turns]:
+        if started := [race for race in races if race.laps]:
             machine = particulars(config.device, config.kernels)
             runs = [summarise(plan, race, exact_kernels=machine["kernels"] != "reference") for race in started]
             report = Report(

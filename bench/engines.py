@@ -11,8 +11,9 @@ import psutil
 import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
-from surefoot import LLM, SurefootError
+from surefoot import SurefootError
 from surefoot.bench.plan import Job, Plan
+from surefoot.bench.relay import PausableLLM
 from surefoot.engine.free_memory import free_bytes
 from surefoot.kernels.paging import blocks_for
 
@@ -27,20 +28,20 @@ class Engines:
         self._plan, self._concurrency = plan, concurrency
 
     @contextlib.contextmanager
-    def alone(self, label: str, **bounds: int) -> Iterator[LLM]:
+    def alone(self, label: str, **bounds: int) -> Iterator[PausableLLM]:
         plan = self._plan
         options = {**bounds, **plan.engine_options, "max_num_seqs": self._concurrency}
         try:
-            with LLM(plan.model, speculative_config=plan.configs[label], **options) as llm:
+            with PausableLLM(plan.model, speculative_config=plan.configs[label], **options) as llm:
                 yield llm
         finally:
             gc.collect()
             torch.cuda.empty_cache()
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[dict[str, LLM] | None]:
+    def together(self) -> Iterator[dict[str, PausableLLM] | None]:
         """None if they do not fit. Either way, a config that cannot be loaded at all is refused here."""
-        engines: dict[str, LLM] = {}
+        engines: dict[str, PausableLLM] = {}
         with contextlib.ExitStack() as stack:
             try:
                 fit = self._load_all(engines, stack)
@@ -55,7 +56,7 @@ class Engines:
                     pass
         yield None
 
-    def _load_all(self, engines: dict[str, LLM], stack: contextlib.ExitStack) -> bool:
+    def _load_all(self, engines: dict[str, PausableLLM], stack: contextlib.ExitStack) -> bool:
         bounds = cache_bounds(self._plan, self._concurrency)
         on_host = not str(self._plan.engine_options.get("device")).startswith("cuda")
         untouched = 0

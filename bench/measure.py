@@ -4,16 +4,16 @@ import contextlib
 import gc
 import json
 import logging
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tqdm import tqdm
 
-from surefoot import LLM, GenerationError, RequestOutput, SamplingParams
+from surefoot import LLM, GenerationError, SamplingParams
 from surefoot.bench.engines import Engines
 from surefoot.bench.plan import Job, Plan, names_constraint
+from surefoot.bench.relay import Lap, PausableLLM, run_relay
 
 _WARM_UP_CHAT = [{"role": "user", "content": "Count from 1 to 9 twice."}]
 _WARM_UP_SCHEMA = {
@@ -25,22 +25,13 @@ _WARM_UP_SALT = "warm-up"
 _WARM_UP_TOKENS = 24
 
 
-@dataclass(frozen=True)
-class Turn:
-    """One config's work on one slice."""
-
-    jobs: list[Job]
-    results: list[RequestOutput]
-    seconds: float
-
-
 @dataclass
 class Race:
-    """All configs at one concurrency. Each config's turns are in the order of the slices."""
+    """All configs at one concurrency. Each config's laps are in the order of the slices."""
 
     concurrency: int
     alternating: bool
-    turns: dict[str, list[Turn]] = field(default_factory=dict)
+    laps: dict[str, list[Lap]] = field(default_factory=dict)
 
 
 def measure(plan: Plan, races: list[Race]) -> None:
@@ -68,7 +59,7 @@ def _say(message: str) -> None:
 
 @contextlib.contextmanager
 def _without_failure_warnings() -> Iterator[None]:
-    """`LLM` would name a failed request by its place in the slice. The report names its row."""
+    """`LLM` would warn of a warm-up that fails. The report names the rows that fail for the same cause."""
 
     def is_kept(record: logging.LogRecord) -> bool:
         return record.msg != "request %d failed: %s"
@@ -80,7 +71,7 @@ def _without_failure_warnings() -> Iterator[None]:
         logging.getLogger("surefoot").removeFilter(is_kept)
 
 
-def _take_turns(plan: Plan, engines: dict[str, LLM], race: Race, bar: "tqdm[Any]") -> None:
+def _take_turns(plan: Plan, engines: dict[str, PausableLLM], race: Race, bar: "tqdm[Any]") -> None:
     for llm in engines.values():
         _warm_up(llm, plan)
     # A full collection over all that torch has imported takes long, and would be charged to whichever config it hit.
@@ -91,7 +82,7 @@ def _take_turns(plan: Plan, engines: dict[str, LLM], race: Race, bar: "tqdm[Any]
         gc.unfreeze()
 
 
-def _run_slices(plan: Plan, engines: dict[str, LLM], race: Race, bar: "tqdm[Any]") -> None:
+def _run_slices(plan: Plan, engines: dict[str, PausableLLM], race: Race, bar: "tqdm[Any]") -> None:
     labels, slices = list(engines), plan.slices(race.concurrency)
     for index, jobs in enumerate(slices):
         # A log has no bar, and gets a line for each tenth of the work.
@@ -100,17 +91,9 @@ def _run_slices(plan: Plan, engines: dict[str, LLM], race: Race, bar: "tqdm[Any]
         for llm in engines.values():
             _compile_constraints(llm, jobs)
         first = index % len(labels)
-        for label in labels[first:] + labels[:first]:
-            turn = _run(engines[label], jobs)
-            race.turns.setdefault(label, []).append(turn)
-            bar.update(len(jobs))
-
-
-def _run(llm: LLM, jobs: list[Job]) -> Turn:
-    chats, params = [job.row.messages for job in jobs], [job.params for job in jobs]
-    start = time.perf_counter()
-    results = llm.chat(chats, params, use_tqdm=False)
-    return Turn(jobs, results, time.perf_counter() - start)
+        for label, lap in run_relay({each: engines[each] for each in labels[first:] + labels[:first]}, jobs).items():
+            race.laps.setdefault(label, []).append(lap)
+        bar.update(len(jobs) * len(labels))
 
 
 def _warm_up(llm: LLM, plan: Plan) -> None:

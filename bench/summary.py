@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from surefoot import RequestOutput
-from surefoot.bench.measure import Race, Turn
+from surefoot.bench.measure import Race
 from surefoot.bench.plan import OFF, Job, Plan
+from surefoot.bench.relay import Lap
 from surefoot.bench.results import (
     Acceptance,
     Category,
@@ -21,7 +22,7 @@ from surefoot.bench.results import (
     Spread,
 )
 
-Pair = tuple[Turn, Turn]  # a config's turn, and off's on the same slice
+Pair = tuple[Lap, Lap]  # a config's lap, and off's on the same slice
 
 MIN_SLICES = 4  # with fewer, their scatter says too little about the noise
 # The speed-up that a recommendation needs. Drift between whole runs does not show in the interval.
@@ -30,20 +31,20 @@ _MARGIN_ALTERNATING, _MARGIN_SEQUENTIAL, _MARGIN_WITHOUT_INTERVAL = 1.03, 1.1, 1
 
 def summarise(plan: Plan, race: Race, exact_kernels: bool) -> Run:
     """An interrupted config is compared with off on the slices that both have finished."""
-    configs = [_config_result(plan, race, label, exact_kernels) for label in plan.configs if label in race.turns]
+    configs = [_config_result(plan, race, label, exact_kernels) for label in plan.configs if label in race.laps]
     recommendation = recommend(configs, race.alternating)
     return Run(race.concurrency, "alternating" if race.alternating else "sequential", recommendation, configs)
 
 
 def _config_result(plan: Plan, race: Race, label: str, exact_kernels: bool) -> ConfigResult:
-    turns, config = race.turns[label], plan.configs[label]
-    pairs = list(zip(turns, race.turns.get(OFF, []), strict=False))
+    laps, config = race.laps[label], plan.configs[label]
+    pairs = list(zip(laps, race.laps.get(OFF, []), strict=False))
     is_greedy = plan.params.temperature == 0
     is_checked = label != OFF and (is_greedy or plan.params.is_seeded)
     rule = config.get("verification", "auto") if isinstance(config, dict) else "auto"
     requests, mismatches = [], []
-    for index, turn in enumerate(turns):
-        for at, (job, result) in enumerate(zip(turn.jobs, turn.results, strict=True)):
+    for index, lap in enumerate(laps):
+        for at, (job, result) in enumerate(zip(lap.jobs, lap.results, strict=True)):
             baseline = pairs[index][1].results[at] if is_checked and index < len(pairs) else None
             matches = None
             if baseline is not None and not (baseline.error and result.error):
@@ -53,33 +54,33 @@ def _config_result(plan: Plan, race: Race, label: str, exact_kernels: bool) -> C
             requests.append(_request(job, index, result, matches))
     compared = sum(request.matches_off is not None for request in requests)
     promised = exact_kernels and (is_greedy or rule in ("auto", "coupled"))
-    tokens, seconds = sum(map(_tokens, turns)), sum(turn.seconds for turn in turns)
+    tokens, seconds = sum(map(_tokens, laps)), sum(lap.seconds for lap in laps)
     categories = dict.fromkeys(request.category for request in requests if request.error is None)
     return ConfigResult(
         label=label,
         speculative_config=config,
         output_tokens=tokens,
         seconds=seconds,
-        slice_seconds=[turn.seconds for turn in turns],
+        slice_seconds=[lap.seconds for lap in laps],
         tokens_per_second=tokens / seconds,
         speedup=_speedup(pairs),
         speedup_interval=None if label == OFF else _interval(pairs),
         decode_speedup=_decode_speedup(pairs),
         seconds_to_first_token=_spread(request.seconds_to_first_token for request in requests),
         seconds_per_token=_spread(request.seconds_per_token for request in requests),
-        acceptance=_acceptance(_succeeded(turns)),
-        by_category={name: _category(name, turns, pairs) for name in categories},
+        acceptance=_acceptance(_succeeded(laps)),
+        by_category={name: _category(name, laps, pairs) for name in categories},
         check=Check(promised, compared, mismatches) if is_checked else None,
         failed=sum(request.error is not None for request in requests),
         requests=requests,
     )
 
 
-def _succeeded(turns: Iterable[Turn], category: str | None = None) -> list[RequestOutput]:
+def _succeeded(laps: Iterable[Lap], category: str | None = None) -> list[RequestOutput]:
     return [
         result
-        for turn in turns
-        for job, result in zip(turn.jobs, turn.results, strict=True)
+        for lap in laps
+        for job, result in zip(lap.jobs, lap.results, strict=True)
         if result.error is None and category in (None, job.row.category)
     ]
 
@@ -88,8 +89,8 @@ def _length(result: RequestOutput) -> int:
     return sum(len(output.token_ids) for output in result.outputs)
 
 
-def _tokens(turn: Turn) -> int:
-    return sum(map(_length, _succeeded([turn])))
+def _tokens(lap: Lap) -> int:
+    return sum(map(_length, _succeeded([lap])))
 
 
 def _decode_seconds(result: RequestOutput) -> float:
@@ -160,11 +161,11 @@ def _acceptance(results: Sequence[RequestOutput]) -> Acceptance:
     )
 
 
-def _category(name: str, turns: Sequence[Turn], pairs: Sequence[Pair]) -> Category:
-    results = _succeeded(turns, name)
+def _category(name: str, laps: Sequence[Lap], pairs: Sequence[Pair]) -> Category:
+    results = _succeeded(laps, name)
     holding = [pair for pair in pairs if any(job.row.category == name for job in pair[0].jobs)]
     # Requests that run together share their steps, so the time of a mixed slice belongs to no one category.
-    is_apart = all(job.row.category == name for turn, _ in holding for job in turn.jobs)
+    is_apart = all(job.row.category == name for lap, _ in holding for job in lap.jobs)
     return Category(
         requests=len(results),
         output_tokens=sum(map(_length, results)),

@@ -26,6 +26,7 @@ from surefoot.structured.json_schema.sources import is_type, type_adapter
 
 Model = TypeVar("Model")
 Params = SamplingParams | Sequence[SamplingParams] | None
+Encoder = Callable[[PreTrainedTokenizerBase, Any, Any], Encoded]
 
 
 class LLM:
@@ -150,7 +151,7 @@ class LLM:
         self,
         given: Any,
         is_batch: bool,
-        encode: Callable[[PreTrainedTokenizerBase, Any, Any], Encoded],
+        encode: Encoder,
         params: Params,
         use_tqdm: bool | None,
     ) -> list[RequestOutput]:
@@ -168,11 +169,9 @@ class LLM:
             engine = self._open_engine()
             try:
                 for prompt, own in zip(prompts, each, strict=True):
-                    try:
-                        replies += engine.add(encode(engine.intake.tokenizer, prompt, own), own)
-                        results.append(replies[-1].request)
-                    except SurefootError as error:
-                        results.append(_refused(prompt, error))
+                    result, added = submit(engine, prompt, encode, own)
+                    results.append(result)
+                    replies += added
                 _drain(engine, len(replies), (None if len(replies) > 1 else False) if use_tqdm is None else use_tqdm)
             except BaseException:  # Ctrl-C above all: the next call must find the engine empty
                 engine.abort(replies)
@@ -189,9 +188,15 @@ def _starts_with(items: Sequence[object], kind: type) -> bool:
     return len(items) > 0 and isinstance(items[0], kind)
 
 
-def _refused(prompt: object, error: SurefootError) -> RequestOutput:
-    text, output = prompt if isinstance(prompt, str) else None, CompletionOutput(0, finish_reason="error")
-    return RequestOutput(text, [], [output], RequestMetrics(time.perf_counter()), error=error.with_traceback(None))
+def submit(engine: Engine, prompt: Any, encode: Encoder, params: SamplingParams) -> tuple[RequestOutput, list[Reply]]:
+    """The result fills in as the engine steps. One that is refused has its error already, and no replies."""
+    try:
+        replies = engine.add(encode(engine.intake.tokenizer, prompt, params), params)
+    except SurefootError as error:
+        text, output = prompt if isinstance(prompt, str) else None, CompletionOutput(0, finish_reason="error")
+        metrics = RequestMetrics(time.perf_counter())
+        return RequestOutput(text, [], [output], metrics, error=error.with_traceback(None)), []
+    return replies[0].request, replies
 
 
 def _drain(engine: Engine, total: int, show_progress: bool | None) -> None:

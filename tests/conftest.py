@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 import transformers
@@ -6,6 +8,10 @@ from surefoot import LLM
 from tests import eagle_oracle, tiny
 
 transformers.logging.disable_progress_bar()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that torch and transformers have imported
 
 
 @pytest.fixture(scope="session")

@@ -5,10 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from surefoot import LLM, CompletionOutput, RequestOutput, SamplingParams
-from surefoot.bench import engines
-from surefoot.bench.measure import Race, Turn
+from surefoot import CompletionOutput, RequestOutput, SamplingParams
+from surefoot.bench import engines, measure, relay
+from surefoot.bench.measure import Race
 from surefoot.bench.plan import Plan, label_configs, make_jobs
+from surefoot.bench.relay import Lap
 from surefoot.bench.summary import summarise
 from surefoot.bench.table import render
 from surefoot.engine.cli.main import main
@@ -46,18 +47,18 @@ def bench(capfd, tmp_path, monkeypatch, target):
 
 @pytest.fixture
 def timed_calls(monkeypatch):
-    """Records each measured call of `LLM.chat`, and lets a test tamper with its results."""
-    chat, spy = LLM.chat, SimpleNamespace(calls=[], tamper=lambda speculates, results: None)
+    """Records each engine's work on each slice, and lets a test tamper with its results."""
+    spy = SimpleNamespace(calls=[], tamper=lambda speculates, results: None)
 
-    def recorded(llm, messages, params, **options):
-        results = chat(llm, messages, params, **options)
-        if isinstance(params, list) and params[0].cache_salt != "warm-up":
+    def recorded(llms, jobs):
+        laps = relay.run_relay(llms, jobs)
+        for label, llm in llms.items():
             config = llm._engine.intake.config
-            spy.calls.append(SimpleNamespace(config=config, chats=messages, params=params))
-            spy.tamper(config.speculative_config is not None, results)
-        return results
+            spy.calls.append(SimpleNamespace(config=config, jobs=jobs))
+            spy.tamper(config.speculative_config is not None, laps[label].results)
+        return laps
 
-    monkeypatch.setattr(LLM, "chat", recorded)
+    monkeypatch.setattr(measure, "run_relay", recorded)
     return spy
 
 
@@ -79,7 +80,7 @@ def test_a_whole_run(bench, tmp_path, drafter, timed_calls):
     ]
 
     assert order_of(timed_calls.calls) == "osso" * 4 + "os"
-    assert [(call.config.max_num_seqs, len(call.chats)) for call in timed_calls.calls[-3:]] == [(1, 1), (2, 8), (2, 8)]
+    assert [(call.config.max_num_seqs, len(call.jobs)) for call in timed_calls.calls[-3:]] == [(1, 1), (2, 8), (2, 8)]
     for run in done.report["runs"]:
         off, drafted = run["configs"]
         assert (off["speculative_config"], drafted["speculative_config"]) == ("off", config)
@@ -94,6 +95,33 @@ def test_a_whole_run(bench, tmp_path, drafter, timed_calls):
         for request in off["requests"] + drafted["requests"]:
             assert request["prompt_tokens"] > 16 or request["category"] != "text"
             assert (request["cached_tokens"], request["seconds_to_first_token"] > 0) == (0, True)
+
+
+def test_an_engine_is_not_charged_for_the_turns_of_others(monkeypatch):
+    now, order = [100.0], []
+    monkeypatch.setattr(relay, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+
+    class Stepper:
+        def __init__(self, name, steps):
+            self.name, self.steps = name, steps
+
+        def begin(self, jobs):
+            self.metrics = RequestMetrics(now[0])
+            return [SimpleNamespace(metrics=self.metrics)]
+
+        def work_until(self, deadline):
+            order.append(self.name)
+            now[0] += self.steps.pop(0) - 0.5
+            self.metrics.last_token_time = now[0]
+            self.metrics.first_token_time = self.metrics.first_token_time or now[0]
+            now[0] += 0.5
+            return bool(self.steps)
+
+    laps = relay.run_relay({"a": Stepper("a", [5, 1, 1]), "b": Stepper("b", [2, 2, 2, 3])}, [])
+    assert ("".join(order), laps["a"].seconds, laps["b"].seconds) == ("abbbaab", 7, 9)
+    for label, waits in {"a": (4.5, 2), "b": (1.5, 7)}.items():
+        times = laps[label].results[0].metrics
+        assert (times.first_token_time - times.arrival_time, times.last_token_time - times.first_token_time) == waits
 
 
 def test_a_config_file_and_seeds(bench, tmp_path, timed_calls):
@@ -191,7 +219,7 @@ def summary_of(seconds, config="auto", alternating=True):
         for sources, accepted in passes:
             stats.count_pass(sources, accepted)
         metrics = RequestMetrics(1, scheduled_time=5, first_token_time=5.25, last_token_time=5 + took)
-        return Turn([job], [RequestOutput("", [0], [CompletionOutput(0, token_ids=[3] * 11)], metrics, stats)], took)
+        return Lap([job], [RequestOutput("", [0], [CompletionOutput(0, token_ids=[3] * 11)], metrics, stats)], took)
 
     passes = [(["grammar", "suffix", "suffix"], 2), (["suffix"], 0), ([], 0), (["grammar", "grammar"], 2)]
     plan = Plan("", {}, params, label_configs([config]), [1], jobs)

@@ -4,6 +4,7 @@ Replies have five tokens. The first comes from prefill, which leaves four to spe
 rounds of shorter ones, where noise that is reused from round to round would show.
 """
 
+import functools
 import math
 import re
 from collections import Counter
@@ -21,6 +22,7 @@ from surefoot.spec_decode.proposer import Draft, Proposer
 from tests import eagle_oracle, tiny
 
 PROMPT, LENGTH, SAMPLES, LETTERS = [0, 2], 5, 10_000, "a$bc"
+PROPOSER_SAMPLES = 4_000  # a proposer's fault is plainer than a rule's; a test below plants one
 PASSES, FAILS = 1e-3, 1e-9
 RULES = ["rejection", "block", "coupled"]
 GRAMMAR = "(ab|b|ca|cc)+"
@@ -46,9 +48,20 @@ def letters(tmp_path_factory):
     return networks[0], *folders, heads
 
 
+@pytest.fixture(autouse=True)
+def _judge_in_few_groups(monkeypatch):
+    """The usual groups are sized for a real vocabulary. A full batch is still split."""
+    monkeypatch.setattr(verifier, "_SEQUENCES_AT_ONCE", 200)
+
+
+@functools.cache
 @torch.no_grad()
+def logits_after(network, reply):
+    return network(torch.tensor([PROMPT + list(reply)])).logits[0, -1].tolist()
+
+
 def next_token_law(network, reply, options):
-    logits = network(torch.tensor([PROMPT + list(reply)])).logits[0, -1].tolist()
+    logits = logits_after(network, reply)
     text, weights = "".join(LETTERS[token] for token in reply), {}
     for token, logit in enumerate(logits):
         if "structured_outputs" in options:
@@ -109,7 +122,7 @@ def engine_for(letters, proposer, rule):
     speculative = {
         "model": tiny.drafting(drafter, 3, combine=False),
         "combined": tiny.drafting(drafter, 3),
-        "tuned": tiny.drafting(drafter),
+        "tuned": tiny.drafting(drafter, None),
         "patchwork": tiny.ngram(3),
         "ngram": tiny.ngram(3),
         "suffix": {"method": "suffix", "num_speculative_tokens": 3},
@@ -130,15 +143,15 @@ def engine_for(letters, proposer, rule):
     return llm
 
 
-def p_value(letters, llm, options, seed=1):
-    [result] = llm.generate(PROMPT, SamplingParams(n=SAMPLES, seed=seed, max_tokens=LENGTH, **options))
+def p_value(letters, llm, options, samples=SAMPLES):
+    [result] = llm.generate(PROMPT, SamplingParams(n=samples, seed=1, max_tokens=LENGTH, **options))
     assert 0.05 < result.speculation.accepted / result.speculation.drafted < 0.9
     law, counts = reply_law(letters[0], options), Counter(tuple(output.token_ids) for output in result.outputs)
     assert counts.keys() <= law.keys()
-    rare = [reply for reply in law if law[reply] * SAMPLES < 8]
+    rare = [reply for reply in law if law[reply] * samples < 8]
     cells = [[reply] for reply in law if reply not in rare] + [rare] * bool(rare)
     observed, expected = ([sum(table[reply] for reply in cell) for cell in cells] for table in (counts, law))
-    return stats.chisquare(observed, [chance * SAMPLES for chance in expected]).pvalue
+    return stats.chisquare(observed, [chance * samples for chance in expected]).pvalue
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -170,12 +183,12 @@ def test_replies_follow_the_target(letters, rule, proposer, name):
     ],
 )
 def test_every_proposer_leaves_the_distribution_alone(letters, proposer, rule, name):
-    assert p_value(letters, engine_for(letters, proposer, rule), OPTIONS[name]) > PASSES
+    assert p_value(letters, engine_for(letters, proposer, rule), OPTIONS[name], PROPOSER_SAMPLES) > PASSES
 
 
 def test_it_catches_a_draft_that_is_dropped_for_what_was_drawn(letters, monkeypatch):
     monkeypatch.setattr(FixedLength, "keeps", lambda self, chain, candidate: candidate.token != 2)
-    assert p_value(letters, engine_for(letters, "model", "block"), {}) < FAILS
+    assert p_value(letters, engine_for(letters, "model", "block"), {}, PROPOSER_SAMPLES) < FAILS
 
 
 @pytest.mark.parametrize("rule", ["rejection", "block"])
@@ -204,7 +217,7 @@ def test_it_catches_shared_noise_under_the_ratio_test(letters, monkeypatch, rule
 
 def test_it_catches_noise_that_is_reused_in_the_next_round(letters, monkeypatch):
     monkeypatch.setattr(noise, "by_round", lambda stream, lengths, offsets: (stream << 56) + lengths + offsets)
-    assert p_value(letters, engine_for(letters, "model", "block"), {}) < FAILS
+    assert p_value(letters, engine_for(letters, "model", "block"), OPTIONS["penalties"]) < FAILS
 
 
 def test_it_catches_a_q_that_was_not_the_one_sampled(letters, monkeypatch):

@@ -15,7 +15,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 
 from surefoot import LLM, GrammarError, ModelError, OptionError, PromptError, SamplingParams, SurefootError
 from surefoot.engine import startup
-from surefoot.engine.models import checkpoint
+from surefoot.engine.models import model_files
 from surefoot.kernels import select
 from tests import tiny
 
@@ -61,9 +61,12 @@ def test_assignments_are_checked_too():
     [
         ({"max_num_seq": 1}, "did you mean 'max_num_seqs'?"),
         ({"speculative_config": "on"}, "give auto, off or a mapping"),
-        ({"speculative_config": {"method": "medusa"}}, "method cannot be 'medusa': it should be 'auto', 'ngram' or"),
+        ({"speculative_config": {"method": "medusa"}}, "method cannot be 'medusa': it should be 'auto', 'ngram', "),
         ({"speculative_config": {"method": "draft_model"}}, "needs a drafter"),
-        ({"speculative_config": {"method": "ngram", "model": "x"}}, "belongs to the draft_model method"),
+        (
+            {"speculative_config": {"method": "ngram", "model": "x"}},
+            "belongs to the draft_model, eagle or eagle3 method",
+        ),
         ({"speculative_config": {"num_speculative_token": 3}}, "did you mean 'num_speculative_tokens'?"),
         ({"speculative_config": {"num_speculative_tokens": 0}}, "num_speculative_tokens cannot be 0"),
         ({"speculative_config": tiny.ngram(8), "max_num_batched_tokens": 8}, "raise max_num_batched_tokens"),
@@ -117,7 +120,7 @@ def test_unknown_models(tmp_path, monkeypatch):
     def unreachable(*_, **__):
         raise LocalEntryNotFoundError("offline")
 
-    monkeypatch.setattr(checkpoint, "hf_hub_download", unreachable)
+    monkeypatch.setattr(model_files, "hf_hub_download", unreachable)
     with refused(ModelError, "cannot load the model 'nobody/nothing'"):
         LLM("nobody/nothing")
 

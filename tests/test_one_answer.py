@@ -87,7 +87,7 @@ def test_nothing_about_the_run_shows_in_the_answer(target, drafter, short_drafte
         alone = LLM(target, dtype=dtype, speculative_config="off", enable_prefix_caching=False, num_threads=2)
         expected = [answer(alone.generate([prompt], params)[0]) for prompt, params in requests]
         for (_, params), (outputs, *_) in zip(requests[:2], expected, strict=False):
-            params.prediction = outputs[0].text.replace("e", "a")
+            params.prediction = outputs[0].text.replace("e", "a").replace("\ufffd", "?")[:100]
 
         proposers = [
             *({"method": method} for method in ("auto", "suffix")),

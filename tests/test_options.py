@@ -212,7 +212,8 @@ def test_nan_weights_fail_a_request_and_a_nan_drafter_only_wastes_time(tmp_path,
     assert llm.generate(PROMPT, params)[0].outputs == plain.generate(PROMPT, params)[0].outputs
 
 
-def test_a_processor_that_fails_only_on_a_rejected_draft_does_no_harm(llm):
+def test_a_processor_that_fails_only_on_a_rejected_draft_does_no_harm(target, drafter):
+    llm = LLM(target, speculative_config=tiny.drafting(drafter, 4, combine=False))
     params = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
     expected, raised = tiny.reply_of(llm.generate(PROMPT, params)), []
 

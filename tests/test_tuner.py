@@ -64,7 +64,7 @@ def good(tmp_path_factory, tokenizer):
 
 @pytest.mark.parametrize(("clients", "temperature"), [(1, 0), (4, 1), (16, 0), (32, 1)])
 def test_a_useless_drafter_costs_little(target, useless, clients, temperature):
-    off, tuned = (Simulated(target, c, clients).run(32, temperature) for c in ("off", tiny.drafting(useless)))
+    off, tuned = (Simulated(target, c, clients).run(32, temperature) for c in ("off", tiny.drafting(useless, None)))
     assert off / tuned > 0.96
 
 
@@ -72,11 +72,11 @@ def test_a_useless_drafter_costs_little(target, useless, clients, temperature):
 def test_it_comes_near_the_best_fixed_length(target, good, clients, temperature):
     fixed = ["off", *(tiny.drafting(good, length, combine=False) for length in (1, 3, 5))]
     best = min(Simulated(target, config, clients).run(32, temperature) for config in fixed)
-    assert best / Simulated(target, tiny.drafting(good, combine=False), clients).run(32, temperature) > 0.93
+    assert best / Simulated(target, tiny.drafting(good, None, combine=False), clients).run(32, temperature) > 0.93
 
 
 def test_drafting_gives_way_to_a_crowd_and_comes_back(target, good):
-    simulated, lengths = Simulated(target, tiny.drafting(good, combine=False), 32), []
+    simulated, lengths = Simulated(target, tiny.drafting(good, None, combine=False), 32), []
     simulated.run(2)
     for clients in (1, 4, 5, 8, 32, 8, 5, 4, 1):
         assert simulated.run(clients) < 1.08 * Simulated(target, "off", 32).run(clients)
@@ -86,7 +86,7 @@ def test_drafting_gives_way_to_a_crowd_and_comes_back(target, good):
 
 
 def test_probes_find_a_drafter_that_has_become_useful(target):
-    simulated = Simulated(target, tiny.drafting(target, combine=False), 1)
+    simulated = Simulated(target, tiny.drafting(target, None, combine=False), 1)
     network = simulated.llm._engine.runner.proposer.drafter._network
     logits = network.logits
     network.logits = lambda hidden: logits(hidden).roll(1, 1)

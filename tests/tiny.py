@@ -77,11 +77,12 @@ def save(folder, model, tokenizer, **options):
     return str(folder)
 
 
-def drafting(model, length=None, **more):
+def drafting(model, length=5, **more):
+    """With a length of None it tunes itself, and then seldom drafts for a model this small."""
     return {"method": "draft_model", "model": model, "num_speculative_tokens": length, **more}
 
 
-def ngram(length=None, **more):
+def ngram(length=5, **more):
     return {"method": "ngram", "num_speculative_tokens": length, "prompt_lookup_min": 1, **more}
 
 

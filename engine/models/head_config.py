@@ -8,9 +8,9 @@ from transformers import AutoConfig
 
 from surefoot.engine.models.architecture import FAMILIES, Architecture
 from surefoot.errors import ModelError, one_line
+from surefoot.spec_decode.training.export import FORMAT_VERSION
 
 Method = Literal["eagle", "eagle3"]
-from surefoot.spec_decode.training.export import FORMAT_VERSION
 
 TAPS_OPTION = "eagle_aux_hidden_state_layer_ids"
 _PARALLEL_KEYS = ("dflash_config", "pard_token", "ptd_token_id", "mask_token_id", "parallel_drafting")
