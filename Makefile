@@ -3,6 +3,10 @@ BIN := .venv/bin
 PROMPT := "My cat Miso is 4. Describe her."
 DEMO := $(BIN)/surefoot generate HuggingFaceTB/SmolLM2-360M-Instruct $(PROMPT) --schema examples/pet.json --temperature 0
 
+# Compiling every module of torch and transformers would take longer than the rest of the install. Python compiles those
+# that are used, and must be let keep them.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint install
 
 demo: install
@@ -15,7 +19,7 @@ test: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p surefoot
+	$(BIN)/mypy --num-workers auto -p surefoot
 	$(BIN)/lint-imports
 
 install: .venv/installed
