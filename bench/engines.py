@@ -16,6 +16,7 @@ from surefoot.bench.plan import Job, Plan
 from surefoot.bench.relay import PausableLLM
 from surefoot.engine.free_memory import free_bytes
 from surefoot.kernels.paging import blocks_for
+from surefoot.kernels.select import pick_device
 
 _SPARE_TOKENS = 96  # for drafts past the end of a reply, and the words that show_schema adds
 _SPARE_BYTES = 1 << 30  # for activations and the grammar compilers
@@ -58,7 +59,8 @@ class Engines:
 
     def _load_all(self, engines: dict[str, PausableLLM], stack: contextlib.ExitStack) -> bool:
         bounds = cache_bounds(self._plan, self._concurrency)
-        on_host = not str(self._plan.engine_options.get("device")).startswith("cuda")
+        choices = (str(self._plan.engine_options.get(name, "auto")) for name in ("device", "kernels"))
+        on_host = pick_device(*choices).type == "cpu"
         untouched = 0
         for label in self._plan.configs:
             mapped_before, resident_before = _memory_in_use()
@@ -82,7 +84,7 @@ def cache_bounds(plan: Plan, concurrency: int) -> dict[str, int]:
     """Options for a KV cache that holds the longest requests at once. By default an engine takes most of what is
     free, which leaves no room for the next."""
     options = plan.engine_options
-    if options.get("kv_cache_memory_bytes") or options.get("num_kv_blocks"):
+    if any(map(options.get, ("kv_cache_memory_bytes", "num_kv_blocks", "gpu_memory_utilization"))):
         return {}
     folder = Path(plan.model).expanduser()
     source = str(folder) if folder.is_dir() else plan.model

@@ -18,8 +18,8 @@ from surefoot.bench.machine import describe, seconds
 from surefoot.kernels.interface import Masks
 from surefoot.kernels.select import select_kernels
 from surefoot.sampling import noise
-from surefoot.sampling.pipeline import LogitsPipeline
-from surefoot.sampling.state import Recipe, Rows, SlotState
+from surefoot.sampling.pipeline import LogitsPipeline, Needs, Rows
+from surefoot.sampling.state import Recipe, SlotState
 
 Sampler = Callable[[torch.Tensor], object]
 CPU = torch.device("cpu")
@@ -35,7 +35,7 @@ def ours(params: SamplingParams, history: torch.Tensor, allowed: torch.Tensor) -
     masks = Masks((allowed.view(batch, -1, 32) << torch.arange(32)).sum(2).int(), slots)
 
     def sample(logits: torch.Tensor) -> object:
-        scores = pipeline(logits, Rows(slots, torch.zeros_like(slots), recipes, depth=0), masks)
+        scores = pipeline(logits, Rows(slots, torch.zeros_like(slots), masks), Needs.of(recipes, depth=0))
         return kernels.draw(scores, state.seeds[slots], noise.by_position(state.lengths[slots]), state.greedy[slots])
 
     return sample

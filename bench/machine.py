@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 import torch
 
-from surefoot.kernels.select import select_kernels
+from surefoot.kernels.select import pick_device, select_kernels
 
 
 def processor_name() -> str:
@@ -32,7 +32,7 @@ def describe() -> str:
 
 def particulars(device_option: str, kernels_option: str) -> dict[str, Any]:
     """What an engine with these options runs on."""
-    device = torch.device("cpu" if device_option == "auto" else device_option)
+    device = pick_device(device_option, kernels_option)
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else processor_name(),
         "kernels": select_kernels(device, kernels_option).name,

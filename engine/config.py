@@ -17,11 +17,17 @@ class EngineConfig(Options):
     speculative_config: SpeculativeConfig | None = Field(default_factory=SpeculativeConfig)
     """auto, off, or a mapping with method, model and num_speculative_tokens."""
     device: str = "auto"
-    """cpu, cuda or cuda:N. auto is the CPU, which has the tuned kernels."""
+    """cpu, cuda or cuda:N. auto is the GPU if torch finds one."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type of weights and KV cache. auto keeps the checkpoint's."""
-    kernels: Literal["auto", "avx512", "avx2", "portable", "reference"] = "auto"
+    kernels: Literal["auto", "avx512", "avx2", "portable", "triton", "reference"] = "auto"
     """Which implementation of the ops to run. auto is the fastest for the device."""
+    batch_invariant: bool = False
+    """On a GPU, give one answer for one seed however requests are batched, more slowly. A CPU always does."""
+    enforce_eager: bool = False
+    """Capture no CUDA graphs."""
+    async_scheduling: bool | None = None
+    """Launch each step before the last one's results are read. The default is yes on a GPU."""
     num_threads: int | None = Field(default=None, ge=1, le=1024)
     """CPU threads, for torch as a whole. The default is torch's."""
     revision: str | None = None
@@ -40,6 +46,8 @@ class EngineConfig(Options):
     """The size of the KV cache. The default comes from free memory."""
     num_kv_blocks: int | None = Field(default=None, ge=1)
     """The size of the KV cache in blocks of 16 tokens."""
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
+    """The share of the GPU's memory to use; the KV cache gets what is left of it. The default is 0.9."""
     max_logprobs: int = Field(default=20, ge=-1)
     """Most logprobs that a request may ask for at each position; -1 is no limit."""
     max_compile_seconds: float = Field(default=MAX_COMPILE_SECONDS, gt=0, le=3600)
@@ -73,6 +81,7 @@ class EngineConfig(Options):
         drafts = self.speculative_config and self.speculative_config.num_speculative_tokens
         if drafts and drafts >= self.max_num_batched_tokens:
             raise OptionError(f"{drafts} drafts and a token do not fit in one step; raise max_num_batched_tokens")
-        if self.kv_cache_memory_bytes and self.num_kv_blocks:
-            raise OptionError("kv_cache_memory_bytes and num_kv_blocks both size the cache; give one")
+        sizes = ("kv_cache_memory_bytes", "num_kv_blocks", "gpu_memory_utilization")
+        if len(given := [name for name in sizes if getattr(self, name)]) > 1:
+            raise OptionError(f"{given[0]} and {given[1]} both size the cache; give one")
         return self

@@ -17,11 +17,11 @@ _IDLE_SECONDS = 0.02
 
 
 class Engine:
-    def __init__(self, intake: Intake, scheduler: Scheduler[Reply], runner: Runner) -> None:
+    def __init__(self, intake: Intake, scheduler: Scheduler[Reply], runner: Runner, depth: int) -> None:
         self.intake = intake
         self.scheduler = scheduler
         self.runner = runner
-        self.depth = 1
+        self.depth = depth
         """Steps launched before the oldest is read. More than one gains only on a device that runs by itself."""
         self.on_finish: list[Callable[[Reply], None]] = []
         """Called with each reply that a step ends, while it still has its blocks."""
@@ -62,14 +62,19 @@ class Engine:
                     refused.append(reply)
         return refused
 
+    def _can_run_ahead(self) -> bool:
+        """If all must wait for their own results, running ahead would only split them into two half-empty batches."""
+        return any(reply.is_prefilling or not reply.in_lockstep for reply in self.scheduler.running)
+
     def step(self) -> list[Reply]:
         """Returns the replies that moved on."""
         moved = self.admit_arrivals() if self._arrivals else []
-        if plan := self.scheduler.schedule():
+        plan = self.scheduler.schedule() if not self._in_flight or self._can_run_ahead() else []
+        if plan:
             for metrics in (work.sequence.request.metrics for work in plan if work.is_admission):
                 metrics.scheduled_time = metrics.scheduled_time or time.perf_counter()
             self._in_flight.append(self.runner.launch(plan))
-        if not self._in_flight or (plan and len(self._in_flight) < self.depth):
+        if not self._in_flight or (plan and len(self._in_flight) < self.depth and self._can_run_ahead()):
             return moved
         # A reply may have finished, or been aborted or preempted, while this step was in flight.
         for work, outcome in self.runner.collect(self._in_flight.popleft(), self.scheduler.is_current):

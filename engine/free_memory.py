@@ -41,5 +41,6 @@ def cgroup_headrooms(root: Path = Path("/")) -> Iterator[int]:
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
+        torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     return min([int(psutil.virtual_memory().available), *cgroup_headrooms()])

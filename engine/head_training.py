@@ -18,9 +18,10 @@ from surefoot.engine.free_memory import free_bytes
 from surefoot.engine.models.checkpoint import Checkpoint
 from surefoot.engine.models.decoder import stored_dtype
 from surefoot.engine.recording import Recorder
-from surefoot.engine.startup import pick_device, start_engine, usable_vocab_size
+from surefoot.engine.startup import start_engine, usable_vocab_size
 from surefoot.errors import ModelError, OptionError, SurefootError
 from surefoot.kernels.paging import BLOCK_SIZE
+from surefoot.kernels.select import pick_device
 from surefoot.progress import Meter
 from surefoot.spec_decode.training.evaluation import Evaluation, evaluate
 from surefoot.spec_decode.training.examples import Example
@@ -61,7 +62,7 @@ def train_head(
     if not paths:
         raise OptionError("no reply of two tokens or more was written to train on; give other prompts or more minutes")
     target = _target(checkpoint)
-    device = pick_device(config.device)
+    device = pick_device(config.device, config.kernels)
     fitting = Fitting(target, paths, settings.draft_vocab_size, settings.seed, workspace.weights, device)
     whole = 60 * settings.minutes
     seconds = max(_WORKING * whole - workspace.recording_seconds, (_WORKING - _RECORDING) * whole / 2)
@@ -122,9 +123,10 @@ def _record(
         return
     shape = checkpoint.architecture
     changes: dict[str, object] = {"speculative_config": None, "max_logprobs": -1}
-    if not (config.num_kv_blocks or config.kv_cache_memory_bytes):  # leaves room for the weights and the features
+    if not (config.num_kv_blocks or config.kv_cache_memory_bytes or config.gpu_memory_utilization):
+        # This leaves room for the weights and the features.
         block_bytes = 4 * BLOCK_SIZE * len(shape.windows) * shape.kv_heads * shape.head_dim
-        blocks = free_bytes(pick_device(config.device)) // 8 // block_bytes
+        blocks = free_bytes(pick_device(config.device, config.kernels)) // 8 // block_bytes
         changes["num_kv_blocks"] = max(1, min(blocks, _MOST_CACHED // BLOCK_SIZE))
     engine = start_engine(checkpoint.name, config.model_copy(update=changes))
     recorder: Recorder[Entry] = Recorder(engine, _taps(len(shape.windows)), shape.hidden_size, settings.max_tokens)

@@ -68,7 +68,7 @@ class Intake:
                 tokens=list(prompt.token_ids),
                 max_length=min(self.max_model_len, length + (params.max_tokens or self.max_model_len)),
                 max_drafts=self.draft_length if params.speculation else 0,
-                in_lockstep=bool(constraint or marker or params.logits_processors),
+                in_lockstep=bool(constraint or marker or params.logits_processors or self._drafts_on_host(params)),
                 cache_scope=scope,
                 keeps_cache=self.config.enable_prefix_caching,
                 unscored_from=0 if params.prompt_logprobs is not None and output.index == 0 else None,
@@ -180,6 +180,11 @@ class Intake:
                 f"each of at most {MAX_PHRASE_TOKENS}"
             )
         return sorted(words)
+
+    def _drafts_on_host(self, params: SamplingParams) -> bool:
+        """Whether a source was asked for by name that needs the reply's last tokens."""
+        speculative = self.config.speculative_config
+        return bool(params.speculation and speculative and (params.prediction or speculative.method == "suffix"))
 
     def _rule(self, params: SamplingParams) -> RuleName:
         speculative = self.config.speculative_config

@@ -1,6 +1,7 @@
 """The offline interface."""
 
 import functools
+import gc
 import json
 import logging
 import threading
@@ -10,6 +11,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
+import torch
 from pydantic import ValidationError
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
@@ -49,7 +51,11 @@ class LLM:
     def close(self) -> None:
         """Frees the weights and the cache."""
         with self._lock:
+            is_on_gpu = self._engine is not None and self._engine.runner.rig.state.device.type == "cuda"
             self._engine = None
+            if is_on_gpu:
+                gc.collect()  # graphs and the objects whose stages they replay refer to each other
+                torch.cuda.empty_cache()
 
     def get_tokenizer(self) -> PreTrainedTokenizerBase:
         return self._open_engine().intake.tokenizer

@@ -37,8 +37,8 @@ class Recorder(Generic[Key]):
         self._engine = engine
         self._max_tokens = max_tokens
         self._open: dict[Reply, _Open[Key]] = {}
-        device = engine.runner.pipeline.state.device
-        self._features = PagedFeatures(engine.scheduler.pool.size, len(taps) * hidden_size, torch.bfloat16, device)
+        device, blocks = engine.runner.rig.state.device, engine.scheduler.pool.size + 1  # with the spare
+        self._features = PagedFeatures(blocks, len(taps) * hidden_size, torch.bfloat16, device)
         engine.runner.listener = self
         engine.on_finish.append(self._keep_features)
 

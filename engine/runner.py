@@ -9,40 +9,21 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from surefoot.engine.models.decoder import Decoder
 from surefoot.engine.models.features import Listener
 from surefoot.engine.reply import Outcome, Reply
+from surefoot.engine.sampler import Sampled, Sampler
 from surefoot.engine.scheduler import Work
-from surefoot.engine.scoring import PromptLogprobs, ReplyLogprobs
-from surefoot.engine.steering import Steering
-from surefoot.kernels.interface import Fault, PagedBatch, ragged_rows
-from surefoot.kernels.memory import Download, Stopwatch, upload
-from surefoot.sampling.pipeline import LogitsPipeline
-from surefoot.sampling.state import Rows
+from surefoot.engine.scoring import PromptLogprobs
+from surefoot.errors import GenerationError
+from surefoot.kernels.launcher import Frame, Later
+from surefoot.kernels.memory import Stopwatch, made_current, short_of_memory, upload
 from surefoot.spec_decode.proposer import Draft, Load, Proposer, Result, Round, Seat
-from surefoot.spec_decode.verifier import verify
+from surefoot.spec_decode.rig import Rig
 from surefoot.structured.masks import StepMasks
 
 Plan = Sequence[Work[Reply]]
-
-
-@dataclass(frozen=True)
-class Sampled:
-    results: Download  # [sequences, 3 + drafts + 1]: drafted, accepted, fault, then the tokens
-    logprobs: ReplyLogprobs
-    steering: Steering
-
-    def fill(self, outcomes: Sequence[Outcome], draft: Draft) -> None:
-        for owner, (drafted, accepted, fault, *tokens) in enumerate(self.results.result().tolist()):
-            outcome, sources = outcomes[owner], draft.sources[owner] if draft.sources else ["model"] * drafted
-            outcome.sources = sources if drafted == draft.bounds[owner] else sources[:drafted]
-            outcome.accepted, outcome.fault = accepted, Fault(fault)
-            outcome.tokens = tokens[: accepted if fault else accepted + 1]
-            outcome.logprobs = self.logprobs.of(owner, len(outcome.tokens))
-        for owner, offset in self.steering.overruled():
-            outcomes[owner].overruled.add(offset)
 
 
 @dataclass(frozen=True)
@@ -54,7 +35,7 @@ class Launched:
     sampled: Sampled | None
     prompt_logprobs: dict[int, PromptLogprobs]  # by slot
     load: Load
-    stopwatch: Stopwatch  # on all but the drafting
+    stopwatch: Stopwatch | None  # on all but the drafting; None if the time would tell nothing of later steps
 
 
 def _seat(work: Work[Reply]) -> Seat:
@@ -62,34 +43,39 @@ def _seat(work: Work[Reply]) -> Seat:
 
 
 class Runner:
-    def __init__(
-        self,
-        model: Decoder,
-        pipeline: LogitsPipeline,
-        block_table: Tensor,
-        proposer: Proposer | None,
-        listener: Listener | None,
-    ) -> None:
+    def __init__(self, model: Decoder, rig: Rig, proposer: Proposer | None, listener: Listener | None) -> None:
         self.model = model
-        self.pipeline = pipeline
+        self.rig = rig
         self.proposer = proposer
         self.listener = listener
-        self._block_table = block_table
-        self._kernels = pipeline.kernels
-        self._state = pipeline.state
+        self._state = rig.state
+        self._sampler = Sampler(model, rig)
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Launched:
+        mend = "lower max_num_batched_tokens, or leave more room beside the KV cache with gpu_memory_utilization"
+        with made_current(self._state.device), short_of_memory(GenerationError, "in a step", mend):
+            try:
+                return self._launch(plan)
+            finally:
+                self.rig.launcher.discard()
+
+    def _launch(self, plan: Plan) -> Launched:
         self._update_tables(plan)
         replies = [work.sequence for work in plan if work.samples]
-        with StepMasks([reply.matcher for reply in replies], self._state.vocab_size, self._state.device) as masks:
+        with StepMasks([reply.matcher for reply in replies], self._state.vocab_size) as masks:
             round_ = self._round(plan, masks)
             draft = self._draft(plan, round_)
-            stopwatch = Stopwatch(self._state.device)
-            hidden, prompt_logprobs = self._forward(plan, draft, round_.length_bound)
-            sampled = self._sample(replies, round_, draft, self.model.logits(hidden)) if replies else None
-        load = Load(round_.load.rows + sum(draft.bounds), len(replies), sum(draft.bounds))
-        return Launched(plan, draft, sampled, prompt_logprobs, load, stopwatch.stop())
+            stopwatch, novelties = Stopwatch(self._state.device), self.rig.launcher.novelties
+            bounds = iter(draft.bounds)
+            sizes = [work.size + (next(bounds) if work.samples else 0) for work in plan]
+            has_prefill = any(work.is_prefill for work in plan)
+            hidden = self._forward(plan, sizes, round_.length_bound, has_prefill)
+            picked, prompt_logprobs = self._pick(plan, sizes, hidden.value) if has_prefill else (None, {})
+            sampled = self._sampler.launch(replies, round_, draft, hidden, picked) if replies else None
+        load = Load(sum(sizes), len(replies), sum(draft.bounds))
+        is_usual = self.rig.launcher.novelties == novelties
+        return Launched(plan, draft, sampled, prompt_logprobs, load, stopwatch.stop() if is_usual else None)
 
     def collect(
         self, launched: Launched, is_wanted: Callable[[Work[Reply]], bool]
@@ -102,7 +88,7 @@ class Runner:
         for work, outcome in pairs:
             if work.slot in launched.prompt_logprobs:
                 outcome.prompt_logprobs = launched.prompt_logprobs[work.slot].rows()
-        if self.proposer is not None:
+        if self.proposer is not None and launched.stopwatch is not None:
             self.proposer.clock(launched.load, launched.stopwatch.seconds)
         if launched.draft.review is not None:
             launched.draft.review([Result(o.tokens, o.accepted) if is_wanted(work) else None for work, o in sampling])
@@ -114,12 +100,11 @@ class Runner:
                 self._state.admit(work.slot, work.sequence.tokens, work.sequence.recipe)
             first, blocks = work.new_blocks
             if blocks:
-                self._block_table[work.slot, first : first + len(blocks)] = upload(blocks, self._state.device)
+                self.rig.block_table[work.slot, first : first + len(blocks)] = upload(blocks, self._state.device)
 
     def _round(self, plan: Plan, masks: StepMasks) -> Round:
         sampling = [work for work in plan if work.samples]
         return Round(
-            slots=upload([work.slot for work in sampling], self._state.device),
             seats=[_seat(work) for work in sampling],
             limits=[work.drafts for work in sampling],
             masks=masks,
@@ -132,22 +117,24 @@ class Runner:
         if self.proposer is not None and prefills:
             self.proposer.keep_pace(prefills, round_.length_bound)
         if self.proposer is None or not any(round_.limits):
-            return Draft.empty(round_.slots)
-        draft = self.proposer.propose(round_)
-        if any(draft.bounds):
-            self._state.stage(round_.slots, draft.tokens)
-        return draft
+            return Draft([0] * len(round_.seats))
+        return self.proposer.propose(round_)
 
-    def _forward(self, plan: Plan, draft: Draft, length_bound: int) -> tuple[Tensor, dict[int, PromptLogprobs]]:
-        """Returns the hidden states that tokens are sampled from: a sequence's last confirmed token and its drafts."""
-        state, device = self._state, self._state.device
-        bounds = iter(draft.bounds)
-        sizes = [work.size + (next(bounds) if work.samples else 0) for work in plan]
-        slots = upload([work.slot for work in plan], device)
-        starts = state.lengths[slots] - upload([work.back for work in plan], device)
-        batch = PagedBatch.of(self._block_table, slots, starts, sizes, length_bound)
-        hidden = self.model.forward(state.tokens[batch.slots, batch.positions], batch, self.listener)
+    def _forward(self, plan: Plan, sizes: Sequence[int], length_bound: int, eager: bool) -> Later[Tensor]:
+        launcher = self.rig.launcher
+        dummies = 0 if eager else launcher.padding(len(plan), len(plan))
+        slots = [work.slot for work in plan] + [self._state.spare] * dummies
+        backs, sizes = [work.back for work in plan] + [1] * dummies, [*sizes, *[1] * dummies]
+        frame = launcher.frame(sizes, length_bound, eager)
+        return launcher.run(self._read, frame, slots, backs, [0, *accumulate(sizes)], eager=eager)
 
+    def _read(self, frame: Frame, slots: Tensor, backs: Tensor, query_start: Tensor) -> Tensor:
+        """A stage."""
+        tokens, batch = self.rig.feeder(frame, slots, self._state.lengths[slots] - backs, query_start)
+        return self.model.forward(tokens, batch, self.listener)
+
+    def _pick(self, plan: Plan, sizes: Sequence[int], hidden: Tensor) -> tuple[list[int], dict[int, PromptLogprobs]]:
+        """The rows that tokens are sampled from: a sequence's last confirmed token and its drafts."""
         rows: list[int] = []
         prompt_logprobs = {}
         for work, size, end in zip(plan, sizes, accumulate(sizes), strict=True):
@@ -155,28 +142,6 @@ class Runner:
                 rows.extend(range(end - size + work.size - 1, end))
             if work.is_prefill and work.sequence.unscored_from is not None:
                 prompt_logprobs[work.slot] = PromptLogprobs(
-                    self._kernels, self.model, state, work, hidden[end - size : end]
+                    self.rig.kernels, self.model, self._state, work, hidden[end - size : end]
                 )
-        return hidden[upload(rows, device)], prompt_logprobs
-
-    def _sample(self, replies: Sequence[Reply], round_: Round, draft: Draft, logits: Tensor) -> Sampled:
-        state, slots, recipes = self._state, round_.slots, [reply.recipe for reply in replies]
-        places = [(owner, offset) for owner, bound in enumerate(draft.bounds) for offset in range(bound + 1)]
-        owners, offsets = ragged_rows([bound + 1 for bound in draft.bounds], state.device)
-        rows = Rows(slots[owners], offsets, [recipes[owner] for owner, _ in places], max(draft.bounds))
-
-        logprobs = ReplyLogprobs(replies, draft.bounds)
-        logprobs.keep(logits, "raw_logprobs")
-        masks = round_.masks.at(places)
-        steering = Steering(self.pipeline, logits, rows, places, round_.masks)
-        scores = self.pipeline(logits, rows, masks, round_.masks.roles(places, rows.depth))
-        logprobs.keep(scores, "processed_logprobs")
-
-        accepted, token, fault = verify(self._kernels, state, slots, draft, scores, [reply.rule for reply in replies])
-        tokens = pad(draft.tokens, (0, 1)).scatter(1, accepted[:, None], token[:, None])
-        state.commit(
-            slots, tokens, accepted + 1, recipes, round_.masks.roles(list(enumerate(draft.bounds)), rows.depth)
-        )
-        logprobs.rank(self._kernels, tokens)
-        results = torch.cat([torch.stack([draft.lengths, accepted, fault.long()], dim=1), tokens], dim=1)
-        return Sampled(Download(results), logprobs, steering)
+        return rows, prompt_logprobs

@@ -26,6 +26,10 @@ class ReplyLogprobs:
         self._places: dict[tuple[int, int], int] = {}  # (sequence, offset) -> row among those kept
         self._ranked: RankedRows | None = None
 
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self._params)
+
     def keep(self, logits: Tensor, mode: LogprobsMode) -> None:
         if owners := [owner for owner, params in self._params.items() if params.logprobs_mode == mode]:
             firsts = [0, *accumulate(bound + 1 for bound in self._bounds)]

@@ -2,7 +2,6 @@
 
 import functools
 
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.config import EngineConfig
@@ -11,7 +10,6 @@ from surefoot.engine.models.decoder import Decoder
 from surefoot.engine.models.eagle import EagleHead
 from surefoot.engine.models.head_checkpoint import HeadCheckpoint, looks_like_head
 from surefoot.errors import ModelError
-from surefoot.sampling.pipeline import LogitsPipeline
 from surefoot.spec_decode.combiner import Combiner
 from surefoot.spec_decode.config import SpeculativeConfig
 from surefoot.spec_decode.draft_model import ModelDrafter
@@ -20,6 +18,7 @@ from surefoot.spec_decode.eagle import EagleDrafter
 from surefoot.spec_decode.guessers.spelling import Spelling
 from surefoot.spec_decode.guessers.team import Guessers
 from surefoot.spec_decode.ngram import NgramDrafter
+from surefoot.spec_decode.rig import Rig
 from surefoot.spec_decode.tuner import Tuner
 from surefoot.structured.vocabulary import Vocabulary
 
@@ -56,28 +55,22 @@ def _check_tokenizer(target: Checkpoint, drafter: Checkpoint, vocab_size: int) -
 
 
 def make_drafter(
-    config: SpeculativeConfig,
-    network: Decoder | EagleHead | None,
-    pipeline: LogitsPipeline,
-    block_table: Tensor,
-    token_budget: int,
+    config: SpeculativeConfig, network: Decoder | EagleHead | None, rig: Rig, token_budget: int
 ) -> Drafter:
     row_budget = 2 * token_budget  # the target's last chunk of a prompt, and what it accepted, with room to spare
     if isinstance(network, EagleHead):
-        return EagleDrafter(network, pipeline, block_table, row_budget)
+        return EagleDrafter(network, rig, row_budget)
     if network is not None:
-        return ModelDrafter(network, pipeline, block_table, row_budget)
+        return ModelDrafter(network, rig, row_budget)
     is_stand_in = config.method != "ngram" and not config.sets_lookup
-    return NgramDrafter(
-        pipeline.kernels, pipeline.state, config.prompt_lookup_min, config.prompt_lookup_max, is_stand_in
-    )
+    return NgramDrafter(rig, config.prompt_lookup_min, config.prompt_lookup_max, is_stand_in)
 
 
 def make_proposer(
     config: SpeculativeConfig,
     drafter: Drafter,
     drafter_size: float,
-    pipeline: LogitsPipeline,
+    rig: Rig,
     tokenizer: PreTrainedTokenizerBase,
     vocabulary: Vocabulary,
     shares_text: bool,
@@ -86,6 +79,6 @@ def make_proposer(
     its prefix cache, by default also drafts from earlier replies."""
     spelling = Spelling(functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False), vocabulary)
     history = _HISTORY_TOKENS * shares_text if config.suffix_history_tokens is None else config.suffix_history_tokens
-    knee = _KNEES.get(pipeline.state.device.type, _CPU_KNEE)
+    knee = _KNEES.get(rig.state.device.type, _CPU_KNEE)
     tuner = None if config.num_speculative_tokens else Tuner(knee, max(drafter_size, 0.002))
-    return Combiner(pipeline.state, Guessers(config.free_sources, spelling, history), drafter, tuner)
+    return Combiner(rig, Guessers(config.free_sources, spelling, history), drafter, tuner)

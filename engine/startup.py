@@ -1,10 +1,11 @@
 """Builds an engine from a model's name and its options. What can be refused is, before any weights are fetched."""
 
-import logging
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from surefoot.engine import cache_size
 from surefoot.engine.block_pool import BlockPool
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.core import Engine
@@ -19,62 +20,80 @@ from surefoot.engine.runner import Runner
 from surefoot.engine.scheduler import Limits, Scheduler
 from surefoot.engine.speculation import make_drafter, make_proposer, open_drafter
 from surefoot.errors import ModelError, OptionError
-from surefoot.kernels.memory import lazy_zeros
-from surefoot.kernels.paging import BLOCK_SIZE, blocks_for
+from surefoot.kernels.graphs import Capture, CudaCapture, GraphLauncher
+from surefoot.kernels.launcher import Launcher
+from surefoot.kernels.memory import made_current, short_of_memory
 from surefoot.kernels.reference import Kernels
-from surefoot.kernels.select import select_kernels
-from surefoot.sampling.pipeline import LogitsPipeline
-from surefoot.sampling.state import SlotState
-from surefoot.spec_decode.config import MAX_DRAFTS, MAX_TUNED_DRAFTS
+from surefoot.kernels.select import pick_device, select_kernels
+from surefoot.spec_decode.config import MAX_TUNED_DRAFTS
+from surefoot.spec_decode.rig import Capacity, Rig
 from surefoot.structured.vocabulary import Vocabulary
 
-# Of the memory that is free once the weights are in. A CPU shares its memory with everything else on the machine.
-_CACHE_SHARE = {"cpu": 0.5, "cuda": 0.8}
 
-
-def start_engine(model: str | Path, config: EngineConfig) -> Engine:
-    kernels = select_kernels(pick_device(config.device), config.kernels)
+def start_engine(model: str | Path | Checkpoint, config: EngineConfig, capture: Capture | None = None) -> Engine:
+    """`capture` stands in for CUDA's, to check graphs on a device that has none."""
+    device = pick_device(config.device, config.kernels)
+    if config.gpu_memory_utilization and device.type != "cuda":
+        raise OptionError("gpu_memory_utilization is for a GPU, and this is a CPU; give kv_cache_memory_bytes instead")
+    kernels = select_kernels(device, config.kernels, config.batch_invariant)
     if config.num_threads:
         torch.set_num_threads(config.num_threads)
-    speculative = config.speculative_config
-    target = Checkpoint(model, config.revision, config.trust_remote_code)
-    vocab_size = usable_vocab_size(target)
-    context = _context_length(target, config)
+    with made_current(device):
+        if device.type == "cuda" and not config.enforce_eager:
+            capture = CudaCapture()
+        if not isinstance(model, Checkpoint):
+            model = Checkpoint(model, config.revision, config.trust_remote_code)
+        return _start(model, config, kernels, capture)
+
+
+def _start(target: Checkpoint, config: EngineConfig, kernels: Kernels, capture: Capture | None) -> Engine:
+    speculative, device, budget = config.speculative_config, kernels.device, config.max_num_batched_tokens
+    vocab_size, context = usable_vocab_size(target), _context_length(target, config)
     draft_files = open_drafter(config, target, vocab_size)
+    draft_length = 0 if speculative is None else speculative.num_speculative_tokens or MAX_TUNED_DRAFTS
+    held_before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
-    decoder = _load(target, kernels, config, vocab_size, context)
-    network: Decoder | EagleHead | None = None
-    if isinstance(draft_files, HeadCheckpoint):
-        _check_room(draft_files, 1, kernels.device)
-        network = EagleHead(draft_files, decoder, kernels)
-    elif draft_files is not None:
-        network = _load(draft_files, kernels, config, vocab_size, context)
+    with short_of_memory(ModelError, "loading the weights", "choose a smaller model or dtype"):
+        decoder = _load(target, kernels, config, vocab_size, context)
+        network: Decoder | EagleHead | None = None
+        if isinstance(draft_files, HeadCheckpoint):
+            _check_room(draft_files, 1, device)
+            network = EagleHead(draft_files, decoder, kernels)
+        elif draft_files is not None:
+            network = _load(draft_files, kernels, config, vocab_size, context)
     networks = [decoder] if network is None else [decoder, network]
-    num_blocks = _count_blocks(config, kernels.device, sum(each.block_bytes for each in networks), context)
-    context = _fit_context(config, context, num_blocks)
-    for each in networks:
-        each.allocate_cache(num_blocks)
 
-    # A batch stages as many drafts for every sequence as for its longest, so the table has room past the context.
-    state = SlotState(config.max_num_seqs, context + MAX_DRAFTS, vocab_size, kernels.device)
-    block_table = lazy_zeros((config.max_num_seqs, blocks_for(context)), torch.int64, kernels.device)
-    pipeline, vocabulary = LogitsPipeline(kernels, state), Vocabulary.of(target.tokenizer, vocab_size)
-    proposer, draft_length = None, 0
+    with short_of_memory(OptionError, "trying the largest step", "lower max_num_batched_tokens or max_num_seqs"):
+        # A step has a mask for each row, and two that allow everything and nothing.
+        launcher = Launcher(device) if capture is None else GraphLauncher(device, capture, context, budget + 2)
+        drawn = 0 if network is None else min(budget, config.max_num_seqs * draft_length)
+        rig = Rig(kernels, launcher, Capacity(config.max_num_seqs, context, vocab_size, drawn))
+        room = partial(cache_size.host_room, device)
+        if device.type == "cuda":
+            rehearsal = partial(cache_size.rehearse, decoder, network, rig, budget, draft_length)
+            room = partial(cache_size.gpu_room, config, device, held_before, rehearsal)
+        num_blocks = cache_size.count_blocks(config, rig, sum(each.block_bytes for each in networks), room)
+    context = cache_size.fit_context(config, context, num_blocks)
+    with short_of_memory(OptionError, "making the KV cache", "lower gpu_memory_utilization or kv_cache_memory_bytes"):
+        for each in networks:
+            each.allocate_cache(num_blocks + 1)
+    rig.block_table[rig.state.spare] = num_blocks
+
+    vocabulary, proposer = Vocabulary.of(target.tokenizer, vocab_size), None
     if speculative is not None:
-        drafter = make_drafter(speculative, network, pipeline, block_table, config.max_num_batched_tokens)
+        drafter = make_drafter(speculative, network, rig, budget)
         size = 0 if draft_files is None else _file_bytes(draft_files) / _file_bytes(target)
         proposer = make_proposer(
-            speculative, drafter, size, pipeline, target.tokenizer, vocabulary, config.enable_prefix_caching
+            speculative, drafter, size, rig, target.tokenizer, vocabulary, config.enable_prefix_caching
         )
-        draft_length = speculative.num_speculative_tokens or MAX_TUNED_DRAFTS
-
     head = network if isinstance(network, EagleHead) else None
     eos_ids = frozenset(token for token in target.eos_ids if 0 <= token < vocab_size)
-    limits = Limits(config.max_num_seqs, config.max_num_batched_tokens, hash_lookahead=int(head is not None))
+    runs_ahead = device.type == "cuda" if config.async_scheduling is None else config.async_scheduling
     engine = Engine(
         Intake(config, target.tokenizer, vocabulary, eos_ids, context, draft_length),
-        Scheduler(BlockPool(num_blocks), limits),
-        Runner(decoder, pipeline, block_table, proposer, head),
+        Scheduler(BlockPool(num_blocks), Limits(config.max_num_seqs, budget, hash_lookahead=int(head is not None))),
+        Runner(decoder, rig, proposer, head),
+        depth=2 if runs_ahead else 1,
     )
     if proposer is not None:
         engine.on_finish.append(proposer.retire)
@@ -84,17 +103,6 @@ def start_engine(model: str | Path, config: EngineConfig) -> Engine:
 def usable_vocab_size(checkpoint: Checkpoint) -> int:
     """Without the rows that only pad the model's tables."""
     return min(checkpoint.architecture.vocab_size, max(checkpoint.tokenizer.get_vocab().values()) + 1)
-
-
-def pick_device(name: str) -> torch.device:
-    kind, colon, index = name.partition(":")
-    if name in ("auto", "cpu"):
-        return torch.device("cpu")
-    if kind != "cuda" or (colon and not index.isdecimal()):
-        raise OptionError(f"device cannot be {name!r}; give auto, cpu, cuda or cuda:N")
-    if int(index or 0) >= torch.cuda.device_count():
-        raise OptionError(f"torch finds no device {name!r}; use device cpu, or install a CUDA build of torch")
-    return torch.device(kind, int(index or torch.cuda.current_device()))
 
 
 def _context_length(target: Checkpoint, config: EngineConfig) -> int:
@@ -121,26 +129,3 @@ def _load(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig, vocab_
     dtype = stored if config.dtype == "auto" else getattr(torch, config.dtype)
     _check_room(checkpoint, dtype.itemsize / stored.itemsize, kernels.device)
     return Decoder(checkpoint, kernels, dtype, vocab_size, min(context, checkpoint.architecture.context_length))
-
-
-def _count_blocks(config: EngineConfig, device: torch.device, block_bytes: int, context: int) -> int:
-    free = free_bytes(device)
-    if asked := config.kv_cache_memory_bytes or (config.num_kv_blocks or 0) * block_bytes:
-        if not block_bytes <= asked <= free:
-            option = "num_kv_blocks" if config.num_kv_blocks else "kv_cache_memory_bytes"
-            raise OptionError(
-                f"{option} asks for {asked} bytes; give from one block ({block_bytes}) to what is free ({free})"
-            )
-        return asked // block_bytes
-    return max(1, min(int(free * _CACHE_SHARE[device.type]) // block_bytes, config.max_num_seqs * blocks_for(context)))
-
-
-def _fit_context(config: EngineConfig, context: int, num_blocks: int) -> int:
-    """A request alone must always fit, or preemption could not make room for it."""
-    capacity = num_blocks * BLOCK_SIZE
-    if capacity < context:
-        message = f"the KV cache holds {capacity} tokens, less than a context of {context}"
-        if config.max_model_len:
-            raise OptionError(f"{message}; lower max_model_len or raise kv_cache_memory_bytes")
-        logging.getLogger("surefoot").warning("%s, so that is the limit; raise kv_cache_memory_bytes for more", message)
-    return min(context, capacity)

@@ -4,30 +4,32 @@ That a budget forbids some token says little: mostly the model did not want it. 
 drawn as if there were no budget, with the position's own noise. A reply is cut short if that token was forbidden.
 """
 
-import torch
 from torch import Tensor
 
 from surefoot.kernels.memory import Download, upload
 from surefoot.sampling import noise
-from surefoot.sampling.pipeline import LogitsPipeline
-from surefoot.sampling.state import Rows
+from surefoot.spec_decode.proposer import Round
+from surefoot.spec_decode.rig import Rig
 from surefoot.structured.bits import allows
-from surefoot.structured.masks import Places, StepMasks
+from surefoot.structured.masks import Places
 
 
 class Steering:
-    def __init__(self, pipeline: LogitsPipeline, logits: Tensor, rows: Rows, places: Places, masks: StepMasks) -> None:
-        """`logits` are raw, and are left so."""
-        positions = (masks.position(*place) for place in places)
+    def __init__(self, rig: Rig, round_: Round, places: Places, depth: int) -> None:
+        positions = (round_.masks.position(*place) for place in places)
         chosen = {row: p.mask for row, p in enumerate(positions) if p is not None and p.unsteered is not None}
+        self._rig, self._chosen, self.is_wanted = rig, list(chosen), bool(chosen)
         self._places, self._masks = [places[row] for row in chosen], list(chosen.values())
         if chosen:
-            state, index = pipeline.state, upload(list(chosen), logits.device)
-            own = Rows(rows.slots[index], rows.offsets[index], [rows.recipes[row] for row in chosen], rows.depth)
-            limits = masks.at(self._places, unsteered=True), masks.roles(self._places, rows.depth)
-            scores = pipeline(torch.index_select(logits, 0, index), own, *limits)
-            counters = noise.by_position(state.lengths[own.slots] + own.offsets)
-            wishes, _ = pipeline.kernels.draw(scores, state.seeds[own.slots], counters, state.greedy[own.slots])
+            self._rows, self._needs = rig.rows(round_, self._places, depth, unsteered=True)
+
+    def draw_freely(self, logits: Tensor) -> None:
+        """`logits` are raw, and are left so."""
+        if self.is_wanted:
+            rig, state, rows = self._rig, self._rig.state, self._rig.launcher.place(self._rows)
+            scores = rig.pipeline(logits.index_select(0, upload(self._chosen, state.device)), rows, self._needs)
+            counters = noise.by_position(state.lengths[rows.slots] + rows.offsets)
+            wishes, _ = rig.kernels.draw(scores, state.seeds[rows.slots], counters, state.greedy[rows.slots])
             self._wishes = Download(wishes)
 
     def overruled(self) -> set[tuple[int, int]]:

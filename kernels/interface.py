@@ -1,6 +1,7 @@
 """What the ops take. A back end keeps weights and caches in its own layout, behind `Linear` and `Attention`.
 
-Activations and logits are float32, and indices are int64.
+Activations and logits are float32, and indices are int64. Only attention and a gated layer may answer in the weights'
+type, as nothing but a `Linear` reads them.
 """
 
 from collections.abc import Sequence
@@ -9,7 +10,6 @@ from enum import IntEnum
 from itertools import accumulate
 from typing import NamedTuple, Protocol, Self
 
-import torch
 from torch import Tensor
 
 from surefoot.kernels.memory import upload
@@ -40,6 +40,52 @@ class Roles(NamedTuple):
         """Whether tokens[r, j] is counted at position j of row r's path."""
         words = self.words[self.paths[:, : tokens.shape[1]], tokens // 32]
         return words >> tokens % 32 & 1 == 1
+
+
+class Bias(NamedTuple):
+    table: Tensor  # [slots, vocab]
+    is_used: Tensor  # [slots] bool; the other rows of the table are stale
+
+
+class Penalties(NamedTuple):
+    """As `Kernels.penalize` takes them."""
+
+    strengths: Tensor
+    counts: Tensor
+    drafts: Tensor
+    counted: Tensor
+    subject: Masks | None
+
+
+class Rule(IntEnum):
+    """How a draft is verified."""
+
+    COUPLED = 0
+    REJECTION = 1
+    BLOCK = 2
+
+
+class Case(NamedTuple):
+    """B drafts of up to K tokens, with the target's scores before each token and after the last."""
+
+    scores: Tensor  # [rows, vocab], out of the logits pipeline
+    rows: Tensor  # [B, K + 1] the row of scores that follows j drafts
+    x: Tensor  # [B, K]
+    lengths: Tensor  # [B]
+    laws: Tensor  # [laws, vocab] the distributions that drafts were drawn from
+    law_rows: Tensor  # [B, K] each draft's; 0 for one that was certain
+    rules: Tensor  # [B]
+    rules_in_use: frozenset[Rule]
+    seeds: Tensor  # [B]
+    greedy: Tensor  # [B]
+    counters: Tensor  # [B, K + 1] for the draw at each position
+    test_counters: Tensor  # [B, K] for the ratio tests
+
+
+class Verdict(NamedTuple):
+    accepted: Tensor  # [B] drafts kept
+    token: Tensor  # [B] the token after them
+    fault: Tensor  # [B] if it could not be drawn, why
 
 
 class Norm(NamedTuple):
@@ -73,24 +119,18 @@ class PagedBatch:
 
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens] each token's row of block_table
-    query_start: Tensor  # [sequences + 1]
+    query_start: Tensor  # [sequences + 1]; tokens past the last are padding, and their outputs may be anything
     block_table: Tensor  # [slots, blocks]
-    query_lengths: Sequence[int]
+    query_bounds: Sequence[int]  # on each sequence's tokens
     context_bound: int  # above every position
 
     @classmethod
     def of(cls, block_table: Tensor, slots: Tensor, starts: Tensor, lengths: Sequence[int], context_bound: int) -> Self:
         """Sequence i is `lengths[i]` tokens of slot `slots[i]`, from position `starts[i]` on."""
-        owners, offsets = ragged_rows(lengths, slots.device)
+        owners = upload([owner for owner, length in enumerate(lengths) for _ in range(length)], slots.device)
+        offsets = upload([offset for length in lengths for offset in range(length)], slots.device)
         query_start = upload([0, *accumulate(lengths)], slots.device)
         return cls(starts[owners] + offsets, slots[owners], query_start, block_table, lengths, context_bound)
-
-
-def ragged_rows(lengths: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
-    """For runs of these lengths laid end to end: which run each row is in, and how far into it."""
-    owners = [owner for owner, length in enumerate(lengths) for _ in range(length)]
-    offsets = [offset for length in lengths for offset in range(length)]
-    return upload(owners, device), upload(offsets, device)
 
 
 class Linear(Protocol):

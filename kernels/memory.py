@@ -1,14 +1,17 @@
 """Large buffers that cost memory only where they are written, copies between host and device, and their timing."""
 
 import contextlib
+import functools
 import math
 import mmap
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import torch
 from torch import Tensor
+
+from surefoot.errors import SurefootError
 
 _HUGE_PAGE = 2 << 20
 
@@ -33,23 +36,54 @@ def weight_buffer(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return raw[start : start + size].view(dtype).view(tuple(shape))
 
 
+def pinned_for(device: torch.device, tensor: Tensor) -> Tensor:
+    """A copy to a GPU is asynchronous only from pinned memory. torch reuses such a buffer once its copy is done."""
+    return tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor
+
+
 def upload(values: Sequence[object] | Tensor, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """Host values on the device, without waiting for the work that is queued there."""
     host = values if isinstance(values, Tensor) else torch.tensor(values, dtype=dtype)
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
+    return host if device.type == "cpu" else pinned_for(device, host).to(device, non_blocking=True)
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 class Download:
-    """A copy to the host that starts now and is waited for in `result`."""
+    """A copy to the host that starts now and is waited for in `result`. From a GPU it goes to pinned memory on a
+    stream of its own, beside the work that is queued next, so the tensor must not be written again."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._host = tensor.to("cpu", non_blocking=tensor.is_cuda)
-        self._arrived = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+        self._host, self._arrived = tensor, None
+        if tensor.is_cuda:
+            stream = _copy_stream(tensor.device)
+            stream.wait_stream(torch.cuda.current_stream(tensor.device))
+            with torch.cuda.stream(stream):
+                self._host = tensor.to("cpu", non_blocking=True)
+            tensor.record_stream(stream)
+            self._arrived = stream.record_event()
 
     def result(self) -> Tensor:
         if self._arrived is not None:
             self._arrived.synchronize()
         return self._host
+
+
+def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton and CUDA graphs use the current GPU, whichever one the tensors are on."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def short_of_memory(kind: type[SurefootError], when: str, mend: str) -> Iterator[None]:
+    """Turns the device's running out of memory into an error that says what to change."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise kind(f"the GPU ran out of memory {when}; {mend}") from error
 
 
 def is_free_to_read(device: torch.device) -> bool:

@@ -4,17 +4,31 @@ Nothing here reads a value back to the host or has a shape that depends on one, 
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from surefoot.kernels import noise
-from surefoot.kernels.interface import Attention, AttentionSpec, Fault, Linear, Masks, Projection
+from surefoot.kernels.interface import (
+    Attention,
+    AttentionSpec,
+    Bias,
+    Case,
+    Fault,
+    Linear,
+    Masks,
+    Penalties,
+    Projection,
+    Verdict,
+)
 from surefoot.kernels.reference_layers import ReferenceAttention, ReferenceLinear
 
 
 class Kernels:
     name = "reference"
+    verify: Callable[[Case], Verdict] | None = None
+    """Every verification rule at once, if a back end has that. The reference is spec_decode/verifier.py."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -26,6 +40,17 @@ class Kernels:
     def attention(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> Attention:
         return ReferenceAttention(spec, num_blocks, dtype, self.device)
 
+    def adjust(
+        self, logits: Tensor, slots: Tensor, masks: Masks | None, bias: Bias | None, penalties: Penalties | None
+    ) -> None:
+        """The next three ops, in order and in place. A back end may make one pass of them."""
+        if masks is not None:
+            self.mask(logits, *masks)
+        if bias is not None:
+            self.add_bias(logits, slots, bias)
+        if penalties is not None:
+            self.penalize(logits, slots, *penalties)
+
     def mask(self, logits: Tensor, masks: Tensor, mask_rows: Tensor) -> None:
         """Sets logits[r, t] to -inf unless bit t of masks[mask_rows[r]] is set. `masks` is int32, low bit first."""
         logits.masked_fill_(self._bits(masks, mask_rows, logits.shape[1]) == 0, -math.inf)
@@ -33,6 +58,9 @@ class Kernels:
     def _bits(self, masks: Tensor, mask_rows: Tensor, vocab: int) -> Tensor:
         bits = masks[mask_rows, :, None] >> torch.arange(32, dtype=torch.int32, device=self.device)
         return bits.flatten(1)[:, :vocab] & 1
+
+    def add_bias(self, logits: Tensor, slots: Tensor, bias: Bias) -> None:
+        logits += torch.where(bias.is_used[slots, None], bias.table[slots], 0)
 
     def penalize(
         self,
@@ -93,6 +121,43 @@ class Kernels:
             :, 0
         ]
         return torch.where(greedy[:, None], scores, noisy).argmax(1) * (faults == Fault.NONE), faults.byte()
+
+    def lay_out(
+        self, table: Tensor, slots: Tensor, starts: Tensor, query_start: Tensor, rows: int, lookahead: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The token, the position and the slot of each row of a pass.
+
+        Sequence i begins at row query_start[i] and position starts[i]. A row takes the token `lookahead` past its
+        position. Rows past the last sequence get position 0 of the table's last slot.
+        """
+        row = torch.arange(rows, device=self.device)
+        owners = torch.searchsorted(query_start[1:-1], row, right=True)
+        is_real = row < query_start[-1]
+        positions = (row + (starts - query_start[:-1])[owners]) * is_real
+        row_slots = torch.where(is_real, slots[owners], len(table) - 1)
+        return table[row_slots, positions + lookahead], positions, row_slots
+
+    def commit(
+        self,
+        table: Tensor,
+        lengths: Tensor,
+        slots: Tensor,
+        tokens: Tensor,
+        kept: Tensor,
+        tally: tuple[Tensor, Tensor] | None,
+    ) -> None:
+        """Appends tokens[i, :kept[i]] to slot slots[i] of the table; what lies past that may change too. A slot that
+        keeps nothing may repeat.
+
+        tally: the counts that `penalize` takes, and [sequences, width] whether each token adds to them if it is kept.
+        """
+        offsets = torch.arange(tokens.shape[1], device=self.device)
+        table[slots[:, None], lengths[slots, None] + offsets] = tokens
+        lengths.index_add_(0, slots, kept)
+        if tally is not None:
+            counts, counted = tally
+            added = 2 * (counted & (offsets < kept[:, None])).int()
+            counts.view(-1).index_add_(0, (slots[:, None] * counts.shape[1] + tokens).flatten(), added.flatten())
 
     def find_ngram(
         self, tokens: Tensor, slots: Tensor, lengths: Tensor, length_bound: int, shortest: int, longest: int

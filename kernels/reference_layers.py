@@ -73,10 +73,14 @@ class ReferenceAttention:
         self._values[place] = values.to(self._values.dtype)
 
         table = batch.block_table[:, : blocks_for(batch.context_bound)]
-        sequences = zip(
-            *(x.split(list(batch.query_lengths)) for x in (queries, batch.positions, batch.slots)), strict=True
-        )
-        return torch.cat([self._attend(own, positions, table[slots[:1]][0]) for own, positions, slots in sequences])
+        tokens = len(qkv)
+        out = qkv.new_zeros((tokens + 1, spec.heads * spec.head_dim))  # the last row takes what is past a true end
+        for start, end, bound in zip(batch.query_start, batch.query_start[1:], batch.query_bounds, strict=False):
+            rows = start + torch.arange(bound, device=qkv.device)
+            own = rows.clamp(max=end - 1)
+            mixed = self._attend(queries[own], batch.positions[own], table[batch.slots[own[:1]]].flatten())
+            out.index_copy_(0, torch.where(rows < end, rows, tokens), mixed)
+        return out[:tokens]
 
     def _attend(self, queries: Tensor, positions: Tensor, blocks: Tensor) -> Tensor:
         spec = self._spec

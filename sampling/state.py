@@ -1,14 +1,13 @@
 """The device tables that sampling reads. A request owns one row, its slot, from admission until it leaves."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from surefoot.kernels.interface import Roles
 from surefoot.kernels.memory import lazy_zeros, upload
 from surefoot.sampling.params import SamplingParams
 
@@ -54,29 +53,20 @@ class Recipe:
         return bool(self.params.logit_bias or self.params.allowed_token_ids or len(self.phrases) < len(self.bad_words))
 
 
-@dataclass(frozen=True)
-class Rows:
-    """What each row of logits predicts: the token `offset` places after its slot's confirmed tokens."""
-
-    slots: Tensor  # [rows]
-    offsets: Tensor  # [rows]
-    recipes: Sequence[Recipe]  # one for each row, on the host
-    depth: int  # the largest offset
-
-    def using(self, option: Callable[[Recipe], object]) -> list[int]:
-        return [row for row, recipe in enumerate(self.recipes) if option(recipe)]
-
-
 class SlotState:
-    """Only `admit` and `commit` change what is confirmed. Drafts are staged past a slot's length, where they are
-    simply overwritten, so a rejection needs no undoing."""
+    """Only `admit` and `Kernels.commit` change what is confirmed. Drafts are staged past a slot's length, where they
+    are simply overwritten, so a rejection needs no undoing.
+
+    One more slot, the spare, holds a text of one token for the dummies that pad a batch.
+    """
 
     def __init__(self, slots: int, max_length: int, vocab_size: int, device: torch.device) -> None:
         def table(dtype: torch.dtype, *shape: int) -> Tensor:
-            return lazy_zeros((slots, *shape), dtype, device)
+            return lazy_zeros((slots + 1, *shape), dtype, device)
 
         self.device = device
         self.vocab_size = vocab_size
+        self.spare = slots
         self.tokens = table(torch.int64, max_length)
         self.lengths = table(torch.int64)
         self.prompt_lengths = table(torch.int64)
@@ -85,14 +75,16 @@ class SlotState:
         self.coupled = table(torch.bool)
         self.shaping = table(torch.float32, 4)  # as Kernels.truncate takes it
         self.penalties = table(torch.float32, 3)  # as Kernels.penalize takes it
-        # The tables below are written and read only for requests that use them.
+        self.biased = table(torch.bool)
+        self.min_lengths = table(torch.int64)
+        self.phrase_lengths = table(torch.int64, MAX_PHRASES)
+        # The tables below are written only for requests that use them. The others' rows are stale, and have no effect.
         self.counts = table(torch.int32, vocab_size)  # as Kernels.penalize takes it
         self.bias = table(torch.float32, vocab_size)
-        self.min_lengths = table(torch.int64)
         self.constrained = table(torch.bool)
         self.stop_ids = table(torch.int64, MAX_STOP_IDS)  # padded by repeating the first
         self.phrases = table(torch.int64, MAX_PHRASES, MAX_PHRASE_TOKENS)  # each last token first
-        self.phrase_lengths = table(torch.int64, MAX_PHRASES)
+        self.admit(self.spare, [0], Recipe(SamplingParams(temperature=0), seed=0, prompt_length=1, coupled=True))
 
     def admit(self, slot: int, tokens: Sequence[int], recipe: Recipe) -> None:
         """`tokens` is the prompt, and after a preemption the reply so far too."""
@@ -108,6 +100,9 @@ class SlotState:
         top_k = params.top_k if 0 < params.top_k < self.vocab_size else 0
         self.shaping[slot] = upload([temperature, params.min_p, top_k, params.top_p], device, torch.float32)
         self.penalties[slot] = upload(recipe.penalties, device, torch.float32)
+        self.biased[slot] = recipe.biased
+        self.min_lengths[slot] = recipe.min_tokens and recipe.prompt_length + recipe.min_tokens
+        self.phrase_lengths[slot] = 0
         if recipe.penalized:
             counts = self.counts[slot].zero_().index_fill_(0, known[: recipe.prompt_length], 1)
             reply = known[recipe.prompt_length :]
@@ -117,14 +112,13 @@ class SlotState:
         if recipe.biased:
             self.bias[slot] = upload(self._bias_of(recipe), device)
         if recipe.min_tokens:
-            self.min_lengths[slot] = recipe.prompt_length + recipe.min_tokens
             self.constrained[slot] = recipe.constrained
             self.stop_ids[slot] = recipe.stop_ids[0]
             self.stop_ids[slot, : len(recipe.stop_ids)] = upload(recipe.stop_ids, device)
         if recipe.phrases:
             padded = [[*reversed(phrase), *[0] * (MAX_PHRASE_TOKENS - len(phrase))] for phrase in recipe.phrases]
             self.phrases[slot, : len(padded)] = upload(padded, device)
-            self.phrase_lengths[slot].zero_()[: len(padded)] = upload([len(p) for p in recipe.phrases], device)
+            self.phrase_lengths[slot, : len(padded)] = upload([len(p) for p in recipe.phrases], device)
 
     def _bias_of(self, recipe: Recipe) -> Tensor:
         """Allowed ids, one-token bad words and logit_bias in one vector: -inf stays -inf whatever is added."""
@@ -135,28 +129,9 @@ class SlotState:
         bias[[word[0] for word in recipe.bad_words if len(word) == 1]] = -math.inf
         return bias
 
-    def _past_confirmed(self, slots: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        return slots[:, None], self.lengths[slots][:, None] + torch.arange(count, device=self.device)
-
-    def stage(self, slots: Tensor, drafts: Tensor) -> None:
-        """Lays [sequences, count] drafts after the confirmed tokens."""
-        self.tokens[self._past_confirmed(slots, drafts.shape[1])] = drafts
-
-    def stage_at(self, slots: Tensor, offsets: Tensor, drafts: Tensor) -> None:
-        """Lays single drafts, each so far after its slot's confirmed tokens."""
+    def stage(self, slots: Tensor, offsets: Tensor, drafts: Tensor) -> None:
+        """Lays drafts, each so far after its slot's confirmed tokens."""
         self.tokens[slots, self.lengths[slots] + offsets] = drafts
 
     def staged(self, slots: Tensor, count: int) -> Tensor:
-        return self.tokens[self._past_confirmed(slots, count)]
-
-    def commit(
-        self, slots: Tensor, tokens: Tensor, counts: Tensor, recipes: Sequence[Recipe], roles: Roles | None
-    ) -> None:
-        """Confirms tokens[i, :counts[i]] for slots[i]."""
-        self.stage(slots, tokens)
-        self.lengths[slots] += counts
-        if any(recipe.penalized for recipe in recipes):
-            kept = torch.arange(tokens.shape[1], device=self.device) < counts[:, None]
-            if roles is not None:
-                kept &= roles.counts(tokens)
-            self.counts.index_put_((slots[:, None], tokens), 2 * kept.int(), accumulate=True)
+        return self.tokens[slots[:, None], self.lengths[slots][:, None] + torch.arange(count, device=self.device)]

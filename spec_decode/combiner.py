@@ -7,26 +7,26 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from surefoot.kernels.memory import Stopwatch
-from surefoot.sampling.state import SlotState
 from surefoot.spec_decode.acceptance import Acceptance
 from surefoot.spec_decode.chain import Chain, Track
-from surefoot.spec_decode.draft_builder import DraftBuilder
+from surefoot.spec_decode.draft_builder import DraftBuilder, Timing
 from surefoot.spec_decode.drafter import Drafter
 from surefoot.spec_decode.guessers.team import Guessers
 from surefoot.spec_decode.policy import FixedLength
 from surefoot.spec_decode.proposer import Draft, Load, Proposer, Result, Round, Seat, Subject
+from surefoot.spec_decode.rig import Rig
 from surefoot.spec_decode.tuner import Prices, Tuner
 
 _TEMPERATURES = (0, 0.4, 0.8, 1.2)
 
 
 class Combiner(Proposer):
-    def __init__(self, state: SlotState, guessers: Guessers, drafter: Drafter, tuner: Tuner | None) -> None:
+    def __init__(self, rig: Rig, guessers: Guessers, drafter: Drafter, tuner: Tuner | None) -> None:
         self.guessers, self.drafter, self.tuner = guessers, drafter, tuner
-        self._state = state
+        self._rig = rig
         self._tracks: WeakKeyDictionary[Subject, Track] = WeakKeyDictionary()
         self._acceptances: defaultdict[tuple[bool, int], Acceptance] = defaultdict(Acceptance)
-        self._drafter_passes: deque[tuple[Load, Stopwatch]] = deque()
+        self._timings: deque[Timing] = deque()
 
     def propose(self, round_: Round) -> Draft:
         started, drafter, tuner = time.perf_counter(), self.drafter, self.tuner
@@ -35,9 +35,9 @@ class Combiner(Proposer):
             for owner, seat in enumerate(round_.seats)
             if round_.limits[owner]
         ]
-        drafting = drafter.begin(round_)
+        drafting, novelties = drafter.begin(round_), self._rig.launcher.novelties
         policy = Prices(tuner, round_, chains, drafting) if tuner else FixedLength()
-        builder = DraftBuilder(round_, self._state, policy, drafting, drafter.source)
+        builder = DraftBuilder(round_, self._rig, policy, drafting, drafter.source)
 
         def review(results: Sequence[Result | None]) -> None:
             judged = [(chain, result) for chain in chains if (result := results[chain.owner]) is not None]
@@ -45,12 +45,12 @@ class Combiner(Proposer):
                 chain.learn(result)
                 drafting.settle(chain.owner, result)
             if tuner is not None and judged:
-                tuner.note_round(judged, builder.passes, host_seconds)
+                tuner.note_round(judged, [load for loads, _ in builder.timings for load in loads], host_seconds)
 
         draft = builder.build(chains, review)
-        host_seconds = time.perf_counter() - started - sum(watch.host_seconds for _, watch in builder.passes)
-        if tuner is not None:
-            self._drafter_passes += builder.passes
+        host_seconds = time.perf_counter() - started - sum(watch.host_seconds for _, watch in builder.timings)
+        if tuner is not None and self._rig.launcher.novelties == novelties:
+            self._timings += builder.timings
         return draft
 
     def _track(self, reply: Subject) -> Track:
@@ -63,16 +63,17 @@ class Combiner(Proposer):
         """A drafter that is not expected to repay a prompt waits until a draft is wanted of it, which may be never."""
         if (tuner := self.tuner) is not None:
             prefills = [s for s in prefills if tuner.repays(s.reply, len(s.reply.tokens) - s.reply.draft_computed)]
-        stopwatch = Stopwatch(self._state.device)
-        if (rows := self.drafter.keep_pace(prefills, length_bound)) and tuner is not None:
-            self._drafter_passes.append((Load(rows, 0), stopwatch.stop()))
+        stopwatch, novelties = Stopwatch(self._rig.state.device), self._rig.launcher.novelties
+        rows = self.drafter.keep_pace(prefills, length_bound)
+        if rows and tuner is not None and self._rig.launcher.novelties == novelties:
+            self._timings.append(Timing([Load(rows, 0)], stopwatch.stop()))
 
     def clock(self, load: Load, seconds: float) -> None:
         if self.tuner is not None:
             self.tuner.clock(load, seconds)
-            while self._drafter_passes and self._drafter_passes[0][1].has_stopped:
-                own_load, stopwatch = self._drafter_passes.popleft()
-                self.tuner.drafter.observe(own_load, stopwatch.seconds)
+            while self._timings and self._timings[0].stopwatch.has_stopped:
+                loads, stopwatch = self._timings.popleft()
+                self.tuner.clock_drafter(loads, stopwatch.seconds)
 
     def retire(self, reply: Subject) -> None:
         """For a reply that has ended by itself."""

@@ -1,39 +1,37 @@
 """Grows the chains of one round, from the free sources where they will do and from the drafter where they will not."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from surefoot.kernels.memory import Download, Stopwatch, is_free_to_read, upload
-from surefoot.sampling.state import SlotState
+from surefoot.kernels.memory import Stopwatch, is_free_to_read, upload
+from surefoot.spec_decode import offers
 from surefoot.spec_decode.chain import Candidate, Chain
-from surefoot.spec_decode.drafter import Drafting, Offer
+from surefoot.spec_decode.drafter import Drafting
 from surefoot.spec_decode.policy import Policy
-from surefoot.spec_decode.proposer import Draft, Load, Review, Round
+from surefoot.spec_decode.proposer import NOBODY, Draft, Load, Review, Round
+from surefoot.spec_decode.rig import Rig
 from surefoot.structured.bits import allows
 
 
-class _Seen(NamedTuple):
-    """An offer to one chain, on the host."""
+class Timing(NamedTuple):
+    """Passes of the drafter that were launched together."""
 
-    token: int
-    is_valid: bool
-    confidence: float | None
-    likeliest: int
+    loads: list[Load]
+    stopwatch: Stopwatch
 
 
 class DraftBuilder:
     """Chains move at their own pace: each takes free guesses until it wants the drafter, and one pass then serves all
     that do."""
 
-    def __init__(self, round_: Round, state: SlotState, policy: Policy, drafting: Drafting, source: str) -> None:
-        self._round, self._state, self._policy, self._drafting, self._source = round_, state, policy, drafting, source
-        self.passes: list[tuple[Load, Stopwatch]] = []  # the drafter's
+    def __init__(self, round_: Round, rig: Rig, policy: Policy, drafting: Drafting, source: str) -> None:
+        self._round, self._rig, self._policy, self._drafting, self._source = round_, rig, policy, drafting, source
+        self.timings: list[Timing] = []
+        self._queued: Timing | None = None
         self._unstaged: list[tuple[int, int, int]] = []  # slot, offset, token
-        self._laws: list[tuple[Tensor, Tensor]] = []  # [n, 2] owners and offsets, and the [n, vocab] q of each
-        self._cuts: Tensor | None = None  # [sequences] where an offer that the host did not read was not valid
+        self._law_rows: dict[tuple[int, int], int] = {}
+        self._laws_written = 0
         self._asked_at: dict[int, int] = {}
 
     def build(self, chains: Sequence[Chain], review: Review) -> Draft:
@@ -74,45 +72,60 @@ class DraftBuilder:
 
     def _stage(self) -> None:
         if self._unstaged:
-            slots, offsets, tokens = upload(self._unstaged, self._state.device).unbind(1)
-            self._state.stage_at(slots, offsets, tokens)
+            self._rig.launcher.flush()
+            self._rig.state.stage(*upload(self._unstaged, self._rig.state.device).unbind(1))
             self._unstaged.clear()
 
     def _ask(self, chains: Sequence[Chain]) -> None:
-        device, owners, offsets = self._state.device, [c.owner for c in chains], [c.length for c in chains]
-        guessed = sum(chain.length - self._asked_at.get(chain.owner, -1) - 1 for chain in chains)
-        rows = sum(max(1, self._drafting.backlog(owner)) for owner in owners) + guessed
-        self._asked_at |= zip(owners, offsets, strict=True)
-
-        stopwatch = Stopwatch(device)
+        """A chain that the host does not watch takes the offer or leaves it before it is made."""
+        offsets = {chain: chain.length for chain in chains}
+        watched = {chain for chain in chains if self._is_watched(chain)}
+        if not (chains := [chain for chain in chains if chain in watched or self._take(chain, None)]):
+            return
+        rig, places = self._rig, {chain.owner: offsets[chain] for chain in chains}
+        self._note_pass(places)
         self._stage()
-        offer = self._drafting.offer(owners, offsets)
-        seen = self._read(offer) if any(map(self._is_watched, chains)) else None
-        self.passes.append((Load(rows, len(chains), guessed), stopwatch.stop()))
+        offer = self._drafting.offer(list(places), list(places.values()))
 
-        taken = [self._take(c, seen[row] if seen and self._is_watched(c) else None) for row, c in enumerate(chains)]
-        places = list(zip(owners, offsets, strict=True))
-        if blind := [row for row, chain in enumerate(chains) if taken[row] and not chain.is_known]:
-            self._keep_unread(offer, blind, [places[row] for row in blind])
-        drawn = [row for row, chain in enumerate(chains) if taken[row] and not chain.seat.reply.recipe.coupled]
-        if drawn and offer.scores is not None:
-            laws = offer.scores[upload(drawn, device)].softmax(1)
-            self._laws.append((upload([places[row] for row in drawn], device), laws))
+        law_rows = [self._law_row_for(chain) for chain in chains]
+        unread = rig.padded(self._round, [NOBODY if chain in watched else chain.owner for chain in chains])
+        table = zip_longest(rig.slots(self._round, unread), [places.get(i, 0) for i in unread], law_rows, fillvalue=0)
+        handling = offers.Handling(len(watched) < len(chains), any(law_rows), bool(watched))
+        sight = rig.launcher.run(offers.keep, (rig, handling), offer, list(table), eager=offer.is_ready)
+        if any(map(self._round.masks.is_constrained, unread)):
+            self._round.masks.push(sight.value.tokens, unread)
+        seen = offers.read(sight.value) if watched else []
+        self._close_timing()
+        for row, chain in enumerate(chains):
+            if (chain not in watched or self._take(chain, seen[row])) and law_rows[row]:
+                self._law_rows[chain.owner, offsets[chain]] = law_rows[row]
+
+    def _note_pass(self, places: dict[int, int]) -> None:
+        guessed = sum(offset - self._asked_at.get(owner, -1) - 1 for owner, offset in places.items())
+        rows = sum(max(1, self._drafting.backlog(owner)) for owner in places) + guessed
+        self._asked_at |= places
+        self._queued = self._queued or Timing([], Stopwatch(self._rig.state.device))
+        self._queued.loads.append(Load(rows, len(places), guessed))
+
+    def _close_timing(self) -> None:
+        if self._queued is not None and self._rig.launcher.is_idle:
+            self._queued.stopwatch.stop()
+            self.timings.append(self._queued)
+            self._queued = None
+
+    def _law_row_for(self, chain: Chain) -> int:
+        if chain.seat.reply.recipe.coupled or not self._rig.capacity.drawn_drafts:
+            return 0
+        self._laws_written += 1
+        return self._laws_written
 
     def _is_watched(self, chain: Chain) -> bool:
         """Whether the host reads each offer as it is drawn. On a device that runs by itself that is a wait, which only
         a sequence that the host must follow anyway is worth."""
         is_followed = self._round.masks.is_constrained(chain.owner) and bool(chain.track.guessers)
-        return chain.is_known and (is_free_to_read(self._state.device) or is_followed)
+        return chain.is_known and (is_free_to_read(self._rig.state.device) or is_followed)
 
-    def _read(self, offer: Offer) -> list[_Seen]:
-        tokens, are_valid = Download(torch.stack([offer.tokens, offer.is_valid])).result().tolist()
-        if offer.scores is None:
-            return [_Seen(token, bool(valid), None, token) for token, valid in zip(tokens, are_valid, strict=True)]
-        confidences, likeliest = (Download(part).result().tolist() for part in offer.scores.softmax(1).max(1))
-        return list(map(_Seen, tokens, map(bool, are_valid), confidences, likeliest))
-
-    def _take(self, chain: Chain, seen: _Seen | None) -> bool:
+    def _take(self, chain: Chain, seen: offers.Seen | None) -> bool:
         """Whether the offer became the chain's next token."""
         if seen is None:
             chosen = chain.weigh(self._source, None, None, False)
@@ -126,37 +139,11 @@ class DraftBuilder:
             return False
         return self._settle(chain, chosen) and chosen.source == self._source
 
-    def _keep_unread(self, offer: Offer, rows: list[int], places: list[tuple[int, int]]) -> None:
-        device, slots = self._state.device, self._round.slots
-        index, (owners, offsets) = upload(rows, device), upload(places, device).unbind(1)
-        tokens = offer.tokens[index]
-        self._state.stage_at(slots[owners], offsets, tokens)
-        self._round.masks.push(tokens, [owner for owner, _ in places])
-        if self._cuts is None:
-            self._cuts = upload(self._round.limits, device)
-        cuts = self._cuts[owners]
-        self._cuts[owners] = torch.where(offer.is_valid[index], cuts, torch.minimum(cuts, offsets))
-
     def _draft(self, chains: Sequence[Chain], review: Review) -> Draft:
+        self._rig.launcher.flush()
+        self._close_timing()
         self._stage()
-        state, slots = self._state, self._round.slots
-        bounds, sources = [0] * len(slots), [list[str]() for _ in self._round.seats]
+        bounds, sources = [0] * len(self._round.seats), [list[str]() for _ in self._round.seats]
         for chain in chains:
             bounds[chain.owner], sources[chain.owner] = chain.length, chain.sources
-        if not any(bounds):
-            return Draft.empty(slots, sources, review)
-        lengths, tokens = upload(bounds, state.device), state.staged(slots, max(bounds))
-        probabilities = None
-        if self._laws:
-            probabilities = torch.zeros((*tokens.shape, state.vocab_size), dtype=torch.float32, device=state.device)
-            probabilities.scatter_(2, tokens[:, :, None], 1)
-            for places, laws in self._laws:
-                probabilities[places.unbind(1)] = laws
-        return Draft(
-            tokens,
-            lengths if self._cuts is None else lengths.minimum(self._cuts),
-            bounds,
-            probabilities,
-            sources,
-            review,
-        )
+        return Draft(bounds, self._law_rows, sources, review)

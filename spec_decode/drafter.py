@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from surefoot.kernels.launcher import Later
 from surefoot.spec_decode.proposer import Result, Round, Seat
 
 
 class Offer(NamedTuple):
-    """A next token for each sequence that asked."""
+    """A next token for each sequence that asked, and for the dummies that `Rig.padded` adds."""
 
     tokens: Tensor  # [asking]
     is_valid: Tensor  # [asking] false where there was nothing to draw from
@@ -21,7 +22,7 @@ class Drafting(ABC):
     """A drafter at work on one round."""
 
     @abstractmethod
-    def offer(self, owners: Sequence[int], offsets: Sequence[int]) -> Offer:
+    def offer(self, owners: Sequence[int], offsets: Sequence[int]) -> Later[Offer]:
         """For each owner, the token after that many drafts. They are staged, and need not be this drafter's own."""
 
     def backlog(self, owner: int) -> int:

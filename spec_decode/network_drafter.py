@@ -3,18 +3,29 @@ draft is wanted, and the target's own masks and logits pipeline."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, zip_longest
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from surefoot.kernels.interface import Fault, PagedBatch
-from surefoot.kernels.memory import upload
+from surefoot.kernels.launcher import Frame, Later
+from surefoot.kernels.memory import lazy_zeros
 from surefoot.sampling import noise
-from surefoot.sampling.pipeline import LogitsPipeline
-from surefoot.sampling.state import Rows
+from surefoot.sampling.pipeline import Needs, Rows
 from surefoot.spec_decode.drafter import Drafter, Drafting, Offer
 from surefoot.spec_decode.proposer import Round, Seat
+from surefoot.spec_decode.rig import Rig
+
+_LONGEST_IN_A_GRAPH = 2 * 17  # rows of a sequence: two rounds' worth at the longest tuned length
+
+
+class Network(Protocol):
+    context_length: int
+    width: int
+
+    def logits(self, hidden: Tensor) -> Tensor: ...
 
 
 class NetworkDrafter(Drafter):
@@ -22,49 +33,70 @@ class NetworkDrafter(Drafter):
     lookahead: int
     """Row i of its cache takes token i + lookahead."""
 
-    def __init__(self, pipeline: LogitsPipeline, block_table: Tensor, context_length: int, row_budget: int) -> None:
+    def __init__(self, network: Network, rig: Rig, row_budget: int) -> None:
         """`row_budget` bounds the backlog that is read in one step, so that a long one holds nobody up."""
-        self.pipeline, self.state = pipeline, pipeline.state
-        self.context_length, self.row_budget = context_length, row_budget
-        self._block_table = block_table
+        self.network, self.rig, self.row_budget = network, rig, row_budget
+        self.hidden = lazy_zeros((rig.state.spare + 1, network.width), torch.float32, rig.state.device)
+        """By slot, the state of the row that took its last token."""
 
     @abstractmethod
-    def read(self, batch: PagedBatch) -> Tensor:
-        """Runs rows whose inputs are in the device's tables, and returns their hidden states."""
+    def read(self, tokens: Tensor, batch: PagedBatch) -> Tensor:
+        """Runs rows whose other inputs are in the device's tables, and returns their hidden states."""
 
     @abstractmethod
     def readable(self, seat: Seat) -> int:
         """The rows of a reply that are sure to have their inputs."""
-
-    def batch(self, slots: Tensor, starts: Tensor, sizes: Sequence[int], length_bound: int) -> PagedBatch:
-        return PagedBatch.of(self._block_table, slots, starts, sizes, length_bound)
 
     def keep_pace(self, prefills: Sequence[Seat], length_bound: int) -> int:
         return self.read_backlog(prefills, self.row_budget, length_bound)
 
     def read_backlog(self, seats: Sequence[Seat], budget: int, length_bound: int) -> int:
         slots, starts, sizes = [], [], list[int]()
-        for seat in (seat for seat in seats if len(seat.reply.tokens) < self.context_length):
+        for seat in (seat for seat in seats if len(seat.reply.tokens) < self.network.context_length):
             if (size := min(self.readable(seat) - seat.reply.draft_computed, budget - sum(sizes))) > 0:
                 slots.append(seat.slot)
                 starts.append(seat.reply.draft_computed)
                 sizes.append(size)
                 seat.reply.draft_computed += size
         if sizes:
-            self.read(
-                self.batch(upload(slots, self.state.device), upload(starts, self.state.device), sizes, length_bound)
-            )
+            launcher = self.rig.launcher
+            frame = launcher.frame(sizes, length_bound, eager=True)
+            launcher.run(self._read_from, frame, slots, starts, [0, *accumulate(sizes)], eager=True)
         return sum(sizes)
+
+    def _read_from(self, frame: Frame, slots: Tensor, starts: Tensor, query_start: Tensor) -> Tensor:
+        return self.read(*self.rig.feeder(frame, slots, starts, query_start, self.lookahead))
+
+    def catch_up(self, frame: Frame, sequences: Tensor, query_start: Tensor) -> None:
+        """A stage. A mark is where a sequence's rows start: from its beginning, or from its confirmed end if it has
+        been fed. Where the host has only a bound on the length, rows past the true end run too; nothing reads them."""
+        slots, marks, is_fed, offsets = sequences.unbind(1)
+        ends = self.rig.state.lengths[slots] - self.lookahead
+        starts = marks + ends * is_fed
+        hidden = self._read_from(frame, slots.clone(memory_format=torch.contiguous_format), starts, query_start)
+        self.hidden[slots] = hidden[query_start[:-1] + ends + offsets - 1 - starts]
+
+    def draw(self, needs: Needs, rows: Rows) -> Offer:
+        """A stage."""
+        state, slots = self.rig.state, rows.slots
+        scores = self.rig.pipeline(self.network.logits(self.hidden[slots]), rows, needs)
+        # Coupled sequences draw with the noise that the target will use; the others must not.
+        lengths = state.lengths[slots]
+        shared = noise.by_position(lengths + rows.offsets)
+        separate = noise.by_round(noise.Stream.PROPOSAL, lengths, rows.offsets)
+        counters = torch.where(state.coupled[slots], shared, separate)
+        tokens, faults = self.rig.kernels.draw(scores, state.seeds[slots], counters, state.greedy[slots])
+        return Offer(tokens, faults == Fault.NONE, scores)
 
 
 class NetworkDrafting(Drafting):
     def __init__(self, drafter: NetworkDrafter, round_: Round) -> None:
-        self._drafter, self._round, self._state = drafter, round_, drafter.state
+        self._drafter, self._round, self._rig = drafter, round_, drafter.rig
         self._budget = drafter.row_budget
         self._fed: dict[int, int] = {}  # by owner, the drafts that it has read, once it has read the rest
 
     @abstractmethod
-    def _logits(self, owners: Sequence[int], offsets: Sequence[int], slots: Tensor) -> Tensor:
+    def _feed(self, owners: Sequence[int], offsets: Sequence[int]) -> None:
         """Reads what it has not yet, up to each owner's offset."""
 
     def backlog(self, owner: int) -> int:
@@ -72,7 +104,7 @@ class NetworkDrafting(Drafting):
         return 0 if owner in self._fed else seat.end_bound - self._drafter.lookahead - seat.reply.draft_computed
 
     def can_serve(self, owner: int, offset: int) -> bool:
-        return self._round.seats[owner].end_bound + offset <= self._drafter.context_length
+        return self._round.seats[owner].end_bound + offset <= self._drafter.network.context_length
 
     def prepare(self, owners: Sequence[int]) -> list[int]:
         ready, behind = [], []
@@ -85,32 +117,23 @@ class NetworkDrafting(Drafting):
         self._budget -= self._drafter.read_backlog(behind, self._budget, self._round.length_bound)
         return sorted(ready)
 
-    def _read_up_to(self, owners: Sequence[int], offsets: Sequence[int], slots: Tensor) -> Tensor:
-        """Returns the hidden state of the row that takes each owner's last token. Where the host has only a bound on
-        the length, rows past the true end run too; nothing reads them."""
-        drafter, device, replies = self._drafter, self._state.device, [self._round.seats[i].reply for i in owners]
-        is_first = upload([owner not in self._fed for owner in owners], device, torch.bool)
-        marks = [self._fed.get(owner, reply.draft_computed) for owner, reply in zip(owners, replies, strict=True)]
-        sizes = [self.backlog(i) + offset - self._fed.get(i, 0) for i, offset in zip(owners, offsets, strict=True)]
-        ends = self._state.lengths[slots] - drafter.lookahead
-        starts = upload(marks, device) + ends * ~is_first
-        hidden = drafter.read(drafter.batch(slots, starts, sizes, self._round.length_bound))
-        for owner, reply, offset in zip(owners, replies, offsets, strict=True):
+    def _read_up_to(self, owners: Sequence[int], offsets: Sequence[int]) -> None:
+        drafter, launcher = self._drafter, self._rig.launcher
+        dummies = launcher.padding(len(owners), len(self._round.seats))
+        sequences, sizes = [], []
+        for owner, offset in zip(owners, offsets, strict=True):
+            reply, slot, *_ = self._round.seats[owner]
+            sequences.append((slot, self._fed.get(owner, reply.draft_computed), owner in self._fed, offset))
+            sizes.append(self.backlog(owner) + offset - self._fed.get(owner, 0))
             self._fed[owner], reply.draft_computed = offset, len(reply.tokens) - drafter.lookahead
-        last = [first + offset - 1 for first, offset in zip(accumulate(sizes, initial=0), offsets, strict=False)]
-        return hidden[upload(last, device) + ends - starts]
+        sequences += [(self._rig.state.spare, 0, False, 0)] * dummies
+        sizes += [1] * dummies
+        eager = max(sizes) > _LONGEST_IN_A_GRAPH
+        frame = launcher.frame(sizes, self._round.length_bound, eager)
+        launcher.run(drafter.catch_up, frame, sequences, [0, *accumulate(sizes)], eager=eager)
 
-    def offer(self, owners: Sequence[int], offsets: Sequence[int]) -> Offer:
-        state, masks, seats = self._state, self._round.masks, [self._round.seats[owner] for owner in owners]
-        slots = upload([seat.slot for seat in seats], state.device)
-        logits = self._logits(owners, offsets, slots)
-        rows = Rows(slots, upload(offsets, state.device), [seat.reply.recipe for seat in seats], max(offsets))
-        places = list(zip(owners, offsets, strict=True))
-        scores = self._drafter.pipeline(logits, rows, masks.at(places), masks.roles(places, rows.depth))
-        # Coupled sequences draw with the noise that the target will use; the others must not.
-        lengths = state.lengths[slots]
-        shared = noise.by_position(lengths + rows.offsets)
-        separate = noise.by_round(noise.Stream.PROPOSAL, lengths, rows.offsets)
-        counters = torch.where(state.coupled[slots], shared, separate)
-        tokens, faults = self._drafter.pipeline.kernels.draw(scores, state.seeds[slots], counters, state.greedy[slots])
-        return Offer(tokens, faults == Fault.NONE, scores)
+    def offer(self, owners: Sequence[int], offsets: Sequence[int]) -> Later[Offer]:
+        self._feed(owners, offsets)
+        places = list(zip_longest(self._rig.padded(self._round, owners), offsets, fillvalue=0))
+        rows, needs = self._rig.rows(self._round, places, max(offsets))
+        return self._rig.launcher.run(self._drafter.draw, needs, rows, eager=bool(needs.recipes))

@@ -4,30 +4,29 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from surefoot.kernels.memory import upload
-from surefoot.kernels.reference import Kernels
-from surefoot.sampling.state import SlotState
+from surefoot.kernels.launcher import Later
 from surefoot.spec_decode.drafter import Drafter, Drafting, Offer
 from surefoot.spec_decode.proposer import Round
+from surefoot.spec_decode.rig import Rig
 
 
 class NgramDrafter(Drafter):
     source, prior = "ngram", 0.5
 
-    def __init__(
-        self, kernels: Kernels, state: SlotState, shortest: int | None, longest: int | None, is_stand_in: bool
-    ) -> None:
+    def __init__(self, rig: Rig, shortest: int | None, longest: int | None, is_stand_in: bool) -> None:
         """A stand-in serves only sequences whose last tokens the host lacks, so that it cannot search them itself."""
-        self.state, self.is_stand_in = state, is_stand_in
-        self._kernels = kernels
+        self.rig, self.is_stand_in = rig, is_stand_in
         self._longest = longest or max(5, shortest or 0)
         self._shortest = shortest or min(2, self._longest)
 
     def begin(self, round_: Round) -> Drafting:
         return _Copying(self, round_)
 
-    def find(self, slots: Tensor, ends: Tensor, length_bound: int) -> Tensor:
-        return self._kernels.find_ngram(self.state.tokens, slots, ends, length_bound, self._shortest, self._longest)
+    def copy(self, length_bound: int, slots: Tensor, offsets: Tensor) -> Offer:
+        """A stage."""
+        tokens, ends = self.rig.state.tokens, self.rig.state.lengths[slots] + offsets
+        starts = self.rig.kernels.find_ngram(tokens, slots, ends, length_bound, self._shortest, self._longest)
+        return Offer(tokens[slots, starts], starts > 0)
 
 
 class _Copying(Drafting):
@@ -37,9 +36,8 @@ class _Copying(Drafting):
     def can_serve(self, owner: int, offset: int) -> bool:
         return not (self._drafter.is_stand_in and self._round.seats[owner].is_up_to_date)
 
-    def offer(self, owners: Sequence[int], offsets: Sequence[int]) -> Offer:
-        state = self._drafter.state
-        slots = upload([self._round.seats[owner].slot for owner in owners], state.device)
-        ends = state.lengths[slots] + upload(offsets, state.device)
-        starts = self._drafter.find(slots, ends, self._round.length_bound)
-        return Offer(state.tokens[slots, starts], starts > 0)
+    def offer(self, owners: Sequence[int], offsets: Sequence[int]) -> Later[Offer]:
+        rig, round_ = self._drafter.rig, self._round
+        slots = rig.slots(round_, rig.padded(round_, owners))
+        length_bound = rig.launcher.frame([1], round_.length_bound).context_bound
+        return rig.launcher.run(self._drafter.copy, length_bound, slots, [*offsets, *[0] * (len(slots) - len(owners))])

@@ -1,16 +1,16 @@
 """What a proposer is given and what it returns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
-
-import torch
-from torch import Tensor
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 from surefoot.sampling.state import Recipe
 from surefoot.structured.masks import StepMasks
 from surefoot.structured.matcher import Matcher
+
+NOBODY = -1
+"""The owner of a dummy, which pads a batch to a shape that a graph has."""
 
 
 class Subject(Protocol):
@@ -46,7 +46,6 @@ class Load(NamedTuple):
 class Round:
     """The sequences that get a token in this step."""
 
-    slots: Tensor  # [sequences]
     seats: Sequence[Seat]
     limits: Sequence[int]  # most drafts for each; may be 0
     masks: StepMasks
@@ -67,24 +66,18 @@ Review = Callable[[Sequence[Result | None]], None]
 
 @dataclass(frozen=True)
 class Draft:
-    """A chain of guesses for each sequence of a round."""
+    """A chain of guesses for each sequence of a round, as the host knows it. The tokens stay on the device."""
 
-    tokens: Tensor  # [sequences, width]; past a sequence's length, any valid id
-    lengths: Tensor  # [sequences]
-    bounds: Sequence[int]  # the host's upper bounds on lengths; the largest is the width
-    probabilities: Tensor | None = None  # [sequences, width, vocab], the q that was sampled; None if one-hot
+    bounds: Sequence[int]  # on the lengths; `Rig.cuts` may shorten them
+    law_rows: Mapping[tuple[int, int], int] = field(default_factory=dict)  # of `Rig.laws`, by place; others are certain
     sources: Sequence[Sequence[str]] = ()  # of each token, and of a last one that the grammar refused
     review: Review | None = None
-
-    @classmethod
-    def empty(cls, slots: Tensor, sources: Sequence[Sequence[str]] = (), review: Review | None = None) -> Self:
-        return cls(slots.new_zeros((len(slots), 0)), torch.zeros_like(slots), [0] * len(slots), None, sources, review)
 
 
 class Proposer(ABC):
     @abstractmethod
     def propose(self, round_: Round) -> Draft:
-        """Drafts, and hands each token to `round_.masks`.
+        """Drafts, stages each token in the slot state, and hands it to `round_.masks`.
 
         Whether a chain goes on, and from which source, must be settled before its next token is drawn, never by
         what was drawn.

@@ -6,7 +6,6 @@ rate itself (Dinkelbach's method), and the rate then moves with what is achieved
 
 from collections.abc import Sequence
 
-from surefoot.kernels.memory import Stopwatch
 from surefoot.spec_decode.chain import Candidate, Chain
 from surefoot.spec_decode.costs import PassCost
 from surefoot.spec_decode.drafter import Drafting
@@ -48,17 +47,21 @@ class Tuner:
         if not self.drafter.timings:
             self.drafter.scale_like(self.target, self._drafter_size)
 
-    def note_round(
-        self, judged: Sequence[tuple[Chain, Result]], passes: Sequence[tuple[Load, Stopwatch]], host_seconds: float
-    ) -> None:
+    def clock_drafter(self, passes: Sequence[Load], seconds: float) -> None:
+        """Passes that were timed together share the time as they were expected to."""
+        expected = [self.drafter.seconds(*load) for load in passes]
+        for load, share in zip(passes, expected, strict=True):
+            self.drafter.observe(load, seconds * share / sum(expected))
+
+    def note_round(self, judged: Sequence[tuple[Chain, Result]], passes: Sequence[Load], host_seconds: float) -> None:
         count, drafts = len(judged), sum(chain.length for chain, _ in judged)
         self.drafts.add(drafts / count)
         self.accepted.add(sum(result.accepted for _, result in judged) / count)
         for chain, _ in judged:
             self.offer_gains[chain.seat.reply.recipe.constrained].add(chain.offer_gain)
-        self.asks.add(sum(load.sequences for load, _ in passes) / count)
+        self.asks.add(sum(load.sequences for load in passes) / count)
         # By the model rather than the clock, to leave out backlogs; and a first round's set-up is no measure.
-        asking = sum(self.drafter.seconds(load.sequences + load.drafts, *load[1:]) for load, _ in passes)
+        asking = sum(self.drafter.seconds(load.sequences + load.drafts, *load[1:]) for load in passes)
         self.guessing_seconds.add(min(host_seconds / (drafts + count), 3 * self.guessing_seconds.value + 1e-4))
         self.drafting_seconds.add((asking + self.guessing_seconds.value * drafts) / count)
 

@@ -4,37 +4,33 @@ distributed exactly as the target's. A draft of length 0 makes each of them plai
 As in the papers, p is the target's distribution, q the drafter's and x the draft.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from surefoot.kernels.memory import upload
+from surefoot.kernels.interface import Case, Rule, Verdict
 from surefoot.kernels.reference import Kernels
-from surefoot.sampling import noise
-from surefoot.sampling.state import SlotState
-from surefoot.spec_decode.config import RuleName
-from surefoot.spec_decode.proposer import Draft
 
 _SEQUENCES_AT_ONCE = 8  # comparing p and q takes several [sequences, drafts, vocab] tensors
 
 
 @dataclass(frozen=True)
 class Trial:
-    """B drafts of up to K tokens, with the target's scores before each token and after the last."""
+    """The sequences of a `Case` that one rule judges."""
 
     kernels: Kernels
     scores: Tensor  # [rows, vocab], out of the logits pipeline
     rows: Tensor  # [B, K + 1] the row of scores that follows j drafts; past a draft's end, its last row again
     x: Tensor  # [B, K]
     lengths: Tensor  # [B]
-    q: Tensor | None  # [B, K, vocab]; None if each draft token was certain
-    positions: Tensor  # [B] of the first draft
+    q: Tensor | None  # [B, K, vocab], for the rules that need it
     seeds: Tensor  # [B]
     greedy: Tensor  # [B]
+    counters: Tensor  # [B, K + 1]
+    test_counters: Tensor  # [B, K]
 
     @property
     def offsets(self) -> Tensor:
@@ -42,19 +38,11 @@ class Trial:
 
     def uniforms(self) -> Tensor:
         """[B, K], new in every round."""
-        counters = noise.by_round(noise.Stream.TEST, self.positions[:, None], self.offsets[:-1])
-        return self.kernels.uniform(self.seeds[:, None].expand_as(counters).contiguous(), counters)
+        return self.kernels.uniform(self.seeds[:, None].expand_as(self.x).contiguous(), self.test_counters)
 
     def draw(self, scores: Tensor, owners: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """Draws with the noise of each row's position."""
-        counters = noise.by_position(self.positions[owners] + offsets)
-        return self.kernels.draw(scores, self.seeds[owners], counters, self.greedy[owners])
-
-
-class Verdict(NamedTuple):
-    accepted: Tensor  # [B] drafts kept
-    token: Tensor  # [B] the token after them
-    fault: Tensor  # [B] if it could not be drawn, why
+        return self.kernels.draw(scores, self.seeds[owners], self.counters[owners, offsets], self.greedy[owners])
 
 
 def _leading(passed: Tensor) -> Tensor:
@@ -84,10 +72,10 @@ class _Odds:
     """p and q, laid side by side for the rules that compare them."""
 
     def __init__(self, trial: Trial) -> None:
-        self.trial = trial
+        assert trial.q is not None
+        self.trial, self.q = trial, trial.q
         x = trial.x[:, :, None]
         self.p = trial.scores[trial.rows[:, :-1]].softmax(2)  # [B, K, vocab]
-        self.q = torch.zeros_like(self.p).scatter_(2, x, 1) if trial.q is None else trial.q
         self.p_x, self.q_x = self.p.gather(2, x)[:, :, 0], self.q.gather(2, x)[:, :, 0]  # [B, K]
         # A draft also ends where the target has no distribution. That depends on the prefix alone.
         self.drafted = (trial.offsets[:-1] < trial.lengths[:, None]) & ~self.p_x.isnan()
@@ -127,35 +115,29 @@ def block(trial: Trial) -> Verdict:
     return odds.conclude(accepted, weight=_at(weights, accepted))
 
 
-RULES: dict[RuleName, Callable[[Trial], Verdict]] = {"coupled": coupled, "rejection": rejection, "block": block}
+RULES: dict[Rule, Callable[[Trial], Verdict]] = {Rule.COUPLED: coupled, Rule.REJECTION: rejection, Rule.BLOCK: block}
 
 
-def verify(
-    kernels: Kernels, state: SlotState, slots: Tensor, draft: Draft, scores: Tensor, rules: Sequence[RuleName]
-) -> Verdict:
-    """`scores` has draft.bounds[i] + 1 rows for sequence i, which is judged by rules[i]."""
-    width, first, rows = draft.tokens.shape[1], 0, []
-    for bound in draft.bounds:
-        rows.append([first + min(offset, bound) for offset in range(width + 1)])
-        first += bound + 1
-    table = upload(rows, state.device)
+def _trial(kernels: Kernels, case: Case, chosen: Tensor | slice, rule: Rule) -> Trial:
+    x, q = case.x[chosen], None
+    if rule != Rule.COUPLED:
+        is_certain = case.law_rows[chosen, :, None] == 0
+        q = case.laws[case.law_rows[chosen]].masked_fill_(is_certain, 0)
+        q.scatter_add_(2, x[:, :, None], is_certain.float())
+    noise = (part[chosen] for part in (case.seeds, case.greedy, case.counters, case.test_counters))
+    return Trial(kernels, case.scores, case.rows[chosen], x, case.lengths[chosen], q, *noise)
 
-    def trial(chosen: Tensor | slice) -> Trial:
-        own = slots[chosen]
-        q = None if draft.probabilities is None else draft.probabilities[chosen]
-        x, lengths = draft.tokens[chosen], draft.lengths[chosen]
-        return Trial(
-            kernels, scores, table[chosen], x, lengths, q, state.lengths[own], state.seeds[own], state.greedy[own]
-        )
 
-    # With nothing drafted all rules draw the same token, and the coupled one does so most cheaply.
-    rules = [rule if bound else "coupled" for rule, bound in zip(rules, draft.bounds, strict=True)]
-    if len(set(rules)) == 1 and len(rules) <= _SEQUENCES_AT_ONCE:
-        return RULES[rules[0]](trial(slice(None)))
-    verdict = coupled(trial(slice(None)))
-    for name in sorted(set(rules) - {"coupled"}):
-        users = upload([i for i, rule in enumerate(rules) if rule == name], state.device)
-        for chosen in users.split(_SEQUENCES_AT_ONCE):
-            for whole, part in zip(verdict, RULES[name](trial(chosen)), strict=True):
+def verify(kernels: Kernels, case: Case, users: Mapping[Rule, Tensor]) -> Verdict:
+    """`users` lists the sequences of each rule in use but the coupled one. A list may repeat its entries."""
+    if kernels.verify is not None:
+        return kernels.verify(case)
+    if len(case.rules_in_use) == 1 and len(case.x) <= _SEQUENCES_AT_ONCE:
+        [rule] = case.rules_in_use
+        return RULES[rule](_trial(kernels, case, slice(None), rule))
+    verdict = coupled(_trial(kernels, case, slice(None), Rule.COUPLED))
+    for rule, sequences in users.items():
+        for chosen in sequences.split(_SEQUENCES_AT_ONCE):
+            for whole, part in zip(verdict, RULES[rule](_trial(kernels, case, chosen, rule)), strict=True):
                 whole[chosen] = part
     return verdict

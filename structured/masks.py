@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from surefoot.kernels.interface import Masks, Roles
-from surefoot.kernels.memory import Download, upload
+from surefoot.kernels.memory import Download
 from surefoot.structured.bits import allows, mask_words
 from surefoot.structured.matcher import Matcher, Position
 from surefoot.structured.roles import Role
 
 Places = Sequence[tuple[int, int]]
-"""Rows of logits, each as (sequence, drafts before it)."""
+"""Rows of logits, each as (sequence, drafts before it). A sequence that the step does not have is unconstrained."""
 
 _WORTH_A_THREAD = 200e-6  # seconds a mask; below this, handing it over costs more than filling it
 
@@ -26,6 +26,10 @@ _WORTH_A_THREAD = 200e-6  # seconds a mask; below this, handing it over costs mo
 @functools.cache
 def _threads(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, "surefoot-masks")
+
+
+def _signed(words: np.ndarray) -> Tensor:
+    return torch.from_numpy(words.view(np.int32))
 
 
 class _Walk:
@@ -59,11 +63,9 @@ class StepMasks:
     On leaving the `with` block every matcher is back at its confirmed text.
     """
 
-    def __init__(self, matchers: Sequence[Matcher | None], vocab_size: int, device: torch.device) -> None:
+    def __init__(self, matchers: Sequence[Matcher | None], vocab_size: int) -> None:
         self._walks = {owner: _Walk(matcher) for owner, matcher in enumerate(matchers) if matcher is not None}
         self._words = mask_words(vocab_size)
-        self._device = device
-        self._count = len(matchers)
         self._arriving: deque[tuple[Download, Sequence[int]]] = deque()
 
     def __enter__(self) -> Self:
@@ -73,11 +75,9 @@ class StepMasks:
         for walk in self._walks.values():
             walk.matcher.rewind(max(0, len(walk.positions) - 1))
 
-    def push(self, drafts: Tensor, owners: Sequence[int] | None = None) -> None:
-        """The next draft of each owner, by default of every sequence. One whose draft has ended may hold any token."""
-        owners = range(self._count) if owners is None else owners
-        if any(owner in self._walks for owner in owners):
-            self._arriving.append((Download(drafts), owners))
+    def push(self, drafts: Tensor, owners: Sequence[int]) -> None:
+        """The next draft of each owner. One whose draft has ended may hold any token."""
+        self._arriving.append((Download(drafts), owners))
 
     def give(self, owner: int, draft: int) -> None:
         """The owner's next draft, which the host has. None of its earlier ones may have been pushed."""
@@ -101,7 +101,7 @@ class StepMasks:
         return positions[offset] if offset < len(positions) else None
 
     def at(self, places: Places, unsteered: bool = False) -> Masks | None:
-        """Past the end of a walk nothing is allowed."""
+        """On the host. Past the end of a walk nothing is allowed."""
         if not (depths := {owner: offset for owner, offset in sorted(places) if owner in self._walks}):
             return None
         self._fill(depths)
@@ -113,7 +113,7 @@ class StepMasks:
             else:
                 rows.append(len(masks))
                 masks.append(position.unsteered if unsteered and position.unsteered is not None else position.mask)
-        return Masks(self._uploaded(np.stack(masks)), upload(rows, self._device))
+        return Masks(_signed(np.stack(masks)), torch.tensor(rows))
 
     def roles(self, places: Places, depth: int) -> Roles | None:
         """For places whose masks have been asked for. None if penalties spare nothing there."""
@@ -122,10 +122,7 @@ class StepMasks:
             return None
         paths = [[self.position(owner, offset) for offset in range(depth + 1)] for owner, _ in places]
         roles = [[Role.FREE_TEXT if position is None else position.role for position in path] for path in paths]
-        return Roles(self._uploaded(matcher.vocabulary.role_masks), upload(roles, self._device))
-
-    def _uploaded(self, words: np.ndarray) -> Tensor:
-        return upload(torch.from_numpy(words.view(np.int32)), self._device)
+        return Roles(_signed(matcher.vocabulary.role_masks), torch.tensor(roles, dtype=torch.int64))
 
     def _fill(self, depths: dict[int, int]) -> None:
         """The libraries release the GIL, so sequences whose masks are slow get them side by side."""

@@ -14,6 +14,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that torch and transformers have imported
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports what was frozen as leaked
+
+
 @pytest.fixture(scope="session")
 def tokenizer():
     return tiny.byte_tokenizer()

@@ -15,6 +15,7 @@ import torch
 from scipy import stats
 
 from surefoot import LLM, SamplingParams
+from surefoot.kernels.interface import Rule
 from surefoot.sampling import noise
 from surefoot.spec_decode import verifier
 from surefoot.spec_decode.policy import FixedLength
@@ -96,25 +97,29 @@ class Patchwork(Proposer):
     """A proposer that never looks at the grammar. Before each draw, the prefix decides whether it stops, copies a
     token, or samples from a fixed and lopsided q."""
 
-    def __init__(self, pipeline):
-        self.kernels, self.state = pipeline.kernels, pipeline.state
+    def __init__(self, rig):
+        self.rig = rig
+        rig.laws = torch.zeros(1501, 4)
 
     def propose(self, round_):
-        state, slots, limits = self.state, round_.slots, torch.tensor(round_.limits)
+        state, limits, owners = self.rig.state, torch.tensor(round_.limits), range(len(round_.seats))
+        slots = torch.tensor([seat.slot for seat in round_.seats])
         ends, lengths = state.lengths[slots], torch.zeros_like(slots)
-        last, tokens, laws = state.tokens[slots, ends - 1], [], []
+        last, law_rows = state.tokens[slots, ends - 1], {}
         for offset in range(max(round_.limits)):
             choice = (last + ends + offset) % 5
             lengths += (lengths == offset) & (offset < limits) & (choice != 0)
             q = torch.where((choice == 1)[:, None], torch.eye(4)[last], torch.tensor([0.6, 0.1, 0.05, 0.25]))
             own = noise.by_round(noise.Stream.PROPOSAL, ends, torch.tensor(offset))
             counters = torch.where(state.coupled[slots], noise.by_position(ends + offset), own)
-            last, _ = self.kernels.draw(q.log(), state.seeds[slots], counters, state.greedy[slots])
-            round_.masks.push(last)
-            tokens.append(last)
-            laws.append(q)
+            last, _ = self.rig.kernels.draw(q.log(), state.seeds[slots], counters, state.greedy[slots])
+            round_.masks.push(last, owners)
+            state.stage(slots, offset, last)
+            self.rig.laws[1 + offset :: 3][: len(q)] = q
+            law_rows |= {(i, offset): 1 + offset + 3 * i for i in (choice != 1).nonzero().flatten().tolist()}
         # The bounds are left loose, as they are on a device that the host does not wait for.
-        return Draft(torch.stack(tokens, 1), lengths, round_.limits, torch.stack(laws, 1))
+        self.rig.cuts[slots] = lengths
+        return Draft(round_.limits, law_rows)
 
 
 def engine_for(letters, proposer, rule):
@@ -134,7 +139,7 @@ def engine_for(letters, proposer, rule):
     }[proposer] | {"verification": rule}
     llm = LLM(target, speculative_config=speculative, max_num_seqs=500, max_num_batched_tokens=2000, max_model_len=16)
     if proposer == "patchwork":
-        llm._engine.runner.proposer = Patchwork(llm._engine.runner.pipeline)
+        llm._engine.runner.proposer = Patchwork(llm._engine.runner.rig)
     if proposer == "tuned":  # prices at which some drafts pay and others do not
         tuner = llm._engine.runner.proposer.tuner
         tuner.clock = lambda load, seconds: None
@@ -224,7 +229,7 @@ def test_it_catches_a_q_that_was_not_the_one_sampled(letters, monkeypatch):
     def with_a_flat_q(trial):
         return verifier.rejection(replace(trial, q=torch.full_like(trial.q, 0.25)))
 
-    monkeypatch.setitem(verifier.RULES, "rejection", with_a_flat_q)
+    monkeypatch.setitem(verifier.RULES, Rule.REJECTION, with_a_flat_q)
     assert p_value(letters, engine_for(letters, "model", "rejection"), OPTIONS["top-k"]) < FAILS
 
 

@@ -19,14 +19,15 @@ def greedy(max_tokens=10, **options):
 def watched(llm):
     """A list that gets (confirmed text, draft, sources) for each draft that is made."""
     runner, seen = llm._engine.runner, []
-    propose, state = runner.proposer.propose, runner.pipeline.state
+    propose, state = runner.proposer.propose, runner.rig.state
 
     def spying(round_):
         draft = propose(round_)
-        for owner, slot in enumerate(round_.slots.tolist()):
-            if length := int(draft.lengths[owner]):
-                text = state.tokens[slot, : state.lengths[slot]].tolist()
-                seen.append((text, draft.tokens[owner, :length].tolist(), draft.sources[owner]))
+        for seat, tokens, sources in zip(
+            round_.seats, tiny.drafted_tokens(llm, round_, draft), draft.sources, strict=True
+        ):
+            if tokens:
+                seen.append((state.tokens[seat.slot, : state.lengths[seat.slot]].tolist(), tokens, sources))
         return draft
 
     runner.proposer.propose = spying

@@ -96,14 +96,15 @@ def test_nothing_about_the_run_shows_in_the_answer(target, drafter, short_drafte
             *(config for config, _ in heads.values()),
         ]
         choices = {"num_speculative_tokens": rng.choice([length, length, None]), "combine": rng.random() < 0.6}
-        llm = LLM(
+        llm = tiny.with_graphs(
             target,
+            tiny.padding_only if seed % 2 == 0 else None,
             dtype=dtype,
             speculative_config="off" if seed == 45 else proposers[seed % len(proposers)] | choices,
             max_num_seqs=rng.choice([1, 3, 16, 16]),
             max_num_batched_tokens=rng.choice([length + 1, 11, 40, 512]),
             enable_prefix_caching=rng.random() < 0.7,
-            num_kv_blocks=rng.choice([7, 8, 11, 200]),
+            num_kv_blocks=rng.choice([7, 8, 9, 200]),
             max_model_len=112,
             num_threads=rng.choice([1, 2, 3]),
         )
@@ -127,20 +128,42 @@ def test_nothing_about_the_run_shows_in_the_answer(target, drafter, short_drafte
     assert seen["failed"] < 92, seen  # of 736: some options and grammars leave no token, and must fail alike
 
 
-@pytest.mark.parametrize("depth", [1, 2])
-def test_aborts_leave_the_others_alone(plain, target, drafter, tokenizer, depth):
+@pytest.mark.parametrize(
+    ("depth", "method", "capture"),
+    [
+        (1, "draft_model", None),
+        (2, "draft_model", tiny.padding_only),
+        (2, "eagle3", tiny.padding_only),
+        (3, "auto", None),
+    ],
+)
+def test_late_results_aborts_stops_and_preemption_leave_the_answers_alone(
+    plain, target, drafter, heads, tokenizer, monkeypatch, depth, method, capture
+):
+    monkeypatch.setattr("surefoot.spec_decode.draft_builder.is_free_to_read", lambda _: depth == 1)
     rng = random.Random(depth)
-    requests = [random_request(rng, list(range(50)), len(tokenizer)) for _ in range(24)]
-    llm = LLM(target, speculative_config=tiny.drafting(drafter), num_kv_blocks=12, max_model_len=112, max_num_seqs=4)
-    engine = llm._engine
-    engine.depth = depth
+    requests = [random_request(rng, list(range(50)), len(tokenizer)) for _ in range(32)]
+    speculative = {"draft_model": {"model": drafter}, "eagle3": heads["eagle3"][0], "auto": {}}[method]
+    sizes = {"num_kv_blocks": 9, "max_model_len": 112, "max_num_seqs": 5, "async_scheduling": depth > 1}
+    llm = tiny.with_graphs(target, capture, speculative_config=speculative | {"num_speculative_tokens": 5}, **sizes)
+    engine, events, collect = llm._engine, Counter(), llm._engine.runner.collect
+    engine.depth += depth > 2
+
+    def counting(launched, is_wanted):
+        events.update(late=bool(engine._in_flight), dropped=sum(not is_wanted(work) for work in launched.plan))
+        return collect(launched, is_wanted)
+
+    engine.runner.collect = counting
     added = [engine.add(Encoded(None, prompt), params) for prompt, params in requests]
     while engine.is_busy:
         engine.step()
-        if engine.scheduler.running and rng.random() < 0.08:
+        if engine.scheduler.running and rng.random() < 0.04:
             engine.abort([rng.choice(engine.scheduler.running)])
+    assert engine.scheduler.preemptions > 0
+    assert (events["late"] > 50 and events["dropped"] > 5) if depth > 1 else not +events
     reasons = Counter(reply.output.finish_reason for replies in added for reply in replies)
-    assert 0 < reasons["abort"] < 20
+    assert 0 < reasons["abort"] < 26
+    assert reasons["stop"] > 3
     for replies, (prompt, params) in zip(added, requests, strict=True):
         for reply, whole in zip(replies, plain.generate([prompt], params)[0].outputs, strict=True):
             if reply.output.finish_reason == "abort":

@@ -84,8 +84,8 @@ def test_no_illegal_draft_reaches_the_target(target, drafter, method):
 
     def checking(round_):
         draft = propose(round_)
-        for owner, tokens in enumerate(draft.tokens.tolist()):
-            for offset, token in enumerate(tokens[: draft.lengths[owner]]):
+        for owner, tokens in enumerate(tiny.drafted_tokens(llm, round_, draft)):
+            for offset, token in enumerate(tokens):
                 checked.append(round_.masks.reach(owner, offset).mask[token // 32] >> token % 32 & 1)
         return draft
 
@@ -105,7 +105,7 @@ def test_one_draft_takes_keys_copies_and_model_tokens_and_spares_the_model(targe
         llm = engine(target, **config, combine=combine)
         for salt in "abcdefgh":  # until it has learnt how sure each kind of guess is
             scripted(llm, PROMPT, json.dumps(value), structured_outputs={"json": ORDER}, cache_salt=salt)
-        network, passes = llm._engine.runner.proposer.drafter._network, []
+        network, passes = llm._engine.runner.proposer.drafter.network, []
         logits = network.logits
         network.logits = lambda hidden, passes=passes, logits=logits: passes.append(1) or logits(hidden)
         results[combine] = scripted(llm, PROMPT, json.dumps(value), structured_outputs={"json": ORDER}), len(passes)

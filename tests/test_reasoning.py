@@ -26,11 +26,12 @@ class Scripted(Proposer):
         self._state, self._script = state, torch.tensor([*script, *[5] * 300])
 
     def propose(self, round_):
-        written = self._state.lengths[round_.slots] - self._state.prompt_lengths[round_.slots]
-        tokens = self._script[written[:, None] + torch.arange(max(round_.limits))]
-        for column in tokens.unbind(1):
-            round_.masks.push(column)
-        return Draft(tokens, torch.tensor(round_.limits), round_.limits)
+        state, slots = self._state, torch.tensor([seat.slot for seat in round_.seats])
+        for offset in range(max(round_.limits)):
+            tokens = self._script[state.lengths[slots] - state.prompt_lengths[slots] + offset]
+            state.stage(slots, offset, tokens)
+            round_.masks.push(tokens, range(len(slots)))
+        return Draft(round_.limits)
 
 
 @pytest.mark.parametrize("ending", [END + '{"name"', END + "x", END + '{{"name"'])
@@ -43,7 +44,7 @@ def test_the_marker_may_end_anywhere_in_a_window_or_a_token(straddling, thought,
         logits_processors=[tiny.following(script)], structured_outputs={"json": tiny.SMALL_PET}, **options
     )
     expected = tiny.reply_of(llm.generate("hi", params.model_copy(update={"speculation": False})))
-    llm._engine.runner.proposer = Scripted(llm._engine.runner.pipeline.state, script)
+    llm._engine.runner.proposer = Scripted(llm._engine.runner.rig.state, script)
     [result] = llm.generate("hi", params)
     assert result.outputs == [expected]
     assert result.speculation.accepted >= 4

@@ -21,7 +21,7 @@ class Simulated:
         self.seconds, rng, runner = 0.0, random.Random(0), self.llm._engine.runner
         self._charge(runner.model, 1)
         if (proposer := runner.proposer) is not None:
-            self._charge(proposer.drafter._network, 0.08)
+            self._charge(proposer.drafter.network, 0.08)
         if proposer is not None and (tuner := proposer.tuner) is not None:
             clock, observe = tuner.clock, tuner.drafter.observe
             tuner.clock = lambda load, _: clock(load, cpu_seconds(load.rows) * rng.lognormvariate(0, 0.1))
@@ -87,7 +87,7 @@ def test_drafting_gives_way_to_a_crowd_and_comes_back(target, good):
 
 def test_probes_find_a_drafter_that_has_become_useful(target):
     simulated = Simulated(target, tiny.drafting(target, None, combine=False), 1)
-    network = simulated.llm._engine.runner.proposer.drafter._network
+    network = simulated.llm._engine.runner.proposer.drafter.network
     logits = network.logits
     network.logits = lambda hidden: logits(hidden).roll(1, 1)
     simulated.run(6)

@@ -1,11 +1,23 @@
-"""Tiny random models, saved as transformers saves real ones."""
+"""What tests share about tiny models."""
 
-import torch
+from functools import partial
+from unittest import mock
+
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models
 
+from surefoot import LLM
+from surefoot.engine.selfcheck import toys
+from surefoot.engine.startup import start_engine
+
+EOS, blurred, byte_tokenizer, random_model, save = (
+    toys.EOS,
+    toys.blurred,
+    toys.byte_tokenizer,
+    toys.random_model,
+    toys.save,
+)
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EOS = 1
 PET = {
     "type": "object",
     "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
@@ -22,25 +34,6 @@ SMALL_PET = {
     },
     "required": ["name", "age"],
 }
-_TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}\n{% endfor %}<s>assistant: "
-_CORPUS = ['{"name": "the cat", "age": 4, "tags": ["a", "b"]}', "red green blue, the cat sat on the mat"]
-
-
-def byte_tokenizer(size=301, corpus=_CORPUS, split=True):
-    """Every byte and a few merges. The size is odd on purpose: no kernel's width divides it."""
-    core = Tokenizer(models.BPE())
-    core.pre_tokenizer, core.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split),
-        decoders.ByteLevel(),
-    )
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=size, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
-    )
-    core.train_from_iterator(corpus, trainer)
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=_TEMPLATE
-    )
 
 
 def letter_tokenizer():
@@ -50,31 +43,14 @@ def letter_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
 
 
-def random_model(vocab_size, family="llama", seed=0, sharpness=0.25, **settings):
-    sizes = {"hidden_size": 48, "intermediate_size": 76, "num_attention_heads": 4, "num_key_value_heads": 2}
-    basics = {"num_hidden_layers": 2, "max_position_embeddings": 256, "bos_token_id": 0, "eos_token_id": EOS}
-    config = transformers.AutoConfig.for_model(family, **{"vocab_size": vocab_size, **sizes, **basics, **settings})
-    torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    with torch.no_grad():
-        for name, weight in model.named_parameters():  # the usual start would leave biases 0 and norms 1
-            weight.normal_(1 if "norm" in name else 0, sharpness)
-    return model
+def with_graphs(model, capture, **options):
+    with mock.patch("surefoot.engine.llm.start_engine", partial(start_engine, capture=capture)):
+        return LLM(model, **options)
 
 
-def blurred(model, amount):
-    """The same model, disturbed: a drafter that is often right and often wrong."""
-    torch.manual_seed(1)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.add_(torch.randn_like(weight), alpha=amount)
-    return model
-
-
-def save(folder, model, tokenizer, **options):
-    model.save_pretrained(folder, **options)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
+def padding_only(function):
+    """A capture that runs the stages anew for each replay, which suits the compiled kernels too."""
+    return function
 
 
 def drafting(model, length=5, **more):
@@ -99,6 +75,16 @@ def reply_of(results):
 def is_empty(llm):
     scheduler = llm._engine.scheduler
     return not llm._engine.is_busy and scheduler.pool.free == scheduler.pool.size
+
+
+def drafted_tokens(llm, round_, draft):
+    """For each sequence of a round, just after it was drafted."""
+    rig = llm._engine.runner.rig
+    ends = [(seat.slot, int(rig.state.lengths[seat.slot])) for seat in round_.seats]
+    return [
+        rig.state.tokens[slot, end : end + min(bound, int(rig.cuts[slot]))].tolist()
+        for (slot, end), bound in zip(ends, draft.bounds, strict=True)
+    ]
 
 
 def following(script):

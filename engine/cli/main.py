@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from surefoot.bench import command as bench
-from surefoot.engine.cli import check_schema, generate, train_head
+from surefoot.engine.cli import check_schema, generate, selfcheck, train_head
 from surefoot.engine.cli.flags import Parser
 from surefoot.errors import GenerationError, SurefootError, one_line
 
@@ -25,6 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     bench.configure(commands.add_parser("bench", help=about, description=about))
     about = "Train an EAGLE-3 head for a model."
     train_head.configure(commands.add_parser("train-head", help=about, description=about))
+    about = "Check that the kernels and the engine work on this machine."
+    selfcheck.configure(commands.add_parser("selfcheck", help=about, description=about))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8, whatever the locale
     handler = logging.StreamHandler()

@@ -28,6 +28,7 @@ class Decoder:
         self.dtype = dtype
         self.vocab_size = vocab_size
         shape = checkpoint.architecture
+        self.width = shape.hidden_size
         reader = LayerReader(checkpoint, shape, kernels, dtype, context_length)
         self.embedding = reader.token_table(checkpoint.embedding_weight()[:vocab_size])
         is_tied = checkpoint.head_is_embedding(vocab_size)

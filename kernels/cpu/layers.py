@@ -97,7 +97,7 @@ class CpuAttention:
             address(batch.query_start, torch.int64),
             address(batch.block_table, torch.int64),
             tokens,
-            len(batch.query_lengths),
+            len(batch.query_bounds),
             batch.block_table.shape[1],
         )
         threads = torch.get_num_threads()

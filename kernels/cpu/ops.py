@@ -7,7 +7,7 @@ from torch import Tensor, int32, int64
 
 from surefoot.kernels.cpu.bindings import address, check
 from surefoot.kernels.cpu.layers import CPU, CpuAttention, CpuLinear
-from surefoot.kernels.interface import Attention, AttentionSpec, Linear, Masks, Projection
+from surefoot.kernels.interface import Attention, AttentionSpec, Bias, Linear, Masks, Projection
 from surefoot.kernels.reference import Kernels
 
 
@@ -27,6 +27,10 @@ class CpuKernels(Kernels):
         self._library.sf_mask(
             address(logits), *logits.shape, address(masks, int32), address(mask_rows, int64), torch.get_num_threads()
         )
+
+    def add_bias(self, logits: Tensor, slots: Tensor, bias: Bias) -> None:
+        rows = bias.is_used[slots].nonzero()[:, 0]
+        logits.index_add_(0, rows, bias.table.index_select(0, slots[rows]))
 
     def penalize(
         self,

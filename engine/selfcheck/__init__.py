@@ -1,0 +1,1 @@
+"""`surefoot selfcheck`: checks that need no download, for a new machine."""

@@ -1,0 +1,115 @@
+"""Linear layers: a fused norm, the product, and a fused gate. cuBLAS multiplies, unless rows must be invariant."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn.functional import pad
+
+from surefoot.kernels.interface import Norm, Projection
+from surefoot.kernels.triton.arithmetic import dot, narrow, program
+from surefoot.kernels.triton.launch import launch, tile, tiles
+
+_ALIGNMENT = 16  # outputs; cuBLAS's fast kernels want aligned rows, and a vocabulary may be odd
+
+
+@triton.jit
+def norm_kernel(
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, eps: tl.tensor, width: tl.tensor, LANES: tl.constexpr
+) -> None:
+    row = program(0) * width
+    squares = tl.zeros([LANES], tl.float32)
+    for first in range(0, width, LANES):
+        at = first + tl.arange(0, LANES)
+        values = tl.load(x + row + at, at < width, 0.0)
+        squares += values * values
+    scale = tl.rsqrt(tl.sum(squares) / width + eps)
+    for first in range(0, width, LANES):
+        at = first + tl.arange(0, LANES)
+        normed = tl.load(x + row + at, at < width, 0.0) * scale * tl.load(weight + at, at < width, 0.0)
+        tl.store(out + row + at, narrow(normed, out), at < width)
+
+
+@triton.jit
+def gate_kernel(out: tl.tensor, both: tl.tensor, width: tl.tensor, stride: tl.tensor, LANES: tl.constexpr) -> None:
+    """A row of `both` has the gate, then what it gates."""
+    row, at = program(0), tl.program_id(1) * LANES + tl.arange(0, LANES)
+    gate = tl.load(both + row * stride + at, at < width, 0.0)
+    gated = tl.load(both + row * stride + width + at, at < width, 0.0)
+    tl.store(out + row * width + at, narrow(gate * tl.sigmoid(gate) * gated, out), at < width)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def product_kernel(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> None:
+    """One tile shape for any number of rows, and no split of the inputs: each output is summed in one order."""
+    row, output = program(0) * ROWS + tl.arange(0, ROWS), program(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    sums = tl.zeros([ROWS, OUTPUTS], tl.float32)
+    for first in range(0, inputs, INPUTS):
+        at = first + tl.arange(0, INPUTS)
+        left = tl.load(x + row[:, None] * inputs + at[None, :], (row < rows)[:, None] & (at < inputs)[None, :], 0.0)
+        is_weight = (at < inputs)[:, None] & (output < outputs)[None, :]
+        sums = dot(left, tl.load(weight + output[None, :] * inputs + at[:, None], is_weight, 0.0), sums)
+    is_output = (row < rows)[:, None] & (output < outputs)[None, :]
+    tl.store(out + row[:, None] * outputs + output[None, :], sums, is_output)
+
+
+def _invariant_product(x: Tensor, weight: Tensor) -> Tensor:
+    out = x.new_empty((len(x), len(weight)), dtype=torch.float32)
+    rows, inputs = (64, 128) if weight.itemsize == 2 else (16, 32)
+    grid, sizes = (tiles(len(x), rows), tiles(len(weight), 32)), (len(x), *weight.shape)
+    launch(product_kernel, grid, out, x, weight, *sizes, ROWS=rows, OUTPUTS=32, INPUTS=inputs, num_stages=3)
+    return out
+
+
+def _library_product(x: Tensor, weight: Tensor) -> Tensor:
+    if x.is_cuda and weight.itemsize == 2:
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    return torch.mm(x.float(), weight.float().T)
+
+
+class TritonLinear:
+    def __init__(self, projection: Projection, gate: Projection | None, device: torch.device, invariant: bool) -> None:
+        parts = [projection] if gate is None else [gate, projection]
+        self._outputs, self._is_gated = len(projection.weight), gate is not None
+        self._product = _invariant_product if invariant else _library_product
+        total = self._outputs * len(parts)
+        missing = -total % _ALIGNMENT
+        self._weight = projection.weight.new_zeros((total + missing, projection.weight.shape[1]), device=device)
+        for place, part in zip(self._weight[:total].chunk(len(parts)), parts, strict=True):
+            place.copy_(part.weight)
+        self._bias = None
+        if biases := [part.bias.to(device, torch.float32) for part in parts if part.bias is not None]:
+            self._bias = pad(torch.cat(biases), (0, missing))
+
+    def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        y = self._product(self._narrowed(x.contiguous(), norm), self._weight)
+        if self._bias is not None:
+            y += self._bias
+        y = self._gated(y) if self._is_gated else y[:, : self._outputs].contiguous()
+        return y if residual is None else y.float().add_(residual)
+
+    def _narrowed(self, x: Tensor, norm: Norm | None) -> Tensor:
+        if norm is None:
+            return x.to(self._weight.dtype)
+        out, lanes = torch.empty_like(x, dtype=self._weight.dtype), tile(x.shape[1], 32, 4096)
+        launch(norm_kernel, (len(x),), out, x, *norm, x.shape[1], LANES=lanes, num_warps=max(1, lanes // 512))
+        return out
+
+    def _gated(self, both: Tensor) -> Tensor:
+        out = both.new_empty((len(both), self._outputs), dtype=self._weight.dtype)
+        grid = len(both), tiles(self._outputs, 1024)
+        launch(gate_kernel, grid, out, both, self._outputs, both.shape[1], LANES=1024)
+        return out
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self._weight.index_select(0, ids).float()

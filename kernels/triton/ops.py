@@ -1,0 +1,62 @@
+"""The Triton kernels behind the reference's interface."""
+
+import torch
+from torch import Tensor
+
+from surefoot.kernels.interface import Attention, AttentionSpec, Bias, Linear, Masks, Penalties, Projection
+from surefoot.kernels.reference import Kernels
+from surefoot.kernels.triton import draw, tables, truncate, verify
+from surefoot.kernels.triton.attention import TritonAttention
+from surefoot.kernels.triton.linear import TritonLinear
+from surefoot.kernels.triton.logits import adjust, log_softmax
+
+
+class TritonKernels(Kernels):
+    name = "triton"
+
+    def __init__(self, device: torch.device, batch_invariant: bool) -> None:
+        super().__init__(device)
+        self._is_invariant = batch_invariant
+        self.verify = verify.verify
+
+    def linear(self, projection: Projection, gate: Projection | None = None) -> Linear:
+        return TritonLinear(projection, gate, self.device, self._is_invariant)
+
+    def attention(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> Attention:
+        return TritonAttention(spec, num_blocks, dtype, self.device, self._is_invariant)
+
+    def adjust(
+        self, logits: Tensor, slots: Tensor, masks: Masks | None, bias: Bias | None, penalties: Penalties | None
+    ) -> None:
+        if masks or bias or penalties:
+            adjust(logits, slots, masks, bias, penalties)
+
+    def truncate(self, logits: Tensor, shaping: Tensor) -> None:
+        truncate.truncate(logits, shaping)
+
+    def log_softmax(self, scores: Tensor) -> Tensor:
+        return log_softmax(scores)
+
+    def draw(self, scores: Tensor, seeds: Tensor, counters: Tensor, greedy: Tensor) -> tuple[Tensor, Tensor]:
+        return draw.draw(scores, seeds, counters, greedy)
+
+    def lay_out(
+        self, table: Tensor, slots: Tensor, starts: Tensor, query_start: Tensor, rows: int, lookahead: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return tables.lay_out(table, slots, starts, query_start, rows, lookahead)
+
+    def commit(
+        self,
+        table: Tensor,
+        lengths: Tensor,
+        slots: Tensor,
+        tokens: Tensor,
+        kept: Tensor,
+        tally: tuple[Tensor, Tensor] | None,
+    ) -> None:
+        tables.commit(table, lengths, slots, tokens, kept, tally)
+
+    def find_ngram(
+        self, tokens: Tensor, slots: Tensor, lengths: Tensor, length_bound: int, shortest: int, longest: int
+    ) -> Tensor:
+        return tables.find_ngram(tokens, slots, lengths, shortest, longest)
