@@ -73,7 +73,7 @@ def _without_failure_warnings() -> Iterator[None]:
 
 def _take_turns(plan: Plan, engines: dict[str, PausableLLM], race: Race, bar: "tqdm[Any]") -> None:
     for llm in engines.values():
-        _warm_up(llm, plan)
+        _warm_up(llm, plan, race.concurrency)
     # A full collection over all that torch has imported takes long, and would be charged to whichever config it hit.
     gc.freeze()
     try:
@@ -96,16 +96,22 @@ def _run_slices(plan: Plan, engines: dict[str, PausableLLM], race: Race, bar: "t
         bar.update(len(jobs) * len(labels))
 
 
-def _warm_up(llm: LLM, plan: Plan) -> None:
+def _warm_up(llm: PausableLLM, plan: Plan, concurrency: int) -> None:
     """Pays for what is done on first use. It raises for options that the model cannot take."""
     brief = {"max_tokens": _WARM_UP_TOKENS, "min_tokens": 0, "cache_salt": _WARM_UP_SALT, "structured_outputs": None}
     params = plan.params.model_copy(update=brief)
     with contextlib.suppress(GenerationError):
         llm.chat(_WARM_UP_CHAT, params, use_tqdm=False)
+    kinds = [params]
     if any(job.params.structured_outputs for job in plan.jobs):
         options = plan.params.structured_outputs or {}
         constraint = options if names_constraint(options) else {**options, "json": _WARM_UP_SCHEMA}
-        llm.chat([_WARM_UP_CHAT], params.model_copy(update={"structured_outputs": constraint}), use_tqdm=False)
+        kinds.append(params.model_copy(update={"structured_outputs": constraint}))
+        llm.chat([_WARM_UP_CHAT], kinds[-1], use_tqdm=False)
+    # Graphs are captured as their shapes come up, so a batch must dwindle through every size.
+    for turn, kind in enumerate(kinds * 2 if llm.captures_graphs else []):
+        lengths = [{"max_tokens": 16 + 4 * i, "cache_salt": f"{_WARM_UP_SALT} {turn} {i}"} for i in range(concurrency)]
+        llm.chat([_WARM_UP_CHAT] * concurrency, [kind.model_copy(update=each) for each in lengths], use_tqdm=False)
 
 
 def _compile_constraints(llm: LLM, jobs: Sequence[Job]) -> None:

@@ -11,6 +11,7 @@ from surefoot import LLM, RequestOutput
 from surefoot.bench.plan import Job
 from surefoot.engine.llm import submit
 from surefoot.engine.prompts import encode_chat
+from surefoot.kernels.graphs import GraphLauncher
 
 # Short beside a shared machine's changes of speed, and long beside refilling the processor's caches.
 _TURN_SECONDS = 0.25
@@ -26,6 +27,10 @@ class Lap:
 
 
 class PausableLLM(LLM):
+    @property
+    def captures_graphs(self) -> bool:
+        return isinstance(self._open_engine().runner.rig.launcher, GraphLauncher)
+
     def begin(self, jobs: Sequence[Job]) -> list[RequestOutput]:
         return [submit(self._open_engine(), job.row.messages, encode_chat, job.params)[0] for job in jobs]
 

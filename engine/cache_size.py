@@ -16,6 +16,7 @@ from surefoot.sampling.logprobs import RankedRows
 from surefoot.sampling.pipeline import Needs, Rows
 from surefoot.spec_decode.rig import Rig
 
+SMALLER_STEPS = "lower max_num_batched_tokens, max_num_seqs or max_model_len"
 _HOST_SHARE = 0.5  # of what is free once the weights are in; a CPU shares its memory with all else on the machine
 _GPU_UTILIZATION = 0.9
 _GRAPH_BYTES = 512 << 20  # for what the driver and the launcher keep for each graph
@@ -61,8 +62,8 @@ def gpu_room(config: EngineConfig, device: torch.device, held_before: int, rehea
     if room <= 0:
         raise OptionError(
             f"the weights and tables take {(held - held_before) / 1e9:.1f} GB of the GPU and steps need "
-            f"{reserve / 1e9:.1f} GB, which leaves nothing for the KV cache; lower max_num_batched_tokens or "
-            "max_num_seqs, or raise gpu_memory_utilization"
+            f"{reserve / 1e9:.1f} GB, which leaves nothing for the KV cache; {SMALLER_STEPS}, or raise "
+            "gpu_memory_utilization"
         )
     return room
 

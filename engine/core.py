@@ -63,8 +63,9 @@ class Engine:
         return refused
 
     def _can_run_ahead(self) -> bool:
-        """If all must wait for their own results, running ahead would only split them into two half-empty batches."""
-        return any(reply.is_prefilling or not reply.in_lockstep for reply in self.scheduler.running)
+        """Not if most replies must wait for their own results, as they would then get only every other launch."""
+        running = self.scheduler.running
+        return bool(running) and 2 * sum(r.in_lockstep and not r.is_prefilling for r in running) <= len(running)
 
     def step(self) -> list[Reply]:
         """Returns the replies that moved on."""
@@ -73,7 +74,9 @@ class Engine:
         if plan:
             for metrics in (work.sequence.request.metrics for work in plan if work.is_admission):
                 metrics.scheduled_time = metrics.scheduled_time or time.perf_counter()
-            self._in_flight.append(self.runner.launch(plan))
+            self._in_flight.append(launched := self.runner.launch(plan))
+            for work, drafts in zip((work for work in plan if work.samples), launched.draft.bounds, strict=True):
+                self.scheduler.shorten(work, drafts)
         if not self._in_flight or (plan and len(self._in_flight) < self.depth and self._can_run_ahead()):
             return moved
         # A reply may have finished, or been aborted or preempted, while this step was in flight.

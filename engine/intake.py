@@ -184,7 +184,7 @@ class Intake:
     def _drafts_on_host(self, params: SamplingParams) -> bool:
         """Whether a source was asked for by name that needs the reply's last tokens."""
         speculative = self.config.speculative_config
-        return bool(params.speculation and speculative and (params.prediction or speculative.method == "suffix"))
+        return bool(params.speculation and speculative and (params.prediction or speculative.asks_for_suffix))
 
     def _rule(self, params: SamplingParams) -> RuleName:
         speculative = self.config.speculative_config

@@ -63,7 +63,8 @@ class Reply(scheduler.Sequence):
             kept += 1
         if outcome.fault and output.finish_reason is None:
             self._fail(self._explain(outcome.fault), self.recipe.processor_errors.get(len(self.tokens)))
-        self.recipe.processor_errors.clear()
+        if outcome.tokens:  # after a chunk of the prompt, they may be those of the next step, which is in flight
+            self.recipe.processor_errors.clear()
 
         if kept:
             request.metrics.last_token_time = time.perf_counter()

@@ -66,7 +66,7 @@ class Runner:
         with StepMasks([reply.matcher for reply in replies], self._state.vocab_size) as masks:
             round_ = self._round(plan, masks)
             draft = self._draft(plan, round_)
-            stopwatch, novelties = Stopwatch(self._state.device), self.rig.launcher.novelties
+            stopwatch, novelties = Stopwatch(self._state.device), self.rig.novelties
             bounds = iter(draft.bounds)
             sizes = [work.size + (next(bounds) if work.samples else 0) for work in plan]
             has_prefill = any(work.is_prefill for work in plan)
@@ -74,7 +74,7 @@ class Runner:
             picked, prompt_logprobs = self._pick(plan, sizes, hidden.value) if has_prefill else (None, {})
             sampled = self._sampler.launch(replies, round_, draft, hidden, picked) if replies else None
         load = Load(sum(sizes), len(replies), sum(draft.bounds))
-        is_usual = self.rig.launcher.novelties == novelties
+        is_usual = self.rig.novelties == novelties
         return Launched(plan, draft, sampled, prompt_logprobs, load, stopwatch.stop() if is_usual else None)
 
     def collect(

@@ -54,7 +54,7 @@ class Sequence:
 S = TypeVar("S", bound=Sequence)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Work(Generic[S]):
     """One sequence's share of a step: `size` confirmed tokens, starting `back` from its end, then drafts."""
 
@@ -134,6 +134,11 @@ class Scheduler(Generic[S]):
                 share, drafting = -(-self._budget // drafting), drafting - 1
             plan.append(self._assign(sequence, size, min(share, sequence.max_drafts)))
         return plan
+
+    def shorten(self, work: Work[S], drafts: int) -> None:
+        """Records that launched work has at most this many drafts, which tightens the next step's bounds."""
+        work.sequence.ahead -= work.drafts - drafts
+        work.drafts = drafts
 
     def is_current(self, work: Work[S]) -> bool:
         return self._generations[work.slot] == work.generation

@@ -39,7 +39,8 @@ def start_engine(model: str | Path | Checkpoint, config: EngineConfig, capture: 
     if config.num_threads:
         torch.set_num_threads(config.num_threads)
     with made_current(device):
-        if device.type == "cuda" and not config.enforce_eager:
+        # In a graph, the reference would read every sequence's cache to the end of the context.
+        if device.type == "cuda" and kernels.name == "triton" and not config.enforce_eager:
             capture = CudaCapture()
         if not isinstance(model, Checkpoint):
             model = Checkpoint(model, config.revision, config.trust_remote_code)
@@ -63,7 +64,7 @@ def _start(target: Checkpoint, config: EngineConfig, kernels: Kernels, capture: 
             network = _load(draft_files, kernels, config, vocab_size, context)
     networks = [decoder] if network is None else [decoder, network]
 
-    with short_of_memory(OptionError, "trying the largest step", "lower max_num_batched_tokens or max_num_seqs"):
+    with short_of_memory(OptionError, "trying the largest step", cache_size.SMALLER_STEPS):
         # A step has a mask for each row, and two that allow everything and nothing.
         launcher = Launcher(device) if capture is None else GraphLauncher(device, capture, context, budget + 2)
         drawn = 0 if network is None else min(budget, config.max_num_seqs * draft_length)

@@ -8,6 +8,7 @@ graphs serve all steps. One is captured when its stages come up for the second t
 import gc
 import logging
 import math
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ Capture = Callable[[Callable[[], list[Any]]], Replay]
 
 MOST_GRAPHS = 256
 _FREE_ROWS = 64  # up to here a pass takes as long as reading the weights does, so padding costs nothing
+_capturing = threading.Lock()  # a capture begins by waiting for the whole device, which would spoil another engine's
 
 
 class CudaCapture:
@@ -41,6 +43,7 @@ class CudaCapture:
         try:
             # The outer context restores the stream if the capture fails, which the inner one does not.
             with (
+                _capturing,
                 torch.cuda.stream(torch.cuda.current_stream()),
                 torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
             ):

@@ -33,6 +33,11 @@ class Kernels:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
+    @property
+    def builds(self) -> int:
+        """Grows whenever a kernel is compiled on first use."""
+        return 0
+
     def linear(self, projection: Projection, gate: Projection | None = None) -> Linear:
         """A layer that owns a copy of its weights. With a gate it computes silu(gate(x)) * projection(x)."""
         return ReferenceLinear(projection, gate, self.device)

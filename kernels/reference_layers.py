@@ -12,6 +12,8 @@ from surefoot.kernels.paging import BLOCK_SIZE, blocks_for
 
 _WIDENED_AT_ONCE = 1 << 20  # weights
 
+_MOST_SCORES = 1 << 25  # at once; those of a whole prefill against a long context would take gigabytes
+
 
 def _normed(x: Tensor, norm: Norm | None) -> Tensor:
     return x if norm is None else functional.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
@@ -73,13 +75,13 @@ class ReferenceAttention:
         self._values[place] = values.to(self._values.dtype)
 
         table = batch.block_table[:, : blocks_for(batch.context_bound)]
-        tokens = len(qkv)
+        tokens, most_rows = len(qkv), max(1, _MOST_SCORES // (spec.heads * max(1, batch.context_bound)))
         out = qkv.new_zeros((tokens + 1, spec.heads * spec.head_dim))  # the last row takes what is past a true end
         for start, end, bound in zip(batch.query_start, batch.query_start[1:], batch.query_bounds, strict=False):
-            rows = start + torch.arange(bound, device=qkv.device)
-            own = rows.clamp(max=end - 1)
-            mixed = self._attend(queries[own], batch.positions[own], table[batch.slots[own[:1]]].flatten())
-            out.index_copy_(0, torch.where(rows < end, rows, tokens), mixed)
+            for rows in (start + torch.arange(bound, device=qkv.device)).split(most_rows):
+                own = rows.clamp(max=end - 1)
+                mixed = self._attend(queries[own], batch.positions[own], table[batch.slots[own[:1]]].flatten())
+                out.index_copy_(0, torch.where(rows < end, rows, tokens), mixed)
         return out[:tokens]
 
     def _attend(self, queries: Tensor, positions: Tensor, blocks: Tensor) -> Tensor:

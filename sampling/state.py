@@ -91,17 +91,18 @@ class SlotState:
         params, device = recipe.params, self.device
         known = upload(tokens, device)
         self.tokens[slot, : len(tokens)] = known
-        self.lengths[slot] = len(tokens)
-        self.prompt_lengths[slot] = recipe.prompt_length
-        self.seeds[slot] = recipe.seed
-        self.greedy[slot] = greedy = params.temperature == 0
-        self.coupled[slot] = recipe.coupled
+        # Assigning a number to one element would wait for the device.
+        self.lengths[slot].fill_(len(tokens))
+        self.prompt_lengths[slot].fill_(recipe.prompt_length)
+        self.seeds[slot].fill_(recipe.seed)
+        self.greedy[slot].fill_(greedy := params.temperature == 0)
+        self.coupled[slot].fill_(recipe.coupled)
         temperature = 0 if greedy else max(params.temperature, torch.finfo(torch.float32).tiny)
         top_k = params.top_k if 0 < params.top_k < self.vocab_size else 0
         self.shaping[slot] = upload([temperature, params.min_p, top_k, params.top_p], device, torch.float32)
         self.penalties[slot] = upload(recipe.penalties, device, torch.float32)
-        self.biased[slot] = recipe.biased
-        self.min_lengths[slot] = recipe.min_tokens and recipe.prompt_length + recipe.min_tokens
+        self.biased[slot].fill_(recipe.biased)
+        self.min_lengths[slot].fill_(recipe.min_tokens and recipe.prompt_length + recipe.min_tokens)
         self.phrase_lengths[slot] = 0
         if recipe.penalized:
             counts = self.counts[slot].zero_().index_fill_(0, known[: recipe.prompt_length], 1)
@@ -112,7 +113,7 @@ class SlotState:
         if recipe.biased:
             self.bias[slot] = upload(self._bias_of(recipe), device)
         if recipe.min_tokens:
-            self.constrained[slot] = recipe.constrained
+            self.constrained[slot].fill_(recipe.constrained)
             self.stop_ids[slot] = recipe.stop_ids[0]
             self.stop_ids[slot, : len(recipe.stop_ids)] = upload(recipe.stop_ids, device)
         if recipe.phrases:

@@ -35,7 +35,7 @@ class Combiner(Proposer):
             for owner, seat in enumerate(round_.seats)
             if round_.limits[owner]
         ]
-        drafting, novelties = drafter.begin(round_), self._rig.launcher.novelties
+        drafting, novelties = drafter.begin(round_), self._rig.novelties
         policy = Prices(tuner, round_, chains, drafting) if tuner else FixedLength()
         builder = DraftBuilder(round_, self._rig, policy, drafting, drafter.source)
 
@@ -49,7 +49,7 @@ class Combiner(Proposer):
 
         draft = builder.build(chains, review)
         host_seconds = time.perf_counter() - started - sum(watch.host_seconds for _, watch in builder.timings)
-        if tuner is not None and self._rig.launcher.novelties == novelties:
+        if tuner is not None and self._rig.novelties == novelties:
             self._timings += builder.timings
         return draft
 
@@ -63,9 +63,9 @@ class Combiner(Proposer):
         """A drafter that is not expected to repay a prompt waits until a draft is wanted of it, which may be never."""
         if (tuner := self.tuner) is not None:
             prefills = [s for s in prefills if tuner.repays(s.reply, len(s.reply.tokens) - s.reply.draft_computed)]
-        stopwatch, novelties = Stopwatch(self._rig.state.device), self._rig.launcher.novelties
+        stopwatch, novelties = Stopwatch(self._rig.state.device), self._rig.novelties
         rows = self.drafter.keep_pace(prefills, length_bound)
-        if rows and tuner is not None and self._rig.launcher.novelties == novelties:
+        if rows and tuner is not None and self._rig.novelties == novelties:
             self._timings.append(Timing([Load(rows, 0)], stopwatch.stop()))
 
     def clock(self, load: Load, seconds: float) -> None:

@@ -41,6 +41,11 @@ class SpeculativeConfig(Options):
         return () if self.uses_model and self.combine is False else ("grammar", "suffix")
 
     @property
+    def asks_for_suffix(self) -> bool:
+        """By name, rather than by default."""
+        return self.method == "suffix" or bool(self.combine or self.suffix_history_tokens)
+
+    @property
     def sets_lookup(self) -> bool:
         return self.prompt_lookup_min is not None or self.prompt_lookup_max is not None
 

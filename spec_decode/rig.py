@@ -39,6 +39,11 @@ class Rig:
         self.cuts: Tensor = torch.full((slots + 1,), MAX_DRAFTS, device=device)
         """By slot, where a draft ends because an offer that the host did not read was not valid."""
 
+    @property
+    def novelties(self) -> int:
+        """A timing across which this has grown tells nothing of later steps."""
+        return self.launcher.novelties + self.kernels.builds
+
     def padded(self, round_: Round, owners: Sequence[int]) -> list[int]:
         return [*owners, *[NOBODY] * self.launcher.padding(len(owners), len(round_.seats))]
 

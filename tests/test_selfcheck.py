@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from surefoot import SamplingParams
-from surefoot.engine.cli import selfcheck
 from surefoot.engine.cli.main import main
-from surefoot.engine.selfcheck import timing
+from surefoot.engine.selfcheck import parts, timing
 from surefoot.engine.selfcheck.checks import run_all
 from surefoot.engine.selfcheck.tape import NotCapturable, tape
 from surefoot.kernels import graphs, select
@@ -15,7 +14,7 @@ from tests import tiny
 
 
 def test_the_cpu_passes(capsys, monkeypatch):
-    monkeypatch.setattr(selfcheck, "runnable_builds", lambda: ["portable"])  # test_kernels.py has the others
+    monkeypatch.setattr(parts, "runnable_builds", lambda: ["portable"])  # test_kernels.py has the others
     assert main(["selfcheck"]) == 0, capsys.readouterr().out
     out = capsys.readouterr().out
     assert out.count("against off") == 6
@@ -24,10 +23,8 @@ def test_the_cpu_passes(capsys, monkeypatch):
 
 
 def test_a_failure_is_named_and_the_rest_still_run(capsys, monkeypatch):
-    checks = selfcheck.device_checks
-    monkeypatch.setattr(
-        selfcheck, "device_checks", lambda *place: [c for c in checks(*place) if "of 301" in c.name][:5]
-    )
+    checks = parts.device_checks
+    monkeypatch.setattr(parts, "device_checks", lambda *place: [c for c in checks(*place) if "of 301" in c.name][:5])
     monkeypatch.setattr(CpuKernels, "mask", lambda *_: None)
     assert main(["selfcheck", "--device", "cpu"]) == 1
     lines = capsys.readouterr().out.splitlines()
@@ -37,7 +34,7 @@ def test_a_failure_is_named_and_the_rest_still_run(capsys, monkeypatch):
 
 
 def test_without_triton_each_skipped_check_is_named(capsys, monkeypatch):
-    for module in (select, selfcheck):
+    for module in (select, parts):
         monkeypatch.setattr(module, "has_triton", lambda: False)
     assert main(["selfcheck", "--device", "interpreter"]) == 0
     _, *lines, total = capsys.readouterr().out.splitlines()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from surefoot.engine.cli.main import main
-from surefoot.engine.cli.selfcheck import device_checks
+from surefoot.engine.selfcheck.parts import device_checks
 from surefoot.kernels.select import has_triton
 
 pytestmark = pytest.mark.skipif(not has_triton(), reason="Triton has no build for this platform")

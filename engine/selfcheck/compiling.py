@@ -81,7 +81,8 @@ def launches_by_kernel() -> dict[str, list[Launch]]:
         for is_invariant in (False, True):
             for model in _MODELS:
                 _run_layers(model, TritonKernels(_META, is_invariant))
-        _run_logits(128_256, TritonKernels(_META, False))
+        for vocab in (128_256, 151_665):  # Llama 3's, and Qwen2.5's, which is odd and so has no vector loads
+            _run_logits(vocab, TritonKernels(_META, False))
     return launches
 
 

@@ -102,10 +102,8 @@ class Generations:
 
     def _logprobs(self, dtype: str, tolerance: float) -> None:
         request = [(list(range(9, 15)), {"max_tokens": 1, "prompt_logprobs": 0})]
-        engines = [
-            self._engine(None, dtype=dtype, batch_invariant=False, **place)
-            for place in ({}, {"device": "cpu", "kernels": "reference"})
-        ]
+        start = partial(self._engine, None, dtype=dtype, batch_invariant=False)
+        engines = start(), start(device="cpu", kernels="reference")
         tables = (generate(engine, request)[0].prompt_logprobs or [] for engine in engines)
         ours, theirs = (tensor([x.logprob for row in table if row for x in row.values()]) for table in tables)
         assert_close(ours, theirs, atol=tolerance, rtol=0)

@@ -59,16 +59,15 @@ def _attend(
     spec = AttentionSpec(heads, kv_heads, head_dim, place(torch.cat([angles.cos(), angles.sin()], 1)), window, *norms)
     count = (len(texts) + 1) * blocks_for(context)
     table = first_block + torch.tensor(random.Random(0).sample(range(count), count)).view(len(texts) + 1, -1)
-    layer, done, outputs = kernels.attention(spec, first_block + count, dtype), [0] * len(texts), []
+    layer, done = kernels.attention(spec, first_block + count, dtype), [0] * len(texts)
+    outputs: list[tuple[tuple[int, int], Tensor]] = []
     slack = 2 * (kernels.name in ("triton", "reference"))  # the CPU's kernels are never replayed, so never padded
     for sizes in passes:
         spans = {slot: range(done[slot], done[slot] + size) for slot, size in enumerate(sizes) if size}
         rows = [(slot, at) for slot, span in spans.items() for at in span]
         slots, positions = zip(*rows, *[(len(texts), 0)] * slack, strict=True) if rows else ((), ())
         bounds, query_start = [len(span) + slack for span in spans.values()], [0, *accumulate(map(len, spans.values()))]
-        batch = PagedBatch(
-            *(place(list(part)) for part in (positions, slots, query_start)), place(table), bounds, context
-        )
+        batch = PagedBatch(place([*positions]), place([*slots]), place(query_start), place(table), bounds, context)
         qkv = torch.cat([texts[0][:0], *(texts[slot][span.start : span.stop] for slot, span in spans.items())])
         out = layer(place(pad(qkv, (0, 0, 0, len(slots) - len(rows)), value=math.nan)), batch)
         outputs += zip(rows, out.cpu().float(), strict=False)

@@ -37,7 +37,7 @@ def _repeat(op: Any, args: Sequence[Any], kwargs: dict[str, Any], outputs: Any) 
 
 class _Recording(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Callable[[], None]] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

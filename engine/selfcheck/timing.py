@@ -85,7 +85,7 @@ class Timings:
         """Bytes a second: the better of a read and a copy."""
         source, target = torch.zeros((2, 1 << (28 if self._device.type == "cuda" else 22)), device=self._device)
         actions = (source.sum, 1), (partial(target.copy_, source), 2)
-        return max(moved * source.nbytes / _median_seconds(self._device, action, int) for action, moved in actions)
+        return int(source.nbytes) / min(_median_seconds(self._device, action, int) / moved for action, moved in actions)
 
     def _floor(self, batch: int) -> float:
         """Seconds to read the weights and the cache once."""

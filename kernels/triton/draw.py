@@ -42,7 +42,7 @@ def _gumbel(key: tl.tensor, ids: tl.tensor) -> tl.tensor:
     u = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
     # -log1p(-u), which Triton lacks: the quotient undoes the rounding of 1 - u.
     rest = 1 - u
-    return -tl.log(tl.where(rest == 1, u, tl.log(rest) * (u / (rest - 1))))
+    return -tl.log(tl.where(rest == 1, u, tl.log(rest) * tl.div_rn(u, rest - 1)))
 
 
 @triton.jit

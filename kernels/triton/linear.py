@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from surefoot.kernels.interface import Norm, Projection
 from surefoot.kernels.triton.arithmetic import dot, narrow, program
-from surefoot.kernels.triton.launch import launch, tile, tiles
+from surefoot.kernels.triton.launch import launch, tile, tiles, unspilt
 
 _ALIGNMENT = 16  # outputs; cuBLAS's fast kernels want aligned rows, and a vocabulary may be odd
 
@@ -67,7 +67,8 @@ def _invariant_product(x: Tensor, weight: Tensor) -> Tensor:
     out = x.new_empty((len(x), len(weight)), dtype=torch.float32)
     rows, inputs = (64, 128) if weight.itemsize == 2 else (16, 32)
     grid, sizes = (tiles(len(x), rows), tiles(len(weight), 32)), (len(x), *weight.shape)
-    launch(product_kernel, grid, out, x, weight, *sizes, ROWS=rows, OUTPUTS=32, INPUTS=inputs, num_stages=3)
+    options = {"ROWS": rows, "OUTPUTS": 32, "INPUTS": inputs, "num_stages": 3, **unspilt(4)}
+    launch(product_kernel, grid, out, x, weight, *sizes, **options)
     return out
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from surefoot.kernels.interface import Attention, AttentionSpec, Bias, Linear, Masks, Penalties, Projection
 from surefoot.kernels.reference import Kernels
-from surefoot.kernels.triton import draw, tables, truncate, verify
+from surefoot.kernels.triton import draw, launch, tables, truncate, verify
 from surefoot.kernels.triton.attention import TritonAttention
 from surefoot.kernels.triton.linear import TritonLinear
 from surefoot.kernels.triton.logits import adjust, log_softmax
@@ -18,6 +18,10 @@ class TritonKernels(Kernels):
         super().__init__(device)
         self._is_invariant = batch_invariant
         self.verify = verify.verify
+
+    @property
+    def builds(self) -> int:
+        return len(launch.builds)
 
     def linear(self, projection: Projection, gate: Projection | None = None) -> Linear:
         return TritonLinear(projection, gate, self.device, self._is_invariant)

@@ -37,7 +37,7 @@ def _residual(
 
 @triton.jit
 def _next_weight(weight: tl.tensor, notes: tl.tensor) -> tl.tensor:
-    return tl.minimum(weight * (tl.load(notes + _P_X) / tl.load(notes + _Q_X)), 1.0)
+    return tl.minimum(weight * (tl.load(notes + _P_X) / tl.load(notes + _Q_X)), 1.0, tl.PropagateNan.ALL)
 
 
 @triton.jit(do_not_specialize=["width"])
