@@ -14,7 +14,7 @@ from surefoot.kernels.interface import AttentionSpec, PagedBatch
 from surefoot.kernels.memory import lazy_zeros
 from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.kernels.triton.arithmetic import INF, dot, narrow, program
-from surefoot.kernels.triton.launch import launch, tile, tiles
+from surefoot.kernels.triton.launch import launch, tile, tiles, unspilt
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
 _BUSY_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
@@ -243,7 +243,7 @@ class TritonAttention:
             KV_HEADS=spec.kv_heads,
             ROWS=rows,
             KEYS=32 if is_wide or rows * spec.head_dim > 64 * 64 else 64,
-            num_warps=8 if queries.itemsize == 4 else 4,
+            **unspilt(8 if queries.itemsize == 4 else 4),
             num_stages=2,
         )
         if splits > 1:
