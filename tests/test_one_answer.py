@@ -78,14 +78,15 @@ def short_drafter(tmp_path_factory, tokenizer):
 
 @pytest.mark.filterwarnings("ignore:prediction has no effect")
 def test_nothing_about_the_run_shows_in_the_answer(target, drafter, short_drafter, heads, tokenizer, monkeypatch):
-    seen = Counter()
+    seen, dtypes = Counter(), ["float32", "bfloat16", "float16"]
+    alone = {dtype: LLM(target, dtype=dtype, speculative_config="off", enable_prefix_caching=False) for dtype in dtypes}
     for seed in range(46):
         rng = random.Random(seed)
         stem = [rng.randrange(len(tokenizer)) for _ in range(50)]
         requests = [random_request(rng, stem, len(tokenizer)) for _ in range(8)]
-        dtype, length = rng.choice(["float32", "bfloat16", "float16"]), rng.choice([1, 2, 3, 5, 9])
-        alone = LLM(target, dtype=dtype, speculative_config="off", enable_prefix_caching=False, num_threads=2)
-        expected = [answer(alone.generate([prompt], params)[0]) for prompt, params in requests]
+        dtype, length = rng.choice(dtypes), rng.choice([1, 2, 3, 5, 9])
+        torch.set_num_threads(1)
+        expected = [answer(alone[dtype].generate([prompt], params)[0]) for prompt, params in requests]
         for (_, params), (outputs, *_) in zip(requests[:2], expected, strict=False):
             params.prediction = outputs[0].text.replace("e", "a").replace("\ufffd", "?")[:100]
 
