@@ -83,7 +83,7 @@ def _start(target: Checkpoint, config: EngineConfig, kernels: Kernels, capture: 
     vocabulary, proposer = Vocabulary.of(target.tokenizer, vocab_size), None
     if speculative is not None:
         drafter = make_drafter(speculative, network, rig, budget)
-        size = 0 if draft_files is None else _file_bytes(draft_files) / _file_bytes(target)
+        size = 0 if draft_files is None else draft_files.weight_bytes / target.weight_bytes
         proposer = make_proposer(
             speculative, drafter, size, rig, target.tokenizer, vocabulary, config.enable_prefix_caching
         )
@@ -113,12 +113,8 @@ def _context_length(target: Checkpoint, config: EngineConfig) -> int:
     return config.max_model_len or trained
 
 
-def _file_bytes(files: ModelFiles) -> int:
-    return sum(path.stat().st_size for path in set(files.weight_files.values()))
-
-
 def _check_room(files: ModelFiles, widening: float, device: torch.device) -> None:
-    if (needed := _file_bytes(files) * widening) > (free := free_bytes(device)):
+    if (needed := files.weight_bytes * widening) > (free := free_bytes(device)):
         raise ModelError(
             f"{files.name!r} needs {needed / 1e9:.1f} GB and {free / 1e9:.1f} GB is free; "
             "free some memory, or choose a smaller model or dtype"

@@ -5,9 +5,14 @@ import torch
 import transformers
 
 from surefoot import LLM
-from tests import eagle_oracle, tiny
+from surefoot.engine.config import EngineConfig
+from tests import ON_GPU, eagle_oracle, tiny
 
 transformers.logging.disable_progress_bar()
+
+if ON_GPU:  # the tests take one seed to give one answer, as it always does on a CPU
+    EngineConfig.model_fields["batch_invariant"].default = True
+    EngineConfig.model_rebuild(force=True)
 
 
 def pytest_collection_finish():

@@ -5,7 +5,7 @@ import torch
 
 from surefoot import SamplingParams
 from surefoot.engine.cli.main import main
-from surefoot.engine.selfcheck import parts, timing
+from surefoot.engine.selfcheck import generated, parts, timing
 from surefoot.engine.selfcheck.checks import run_all
 from surefoot.engine.selfcheck.tape import NotCapturable, tape
 from surefoot.kernels import graphs, select
@@ -56,7 +56,7 @@ def test_the_timings_run_on_a_small_shape(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(timing, "_BATCHES", (1, 5))
     monkeypatch.setattr(timing, "_STEPS", 3)
     shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 400}
-    shape = timing.LLAMA_8B | shape | {"num_attention_heads": 4, "num_key_value_heads": 2}
+    shape = generated.LLAMA_8B | shape | {"num_attention_heads": 4, "num_key_value_heads": 2}
     outcomes = run_all(timing.Timings(tmp_path, torch.device("cpu"), shape).checks())
     out = capsys.readouterr().out
     assert outcomes == {"ok": 9}, out

@@ -46,6 +46,10 @@ class ModelFiles:
                 files |= dict.fromkeys(tensors.keys(), path)
         return files
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(path.stat().st_size for path in set(self.weight_files.values()))
+
     def tensor(self, name: str, *shape: int) -> Tensor:
         tensor = self._unchecked_tensor(name)
         if tensor.shape != shape or not tensor.is_floating_point() or tensor.itemsize < 2:

@@ -99,6 +99,7 @@ def _compile_checks(targets: dict[int, int]) -> Iterable[Check]:
 
 
 def _timings(folder: Path) -> Iterable[Check]:
-    from surefoot.engine.selfcheck.timing import LLAMA_8B, Timings
+    from surefoot.engine.selfcheck.generated import LLAMA_8B
+    from surefoot.engine.selfcheck.timing import Timings
 
     return Timings(folder, pick_device("cuda"), LLAMA_8B).checks()

@@ -11,15 +11,14 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
 
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.core import Engine
 from surefoot.engine.free_memory import free_bytes
-from surefoot.engine.models.checkpoint import Checkpoint
 from surefoot.engine.prompts import Encoded
 from surefoot.engine.selfcheck import toys
 from surefoot.engine.selfcheck.checks import Check, Skipped
+from surefoot.engine.selfcheck.generated import GeneratedCheckpoint, transformers_model, weight_shapes
 from surefoot.engine.selfcheck.logits_checks import copied, random_case, random_words, users_of
 from surefoot.engine.startup import start_engine
 from surefoot.kernels.graphs import CudaCapture
@@ -34,10 +33,6 @@ from surefoot.sampling.state import Recipe
 from surefoot.spec_decode.rig import Capacity, Rig
 from surefoot.spec_decode.verifier import verify
 
-LLAMA_8B = {
-    **{"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128_256},
-    **{"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192},
-}
 _BATCHES = (1, 8, 64)
 _PROMPT, _WARM_UP, _STEPS = 128, 8, 40
 _SEQUENCES, _DRAFTS = 64, 4
@@ -53,32 +48,15 @@ def _median_seconds(device: torch.device, action: Callable[[], object], prepare:
     return statistics.median(watch.seconds for watch in watches)
 
 
-class _Generated(Checkpoint):
-    """Its weights are made on the device as they are asked for."""
-
-    def __init__(self, folder: Path, shapes: dict[str, torch.Size], device: torch.device) -> None:
-        super().__init__(folder)
-        self._shapes, self._device = shapes, device
-        self.weight_files = dict.fromkeys(shapes, folder / "config.json")
-
-    def _load(self, name: str) -> Tensor:
-        weight = torch.empty(self._shapes[name], dtype=torch.bfloat16, device=self._device)
-        return weight.normal_(1 if "norm" in name else 0, 0.02)
-
-
 class Timings:
     def __init__(self, folder: Path, device: torch.device, shape: dict[str, int]) -> None:
         self._folder, self._device = folder / "large", device
         self._config = transformers.AutoConfig.for_model("llama", **shape)
         self._loaded: dict[str, Any] = {}  # one model at a time, so that a small card has room
 
-    def _build(self, device: torch.device) -> Any:
-        with device:
-            return transformers.AutoModelForCausalLM.from_config(self._config, dtype=torch.bfloat16).eval()
-
     @cached_property
     def _shapes(self) -> dict[str, torch.Size]:
-        return {name: weight.shape for name, weight in self._build(torch.device("meta")).state_dict().items()}
+        return weight_shapes(self._config)
 
     @cached_property
     def _bandwidth(self) -> float:
@@ -113,7 +91,7 @@ class Timings:
         file.write_text(json.dumps(saved))
         blocks = max(max(_BATCHES) * blocks_for(256), blocks_for(self._config.max_position_embeddings))
         options: dict[str, Any] = {"speculative_config": "off", "device": str(self._device), "num_kv_blocks": blocks}
-        return start_engine(_Generated(self._folder, self._shapes, self._device), EngineConfig(**options))
+        return start_engine(GeneratedCheckpoint(self._folder, self._device), EngineConfig(**options))
 
     def _wait(self) -> float:
         if self._device.type == "cuda":
@@ -161,7 +139,7 @@ class Timings:
 
     @torch.inference_mode()
     def _theirs(self, batch: int) -> str:
-        model = self._only("theirs", partial(self._build, self._device))
+        model = self._only("theirs", partial(transformers_model, self._config, self._device))
         prompts = torch.randint(self._config.vocab_size, (batch, _PROMPT), device=self._device)
 
         def seconds(count: int) -> float:
