@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from surefoot.engine.reply import Reply
 from surefoot.errors import GrammarError, OptionError, SurefootError, one_line
-from surefoot.structured.compiler import Compiled
+from surefoot.structured.compiled import Compiled
 from surefoot.structured.constraint import Constraint
 from surefoot.structured.marker import Marker
 from surefoot.structured.matcher import Matcher, Terms
+from surefoot.structured.tools.toolbox import CompiledTools
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Arrival:
 
     replies: Sequence[Reply]
     constraint: Constraint | None
-    grammar: Future[Compiled] | None
+    grammar: Future[Compiled] | Future[CompiledTools] | None
     marker: Marker | None
     continued: str  # the start of the reply, if the prompt ends with it
 
@@ -43,7 +44,7 @@ class Arrival:
                 reply.finish("error")
         return replies
 
-    def _constrain(self, reply: Reply, compiled: Compiled | None) -> None:
+    def _constrain(self, reply: Reply, compiled: Compiled | CompiledTools | None) -> None:
         recipe, constraint = reply.recipe, self.constraint
         if compiled is not None:
             reply.vocabulary, reply.judge = compiled.vocabulary, compiled.judge
@@ -57,13 +58,12 @@ class Arrival:
             raise OptionError("closing needs a stop token, and all are banned; allow the model's end token")
         if self.marker and not set(self.marker.tokens).isdisjoint(recipe.stop_ids):
             raise OptionError("reasoning_end holds a stop token, so nothing could follow it; give another marker")
+        is_json = isinstance(compiled, CompiledTools) or (constraint is not None and constraint.is_json)
         terms = Terms(
             stop_ids=recipe.stop_ids,
             speller=reply.vocabulary.speller(banned, frozenset(allowed) if allowed else None),
             close_within=reply.max_length - recipe.prompt_length if constraint and constraint.job.closes else None,
-            spares_structure=bool(
-                recipe.penalized and constraint and constraint.is_json and not constraint.penalize_structure
-            ),
+            spares_structure=recipe.penalized and is_json and not (constraint and constraint.penalize_structure),
             marker=self.marker,
             thinking_budget=recipe.params.thinking_token_budget,
         )

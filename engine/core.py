@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent import futures
+from typing import Any
 
 from surefoot.engine.constraining import Arrival
 from surefoot.engine.intake import Intake
@@ -32,11 +33,20 @@ class Engine:
     def is_busy(self) -> bool:
         return bool(self._arrivals or self.scheduler.waiting or self.scheduler.running)
 
+    @property
+    def waiting(self) -> int:
+        """Replies that have no slot yet, or have lost theirs."""
+        return len(self.scheduler.waiting) + sum(len(arrival.replies) for arrival in self._arrivals)
+
     def add(self, prompt: Encoded, params: SamplingParams) -> list[Reply]:
         """Queues a request's replies. If it raises, the engine is as it was. A constraint compiles in the background,
         and one that is refused ends its replies in a later step."""
-        self._arrivals.append(self.intake.arrival(prompt, params))
-        return list(self._arrivals[-1].replies)
+        return self.enqueue(self.intake.arrival(prompt, params))
+
+    def enqueue(self, arrival: Arrival) -> list[Reply]:
+        """Unlike the engine, `intake` may be used from any thread."""
+        self._arrivals.append(arrival)
+        return list(arrival.replies)
 
     def abort(self, replies: Iterable[Reply]) -> None:
         for reply in replies:
@@ -47,7 +57,9 @@ class Engine:
 
     def admit_arrivals(self) -> list[Reply]:
         """Returns the replies that were refused. It waits for a grammar only if there is nothing else to do."""
-        grammars = [arrival.grammar for arrival in self._arrivals if arrival.grammar is not None]
+        grammars: list[futures.Future[Any]] = [
+            arrival.grammar for arrival in self._arrivals if arrival.grammar is not None
+        ]
         if len(grammars) == len(self._arrivals) and not (self.scheduler.waiting or self.scheduler.running):
             futures.wait(grammars, _IDLE_SECONDS, futures.FIRST_COMPLETED)
         arrivals, self._arrivals, refused = self._arrivals, [], []

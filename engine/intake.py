@@ -5,6 +5,7 @@ import hashlib
 import secrets
 import time
 import warnings
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -21,9 +22,11 @@ from surefoot.sampling.noise import sample_seed
 from surefoot.sampling.params import SamplingParams
 from surefoot.sampling.state import MAX_PHRASE_TOKENS, MAX_PHRASES, MAX_STOP_IDS, Recipe
 from surefoot.spec_decode.config import RuleName
+from surefoot.structured.compiled import Compiled
 from surefoot.structured.compiler import GrammarCompiler
 from surefoot.structured.constraint import Constraint
 from surefoot.structured.marker import Marker
+from surefoot.structured.tools.toolbox import CompiledTools
 from surefoot.structured.vocabulary import Vocabulary
 
 
@@ -42,7 +45,7 @@ class Intake:
     draft_length: int
 
     @cached_property
-    def _compiler(self) -> GrammarCompiler:
+    def compiler(self) -> GrammarCompiler:
         return GrammarCompiler(self.vocabulary)
 
     def arrival(self, prompt: Encoded, given: SamplingParams) -> Arrival:
@@ -53,7 +56,8 @@ class Intake:
         self._check_prompt(prompt.token_ids, params)
         constraint = None if params.structured_outputs is None else Constraint(**params.structured_outputs)
         marker = self._marker(prompt, params)
-        stop_ids, min_tokens = self._stopping(params, constrained=constraint is not None)
+        constrained = constraint is not None or prompt.toolbox is not None
+        stop_ids, min_tokens = self._stopping(params, constrained)
         bad_words, rule = self._bad_words(params), self._rule(params)
         salt = b"" if params.cache_salt is None else _digest(params.cache_salt)
         # With the prefix cache off, a request's replies still share its prompt, under a scope of their own.
@@ -68,7 +72,7 @@ class Intake:
                 tokens=list(prompt.token_ids),
                 max_length=min(self.max_model_len, length + (params.max_tokens or self.max_model_len)),
                 max_drafts=self.draft_length if params.speculation else 0,
-                in_lockstep=bool(constraint or marker or params.logits_processors or self._drafts_on_host(params)),
+                in_lockstep=bool(constrained or marker or params.logits_processors or self._drafts_on_host(params)),
                 cache_scope=scope,
                 keeps_cache=self.config.enable_prefix_caching,
                 unscored_from=0 if params.prompt_logprobs is not None and output.index == 0 else None,
@@ -81,18 +85,28 @@ class Intake:
                     coupled=rule == "coupled",
                     stop_ids=stop_ids,
                     min_tokens=min_tokens,
-                    constrained=constraint is not None,
+                    constrained=constrained,
                     bad_words=bad_words,
                 ),
                 rule=rule,
                 text=TextStream(params.stop, params.include_stop_str_in_output),
+                thoughts=marker and TextStream([marker.spelling.decode(errors="replace")], keep_stop=False),
                 vocabulary=self.vocabulary,
                 salt=salt,
             )
             for output in request.outputs
         ]
-        grammar = self._compiler.submit(constraint.job, self.config.max_compile_seconds) if constraint else None
-        return Arrival(replies, constraint, grammar, marker, prompt.continued)
+        return Arrival(replies, constraint, self._grammar(prompt, constraint), marker, prompt.continued)
+
+    def _grammar(
+        self, prompt: Encoded, constraint: Constraint | None
+    ) -> Future[Compiled] | Future[CompiledTools] | None:
+        job, seconds = constraint and constraint.job, self.config.max_compile_seconds
+        if prompt.toolbox is None:
+            return job and self.compiler.submit(job, seconds)
+        if job and job.closes:
+            raise OptionError('on_length="close" cannot close a tool call; leave it out, or set tool_choice to "none"')
+        return self.compiler.submit_tools(prompt.toolbox, job, seconds)
 
     def _marker(self, prompt: Encoded, params: SamplingParams) -> Marker | None:
         """None if the reply does not start by thinking, as when the chat template has already closed the thoughts."""

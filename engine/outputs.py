@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Literal
 
 from surefoot.errors import SurefootError
@@ -57,6 +58,19 @@ class SpeculationStats:
             self.accepted_by_position[position] += position < accepted
             self.drafted_by_source[source] = self.drafted_by_source.get(source, 0) + 1
             self.accepted_by_source[source] = self.accepted_by_source.get(source, 0) + (position < accepted)
+
+    def add(self, other: "SpeculationStats") -> None:
+        self.target_passes += other.target_passes
+        self.drafted += other.drafted
+        self.accepted += other.accepted
+        for counts, more in (
+            (self.drafted_by_position, other.drafted_by_position),
+            (self.accepted_by_position, other.accepted_by_position),
+        ):
+            counts[:] = map(sum, zip_longest(counts, more, fillvalue=0))
+        for source, drafted in other.drafted_by_source.items():
+            self.drafted_by_source[source] = self.drafted_by_source.get(source, 0) + drafted
+            self.accepted_by_source[source] = self.accepted_by_source.get(source, 0) + other.accepted_by_source[source]
 
     @property
     def mean_acceptance_length(self) -> float:

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from surefoot.errors import PromptError, one_line
 from surefoot.sampling.params import SamplingParams
 from surefoot.structured.constraint import Constraint
+from surefoot.structured.tools.toolbox import Toolbox
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, or as in vLLM {"prompt": text} or {"prompt_token_ids": ids}."""
@@ -24,9 +24,10 @@ class Encoded:
     text: str | None
     token_ids: list[int]
     continued: str = ""  # the start of the reply, if the prompt ends with it
+    toolbox: Toolbox | None = None  # the tools that the reply may call
 
 
-def _encode(tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool) -> Encoded:
+def encode_text(tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool) -> Encoded:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -38,8 +39,8 @@ def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: Any, params: Any) 
     if isinstance(prompt, Mapping) and list(prompt) in (["prompt"], ["prompt_token_ids"]):
         [prompt] = prompt.values()
     if isinstance(prompt, str):
-        return _encode(tokenizer, _with_schema(prompt, params), add_special_tokens=True)
-    if _with_schema("", params):
+        return encode_text(tokenizer, with_schema(prompt, params), add_special_tokens=True)
+    if with_schema("", params):
         raise PromptError("show_schema cannot add to a prompt of token ids; give text, or put the schema in yourself")
     try:
         if not isinstance(prompt, bytes | Mapping):
@@ -67,7 +68,7 @@ def _messages(chat: Any) -> list[dict[str, Any]]:
     return [_with_plain_content(message) for message in chat]
 
 
-def _with_schema(text: str, params: Any) -> str:
+def with_schema(text: str, params: Any) -> str:
     """With the schema, if the request asks to show it. It goes first, so that calls with one schema share a prefix."""
     options = params.structured_outputs if isinstance(params, SamplingParams) else None
     if not options or not (constraint := Constraint(**options)).show_schema:
@@ -82,6 +83,7 @@ def encode_chat(
     params: Any,
     template_options: Mapping[str, Any] | None = None,
     continues: bool = False,
+    opens_reply: bool = True,
 ) -> Encoded:
     messages = _messages(chat)
     if not tokenizer.chat_template:
@@ -89,17 +91,17 @@ def encode_chat(
     if continues and (len(messages) < 2 or messages[-1]["role"] != "assistant"):
         raise PromptError("continue_final_message needs a reply to continue; end the chat with an assistant message")
     question = messages[-1 - continues]
-    question["content"] = _with_schema(question["content"], params)
+    question["content"] = with_schema(question["content"], params)
     start = messages[-1]["content"] if continues else ""
     try:
         text = tokenizer.apply_chat_template(
             messages if start or not continues else messages[:-1],
             tokenize=False,
-            add_generation_prompt=not start,
+            add_generation_prompt=opens_reply and not start,
             continue_final_message=bool(start),
             **(template_options or {}),
         )
-    except (TemplateError, TypeError, ValueError) as error:
+    except Exception as error:  # a template is a program, and may fail in any way
         raise PromptError(f"the model's chat template refused the messages ({one_line(error)}); change them") from None
-    encoded = _encode(tokenizer, str(text), add_special_tokens=False)  # the template has put them in
+    encoded = encode_text(tokenizer, str(text), add_special_tokens=False)  # the template has put them in
     return replace(encoded, continued=start if str(text).endswith(start) else start.strip())  # some templates trim

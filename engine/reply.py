@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from surefoot.engine import scheduler
 from surefoot.engine.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
@@ -12,9 +13,12 @@ from surefoot.kernels.interface import Fault
 from surefoot.sampling.logprobs import Ranked
 from surefoot.sampling.state import Recipe
 from surefoot.spec_decode.config import RuleName
-from surefoot.structured.json_schema.judge import Judge
 from surefoot.structured.matcher import Matcher
 from surefoot.structured.vocabulary import Vocabulary
+
+
+class Judge(Protocol):
+    def objection(self, text: str) -> str | None: ...
 
 
 @dataclass
@@ -37,12 +41,14 @@ class Reply(scheduler.Sequence):
     recipe: Recipe
     rule: RuleName
     text: TextStream
+    thoughts: TextStream | None = None
     vocabulary: Vocabulary
     salt: bytes = b""
     matcher: Matcher | None = None
     judge: Judge | None = None
     answer_start: str = ""  # the part of the constrained text that is in the prompt
-    _thoughts: bytearray = field(default_factory=bytearray)
+    sources: list[str] = field(default_factory=list)  # of each token: an accepted draft's, or "target"
+    thought_tokens: int = 0
     _was_steered: bool = False
 
     def absorb(self, outcome: Outcome, is_prefill: bool) -> None:
@@ -59,6 +65,7 @@ class Reply(scheduler.Sequence):
                 output.logprobs.append(self._logprob_table(outcome.logprobs[kept]))
                 output.cumulative_logprob = (output.cumulative_logprob or 0.0) + output.logprobs[-1][token].logprob
             self._was_steered |= kept in outcome.overruled
+            self.sources.append(outcome.sources[kept] if kept < outcome.accepted else "target")
             self._append(token)
             kept += 1
         if outcome.fault and output.finish_reason is None:
@@ -80,8 +87,8 @@ class Reply(scheduler.Sequence):
         output.text, output.finish_reason, output.stop_reason = self.text.close(), reason, stop_reason
         # Only a stop token shows that the model, and the grammar, were done.
         output.cut_short = self.recipe.constrained and (reason != "stop" or isinstance(stop_reason, str))
-        if self.matcher is not None and (marker := self.matcher.terms.marker) is not None:
-            output.reasoning = self._thoughts.partition(marker.spelling)[0].decode(errors="replace")
+        if self.thoughts is not None:
+            output.reasoning = self.thoughts.close()
 
     def _append(self, token: int) -> None:
         params, matcher = self.recipe.params, self.matcher
@@ -93,8 +100,9 @@ class Reply(scheduler.Sequence):
             self._stop_at(token, spelling if params.include_stop_str_in_output and not self.recipe.constrained else b"")
             return
         if matcher is not None:
-            if matcher.is_thinking:
-                self._thoughts += self.vocabulary.token_bytes[token]
+            if matcher.is_thinking and self.thoughts is not None:
+                self.thoughts.push(self.vocabulary.token_bytes[token], may_stop=True)
+                self.thought_tokens += 1
                 spelling = matcher.answer_part(token) or b""
             if matcher.is_spared(token):
                 self.recipe.spared.append(token)
@@ -102,7 +110,8 @@ class Reply(scheduler.Sequence):
                 why = matcher.failure or f"it refused token {token}, which its own mask allowed"
                 self._fail(f"the grammar failed ({why}); simplify the constraint")
                 return
-        if stop := self.text.push(spelling, may_stop=len(self.output.token_ids) > params.min_tokens):
+        may_stop = len(self.output.token_ids) > params.min_tokens and not (matcher and matcher.is_calling)
+        if stop := self.text.push(spelling, may_stop):
             self.finish("stop", stop)
         elif len(self.tokens) >= self.max_length and (
             matcher is None or matcher.terms.close_within is None or self._fits()

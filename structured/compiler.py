@@ -1,18 +1,22 @@
 """Compiles constraints in the background, and keeps the recent ones."""
 
+import functools
 import pickle
 import threading
+import time
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from surefoot.errors import GrammarError, one_line
 from surefoot.structured.backends.interface import Backend
 from surefoot.structured.backends.select import make_backend
 from surefoot.structured.blueprint import Blueprint
+from surefoot.structured.compiled import Compiled
 from surefoot.structured.constraint import BackendName, Job
-from surefoot.structured.guard.guard import Guard
-from surefoot.structured.json_schema.judge import Judge
-from surefoot.structured.matcher import Matcher, Terms
+from surefoot.structured.tools.tokens import CallTokens
+from surefoot.structured.tools.toolbox import CompiledTools, Toolbox
 from surefoot.structured.vocabulary import Vocabulary
 from surefoot.structured.worker import Workers
 
@@ -20,26 +24,19 @@ CACHE_ENTRIES = 256
 CACHE_BYTES = 128 << 20
 _AT_ONCE = 4
 
-
-class Compiled:
-    """A constraint bound to a vocabulary. Any number of replies share it."""
-
-    def __init__(self, blueprint: Blueprint, vocabulary: Vocabulary, backend: Backend) -> None:
-        self.backend, self.notes, self.vocabulary = blueprint.backend, blueprint.notes, vocabulary
-        self.judge = None if blueprint.document is None else Judge(*blueprint.document)
-        self._guard = None if blueprint.shapes is None else Guard(blueprint.shapes, vocabulary)
-        self._outline = blueprint.outline
-        self._recognizer = backend.load(blueprint.compiled)
-
-    def matcher(self, terms: Terms) -> Matcher:
-        return Matcher(self.vocabulary, self._recognizer(), self._guard, terms, self._outline)
+Result = TypeVar("Result")
 
 
 class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
+        self.on_compiled: list[Callable[[float], None]] = []
+        """Called with the seconds that each compile took, whatever came of it."""
+        self.pending: set[Future[Any]] = set()
         self._vocabulary = vocabulary
         self._workers = Workers.shared()
         self._threads = ThreadPoolExecutor(_AT_ONCE, "surefoot-grammar")
+        self._tool_threads = ThreadPoolExecutor(_AT_ONCE, "surefoot-tools")  # these wait for the others
+        self._call_tokens = functools.lru_cache(4)(CallTokens)
         self._cache: OrderedDict[Job, Future[Compiled]] = OrderedDict()
         self._sizes: dict[Job, int] = {}
         self._backends: dict[tuple[BackendName, bytes], Backend] = {}
@@ -50,9 +47,24 @@ class GrammarCompiler:
         with self._cache_lock:
             future = self._cache.get(job)
             if future is None or (future.done() and future.exception()):
-                future = self._cache[job] = self._threads.submit(self._compile, job, seconds)
+                future = self._cache[job] = self._counted(self._threads.submit(self._compile, job, seconds))
             self._cache.move_to_end(job)
             return future
+
+    def submit_tools(self, toolbox: Toolbox, answer: Job | None, seconds: float) -> Future[CompiledTools]:
+        """`answer` constrains a reply that calls nothing. The schemas take turns, so that many keep nobody waiting."""
+
+        def compile_all() -> CompiledTools:
+            vocabulary = self._vocabulary.revealing(toolbox.fixed_text(answer))
+            tokens = self._call_tokens(vocabulary, (toolbox.form.trigger or "").encode())
+            return CompiledTools(toolbox, answer, tokens, lambda job: self.submit(job, seconds).result())
+
+        return self._counted(self._tool_threads.submit(compile_all))
+
+    def _counted(self, future: Future[Result]) -> Future[Result]:
+        self.pending.add(future)
+        future.add_done_callback(self.pending.discard)
+        return future
 
     def _account(self, job: Job, size: int) -> None:
         """Records the size of a finished entry, and drops the least recently used ones that no longer fit."""
@@ -64,7 +76,7 @@ class GrammarCompiler:
 
     def _compile(self, job: Job, seconds: float) -> Compiled:
         vocabulary = self._vocabulary.revealing(job.text) if job.kind == "structural_tag" else self._vocabulary
-        message = b""
+        message, started = b"", time.perf_counter()
         try:
             with self._workers.borrowed() as worker:
                 message = worker.compile(job, vocabulary, seconds)
@@ -76,6 +88,8 @@ class GrammarCompiler:
             raise GrammarError(f"the constraint could not be loaded ({one_line(error)}); simplify it") from error
         finally:
             self._account(job, len(job.text) + len(message))
+            for callback in self.on_compiled:
+                callback(time.perf_counter() - started)
 
     def _backend(self, name: BackendName, vocabulary: Vocabulary) -> Backend:
         with self._backend_lock:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from surefoot.errors import GrammarError, OptionError
 from surefoot.structured.bits import allows
-from surefoot.structured.compiler import Compiled, GrammarCompiler
+from surefoot.structured.compiled import Compiled
+from surefoot.structured.compiler import GrammarCompiler
 from surefoot.structured.constraint import MAX_COMPILE_SECONDS, read_constraint
 from surefoot.structured.matcher import Terms
 from surefoot.structured.notes import SchemaNote

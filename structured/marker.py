@@ -3,6 +3,14 @@
 from collections.abc import Sequence
 
 
+def scan_for(marker: bytes, text: bytes) -> tuple[bytes, bytes | None]:
+    _, found, rest = text.partition(marker)
+    if found:
+        return b"", rest
+    sizes = range(min(len(text), len(marker) - 1), 0, -1)
+    return next((marker[:size] for size in sizes if text.endswith(marker[:size])), b""), None
+
+
 class Marker:
     def __init__(self, spelling: bytes, token_bytes: Sequence[bytes], tokens: Sequence[int]) -> None:
         """`tokens` is how the model would write it."""
@@ -13,11 +21,7 @@ class Marker:
     def scan(self, matched: bytes, data: bytes) -> tuple[bytes, bytes | None]:
         """Given the part of the marker that the text ended with: the part that it ends with after `data`, and if the
         marker is complete, what follows it."""
-        _, found, rest = (text := matched + data).partition(self.spelling)
-        if found:
-            return b"", rest
-        sizes = range(min(len(text), len(self.spelling) - 1), 0, -1)
-        return next((self.spelling[:size] for size in sizes if text.endswith(self.spelling[:size])), b""), None
+        return scan_for(self.spelling, matched + data)
 
     def overhangs(self, matched: bytes) -> dict[int, bytes]:
         """The tokens that would complete the marker and go on past it, with what they add."""

@@ -53,6 +53,8 @@ class _Walk:
                 started = time.thread_time()
                 self.positions.append(matcher.position())
                 matcher.mask_seconds = time.thread_time() - started
+                matcher.all_mask_seconds += matcher.mask_seconds
+                matcher.masks += 1
 
 
 class StepMasks:

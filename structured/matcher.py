@@ -15,6 +15,7 @@ from surefoot.structured.json_schema.outline import Outline
 from surefoot.structured.marker import Marker
 from surefoot.structured.roles import Role, Scanner
 from surefoot.structured.speller import Speller
+from surefoot.structured.tools.reader import Reader
 from surefoot.structured.vocabulary import Vocabulary
 
 _LONGEST_REWIND = 256
@@ -41,12 +42,19 @@ class Position(NamedTuple):
     may_stop: bool = False
 
 
+class Calls(NamedTuple):
+    """For a reply that may call tools."""
+
+    start: Reader
+    outlines: Sequence[Outline | None]  # of each tool's arguments
+
+
 class _State(NamedTuple):
     written: int  # tokens
     fed: int  # tokens that the recognizer has had
     thinking: bytes | None  # the part of the marker that the text ends with; None once it has passed
     progress: Progress | None
-    scanner: Scanner | None
+    scanner: Scanner | Reader | None
 
 
 class Matcher:
@@ -62,14 +70,15 @@ class Matcher:
         guard: Guard | None,
         terms: Terms,
         outline: Outline | None = None,
+        calls: Calls | None = None,
     ) -> None:
-        self.vocabulary, self.terms, self.outline = vocabulary, terms, outline
+        self.vocabulary, self.terms, self.outline, self.calls = vocabulary, terms, outline, calls
         self.opening = b""  # the start of the reply, if the prompt ends with it
         self._failures: dict[int, str] = {}  # by position
-        self.mask_seconds = 0.0
+        self.masks, self.mask_seconds, self.all_mask_seconds = 0, 0.0, 0.0  # the middle one is the last mask's
         self._recognizer, self._guard = recognizer, guard
         self._words = mask_words(vocabulary.size)
-        scanner = Scanner() if terms.spares_structure else None
+        scanner = calls.start if calls else Scanner() if terms.spares_structure else None
         first = _State(0, 0, b"" if terms.marker else None, guard.start if guard else None, scanner)
         self._states = deque([first], maxlen=_LONGEST_REWIND)
 
@@ -96,6 +105,11 @@ class Matcher:
     def is_thinking(self) -> bool:
         return self._states[-1].thinking is not None
 
+    @property
+    def is_calling(self) -> bool:
+        state = self._states[-1]
+        return isinstance(state.scanner, Reader) and state.scanner.is_calling
+
     def answer_part(self, token: int) -> bytes | None:
         """The part of the next token that is past the thinking, or None if the thinking goes on."""
         return self._answer_in(self.vocabulary.token_bytes[token])
@@ -107,7 +121,9 @@ class Matcher:
     @property
     def role(self) -> Role:
         state = self._states[-1]
-        return Role.FREE_TEXT if state.scanner is None or state.thinking is not None else state.scanner.role
+        if state.scanner is None or state.thinking is not None or not self.terms.spares_structure:
+            return Role.FREE_TEXT
+        return state.scanner.role
 
     def is_spared(self, token: int) -> bool:
         """Whether penalties leave the next token uncounted."""
@@ -129,9 +145,13 @@ class Matcher:
 
     def advance(self, token: int) -> bool:
         """Moves past a token that the mask allowed, other than a stop token."""
+        return self.advance_text(self.vocabulary.token_bytes[token], token)
+
+    def advance_text(self, data: bytes, token: int | None = None) -> bool:
+        """Moves past `data`, if it is allowed, as if that were one token."""
         state = self._states[-1]
         try:
-            moved = self._past(state, self.vocabulary.token_bytes[token], token, self._budget(state))
+            moved = self._past(state, data, token, self._budget(state))
         except Exception as error:
             moved, self._failures[state.written] = None, one_line(error)
         if moved is not None:

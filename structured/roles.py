@@ -63,3 +63,11 @@ class Scanner(NamedTuple):
                 value_follows = byte == ord(":") or (byte in b"[," and brackets.endswith(b"["))
                 role = Role.BARE if value_follows else Role.STRUCTURE
         return Scanner(role, in_key, brackets)
+
+    def until_closed(self, data: bytes) -> tuple["Scanner", int]:
+        """Reads until the outermost object has closed, and says how many bytes that took."""
+        scanner, end = self, 0
+        while scanner.brackets and end < len(data):
+            start, end = end, data.find(b"}", end) + 1 or len(data)
+            scanner = scanner.after(data[start:end])
+        return scanner, end

@@ -12,12 +12,14 @@ from surefoot.sampling.params import SamplingParams
 from surefoot.structured.notes import SchemaNote
 
 if TYPE_CHECKING:
+    from surefoot.engine.async_llm import AsyncLLM
     from surefoot.engine.llm import LLM
     from surefoot.sampling.processors import LogitsProcessor, Prefixes, TransformersProcessor
     from surefoot.structured.grammar import Grammar, compile_grammar
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "CompletionOutput",
     "GenerationError",
     "Grammar",
@@ -39,6 +41,7 @@ __all__ = [
 # These are slow to import, torch above all: `surefoot --help` and a mistyped flag should not wait for it.
 _ON_FIRST_USE = {
     "LLM": "surefoot.engine.llm",
+    "AsyncLLM": "surefoot.engine.async_llm",
     **dict.fromkeys(["LogitsProcessor", "Prefixes", "TransformersProcessor"], "surefoot.sampling.processors"),
     **dict.fromkeys(["Grammar", "compile_grammar"], "surefoot.structured.grammar"),
 }

@@ -72,13 +72,13 @@ def add_option_flags(
         add_flags(parser, title, {name: field for name, field in fields.items() if name not in without}, defaults)
 
 
-def _from_file(path: Path) -> dict[str, Any]:
+def _from_file(path: Path, own: Collection[str]) -> dict[str, Any]:
     document = read_document(path, "config")
     if not isinstance(document, dict | None):
         raise OptionError(f"the config file {str(path)!r} is not a mapping; write it as option names with values")
     options = {str(key).replace("-", "_"): value for key, value in (document or {}).items()}
-    for name in sorted(options.keys() - _SAMPLING.keys() - _ENGINE.keys()):
-        raise OptionError(f"unknown option {name!r} in {str(path)!r}; {suggest(name, [*_SAMPLING, *_ENGINE])}")
+    for name in sorted(options.keys() - (known := {*_SAMPLING, *_ENGINE, *own})):
+        raise OptionError(f"unknown option {name!r} in {str(path)!r}; {suggest(name, known)}")
     return options
 
 
@@ -93,7 +93,15 @@ def json_flag(name: str, text: str) -> Any:
 def read_options(
     args: argparse.Namespace, defaults: Mapping[str, Any] | None = None
 ) -> tuple[EngineConfig, SamplingParams]:
-    options = {**(defaults or {}), **(_from_file(args.config) if args.config else {}), **vars(args)}
+    return split_options(given_options(args, defaults or {}))
+
+
+def given_options(args: argparse.Namespace, defaults: Mapping[str, Any], own: Collection[str] = ()) -> dict[str, Any]:
+    """`own` are a command's further options that the config file may hold."""
+    return {**defaults, **(_from_file(args.config, own) if args.config else {}), **vars(args)}
+
+
+def split_options(options: dict[str, Any]) -> tuple[EngineConfig, SamplingParams]:
     for name in _MAPPINGS:
         if isinstance(value := options.get(name), str) and value not in ("auto", "off"):
             options[name] = json_flag(name, value)

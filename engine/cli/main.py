@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from surefoot.bench import command as bench
-from surefoot.engine.cli import check_schema, generate, selfcheck, train_head
+from surefoot.engine.cli import check_schema, generate, selfcheck, serve, train_head
 from surefoot.engine.cli.flags import Parser
 from surefoot.errors import GenerationError, SurefootError, one_line
 
@@ -19,6 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"surefoot {version('surefoot')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     generate.configure(commands.add_parser("generate", help="Stream one reply.", description="Stream one reply."))
+    about = "Serve a model over OpenAI's API, with a playground at /."
+    serve.configure(commands.add_parser("serve", help=about, description=about))
     about = "Show how a schema is enforced, and try instances against it."
     check_schema.configure(commands.add_parser("check-schema", help=about, description=about))
     about = "Compare speculative configs on a workload, and recommend one."

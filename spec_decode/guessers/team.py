@@ -28,9 +28,9 @@ class Guessers:
     def for_reply(self, reply: Subject) -> list[Guesser]:
         tokens, recipe, matcher = reply.tokens, reply.recipe, reply.matcher
         guessers: list[Guesser] = []
-        if "grammar" in self._sources and matcher is not None and matcher.outline is not None:
-            of_json = JsonGuesser(tokens, recipe.prompt_length, matcher, matcher.outline, self._spelling)
-            guessers += [of_json, ForcedGuesser(matcher, self._spelling, of_json.is_in_free_string)]
+        if "grammar" in self._sources and matcher is not None and (matcher.outline is not None or matcher.calls):
+            of_json = JsonGuesser(tokens, recipe.prompt_length, matcher, self._spelling)
+            guessers += [of_json, ForcedGuesser(matcher, self._spelling, of_json.is_blind)]
         elif "grammar" in self._sources and matcher is not None:
             guessers.append(ForcedGuesser(matcher, self._spelling))
         if "suffix" in self._sources:

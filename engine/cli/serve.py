@@ -1,0 +1,51 @@
+"""`surefoot serve`."""
+
+import argparse
+import logging
+import os
+import socket
+from ipaddress import ip_address
+
+from surefoot.engine.cli.flags import add_flags, add_option_flags, given_options, split_options
+from surefoot.engine.server.config import ServerConfig
+from surefoot.errors import OptionError, one_line
+
+_PER_REQUEST = ("n", "logprobs", "prompt_logprobs", "prediction")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="A Hugging Face hub name or a folder.")
+    add_flags(parser, "server options", ServerConfig.model_fields)
+    add_option_flags(parser, without=_PER_REQUEST)
+    parser.epilog = "Sampling options are the defaults for requests that leave them out."
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    key = os.environ.get("SUREFOOT_API_KEY")
+    options = given_options(args, {} if key is None else {"api_key": key}, ServerConfig.model_fields)
+    for name in options.keys() & _PER_REQUEST:
+        raise OptionError(f"{name} is for each request to choose; take it out of the config file")
+    config = ServerConfig(**{name: options[name] for name in ServerConfig.model_fields if name in options})
+    engine, params = split_options(options)
+    with _listen(config) as listener:  # first, so that a port in use is reported without waiting for the model
+        if config.api_key is None and not ip_address(listener.getsockname()[0]).is_loopback:
+            logging.getLogger("surefoot").warning("anyone who can reach this port can use the model; set --api-key")
+
+        from surefoot.engine.server.serving import serve
+
+        serve(args.model, engine, params.model_dump(exclude_unset=True), config, listener)
+
+
+def _listen(config: ServerConfig) -> socket.socket:
+    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+    try:
+        listener = socket.create_server((config.host, config.port), family=family)
+    except (OSError, TypeError) as error:
+        place = f"{config.host!r}, port {config.port}"
+        raise OptionError(f"cannot listen on {place} ({one_line(error)}); change --host or --port") from None
+    # Connections inherit these. Without the second, one whose client never reads could not be closed.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(config.client_timeout_seconds * 1000))
+    return listener

@@ -1,0 +1,30 @@
+"""The server's options and fixed limits."""
+
+from pydantic import Field
+
+from surefoot.options import Options
+
+MAX_REPLIES = 128  # of one request: n times its prompts
+MAX_STOPS, MAX_STOP_LENGTH = 32, 256
+MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 1024, 256
+MAX_TOOLS = 128
+MAX_MESSAGES = 4096
+
+
+class ServerConfig(Options):
+    host: str = Field(default="127.0.0.1", min_length=1)
+    """The address to listen on."""
+    port: int = Field(default=8000, ge=0, le=65535)
+    """0 takes any free one."""
+    api_key: str | None = Field(default=None, pattern=r"^[!-~]+$")
+    """Ask for this bearer token. The default is SUREFOOT_API_KEY, if that is set."""
+    served_model_name: str | None = Field(default=None, min_length=1)
+    """The model's name in the API. The default is MODEL."""
+    max_queued_requests: int = Field(default=256, ge=0)
+    """Replies that may wait beyond max_num_seqs, before requests get a 429."""
+    max_body_bytes: int = Field(default=4 << 20, ge=1)
+    """A larger request gets a 413."""
+    client_timeout_seconds: float = Field(default=60, gt=0, le=86400)
+    """Drop a client that takes this long to send its body, or reads nothing for this long."""
+    drain_seconds: float = Field(default=30, ge=0, le=86400)
+    """How long open requests may go on after SIGTERM."""

@@ -1,0 +1,104 @@
+"""Takes one request through the queue and the engine, for as long as its client is there."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from surefoot.engine.background import Background
+from surefoot.engine.feed import Feed
+from surefoot.engine.server.config import MAX_REPLIES
+from surefoot.engine.server.errors import ApiError, api_error, json_response
+from surefoot.engine.server.metrics import Metrics
+from surefoot.engine.server.replies import Job, to_json
+from surefoot.errors import GrammarError, OptionError
+
+Result = TypeVar("Result")
+_WORKERS = 4
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds chunks back
+]
+
+
+class Gate:
+    """Bounds the work that has been taken on."""
+
+    def __init__(self, background: Background, metrics: Metrics, max_queued: int) -> None:
+        self.background, self.metrics = background, metrics
+        self._capacity = background.engine.intake.config.max_num_seqs + max_queued
+        self._preparing = 0
+        self._threads = ThreadPoolExecutor(_WORKERS, "surefoot-intake")
+
+    async def prepare(self, replies: int, work: Callable[[], Result]) -> Result:
+        """Runs `work` off the event loop, if there is room for more."""
+        if replies > MAX_REPLIES:
+            raise OptionError(f"n times the number of prompts is {replies}; ask for at most {MAX_REPLIES} replies")
+        # A grammar goes on compiling when its client has left, so those count too. One with tools holds two entries.
+        compiling = len(self.background.engine.intake.compiler.pending) - _WORKERS
+        if max(self._preparing + self.background.open_replies, compiling) >= self._capacity:
+            self.metrics.turned_away.inc()
+            raise ApiError(429, "the queue is full; try again shortly", None, "queue_full", {"Retry-After": "1"})
+        self._preparing += replies
+        future = asyncio.get_running_loop().run_in_executor(self._threads, work)
+        future.add_done_callback(lambda _: self._release(future, replies))
+        return await asyncio.shield(future)  # a thread cannot be stopped, so it keeps its place until it ends
+
+    def _release(self, future: asyncio.Future[Result], replies: int) -> None:
+        future.exception()  # or, with its client gone, asyncio would log it
+        asyncio.get_running_loop().call_soon(self._vacate, replies)
+
+    def _vacate(self, replies: int) -> None:
+        self._preparing -= replies
+
+
+class GenerationResponse(Response):
+    """Its status waits for the first token, so that a refusal is a plain 400 even to a client that streams."""
+
+    def __init__(self, gate: Gate, replies: int, make_job: Callable[[], Job]) -> None:
+        super().__init__()
+        self._gate, self._replies, self._make_job = gate, replies, make_job
+        self._has_started = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answering, leaving = asyncio.ensure_future(self._answer(scope, receive, send)), asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            answering.cancel()
+            leaving.cancel()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            job = await self._gate.prepare(self._replies, self._make_job)
+            with self._gate.background.feed(job.arrivals, job.is_streamed) as feed:
+                if job.body.stream:
+                    await self._stream(job, feed, send)
+                    ending = "data: [DONE]\n\n"
+                else:
+                    response = json_response(job.whole(await anext(feed)))
+        except TimeoutError:  # the client has stopped reading
+            raise
+        except Exception as error:
+            if isinstance(error, GrammarError):
+                self._gate.metrics.refusals.inc()
+            failure = api_error(error)
+            response, ending = failure.response(), f"data: {to_json(failure.body)}\n\ndata: [DONE]\n\n"
+        if self._has_started:
+            await send({"type": "http.response.body", "body": ending.encode()})
+        else:
+            await response(scope, receive, send)
+
+    async def _stream(self, job: Job, feed: Feed, send: Send) -> None:
+        async for deltas in feed:
+            if not self._has_started:
+                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                self._has_started = True
+            if events := "".join(f"data: {to_json(chunk)}\n\n" for chunk in job.chunks(deltas)):
+                await send({"type": "http.response.body", "body": events.encode(), "more_body": True})

@@ -1,0 +1,95 @@
+"""What the routes do with the model, apart from HTTP. These methods block, and are run in worker threads."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from surefoot.engine.constraining import Arrival
+from surefoot.engine.intake import Intake
+from surefoot.engine.prompts import Encoded, encode_prompt, encode_text, with_schema
+from surefoot.engine.reply import Reply
+from surefoot.engine.server import sampling
+from surefoot.engine.server.chats import Chats
+from surefoot.engine.server.choices import ChatChoice, Choice, CompletionChoice
+from surefoot.engine.server.replies import Job
+from surefoot.engine.server.requests import (
+    ChatRequest,
+    CompletionRequest,
+    Detokenize,
+    Generation,
+    Json,
+    TokenizeChat,
+    TokenizeText,
+)
+from surefoot.errors import OptionError, PromptError
+from surefoot.sampling.params import SamplingParams
+
+
+def prompts_of(body: CompletionRequest) -> Sequence[Any]:
+    is_list = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
+    return body.prompt if is_list else [body.prompt]
+
+
+class Service:
+    def __init__(self, intake: Intake, name: str, defaults: Mapping[str, Any]) -> None:
+        """`defaults` are sampling options, for requests that leave them out."""
+        self.name, self.intake, self._defaults = name, intake, defaults
+        self._tokenizer, self._chats = intake.tokenizer, Chats(intake.tokenizer)
+
+    def chat(self, body: ChatRequest) -> Job:
+        params = sampling.split(sampling.chat_params(body, self._defaults))
+        return self._job(body, [self._chats.encode(body, params[0])], params, lambda at, r: ChatChoice(at, r, body))
+
+    def completion(self, body: CompletionRequest) -> Job:
+        params = sampling.split(sampling.completion_params(body, self._defaults))
+        prompts = [
+            encode_text(self._tokenizer, with_schema(prompt, params[0]), body.add_special_tokens)
+            if isinstance(prompt, str)
+            else encode_prompt(self._tokenizer, prompt, params[0])
+            for prompt in prompts_of(body)
+        ]
+
+        def choice(index: int, reply: Reply) -> Choice:
+            request = reply.request
+            echo = (request.prompt or self._decoded(request.prompt_token_ids)) if body.echo else None
+            return CompletionChoice(index, reply, body, echo)
+
+        return self._job(body, prompts, params, choice)
+
+    def _job(
+        self,
+        body: Generation,
+        prompts: Sequence[Encoded],
+        params: Sequence[SamplingParams],
+        choice: Callable[[int, Reply], Choice],
+    ) -> Job:
+        arrivals: list[Arrival] = []
+        for prompt in prompts:
+            arrivals += (self.intake.arrival(self._truncated(prompt, body, each), each) for each in params)
+        replies = (reply for arrival in arrivals for reply in arrival.replies)
+        return Job(body, self.name, arrivals, [choice(index, reply) for index, reply in enumerate(replies)])
+
+    def _truncated(self, prompt: Encoded, body: Generation, params: SamplingParams) -> Encoded:
+        if (kept := body.truncate_prompt_tokens) == 0:
+            raise OptionError("truncate_prompt_tokens cannot be 0; give a length, or -1 for as much as fits")
+        if kept == -1:
+            kept = max(1, self.intake.max_model_len - (params.max_tokens or 1))
+        if kept is None or kept >= len(prompt.token_ids):
+            return prompt
+        return replace(prompt, text=None, token_ids=prompt.token_ids[-kept:])
+
+    def tokenize(self, body: TokenizeText | TokenizeChat) -> Json:
+        if isinstance(body, TokenizeText):
+            tokens = encode_text(self._tokenizer, body.prompt, body.add_special_tokens).token_ids
+        else:
+            tokens = self._chats.encode(body, None).token_ids
+        names = self._tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+        return {"count": len(tokens), "max_model_len": self.intake.max_model_len, "tokens": tokens, "token_strs": names}
+
+    def detokenize(self, body: Detokenize) -> Json:
+        if (highest := max(body.tokens, default=0)) >= (size := self.intake.vocabulary.size):
+            raise PromptError(f"tokens has the id {highest}; use ids from 0 to {size - 1}")
+        return {"prompt": self._decoded(body.tokens)}
+
+    def _decoded(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))

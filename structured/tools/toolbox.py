@@ -1,0 +1,69 @@
+"""A request's tools, from their schemas to a matcher. Each schema compiles alone, so references stay within it."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from surefoot.errors import GrammarError
+from surefoot.structured.compiled import Compiled
+from surefoot.structured.constraint import Constraint, Job
+from surefoot.structured.matcher import Calls, Matcher, Terms
+from surefoot.structured.tools.parser import CallParser
+from surefoot.structured.tools.reader import CallFormat, Syntax
+from surefoot.structured.tools.recognizer import CallRecognizer
+from surefoot.structured.tools.tokens import CallTokens
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    form: CallFormat
+    schemas: Mapping[str, Mapping[str, Any]]  # of the arguments, by the name of each tool that may be called
+    is_required: bool
+    is_parallel: bool
+
+    def syntax(self, answer: Job | None) -> Syntax:
+        return Syntax(self.form, list(self.schemas), self.is_required, self.is_parallel, answer and answer.kind)
+
+    def fixed_text(self, answer: Job | None) -> str:
+        """As JSON. The special tokens in it may be generated."""
+        return json.dumps(self.form) + (answer.text if answer and answer.kind == "structural_tag" else "")
+
+
+class CompiledTools:
+    """Stands in for a `Compiled`, and is its own judge."""
+
+    def __init__(
+        self, toolbox: Toolbox, answer: Job | None, tokens: CallTokens, compile_job: Callable[[Job], Compiled]
+    ) -> None:
+        self.vocabulary, self.judge, self._tokens = tokens.vocabulary, self, tokens
+        self._syntax = toolbox.syntax(answer)
+        self._answer = answer and compile_job(answer)
+        self._tools: list[Compiled] = []
+        self.notes = list(self._answer.notes if self._answer else ())
+        for name, schema in toolbox.schemas.items():
+            try:
+                self._tools.append(compiled := compile_job(Constraint(json={"type": "object", **schema}).job))
+                if not _inner_matcher(compiled).advance_text(b"{"):
+                    raise GrammarError("they must be a JSON object; wrap them in one")
+            except GrammarError as error:
+                raise GrammarError(f"the parameters of the tool {name!r} are refused: {error}") from None
+            self.notes += compiled.notes
+        self.backend = self._tools[0].backend
+
+    def matcher(self, terms: Terms) -> Matcher:
+        answer = self._answer and _inner_matcher(self._answer)
+        start, tools = self._syntax.start, self._tools
+        recognizer = CallRecognizer(start, self._tokens, lambda tool: _inner_matcher(tools[tool]), answer)
+        calls = Calls(start, [tool.outline for tool in tools])
+        return Matcher(self.vocabulary, recognizer, None, terms, self._answer and self._answer.outline, calls)
+
+    def objection(self, text: str) -> str | None:
+        content, calls = CallParser(self._syntax).push(text, is_last=True)
+        judged = [(self._tools[call.tool or 0], call.arguments) for call in calls] or [(self._answer, content)]
+        objections = (each.judge.objection(part) for each, part in judged if each and each.judge)
+        return next(filter(None, objections), None)
+
+
+def _inner_matcher(compiled: Compiled) -> Matcher:
+    return compiled.matcher(Terms((), compiled.vocabulary.speller()))
