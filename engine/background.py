@@ -4,6 +4,7 @@ import contextlib
 import logging
 import queue
 import threading
+import time
 import traceback
 from asyncio import AbstractEventLoop
 from collections import defaultdict
@@ -41,13 +42,17 @@ class _Entry:
 
 
 class Background:
-    def __init__(self, start: Callable[[], Engine]) -> None:
-        """Returns once the engine has loaded. It loads in its own thread, so that only one has a team of workers."""
+    def __init__(self, start: Callable[[], Engine], stream_interval: float = 0.0) -> None:
+        """Returns once the engine has loaded. It loads in its own thread, so that only one has a team of workers.
+
+        Readers are woken at most once in `stream_interval` seconds, except for a reply's first token and its end.
+        """
         self.watcher = Watcher()
         self.stopped: StoppedError | None = None
         self._entries: dict[Reply, _Entry] = {}
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._to_wake: set[Feed] = set()
+        self._stream_interval, self._next_wake = stream_interval, 0.0
         self._door = threading.Lock()  # no command gets in behind the last one that is run
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(start, loaded), name="surefoot-engine", daemon=True)
@@ -110,15 +115,13 @@ class Background:
         self._wake()
 
     def _turn(self) -> None:
-        if self._commands.empty() and self.engine.is_busy:
-            self._post(self.engine.step())
-        else:
+        for _ in range(self._commands.qsize() or not self.engine.is_busy):  # an idle engine waits for one
             self._commands.get()()
-            for _ in range(self._commands.qsize()):
-                self._commands.get()()
-            if self.stopped is None and self.engine.is_busy:  # so that a stream of commands cannot starve the steps
-                self._post(self.engine.step())
-        self._wake()
+        if self.stopped is None and self.engine.is_busy:
+            self._post(self.engine.step())
+        if self._to_wake and (now := time.monotonic()) >= self._next_wake:
+            self._next_wake = now + self._stream_interval
+            self._wake()
 
     def _add(self, feed: Feed, arrivals: Sequence[Arrival]) -> None:
         if self.stopped is not None:
@@ -143,6 +146,8 @@ class Background:
                 self._fail(feed, error)
             elif reply.output.finish_reason is not None or tokens > entry.tokens:
                 self.watcher.moved(reply, entry.tokens)
+                if not entry.tokens or reply.output.finish_reason is not None:
+                    self._next_wake = 0.0
                 entry.tokens = tokens
                 if reply.output.finish_reason is not None:
                     del self._entries[reply]
@@ -157,7 +162,7 @@ class Background:
             for reply, entry in entries:
                 self.watcher.moved(reply, entry.tokens)
             self.watcher.ended(feed.replies)
-        feed.error = error
+        feed.error, self._next_wake = error, 0.0
         self._to_wake.add(feed)
 
     def _stop(self, why: str) -> None:

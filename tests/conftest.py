@@ -1,4 +1,5 @@
 import gc
+import json
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ import transformers
 
 from surefoot import LLM
 from surefoot.engine.config import EngineConfig
-from tests import ON_GPU, eagle_oracle, tiny
+from tests import ON_GPU, eagle_oracle, serving, tiny
 
 transformers.logging.disable_progress_bar()
 
@@ -57,6 +58,20 @@ def plain(target):
 @pytest.fixture(scope="session")
 def speculating(target, drafter):
     return LLM(target, speculative_config=tiny.drafting(drafter, 4))
+
+
+@pytest.fixture(scope="session")
+def roomy(tmp_path_factory, tokenizer):
+    """`target`, with a context that has room for tools."""
+    model = tiny.random_model(len(tokenizer), max_position_embeddings=8192)
+    return tiny.save(tmp_path_factory.mktemp("roomy"), model, tokenizer)
+
+
+@pytest.fixture(scope="session")
+def server(roomy):
+    with serving.Server(roomy, "--speculative-config", json.dumps(tiny.drafting(roomy, 3, combine=True))) as started:
+        yield started
+        assert "Traceback" not in started.log
 
 
 @pytest.fixture(autouse=True)

@@ -45,9 +45,10 @@ def completion_params(body: CompletionRequest, defaults: Mapping[str, Any]) -> J
 
 
 def split(options: Json) -> list[SamplingParams]:
-    """The library refuses several greedy replies to one request, and OpenAI does not, so those become a request each."""
+    """OpenAI allows several greedy replies and the library does not, so those become a request each."""
     if options.get("temperature") == 0:
-        return [SamplingParams(**options | {"n": 1})] * int(options["n"])
+        single: Json = {**options, "n": 1}
+        return [SamplingParams(**single)] * int(options["n"])
     return [SamplingParams(**options)]
 
 
@@ -68,7 +69,7 @@ def _constraint(body: Generation, default: Json | None) -> Json | None:
         options["max_whitespace"] = 0
     if body.guided_decoding_backend is not None:
         options["backend"] = body.guided_decoding_backend
-    kinds = {f"structured_outputs.{kind}": {} for kind in _KINDS if kind in options}
+    kinds: dict[str, Json] = {f"structured_outputs.{kind}": {} for kind in _KINDS if kind in options}
     for name, kind in (*_OLDER_NAMES.items(), ("structural_tag", "structural_tag")):
         if (value := getattr(body, name)) is not None:
             kinds[name] = {kind: value}

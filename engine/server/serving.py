@@ -45,7 +45,7 @@ class _Server(uvicorn.Server):
 def serve(
     model: str, engine: EngineConfig, defaults: Mapping[str, Any], config: ServerConfig, listener: socket.socket
 ) -> None:
-    background = Background(partial(start_engine, model, engine))
+    background = Background(partial(start_engine, model, engine), config.stream_interval_seconds)
     try:
         _warm_up(background, defaults)
         settings = uvicorn.Config(

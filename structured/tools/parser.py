@@ -26,7 +26,7 @@ class CallParser:
         self._reader = self._reader.after(text.encode(), parts)
         if is_last and not self._reader.is_calling:
             parts.append(Part(None, self._reader.held))
-        content, pieces = "", []
+        content, pieces = "", list[CallPiece]()
         for part in parts:
             decoded = self._decoder.decode(part.text)
             if part.tool is None:

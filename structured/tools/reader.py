@@ -28,7 +28,7 @@ def starting_with(prefix: bytes, ordered: Sequence[bytes]) -> Iterator[bytes]:
 
 
 class Heads:
-    """The fixed texts that may come next. Each leads up to a tool's opening brace, and takes it in, or ends the reply."""
+    """The fixed texts that may come next. Each ends with the opening brace of a tool's arguments, or ends the reply."""
 
     def __init__(self, tools: Mapping[str, int], ending: str | None = None) -> None:
         self.tools = {text.encode(): tool for text, tool in tools.items()}
