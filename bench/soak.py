@@ -60,16 +60,25 @@ def _good(rng: random.Random) -> Good:
     prompt, schema = " ".join(rng.choices(_WORDS, k=rng.randint(1, 24))), _schema(rng)
     body: dict[str, Any] = {"stream": rng.random() < 0.5, "temperature": rng.choice([0, 0.7, 1]), "max_tokens": 400}
     chat, short = body | {"messages": [{"role": "user", "content": prompt}]}, {"max_tokens": rng.randint(1, 96)}
-    tool = {"tools": [{"function": {"name": "pet", "parameters": schema}}], "tool_choice": {"function": {"name": "pet"}}}
+    tool = {
+        "tools": [{"function": {"name": "pet", "parameters": schema}}],
+        "tool_choice": {"function": {"name": "pet"}},
+    }
     form = {"response_format": {"type": "json_schema", "json_schema": {"name": "pet", "schema": schema}}}
     return rng.choice(
         [
             Good(_CHAT, chat | short, lambda *_: True),
-            Good(_CHAT, chat | short | {"n": 2, "logprobs": True, "stop": ["."], "speculation": False}, lambda *_: True),
+            Good(
+                _CHAT, chat | short | {"n": 2, "logprobs": True, "stop": ["."], "speculation": False}, lambda *_: True
+            ),
             Good(_COMPLETIONS, body | short | {"prompt": rng.choices(range(3, 250), k=20)}, lambda *_: True),
             Good(_CHAT, chat | form | {"frequency_penalty": 0.5}, lambda text, _: _fits(text, schema)),
-            Good(_CHAT, chat | {"guided_regex": r"\d{3}-[a-z]{4}"}, lambda t, _: bool(re.fullmatch(r"\d{3}-[a-z]{4}", t))),
-            Good(_CHAT, chat | tool, lambda _, calls: _fits("".join(c["function"]["arguments"] for c in calls), schema)),
+            Good(
+                _CHAT, chat | {"guided_regex": r"\d{3}-[a-z]{4}"}, lambda t, _: bool(re.fullmatch(r"\d{3}-[a-z]{4}", t))
+            ),
+            Good(
+                _CHAT, chat | tool, lambda _, calls: _fits("".join(c["function"]["arguments"] for c in calls), schema)
+            ),
         ]
     )
 

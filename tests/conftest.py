@@ -7,7 +7,7 @@ import transformers
 
 from surefoot import LLM
 from surefoot.engine.config import EngineConfig
-from tests import ON_GPU, eagle_oracle, serving, tiny
+from tests import ON_GPU, eagle_oracle, tiny
 
 transformers.logging.disable_progress_bar()
 
@@ -69,7 +69,9 @@ def roomy(tmp_path_factory, tokenizer):
 
 @pytest.fixture(scope="session")
 def server(roomy):
-    with serving.Server(roomy, "--speculative-config", json.dumps(tiny.drafting(roomy, 3, combine=True))) as started:
+    from tests.serving import Server  # here, so that the engine's tests run without the server's packages
+
+    with Server(roomy, "--speculative-config", json.dumps(tiny.drafting(roomy, 3, combine=True))) as started:
         yield started
         assert "Traceback" not in started.log
 

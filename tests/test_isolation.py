@@ -17,17 +17,6 @@ from surefoot.structured.vocabulary import Vocabulary
 from tests import tiny
 
 
-def endless(depth=12):
-    """Unions that all overlap, so that each level multiplies the work of the next."""
-    levels = {
-        f"d{level}": {
-            "oneOf": [{"allOf": [{"$ref": f"#/$defs/d{level + 1}"}], "required": [f"{key}{level}"]} for key in "abc"]
-        }
-        for level in range(depth)
-    }
-    return {"json": {"$ref": "#/$defs/d0", "$defs": {**levels, f"d{depth}": {"type": "object"}}}}
-
-
 @pytest.fixture
 def at_work(monkeypatch):
     """The processes that are given the endless schema."""
@@ -44,7 +33,7 @@ def at_work(monkeypatch):
 
 def test_a_slow_compile_is_stopped_while_others_stream(target, at_work):
     engine = LLM(target, max_compile_seconds=4)._engine
-    [slow] = engine.add(Encoded(None, [5]), SamplingParams(structured_outputs=endless()))
+    [slow] = engine.add(Encoded(None, [5]), SamplingParams(structured_outputs=tiny.endless()))
     [free] = engine.add(Encoded(None, [5]), SamplingParams(max_tokens=20, ignore_eos=True))
     while not free.request.finished:
         engine.step()
@@ -61,7 +50,7 @@ def test_a_slow_compile_is_stopped_while_others_stream(target, at_work):
 def test_a_crash_in_the_compiler_ends_one_request(target, at_work):
     llm = LLM(target, max_compile_seconds=600)
     engine = llm._engine
-    [doomed] = engine.add(Encoded(None, [5]), SamplingParams(structured_outputs=endless()))
+    [doomed] = engine.add(Encoded(None, [5]), SamplingParams(structured_outputs=tiny.endless()))
     while not at_work:
         engine.step()
     os.kill(at_work[0].pid, signal.SIGSEGV)
@@ -73,7 +62,7 @@ def test_a_crash_in_the_compiler_ends_one_request(target, at_work):
 
 def test_a_request_can_be_aborted_while_it_compiles(target):
     llm = LLM(target, max_compile_seconds=1)
-    replies = llm._engine.add(Encoded(None, [5]), SamplingParams(n=2, structured_outputs=endless()))
+    replies = llm._engine.add(Encoded(None, [5]), SamplingParams(n=2, structured_outputs=tiny.endless()))
     llm._engine.abort(replies)
     assert tiny.is_empty(llm)
     assert [reply.output.finish_reason for reply in replies] == ["abort"] * 2

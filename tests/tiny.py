@@ -36,6 +36,17 @@ SMALL_PET = {
 }
 
 
+def endless(depth=12):
+    """Unions that all overlap, so that each level multiplies the work of the next."""
+    levels = {
+        f"d{level}": {
+            "oneOf": [{"allOf": [{"$ref": f"#/$defs/d{level + 1}"}], "required": [f"{key}{level}"]} for key in "abc"]
+        }
+        for level in range(depth)
+    }
+    return {"json": {"$ref": "#/$defs/d0", "$defs": {**levels, f"d{depth}": {"type": "object"}}}}
+
+
 def letter_tokenizer():
     """Four tokens: a, the end, b and c."""
     core = Tokenizer(models.BPE({"a": 0, "</s>": EOS, "b": 2, "c": 3}, []))

@@ -66,9 +66,9 @@ def api_error(error: Exception) -> ApiError:
 
 
 def _malformed(problems: Sequence[Mapping[str, Any]]) -> ApiError:
-    """Of the complaints about a union, the deepest is about the form that was meant."""
-    field = problems[0]["loc"][:2]
-    problem = max((each for each in problems if each["loc"][:2] == field), key=lambda each: len(_path(each)))
+    """Of the complaints about a union, the deepest that is not about a type is about the form that was meant."""
+    about_field = (each for each in problems if each["loc"][:2] == problems[0]["loc"][:2])
+    problem = max(about_field, key=lambda each: (len(_path(each)), not each["type"].endswith("_type")))
     path, cause = _path(problem), problem.get("ctx", {}).get("error")
     if isinstance(cause, UnsupportedError):
         return ApiError(400, cause.args[0], ".".join([*path, cause.args[1]]), "unsupported_parameter")

@@ -62,7 +62,7 @@ class Syntax:
         heads = {f"{name}{form.middle}{{": tool for tool, name in enumerate(names)}
         self.names, self.answers_in_json = names, answer == "json"
         self.trigger = (form.trigger or "").encode()
-        leads = _LEADS if is_required or answer in (None, "json") else ("",)  # or a space would rule out the answer
+        leads = _LEADS if is_required or answer is None else ("",)  # or a space would rule out the answer
         self.first = Heads({lead + form.opening + head: tool for head, tool in heads.items() for lead in leads})
         further = {form.joint + head: tool for head, tool in heads.items()} if form.joint and is_parallel else {}
         self.further = Heads(further, form.closing)
