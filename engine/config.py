@@ -20,6 +20,8 @@ class EngineConfig(Options):
     """cpu, cuda or cuda:N. auto is the GPU if torch finds one."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type of weights and KV cache. auto keeps the checkpoint's."""
+    quantization: Literal["int8"] | None = None
+    """Round the model's weights to 8 bits as they load. That is faster, and changes its replies a little."""
     kernels: Literal["auto", "avx512", "avx2", "portable", "triton", "reference"] = "auto"
     """Which implementation of the ops to run. auto is the fastest for the device."""
     batch_invariant: bool = False

@@ -25,7 +25,7 @@ from surefoot.kernels.launcher import Launcher
 from surefoot.kernels.memory import made_current, short_of_memory
 from surefoot.kernels.reference import Kernels
 from surefoot.kernels.select import pick_device, select_kernels
-from surefoot.spec_decode.config import MAX_TUNED_DRAFTS
+from surefoot.spec_decode.config import MAX_TUNED_DRAFTS, SpeculativeConfig
 from surefoot.spec_decode.rig import Capacity, Rig
 from surefoot.structured.vocabulary import Vocabulary
 
@@ -52,16 +52,17 @@ def _start(target: Checkpoint, config: EngineConfig, kernels: Kernels, capture: 
     vocab_size, context = usable_vocab_size(target), _context_length(target, config)
     draft_files = open_drafter(config, target, vocab_size)
     draft_length = 0 if speculative is None else speculative.num_speculative_tokens or MAX_TUNED_DRAFTS
+    drafts_in_int8 = speculative is not None and _drafts_in_int8(speculative, kernels)
     held_before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
     with short_of_memory(ModelError, "loading the weights", "choose a smaller model or dtype"):
-        decoder = _load(target, kernels, config, vocab_size, context)
+        decoder = _load(target, kernels, config, vocab_size, context, config.quantization == "int8")
         network: Decoder | EagleHead | None = None
         if isinstance(draft_files, HeadCheckpoint):
             _check_room(draft_files, 1, device)
-            network = EagleHead(draft_files, decoder, kernels)
+            network = EagleHead(draft_files, decoder, kernels, drafts_in_int8)
         elif draft_files is not None:
-            network = _load(draft_files, kernels, config, vocab_size, context)
+            network = _load(draft_files, kernels, config, vocab_size, context, drafts_in_int8)
     networks = [decoder] if network is None else [decoder, network]
 
     with short_of_memory(OptionError, "trying the largest step", cache_size.SMALLER_STEPS):
@@ -84,6 +85,7 @@ def _start(target: Checkpoint, config: EngineConfig, kernels: Kernels, capture: 
     if speculative is not None:
         drafter = make_drafter(speculative, network, rig, budget)
         size = 0 if draft_files is None else draft_files.weight_bytes / target.weight_bytes
+        size *= 2.0 ** ((config.quantization == "int8") - drafts_in_int8)
         proposer = make_proposer(
             speculative, drafter, size, rig, target.tokenizer, vocabulary, config.enable_prefix_caching
         )
@@ -113,6 +115,11 @@ def _context_length(target: Checkpoint, config: EngineConfig) -> int:
     return config.max_model_len or trained
 
 
+def _drafts_in_int8(config: SpeculativeConfig, kernels: Kernels) -> bool:
+    """By default, where it is known to be faster."""
+    return kernels.name in ("avx512", "avx2") if config.quantization == "auto" else config.quantization == "int8"
+
+
 def _check_room(files: ModelFiles, widening: float, device: torch.device) -> None:
     if (needed := files.weight_bytes * widening) > (free := free_bytes(device)):
         raise ModelError(
@@ -121,8 +128,12 @@ def _check_room(files: ModelFiles, widening: float, device: torch.device) -> Non
         )
 
 
-def _load(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig, vocab_size: int, context: int) -> Decoder:
+def _load(
+    checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig, vocab_size: int, context: int, as_int8: bool
+) -> Decoder:
     stored = stored_dtype(checkpoint)
     dtype = stored if config.dtype == "auto" else getattr(torch, config.dtype)
-    _check_room(checkpoint, dtype.itemsize / stored.itemsize, kernels.device)
-    return Decoder(checkpoint, kernels, dtype, vocab_size, min(context, checkpoint.architecture.context_length))
+    _check_room(checkpoint, (1 if as_int8 else dtype.itemsize) / stored.itemsize, kernels.device)
+    return Decoder(
+        checkpoint, kernels, dtype, vocab_size, min(context, checkpoint.architecture.context_length), as_int8
+    )

@@ -100,6 +100,7 @@ class Projection(NamedTuple):
 
     weight: Tensor  # [outputs, inputs], in the type that it is to be kept in
     bias: Tensor | None = None
+    as_int8: bool = False  # keep it as quantization.py rounds it; a GPU's activations still take the weight's type
 
 
 @dataclass(frozen=True)
@@ -146,3 +147,28 @@ class Attention(Protocol):
 
     def __call__(self, qkv: Tensor, batch: PagedBatch) -> Tensor:
         """[tokens, (heads + 2 kv_heads) head_dim] -> [tokens, heads head_dim]. Rotates, caches, then attends."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The transformer layer that models and EAGLE heads are both built from."""
+
+    attention_norm: Norm | None
+    qkv: Linear
+    attention_spec: AttentionSpec
+    attention_out: Linear
+    mlp_norm: Norm
+    gated_up: Linear
+    down: Linear
+
+    def forward(self, x: Tensor, residual: Tensor, attention: Attention, batch: PagedBatch) -> Tensor:
+        """Attention reads `x` and adds to `residual`. The two differ only in an EAGLE-3 head's first layer."""
+        x = self.attention_out(attention(self.qkv(x, self.attention_norm), batch), residual=residual)
+        return self.down(self.gated_up(x, self.mlp_norm), residual=x)
+
+
+class Stack(Protocol):
+    """A model's layers, with their caches."""
+
+    def __call__(self, x: Tensor, batch: PagedBatch, first: int, end: int) -> Tensor:
+        """[tokens, hidden] through the layers from `first` up to `end`."""

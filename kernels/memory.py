@@ -25,8 +25,8 @@ def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -
 
 
 def weight_buffer(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Host memory that will all be written, in huge pages where the system has them: they are far quicker to fault
-    in, and a pass over the weights misses the TLB less."""
+    """Zeros on the host that will all be written, in huge pages where the system has them: they are far quicker to
+    fault in, and a pass over the weights misses the TLB less."""
     size = math.prod(shape) * dtype.itemsize
     mapping = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)
     raw = torch.frombuffer(mapping, dtype=torch.uint8)

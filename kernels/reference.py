@@ -4,7 +4,7 @@ Nothing here reads a value back to the host or has a shape that depends on one, 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -16,13 +16,15 @@ from surefoot.kernels.interface import (
     Bias,
     Case,
     Fault,
+    Layer,
     Linear,
     Masks,
     Penalties,
     Projection,
+    Stack,
     Verdict,
 )
-from surefoot.kernels.reference_layers import ReferenceAttention, ReferenceLinear
+from surefoot.kernels.reference_layers import ReferenceAttention, ReferenceLinear, ReferenceStack
 
 
 class Kernels:
@@ -44,6 +46,10 @@ class Kernels:
 
     def attention(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> Attention:
         return ReferenceAttention(spec, num_blocks, dtype, self.device)
+
+    def stack(self, layers: Sequence[Layer], attentions: Sequence[Attention]) -> Stack:
+        """Of this back end's own layers."""
+        return ReferenceStack(layers, attentions)
 
     def adjust(
         self, logits: Tensor, slots: Tensor, masks: Masks | None, bias: Bias | None, penalties: Penalties | None

@@ -1,14 +1,16 @@
 """The model's layers in plain torch, on any device."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from surefoot.kernels.interface import AttentionSpec, Norm, PagedBatch, Projection
+from surefoot.kernels.interface import Attention, AttentionSpec, Layer, Norm, PagedBatch, Projection
 from surefoot.kernels.memory import lazy_zeros
 from surefoot.kernels.paging import BLOCK_SIZE, blocks_for
+from surefoot.kernels.quantization import quantize
 
 _WIDENED_AT_ONCE = 1 << 20  # weights
 
@@ -19,35 +21,52 @@ def _normed(x: Tensor, norm: Norm | None) -> Tensor:
     return x if norm is None else functional.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
 
 
-def _project(x: Tensor, projection: Projection) -> Tensor:
-    weight, bias = projection
-    if x.device.type == "cpu" and weight.dtype != torch.float32:
-        # Sums stay in float32, as in the compiled kernels. Widening a slice at a time keeps the copy in cache.
-        slices = weight.split(max(1, _WIDENED_AT_ONCE // weight.shape[1]))
-        y = torch.cat([functional.linear(x, part.float()) for part in slices], dim=1)
-    else:
-        y = functional.linear(x.to(weight.dtype), weight).float()
-    return y if bias is None else y + bias
+class _Weight:
+    def __init__(self, projection: Projection, device: torch.device) -> None:
+        weight, bias, as_int8 = projection
+        self._outputs, self._inputs = weight.shape
+        self._bias = None if bias is None else bias.to(device, torch.float32, copy=True)
+        self._stored = quantize(weight.to(device)) if as_int8 else weight.to(device, copy=True)
+
+    def widened(self, rows: Tensor | slice) -> Tensor:
+        stored = self._stored
+        return stored[rows].float() if isinstance(stored, Tensor) else stored.widened(rows)[:, : self._inputs]
+
+    def project(self, x: Tensor) -> Tensor:
+        stored = self._stored
+        if isinstance(stored, Tensor) and (not x.is_cpu or stored.dtype == torch.float32):
+            y = functional.linear(x.to(stored.dtype), stored).float()
+        else:
+            # Sums stay in float32, as in the compiled kernels. Widening a slice at a time keeps the copy in cache.
+            step = max(1, _WIDENED_AT_ONCE // self._inputs)
+            parts = (self.widened(slice(first, first + step)) for first in range(0, self._outputs, step))
+            y = torch.cat([functional.linear(x, part) for part in parts], dim=1)
+        return y if self._bias is None else y + self._bias
 
 
 class ReferenceLinear:
     def __init__(self, projection: Projection, gate: Projection | None, device: torch.device) -> None:
-        def placed(part: Projection) -> Projection:
-            bias = None if part.bias is None else part.bias.to(device, torch.float32, copy=True)
-            return Projection(part.weight.to(device, copy=True), bias)
-
-        self._projection = placed(projection)
-        self._gate = None if gate is None else placed(gate)
+        self._weight, self._gate = _Weight(projection, device), None if gate is None else _Weight(gate, device)
 
     def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         x = _normed(x, norm)
-        y = _project(x, self._projection)
+        y = self._weight.project(x)
         if self._gate is not None:
-            y = functional.silu(_project(x, self._gate)) * y
+            y = functional.silu(self._gate.project(x)) * y
         return y if residual is None else y + residual
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self._projection.weight[ids].float()
+        return self._weight.widened(ids).contiguous()
+
+
+class ReferenceStack:
+    def __init__(self, layers: Sequence[Layer], attentions: Sequence[Attention]) -> None:
+        self._pairs = list(zip(layers, attentions, strict=True))
+
+    def __call__(self, x: Tensor, batch: PagedBatch, first: int, end: int) -> Tensor:
+        for layer, attention in self._pairs[first:end]:
+            x = layer.forward(x, x, attention, batch)
+        return x
 
 
 def _rotated(x: Tensor, rope: Tensor) -> Tensor:

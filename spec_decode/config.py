@@ -21,6 +21,7 @@ class SpeculativeConfig(Options):
     """Where drafts come from. By default it is what the model given shows itself to be, and with none, auto."""
     model: str | Path | None = None
     revision: str | None = None
+    quantization: Literal["auto", "int8", "none"] = "auto"
     num_speculative_tokens: int | None = Field(default=None, ge=1, le=MAX_DRAFTS)
     combine: bool | None = None
     verification: Literal["auto"] | RuleName = "auto"
@@ -65,6 +66,8 @@ class SpeculativeConfig(Options):
                 raise OptionError(
                     f"{name!r} in speculative_config belongs to the {owner} method; name that method, or remove it"
                 )
+        if self.quantization != "auto" and not self.uses_model:
+            raise OptionError('quantization in speculative_config is for a drafter; add "model": NAME, or remove it')
         if self.prompt_lookup_max is not None and (self.prompt_lookup_min or 1) > self.prompt_lookup_max:
             raise OptionError("prompt_lookup_min is above prompt_lookup_max; lower it")
         return self

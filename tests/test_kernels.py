@@ -48,6 +48,38 @@ def test_linear(compiled, dtype, gated, outputs, inputs):
         assert ours(x[rows : 2 * rows], norm, residual[rows : 2 * rows]).equal(whole[rows : 2 * rows])
 
 
+@pytest.mark.parametrize("as_int8", [False, True])
+def test_a_row_is_the_same_in_a_prefill_of_any_size(compiled, as_int8):
+    layer, x = compiled.linear(Projection(torch.randn(1100, 700).bfloat16(), None, as_int8)), torch.randn(250, 700)
+    assert layer(x).equal(torch.cat([layer(part) for part in x.split([1, 13, 97, 139])]))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 61), (128, 600)])
+def test_int8_multiplies_by_the_nearest_weights_that_its_scales_allow(compiled, gated, outputs, inputs):
+    weights = torch.randn(2, outputs, inputs) / inputs**0.5 * torch.logspace(-2, 0, inputs)
+    weights[:, outputs // 2 + 1 :, :64] = 0
+    parts = [Projection(weight, torch.randn(outputs), as_int8=True) for weight in weights]
+    rounded = [
+        part._replace(weight=compiled.linear(part).embed(torch.arange(outputs)), as_int8=False) for part in parts
+    ]
+    for exact, near in zip(weights[0].split(64, 1), rounded[0].weight.split(64, 1), strict=True):
+        assert ((exact - near).abs() <= exact.abs().amax(1, keepdim=True) / 252).all()
+    assert REFERENCE.linear(parts[0]).embed(torch.arange(outputs)).equal(rounded[0].weight)
+
+    ours, theirs = compiled.linear(*parts[: 1 + gated]), REFERENCE.linear(*rounded[: 1 + gated])
+    x, residual, norm = torch.randn(53, inputs), torch.randn(53, outputs), Norm(torch.randn(inputs), 1e-5)
+    x[1], x[2, -1], x[3, 0] = 0, math.nan, math.inf
+    whole, expected = ours(x, norm, residual), theirs(x, norm, residual)
+    assert_close(whole, expected, atol=2e-4, rtol=2e-4, equal_nan=True)  # activations have 16 bits
+    assert_close(REFERENCE.linear(*parts[: 1 + gated])(x, norm, residual), expected, equal_nan=True)
+    assert not ours(x)[2:4].isfinite().any()
+    for rows in range(4, 27):
+        torch.set_num_threads(1 + rows % 3)
+        for some in (slice(rows, 2 * rows), slice(rows, rows + rows % 4)):
+            assert ours(x[some], norm, residual[some]).equal(whole[some])
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_16_bit_weight_is_widened_exactly(compiled, dtype):
     weight = torch.arange(-(2**15), 2**15).short().view(dtype).view(-1, 8)

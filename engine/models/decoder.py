@@ -1,12 +1,14 @@
 """One decoder for Llama, Mistral, Qwen2 and Qwen3, over the paged cache."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
 from surefoot.engine.models.checkpoint import Checkpoint
 from surefoot.engine.models.features import Listener
 from surefoot.engine.models.layers import LayerReader, kv_block_bytes
-from surefoot.kernels.interface import Attention, PagedBatch
+from surefoot.kernels.interface import PagedBatch
 from surefoot.kernels.reference import Kernels
 
 
@@ -17,11 +19,17 @@ def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
 
 
 class Decoder:
-    """Weights and cache are held in `dtype`. Only the first `vocab_size` tokens are loaded, so logits past the
-    tokenizer's end are never computed, let alone sampled."""
+    """The cache is held in `dtype`, and so are the weights unless `as_int8`. Only the first `vocab_size` tokens are
+    loaded, so logits past the tokenizer's end are never computed, let alone sampled."""
 
     def __init__(
-        self, checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype, vocab_size: int, context_length: int
+        self,
+        checkpoint: Checkpoint,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        vocab_size: int,
+        context_length: int,
+        as_int8: bool = False,
     ) -> None:
         self.context_length = context_length
         self._kernels = kernels
@@ -29,13 +37,12 @@ class Decoder:
         self.vocab_size = vocab_size
         shape = checkpoint.architecture
         self.width = shape.hidden_size
-        reader = LayerReader(checkpoint, shape, kernels, dtype, context_length)
+        reader = LayerReader(checkpoint, shape, kernels, dtype, context_length, as_int8)
         self.embedding = reader.token_table(checkpoint.embedding_weight()[:vocab_size])
         is_tied = checkpoint.head_is_embedding(vocab_size)
         self.head = self.embedding if is_tied else reader.token_table(checkpoint.head_weight()[:vocab_size])
         self._layers = [reader.layer(f"model.layers.{index}", index) for index in range(len(shape.windows))]
         self.final_norm = reader.norm("model.norm", shape.hidden_size)
-        self._attentions: list[Attention] = []
         checkpoint.check_all_read()
 
     @property
@@ -43,21 +50,17 @@ class Decoder:
         return kv_block_bytes(self._layers, self.dtype)
 
     def allocate_cache(self, num_blocks: int) -> None:
-        self._attentions = [
-            self._kernels.attention(layer.attention_spec, num_blocks, self.dtype) for layer in self._layers
-        ]
+        attentions = [self._kernels.attention(layer.attention_spec, num_blocks, self.dtype) for layer in self._layers]
+        self._stack = self._kernels.stack(self._layers, attentions)
 
     def forward(self, tokens: Tensor, batch: PagedBatch, listener: Listener | None = None) -> Tensor:
         """[tokens] -> [tokens, hidden], before the final norm."""
-        x, tapped = self.embedding.embed(tokens), {}
-        for boundary, (layer, attention) in enumerate(zip(self._layers, self._attentions, strict=True)):
-            if listener is not None and boundary in listener.taps:
-                tapped[boundary] = x
-            x = layer.forward(x, x, attention, batch)
+        depth, states = len(self._layers), {0: self.embedding.embed(tokens)}
+        for first, end in pairwise(sorted({0, *(listener.taps if listener else ()), depth})):
+            states[end] = self._stack(states[first], batch, first, end)
         if listener is not None:
-            tapped[len(self._layers)] = x
-            listener.note([tapped[boundary] for boundary in listener.taps], batch)
-        return x
+            listener.note([states[boundary] for boundary in listener.taps], batch)
+        return states[depth]
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden, self.final_norm)

@@ -25,7 +25,7 @@ _FLOAT16_STEP = 2.0**-24  # what a float16 copy of bfloat16 weights may lose nea
 
 
 class EagleHead:
-    def __init__(self, checkpoint: HeadCheckpoint, target: Decoder, kernels: Kernels) -> None:
+    def __init__(self, checkpoint: HeadCheckpoint, target: Decoder, kernels: Kernels, as_int8: bool = False) -> None:
         checkpoint.check_tensors()
         config, shape = checkpoint.config, checkpoint.architecture
         self.taps: Sequence[int] = checkpoint.taps
@@ -37,7 +37,7 @@ class EagleHead:
         # A residual stream has outliers past float16's range.
         self._feature_dtype = torch.bfloat16 if self.dtype == torch.float16 else self.dtype
 
-        reader = LayerReader(checkpoint, shape, kernels, self.dtype, self.context_length)
+        reader = LayerReader(checkpoint, shape, kernels, self.dtype, self.context_length, as_int8)
         is_eagle3 = checkpoint.method == "eagle3"
         first, *later = checkpoint.layer_names
         self._reduce = _TapFusion(checkpoint, reader) if config.fuses_taps else _FinalOutput(target.final_norm)

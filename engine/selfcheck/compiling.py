@@ -50,7 +50,8 @@ def _blank(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 def _run_layers(model: _Model, kernels: TritonKernels) -> None:
     weight = Projection(_blank(model.inner, model.width, dtype=model.dtype))
-    kernels.linear(weight, weight)(_blank(8, model.width), Norm(_blank(model.width), 1e-5))
+    for each in (weight, weight._replace(as_int8=True)):
+        kernels.linear(each, each)(_blank(8, model.width), Norm(_blank(model.width), 1e-5))
     norms = [Norm(_blank(model.head_dim), 1e-6)] * 2 * model.norms_heads
     spec = AttentionSpec(model.heads, model.kv_heads, model.head_dim, _blank(8192, model.head_dim), 8192, *norms)
     layer, ids = kernels.attention(spec, 99, model.dtype), _blank(8, dtype=int64)

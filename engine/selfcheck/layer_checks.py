@@ -30,11 +30,11 @@ def _assert_near(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> None:
     assert_close(ours.cpu().float(), theirs, atol=tolerance, rtol=tolerance)
 
 
-def _linear(kernels: Kernels, dtype: torch.dtype, is_invariant: bool) -> None:
+def _linear(kernels: Kernels, dtype: torch.dtype, is_invariant: bool, as_int8: bool = False) -> None:
     place = Launcher(kernels.device).place
     for outputs, inputs, rows, is_gated in ((37, 61, 5, False), (45, 150, 3, True), (1, 1, 1, False), (16, 8, 0, True)):
         weights = (torch.randn(2, outputs, inputs) / inputs**0.5).to(dtype)
-        parts = Projection(weights[0], torch.randn(outputs)), Projection(weights[1], torch.randn(outputs))
+        parts = [Projection(weight, torch.randn(outputs), as_int8) for weight in weights]
         ours, theirs = (side.linear(parts[0], parts[1] if is_gated else None) for side in (kernels, REFERENCE))
         x, residual, norm = torch.randn(rows, inputs), torch.randn(rows, outputs), Norm(torch.rand(inputs), 1e-5)
         placed_norm = norm._replace(weight=place(norm.weight))
@@ -116,6 +116,7 @@ def layer_checks(kernels: Kernels, is_invariant: bool) -> Iterator[Check]:
     }
     for name, dtype in _DTYPES.items():
         yield Check(f"linear, {name}", partial(_linear, kernels, dtype, is_invariant))
+    yield Check("linear, int8", partial(_linear, kernels, torch.bfloat16, is_invariant, as_int8=True))
     for name, (shape, kind, passes) in cases.items():
         yield Check(f"attention, {name}", partial(_attention, kernels, shape, _DTYPES[kind], passes, is_invariant))
     yield Check("attention, a value that overflows", partial(_overflow, kernels))

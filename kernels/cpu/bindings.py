@@ -8,15 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-PANEL = 16
-LAP = 8
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 
 
 class MatrixStruct(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("panels", "bias")),
-        *((name, c_int64) for name in ("panel_count", "inputs", "outputs", "dtype", "gated")),
+        *((name, c_int64) for name in ("inputs", "outputs", "dtype", "gated")),
     )
 
 
@@ -35,15 +33,26 @@ class BatchStruct(ctypes.Structure):
     )
 
 
+class LayerStruct(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.POINTER(MatrixStruct)) for name in ("qkv", "attention_out", "gated_up", "down")),
+        ("attention", ctypes.POINTER(AttentionStruct)),
+        *((name, c_void_p) for name in ("attention_norm", "mlp_norm")),
+        *((name, c_float) for name in ("attention_eps", "mlp_eps")),
+    )
+
+
 _C_TYPES = {"p": c_void_p, "l": c_int64, "i": c_int, "f": c_float}
 _SIGNATURES = {  # arguments, as keys of _C_TYPES, and the result
     "sf_cpu_has_avx2": ("", c_int),
     "sf_cpu_has_avx512": ("", c_int),
     "sf_is_threaded": ("", c_int),
-    "sf_pack": ("ppi", None),
+    "sf_packed_bytes": ("p", c_int64),
+    "sf_pack": ("pppi", None),
     "sf_embed": ("pppl", None),
     "sf_linear": ("pplppfpi", c_int),
     "sf_attend": ("ppppi", c_int),
+    "sf_run_layers": ("pplpi", c_int),
     "sf_mask": ("pllppi", None),
     "sf_penalize": ("pllppppplppi", None),
     "sf_truncate": ("pllpi", c_int),

@@ -1,35 +1,42 @@
 """The model's layers on the compiled kernels. src/api.h gives the layouts."""
 
 import ctypes
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from surefoot.kernels.cpu.bindings import (
     DTYPE_CODES,
-    LAP,
-    PANEL,
     AttentionStruct,
     BatchStruct,
+    LayerStruct,
     MatrixStruct,
     address,
     check,
 )
-from surefoot.kernels.interface import AttentionSpec, Norm, PagedBatch, Projection
+from surefoot.kernels.interface import Attention, AttentionSpec, Layer, Norm, PagedBatch, Projection
 from surefoot.kernels.memory import lazy_zeros, weight_buffer
+from surefoot.kernels.paging import BLOCK_SIZE
+from surefoot.kernels.quantization import quantize
 
 CPU = torch.device("cpu")
 
 
-def _in_panel_order(parts: list[Tensor]) -> Tensor:
-    """[outputs, n] parts -> [panels, PANEL, n], each panel shared equally among the parts and padded with zeros."""
-    share = PANEL // len(parts)
-    missing = -len(parts[0]) % share
-    groups = [
-        (functional.pad(part, (0, 0, 0, missing)) if missing else part).unflatten(0, (-1, share)) for part in parts
-    ]
-    return torch.cat(groups, dim=1) if len(groups) > 1 else groups[0].contiguous()
+def _addresses(tensors: Sequence[Tensor]) -> ctypes.Array[ctypes.c_void_p]:
+    return (ctypes.c_void_p * len(tensors))(*(address(tensor, tensors[0].dtype) for tensor in tensors))
+
+
+def _layout(batch: PagedBatch, tokens: int) -> BatchStruct:
+    return BatchStruct(
+        address(batch.positions, torch.int64),
+        address(batch.slots, torch.int64),
+        address(batch.query_start, torch.int64),
+        address(batch.block_table, torch.int64),
+        tokens,
+        len(batch.query_bounds),
+        batch.block_table.shape[1],
+    )
 
 
 class CpuLinear:
@@ -37,16 +44,18 @@ class CpuLinear:
         self._library = library
         self._outputs, self._inputs = projection.weight.shape
         parts = [projection] if gate is None else [gate, projection]
-        weight = _in_panel_order([part.weight for part in parts])
-        dtype, code = weight.dtype, DTYPE_CODES[weight.dtype]
-        self._panels = weight_buffer((len(weight) * -(-self._inputs // LAP), LAP * PANEL), dtype)
-        panels = address(self._panels, dtype)
-        biases = [part.bias.to(torch.float32, copy=True)[:, None] for part in parts if part.bias is not None]
-        self._bias = _in_panel_order(biases) if biases else None
-        self._matrix = ctypes.pointer(
-            MatrixStruct(panels, address(self._bias), len(weight), self._inputs, self._outputs, code, gate is not None)
-        )
-        library.sf_pack(self._matrix, address(weight, dtype), torch.get_num_threads())
+        weights, scales = [part.weight.contiguous() for part in parts], list[Tensor]()
+        if projection.as_int8:
+            weights, scales = map(list, zip(*map(quantize, weights), strict=True))
+        self._bias = None
+        if any(part.bias is not None for part in parts):
+            self._bias = torch.stack([torch.zeros(self._outputs) if p.bias is None else p.bias.float() for p in parts])
+        code = DTYPE_CODES[weights[0].dtype]
+        self.struct = MatrixStruct(None, address(self._bias), self._inputs, self._outputs, code, gate is not None)
+        self._matrix = ctypes.pointer(self.struct)
+        self._panels = weight_buffer((library.sf_packed_bytes(self._matrix),), torch.uint8)
+        self.struct.panels = self._panels.data_ptr()
+        library.sf_pack(self._matrix, _addresses(weights), _addresses(scales), torch.get_num_threads())
 
     def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         rows = x.shape[0]
@@ -70,10 +79,10 @@ class CpuAttention:
     def __init__(self, library: ctypes.CDLL, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> None:
         self._library = library
         self._spec = spec
-        value_panels = -(-spec.head_dim // PANEL)
-        self._keys = lazy_zeros((num_blocks, spec.kv_heads, spec.head_dim, PANEL), dtype, CPU)
-        self._values = lazy_zeros((num_blocks, spec.kv_heads, value_panels, PANEL, PANEL), dtype, CPU)
-        layer = AttentionStruct(
+        value_sheets = -(-spec.head_dim // BLOCK_SIZE)
+        self._keys = lazy_zeros((num_blocks, spec.kv_heads, spec.head_dim, BLOCK_SIZE), dtype, CPU)
+        self._values = lazy_zeros((num_blocks, spec.kv_heads, value_sheets, BLOCK_SIZE, BLOCK_SIZE), dtype, CPU)
+        self.struct = layer = AttentionStruct(
             keys=self._keys.data_ptr(),
             values=self._values.data_ptr(),
             rope=address(spec.rope),
@@ -91,15 +100,28 @@ class CpuAttention:
     def __call__(self, qkv: Tensor, batch: PagedBatch) -> Tensor:
         tokens = qkv.shape[0]
         out = qkv.new_empty((tokens, self._spec.heads * self._spec.head_dim))
-        layout = BatchStruct(
-            address(batch.positions, torch.int64),
-            address(batch.slots, torch.int64),
-            address(batch.query_start, torch.int64),
-            address(batch.block_table, torch.int64),
-            tokens,
-            len(batch.query_bounds),
-            batch.block_table.shape[1],
-        )
-        threads = torch.get_num_threads()
-        check(self._library.sf_attend(out.data_ptr(), address(qkv), self._layer, ctypes.byref(layout), threads))
+        layout, threads = ctypes.byref(_layout(batch, tokens)), torch.get_num_threads()
+        check(self._library.sf_attend(out.data_ptr(), address(qkv), self._layer, layout, threads))
+        return out
+
+
+class CpuStack:
+    """The loop over layers is in C. A small model's layer takes about as long as five calls from Python do."""
+
+    def __init__(self, library: ctypes.CDLL, layers: Sequence[Layer], attentions: Sequence[Attention]) -> None:
+        self._library, self._owners = library, (layers, attentions)
+        self._structs = (LayerStruct * len(layers))()
+        for struct, layer, attention in zip(self._structs, layers, attentions, strict=True):
+            for name in ("qkv", "attention_out", "gated_up", "down"):
+                setattr(struct, name, ctypes.pointer(getattr(layer, name).struct))
+            assert isinstance(attention, CpuAttention)
+            struct.attention = ctypes.pointer(attention.struct)
+            struct.mlp_norm, struct.mlp_eps = address(layer.mlp_norm.weight), layer.mlp_norm.eps
+            if (norm := layer.attention_norm) is not None:
+                struct.attention_norm, struct.attention_eps = address(norm.weight), norm.eps
+
+    def __call__(self, x: Tensor, batch: PagedBatch, first: int, end: int) -> Tensor:
+        out, layers = x.clone(), ctypes.byref(self._structs, first * ctypes.sizeof(LayerStruct))
+        layout, threads = ctypes.byref(_layout(batch, x.shape[0])), torch.get_num_threads()
+        check(self._library.sf_run_layers(address(out), layers, end - first, layout, threads))
         return out

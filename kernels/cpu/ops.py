@@ -1,13 +1,14 @@
 """The compiled twins of the reference ops. They use as many threads as torch does."""
 
 import ctypes
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, int32, int64
 
 from surefoot.kernels.cpu.bindings import address, check
-from surefoot.kernels.cpu.layers import CPU, CpuAttention, CpuLinear
-from surefoot.kernels.interface import Attention, AttentionSpec, Bias, Linear, Masks, Projection
+from surefoot.kernels.cpu.layers import CPU, CpuAttention, CpuLinear, CpuStack
+from surefoot.kernels.interface import Attention, AttentionSpec, Bias, Layer, Linear, Masks, Projection, Stack
 from surefoot.kernels.reference import Kernels
 
 
@@ -22,6 +23,9 @@ class CpuKernels(Kernels):
 
     def attention(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> Attention:
         return CpuAttention(self._library, spec, num_blocks, dtype)
+
+    def stack(self, layers: Sequence[Layer], attentions: Sequence[Attention]) -> Stack:
+        return CpuStack(self._library, layers, attentions)
 
     def mask(self, logits: Tensor, masks: Tensor, mask_rows: Tensor) -> None:
         self._library.sf_mask(

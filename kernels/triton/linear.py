@@ -1,4 +1,4 @@
-"""Linear layers: a fused norm, the product, and a fused gate. cuBLAS multiplies, unless rows must be invariant."""
+"""Linear layers: a fused norm, the product, and a fused gate. cuBLAS multiplies, except for int8 or invariant rows."""
 
 import torch
 import triton
@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from surefoot.kernels.interface import Norm, Projection
+from surefoot.kernels.quantization import GROUP, Quantized, quantize
 from surefoot.kernels.triton.arithmetic import dot, narrow, program
 from surefoot.kernels.triton.launch import launch, tile, tiles, unspilt
 
@@ -44,6 +45,7 @@ def product_kernel(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
@@ -51,14 +53,23 @@ def product_kernel(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> None:
-    """One tile shape for any number of rows, and no split of the inputs: each output is summed in one order."""
+    """One tile shape for any number of rows, and no split of the inputs: each output is summed in one order.
+
+    With `scales` the weights are int8, in groups of INPUTS. They widen exactly to the activations' type.
+    """
     row, output = program(0) * ROWS + tl.arange(0, ROWS), program(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     sums = tl.zeros([ROWS, OUTPUTS], tl.float32)
     for first in range(0, inputs, INPUTS):
         at = first + tl.arange(0, INPUTS)
         left = tl.load(x + row[:, None] * inputs + at[None, :], (row < rows)[:, None] & (at < inputs)[None, :], 0.0)
-        is_weight = (at < inputs)[:, None] & (output < outputs)[None, :]
-        sums = dot(left, tl.load(weight + output[None, :] * inputs + at[:, None], is_weight, 0.0), sums)
+        if scales is None:
+            is_weight = (at < inputs)[:, None] & (output < outputs)[None, :]
+            sums = dot(left, tl.load(weight + output[None, :] * inputs + at[:, None], is_weight, 0.0), sums)
+        else:
+            line, groups = tl.minimum(output, outputs - 1), tl.cdiv(inputs, INPUTS)
+            right = tl.load(weight + line[None, :] * groups * INPUTS + at[:, None]).to(tl.float32)
+            scale = tl.load(scales + line * groups + first // INPUTS).to(tl.float32)
+            sums += dot(left, narrow(right, x), tl.zeros_like(sums)) * scale[None, :]
     is_output = (row < rows)[:, None] & (output < outputs)[None, :]
     tl.store(out + row[:, None] * outputs + output[None, :], sums, is_output)
 
@@ -68,7 +79,16 @@ def _invariant_product(x: Tensor, weight: Tensor) -> Tensor:
     rows, inputs = (64, 128) if weight.itemsize == 2 else (16, 32)
     grid, sizes = (tiles(len(x), rows), tiles(len(weight), 32)), (len(x), *weight.shape)
     options = {"ROWS": rows, "OUTPUTS": 32, "INPUTS": inputs, "num_stages": 3, **unspilt(4)}
-    launch(product_kernel, grid, out, x, weight, *sizes, **options)
+    launch(product_kernel, grid, out, x, weight, None, *sizes, **options)
+    return out
+
+
+def _int8_product(x: Tensor, weight: Quantized, is_invariant: bool) -> Tensor:
+    out = x.new_empty((len(x), len(weight.scales)), dtype=torch.float32)
+    rows = 16 if x.itemsize == 4 else 64 if is_invariant else tile(len(x), 16, 64)
+    options = {"ROWS": rows, "OUTPUTS": 32, "INPUTS": GROUP, "num_stages": 4, **unspilt(4)}
+    grid = tiles(len(x), rows), tiles(out.shape[1], 32)
+    launch(product_kernel, grid, out, x, *weight, *out.shape, x.shape[1], **options)
     return out
 
 
@@ -82,35 +102,43 @@ class TritonLinear:
     def __init__(self, projection: Projection, gate: Projection | None, device: torch.device, invariant: bool) -> None:
         parts = [projection] if gate is None else [gate, projection]
         self._outputs, self._is_gated = len(projection.weight), gate is not None
-        self._product = _invariant_product if invariant else _library_product
+        self._is_invariant, self._dtype, self._inputs = invariant, projection.weight.dtype, projection.weight.shape[1]
         total = self._outputs * len(parts)
         missing = -total % _ALIGNMENT
-        self._weight = projection.weight.new_zeros((total + missing, projection.weight.shape[1]), device=device)
-        for place, part in zip(self._weight[:total].chunk(len(parts)), parts, strict=True):
+        weight = projection.weight.new_zeros((total + missing, self._inputs), device=device)
+        for place, part in zip(weight[:total].chunk(len(parts)), parts, strict=True):
             place.copy_(part.weight)
+        self._weight = quantize(weight) if projection.as_int8 else weight
         self._bias = None
         if biases := [part.bias.to(device, torch.float32) for part in parts if part.bias is not None]:
             self._bias = pad(torch.cat(biases), (0, missing))
 
     def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
-        y = self._product(self._narrowed(x.contiguous(), norm), self._weight)
+        y = self._product(self._narrowed(x.contiguous(), norm))
         if self._bias is not None:
             y += self._bias
         y = self._gated(y) if self._is_gated else y[:, : self._outputs].contiguous()
         return y if residual is None else y.float().add_(residual)
 
+    def _product(self, x: Tensor) -> Tensor:
+        if isinstance(self._weight, Quantized):
+            return _int8_product(x, self._weight, self._is_invariant)
+        return (_invariant_product if self._is_invariant else _library_product)(x, self._weight)
+
     def _narrowed(self, x: Tensor, norm: Norm | None) -> Tensor:
         if norm is None:
-            return x.to(self._weight.dtype)
-        out, lanes = torch.empty_like(x, dtype=self._weight.dtype), tile(x.shape[1], 32, 4096)
+            return x.to(self._dtype)
+        out, lanes = torch.empty_like(x, dtype=self._dtype), tile(x.shape[1], 32, 4096)
         launch(norm_kernel, (len(x),), out, x, *norm, x.shape[1], LANES=lanes, num_warps=max(1, lanes // 512))
         return out
 
     def _gated(self, both: Tensor) -> Tensor:
-        out = both.new_empty((len(both), self._outputs), dtype=self._weight.dtype)
+        out = both.new_empty((len(both), self._outputs), dtype=self._dtype)
         grid = len(both), tiles(self._outputs, 1024)
         launch(gate_kernel, grid, out, both, self._outputs, both.shape[1], LANES=1024)
         return out
 
     def embed(self, ids: Tensor) -> Tensor:
+        if isinstance(self._weight, Quantized):
+            return self._weight.widened(ids)[:, : self._inputs].contiguous()
         return self._weight.index_select(0, ids).float()

@@ -7,27 +7,25 @@
 
 #define SF_API __attribute__((visibility("default")))
 
-typedef enum { SF_FLOAT32, SF_BFLOAT16, SF_FLOAT16 } sf_dtype;
+typedef enum { SF_FLOAT32, SF_BFLOAT16, SF_FLOAT16, SF_INT8 } sf_dtype;
 
 typedef enum { SF_NO_FAULT, SF_EMPTY, SF_NOT_FINITE } sf_fault;
 
-/* Outputs in a panel of weights, and tokens in a KV block: a block of keys is a panel too. */
-enum { PANEL = 16 };
-
-/* A panel of weights deals its rows, two at a time, to four strands that lie far apart. A core that reads four
- * places at once gets about a sixth more from memory than one that reads a single place. */
-enum { STRANDS = 4, LAP = 2 * STRANDS };
+enum {
+    BLOCK = 16, /* tokens in a KV block */
+    GROUP = 64, /* inputs that share a scale, in int8 */
+};
 
 typedef struct {
-    const void *panels; /* [STRANDS, panel_count, ceil(inputs / LAP), 2, PANEL] */
-    const float *bias;  /* [panel_count, PANEL], or NULL */
-    int64_t panel_count, inputs, outputs, dtype;
-    int64_t gated; /* each panel holds 8 gate outputs, then their 8 up outputs */
+    void *panels;      /* sf_packed_bytes of them; matrix.h has the layout */
+    const float *bias; /* [1 + gated, outputs], or NULL */
+    int64_t inputs, outputs, dtype;
+    int64_t gated; /* the result is silu(first part) * second part */
 } sf_matrix;
 
 typedef struct {
-    void *keys;                         /* [blocks, kv_heads, head_dim, PANEL tokens] */
-    void *values;                       /* [blocks, kv_heads, ceil(head_dim / PANEL), PANEL tokens, PANEL dims] */
+    void *keys;                         /* [blocks, kv_heads, head_dim, BLOCK tokens] */
+    void *values;                       /* [blocks, kv_heads, ceil(head_dim / BLOCK), BLOCK tokens, BLOCK dims] */
     const float *rope;                  /* [positions, head_dim]: cosines, then sines */
     const float *query_norm, *key_norm; /* [head_dim], or both NULL */
     int64_t heads, kv_heads, head_dim, window, dtype;
@@ -42,15 +40,27 @@ typedef struct {
     int64_t tokens, sequences, table_width;
 } sf_batch;
 
+typedef struct {
+    const sf_matrix *qkv, *attention_out, *gated_up, *down;
+    const sf_attention *attention;
+    const float *attention_norm, *mlp_norm;
+    float attention_eps, mlp_eps;
+} sf_layer;
+
 SF_API int sf_cpu_has_avx2(void);
 SF_API int sf_cpu_has_avx512(void);
 SF_API int sf_is_threaded(void);
 
-SF_API void sf_pack(const sf_matrix *matrix, const void *weight, int threads); /* fills matrix->panels */
+SF_API int64_t sf_packed_bytes(const sf_matrix *matrix);
+/* Fills matrix->panels, which must be zeros, from a [outputs, inputs] weight for each part. For int8 the inputs are
+ * padded to whole groups, and each part has bfloat16 scales of [outputs, groups]. */
+SF_API void sf_pack(const sf_matrix *matrix, const void *const *weights, const void *const *scales, int threads);
 SF_API void sf_embed(float *out, const sf_matrix *matrix, const int64_t *ids, int64_t rows);
 SF_API int sf_linear(float *out, const float *x, int64_t rows, const sf_matrix *matrix, const float *norm,
                      float norm_eps, const float *residual, int threads);
 SF_API int sf_attend(float *out, const float *qkv, const sf_attention *layer, const sf_batch *batch, int threads);
+/* Takes x through the layers, in place. */
+SF_API int sf_run_layers(float *x, const sf_layer *layers, int64_t count, const sf_batch *batch, int threads);
 
 SF_API void sf_mask(float *logits, int64_t rows, int64_t vocab, const uint32_t *masks, const int64_t *mask_rows,
                     int threads);

@@ -37,7 +37,7 @@ static int64_t gumbel_argmax(const float *scores, int64_t vocab, float top, uint
         if (!true_lanes(score > splat(best - most_noise))) continue;
         uvec bits = mix32(mix32(((uvec)LANE_INDEX + (uint32_t)i) ^ (uint32_t)key) + (uint32_t)(key >> 32));
         vec u = (__builtin_convertvector((ivec)(bits >> 1), vec) + 0.5f) * 0x1p-31f;
-        for (unsigned lanes = true_lanes(u < exp8(score - (best - slack))); lanes; lanes &= lanes - 1) {
+        for (unsigned lanes = true_lanes(u < exp_vec(score - (best - slack))); lanes; lanes &= lanes - 1) {
             int lane = __builtin_ctz(lanes);
             float noisy = score[lane] - logf(-log1pf(-fminf(u[lane], 1 - 0x1p-24f)));
             if (noisy > best) best = noisy, winner = i + lane;
@@ -55,7 +55,7 @@ void sf_draw(int64_t *tokens, uint8_t *faults, const float *scores, int64_t rows
         ivec not_a_number = {0};
         for (int64_t i = 0; i < vocab; i += LANES) {
             vec v = load_some(x + i, vocab - i, -INFINITY);
-            tops = max8(tops, v);
+            tops = larger(tops, v);
             not_a_number |= v != v;
         }
         const float top = max_lanes(tops);

@@ -1,124 +1,151 @@
 /* The matrix product, with RMS norm fused before it and bias, SwiGLU and the residual after it. */
-#include "panel.h"
+#include "matrix.h"
+#include "team.h"
 
-enum {
-    CHUNK = 256, /* inputs at a time: this much of a panel stays in L1 for every tile of a band */
-    BAND = 24,   /* rows at a time: they stay in L2 while the weights stream past, at a sixth of memory's speed */
-/* How many inputs ahead a lone tile prefetches. These were best on Zen 4 and on Zen 3. */
-#ifdef __AVX512BW__
-    NEAR = 256,
-#else
-    NEAR = 64,
+#ifndef CHUNK_
+#define CHUNK_ 32
 #endif
+#ifndef BAND_
+#define BAND_ 96
+#endif
+#ifndef SHEAF_
+#define SHEAF_ 4
+#endif
+#ifndef NEAR_
+#define NEAR_ 1024
+#endif
+#ifndef LEAST_
+#define LEAST_ 2
+#endif
+enum {
+    CHUNK = CHUNK_, /* laps at a time: a tile's share of them stays in L1 for every panel of a sheaf */
+    BAND = BAND_,   /* rows for each reading of the weights */
+    SHEAF = SHEAF_, /* panels at a time, once there are too many rows for L2 */
+    NEAR = NEAR_,   /* bytes that a lone tile prefetches ahead in each strand */
 };
 
-INLINE panel_walk walk_of(const sf_matrix *matrix, int64_t panel) {
-    const int64_t pair_bytes = 2 * PANEL * element_size(matrix->dtype),
-                  share = ceil_div(matrix->inputs, LAP) * pair_bytes;
-    return (panel_walk){
-        .start = (const char *)matrix->panels + panel * share,
-        .strand_stride = matrix->panel_count * share,
-        .lap_stride = pair_bytes,
-    };
+/* The rows as tiles take them: [tiles][laps, the tile's rows, LAP] words, and [tiles][groups, the tile's rows] scales. */
+typedef struct {
+    word *words;
+    float *scales;
+    int64_t rows, tiles, laps, groups;
+} staged_rows;
+
+INLINE int64_t first_row(const staged_rows *staged, int64_t tile) { return staged->rows * tile / staged->tiles; }
+
+INLINE int64_t staged_floats(const sf_matrix *matrix, int64_t rows) {
+    return round_up(rows * (laps_of(matrix) * LAP + groups_of(matrix)), CACHE_LINE);
 }
 
-INLINE void pack_panel(const sf_matrix *matrix, const char *weight, int64_t panel, sf_dtype dtype) {
-    const int64_t size = element_size(dtype), inputs = matrix->inputs;
-    const panel_walk walk = walk_of(matrix, panel);
-    /* A cache line of each source row at a time: rows a power of two apart cannot all stay in L1. */
-    for (int64_t start = 0; start < inputs; start += CACHE_LINE / size) {
-        const int64_t count = min64(CACHE_LINE / size, inputs - start);
-        char lines[PANEL][CACHE_LINE];
-        for (int64_t column = 0; column < PANEL; column++)
-            memcpy(lines[stored_column(column, dtype)], weight + ((panel * PANEL + column) * inputs + start) * size,
-                   count * size);
-        for (int64_t k = 0; k < count; k++) {
-            char *row = (char *)panel_row_at(&walk, start + k, dtype);
-            for (int64_t column = 0; column < PANEL; column++)
-                memcpy(row + column * size, lines[column] + k * size, size);
-        }
+/* Each thread stages a lone tile for itself, which is quicker than waiting for another to. */
+int64_t linear_scratch(const sf_matrix *matrix, int64_t rows, int threads) {
+    return staged_floats(matrix, rows) * (rows <= TILE_ROWS ? threads : 1);
+}
+
+/* Returns the scale, which is not finite if any of the numbers is not. */
+INLINE float round_group(int16_t *integers, const float *numbers) {
+    uint32_t top = 0; /* as bits, so that NaN is the largest */
+    for (int i = 0; i < GROUP; i++) {
+        const uint32_t magnitude = ((word){.number = numbers[i]}).bits & 0x7fffffff;
+        top = magnitude > top ? magnitude : top;
     }
+    const float largest = ((word){.bits = top}).number, factor = largest > 0x1p-100f ? INT16_MAX / largest : 0;
+    for (int i = 0; i < GROUP; i++) integers[i] = ((word){.number = numbers[i] * factor + 0x1.8p23f}).bits;
+    return largest / INT16_MAX;
 }
 
-void sf_pack(const sf_matrix *matrix, const void *weight, int threads) {
-#pragma omp parallel for num_threads(threads)
-    for (int64_t panel = 0; panel < matrix->panel_count; panel++) {
-        if (matrix->dtype == SF_FLOAT32) pack_panel(matrix, weight, panel, SF_FLOAT32);
-        else if (matrix->dtype == SF_FLOAT16) pack_panel(matrix, weight, panel, SF_FLOAT16);
-        else pack_panel(matrix, weight, panel, SF_BFLOAT16);
-    }
-}
-
-void sf_embed(float *out, const sf_matrix *matrix, const int64_t *ids, int64_t rows) {
-    for (int64_t row = 0; row < rows; row++) {
-        const panel_walk walk = walk_of(matrix, ids[row] / PANEL);
-        const int64_t column = ids[row] % PANEL;
-        for (int64_t k = 0; k < matrix->inputs; k++) {
-            panel_row weights = read_panel_row(panel_row_at(&walk, k, matrix->dtype), matrix->dtype);
-            *out++ = column < LANES ? weights.low[column] : weights.high[column - LANES];
+static void stage_tile(const staged_rows *staged, int64_t tile, const float *x, int64_t inputs, const float *norm,
+                       float norm_eps) {
+    const int64_t first = first_row(staged, tile), height = first_row(staged, tile + 1) - first;
+    for (int64_t r = 0; r < height; r++) {
+        const float *row = x + (first + r) * inputs, scale = norm ? rms_scale(row, inputs, norm_eps) : 1;
+        word *to = staged->words + (first * staged->laps + r) * LAP;
+        for (int64_t start = 0; start < inputs; start += GROUP) {
+            float numbers[GROUP];
+            int16_t integers[GROUP];
+            for (int64_t i = start; i < start + GROUP; i += LANES) {
+                const vec v = load_some(row + i, inputs - i, 0);
+                store_vec(numbers + i - start, norm ? v * scale * load_some(norm + i, inputs - i, 0) : v);
+            }
+            if (staged->groups)
+                staged->scales[first * staged->groups + start / GROUP * height + r] = round_group(integers, numbers);
+            const char *words = staged->groups ? (const char *)integers : (const char *)numbers;
+            const int64_t laps = staged->groups ? GROUP_LAPS : ceil_div(min64(GROUP, inputs - start), LAP);
+            for (int64_t lap = 0; lap < laps; lap++, to += height * LAP)
+                memcpy(to, words + lap * LAP * sizeof(word), LAP * sizeof(word));
         }
     }
 }
 
 /* Turns one row's sums for one panel into outputs. `out` and `residual` point at the start of the row. */
 INLINE void finish_panel(float *out, const float *residual, const float *sums, const sf_matrix *matrix, int64_t panel) {
-    vec halves[2] = {load8(sums), load8(sums + LANES)};
+    vec halves[2] = {load_vec(sums), load_vec(sums + LANES)};
+    const int64_t first = panel * panel_outputs(matrix), outputs = matrix->outputs;
     if (matrix->bias)
-        for (int half = 0; half < 2; half++) halves[half] += load8(matrix->bias + panel * PANEL + half * LANES);
-    if (matrix->gated) halves[0] = halves[0] / (splat(1) + exp8(-halves[0])) * halves[1];
-    int64_t count = matrix->gated ? 1 : 2;
-    for (int64_t half = 0; half < count; half++) {
-        int64_t at = (panel * count + half) * LANES, left = matrix->outputs - at;
-        store_some(out + at, residual ? halves[half] + load_some(residual + at, left, 0) : halves[half], left);
-    }
+        for (int half = 0; half < 2; half++) {
+            const int64_t at = matrix->gated ? first : first + half * LANES;
+            halves[half] += load_some(matrix->bias + matrix->gated * half * outputs + at, outputs - at, 0);
+        }
+    if (matrix->gated) halves[0] = halves[0] / (splat(1) + exp_vec(-halves[0])) * halves[1];
+    for (int64_t half = 0, at = first; half < 2 - matrix->gated; half++, at += LANES)
+        store_some(out + at, residual ? halves[half] + load_some(residual + at, outputs - at, 0) : halves[half],
+                   outputs - at);
 }
 
-/* sums[rows, PANEL] = x[rows, inputs] times one panel, for at most BAND rows. */
-INLINE void multiply_band(float *sums, const float *x, int64_t x_stride, int64_t rows, const sf_matrix *matrix,
-                          int64_t panel) {
-    const int64_t tiles = ceil_div(rows, TILE_ROWS), least_height = rows / tiles, taller_tiles = rows % tiles;
-    panel_walk walk = walk_of(matrix, panel);
+typedef struct {
+    int64_t first, count;
+} range;
+
+/* sums[panels, rows, COLUMNS] = the tiles' rows times the panels. */
+static void multiply_block(float *sums, const staged_rows *staged, range tiles, const sf_matrix *matrix, range panels) {
+    const int64_t top = first_row(staged, tiles.first), rows = first_row(staged, tiles.first + tiles.count) - top;
+    const int64_t laps = staged->laps, chunk = tiles.count > 1 ? CHUNK : laps, pair = pair_bytes(matrix->dtype);
+    const char *weights = lap_at(matrix, panels.first, 0);
+    const uint16_t *scales = scales_at(matrix, panels.first, 0);
     /* The tiles share the job of prefetching the next chunk, so memory is kept busy through all of the arithmetic. */
-    walk.ahead_stride = ceil_div(walk.lap_stride, tiles);
-    memset(sums, 0, rows * PANEL * sizeof(float));
-    for (int64_t k = 0; k < matrix->inputs; k += CHUNK, walk.start += CHUNK / LAP * walk.lap_stride) {
-        const int64_t depth = min64(CHUNK, matrix->inputs - k);
-        walk.ahead = walk.start + (tiles > 1 ? CHUNK : NEAR) / LAP * walk.lap_stride;
-        for (int64_t tile = 0, row = 0; tile < tiles; tile++) {
-            const int64_t height = least_height + (tile < taller_tiles);
-            TILE_PRODUCTS[matrix->dtype][height](sums + row * PANEL, PANEL, x + row * x_stride + k, x_stride, &walk,
-                                                 depth);
+    tile_task task = {.strand_stride = strand_bytes(matrix), .ahead_stride = ceil_div(pair, tiles.count)};
+    memset(sums, 0, panels.count * rows * COLUMNS * sizeof(float));
+    for (int64_t lap = 0; lap < laps; lap += chunk) {
+        task.laps = min64(chunk, laps - lap);
+        const int64_t next = (panels.count == 1 || lap + chunk < laps ? chunk : panels.count * laps - lap) * pair;
+        for (int64_t tile = 0, row = top; tile < tiles.count; tile++) {
+            const int64_t height = first_row(staged, tiles.first + tile + 1) - row;
+            task.x = staged->words + (row * laps + lap * height) * LAP;
+            task.x_scales = staged->groups ? staged->scales + row * staged->groups + lap / GROUP_LAPS * height : NULL;
+            for (int64_t panel = 0; panel < panels.count; panel++) {
+                task.weights = weights + (panel * laps + lap) * pair;
+                task.scales = scales + (panel * staged->groups + lap / GROUP_LAPS) * COLUMNS;
+                task.ahead = task.weights + (tiles.count > 1 ? next + tile * task.laps * task.ahead_stride : NEAR);
+                TILE_PRODUCTS[matrix->dtype][height](sums + (panel * rows + row - top) * COLUMNS, &task);
+            }
             row += height;
-            walk.ahead += depth / LAP * walk.ahead_stride;
         }
     }
 }
 
-int sf_linear(float *out, const float *x, int64_t rows, const sf_matrix *matrix, const float *norm, float norm_eps,
-              const float *residual, int threads) {
-    /* Rows are staged an odd number of cache lines apart: at a power of two they would evict each other. */
-    const int64_t inputs = matrix->inputs, stride = (ceil_div(inputs, PANEL) | 1) * PANEL, bands = ceil_div(rows, BAND);
-    float *staged = allocate_floats(rows * stride);
-    if (!staged) return 1;
-#pragma omp parallel num_threads(threads)
-    {
+void team_linear(float *out, const float *x, int64_t rows, const sf_matrix *matrix, const float *norm, float norm_eps,
+                 const float *residual, float *scratch) {
+    const int64_t tiles = ceil_div(rows, TILE_ROWS), laps = laps_of(matrix), panels = panels_of(matrix);
+    float *own = scratch + (tiles == 1) * omp_get_thread_num() * staged_floats(matrix, rows);
+    const staged_rows staged = {(word *)own, own + rows * laps * LAP, rows, tiles, laps, groups_of(matrix)};
+    if (tiles == 1) stage_tile(&staged, 0, x, matrix->inputs, norm, norm_eps);
+    else
 #pragma omp for
-        for (int64_t row = 0; row < rows; row++) {
-            if (norm) rms_norm(staged + row * stride, x + row * inputs, norm, inputs, norm_eps);
-            else memcpy(staged + row * stride, x + row * inputs, inputs * sizeof(float));
-        }
-        /* Guided: long runs of panels for the prefetcher, and no waiting on a core that is slow or busy. */
-#pragma omp for collapse(2) schedule(guided, 2) nowait
-        for (int64_t band = 0; band < bands; band++)
-            for (int64_t panel = 0; panel < matrix->panel_count; panel++) {
-                float sums[BAND * PANEL] __attribute__((aligned(CACHE_LINE)));
-                int64_t first = rows * band / bands, last = rows * (band + 1) / bands;
-                multiply_band(sums, staged + first * stride, stride, last - first, matrix, panel);
-                for (int64_t row = first; row < last; row++)
-                    finish_panel(out + row * matrix->outputs, residual ? residual + row * matrix->outputs : NULL,
-                                 sums + (row - first) * PANEL, matrix, panel);
-            }
+        for (int64_t tile = 0; tile < tiles; tile++) stage_tile(&staged, tile, x, matrix->inputs, norm, norm_eps);
+
+    const int64_t bands = ceil_div(tiles, BAND / TILE_ROWS), turns = bands * panels / omp_get_num_threads();
+    const int64_t sheaf = rows > 24 ? max64(1, min64(SHEAF, turns / 8)) : 1, sheaves = ceil_div(panels, sheaf);
+    /* Guided: long runs of panels for the prefetcher, and no waiting on a core that is slow or busy. */
+#pragma omp for schedule(guided, LEAST_)
+    for (int64_t block = 0; block < bands * sheaves; block++) {
+        float sums[SHEAF * BAND * COLUMNS] __attribute__((aligned(CACHE_LINE)));
+        const int64_t band = block / sheaves, tile = tiles * band / bands, end = tiles * (band + 1) / bands;
+        const range some = {block % sheaves * sheaf, min64(sheaf, panels - block % sheaves * sheaf)};
+        multiply_block(sums, &staged, (range){tile, end - tile}, matrix, some);
+        const int64_t top = first_row(&staged, tile), height = first_row(&staged, end) - top;
+        for (int64_t row = 0, at = top * matrix->outputs; row < height; row++, at += matrix->outputs)
+            for (int64_t panel = 0; panel < some.count; panel++)
+                finish_panel(out + at, residual ? residual + at : NULL, sums + (panel * height + row) * COLUMNS, matrix,
+                             some.first + panel);
     }
-    free(staged);
-    return 0;
 }

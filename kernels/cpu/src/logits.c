@@ -11,7 +11,7 @@ void sf_mask(float *logits, int64_t rows, int64_t vocab, const uint32_t *masks, 
             uint32_t bits = mask[i / 32] >> i % 32 & 0xff;
             if (bits == 0xff) continue;
             ivec allowed = (bits & (uvec){1, 2, 4, 8, 16, 32, 64, 128}) != 0;
-            store_some(x + i, select8(allowed, load_some(x + i, vocab - i, 0), splat(-INFINITY)), vocab - i);
+            store_some(x + i, choose(allowed, load_some(x + i, vocab - i, 0), splat(-INFINITY)), vocab - i);
         }
     }
 }
@@ -48,7 +48,7 @@ void sf_penalize(float *logits, int64_t rows, int64_t vocab, const int64_t *slot
             drafted[j] = penalized(x[draft[j]], total, own);
         }
         for (int64_t i = 0; i < vocab; i += LANES) {
-            if (i + LANES <= vocab && !true_lanes((ivec)load8(count + i) > 0)) continue;
+            if (i + LANES <= vocab && !true_lanes((ivec)load_vec(count + i) > 0)) continue;
             for (int64_t token = i; token < min64(i + LANES, vocab); token++)
                 if (count[token] && is_subject(subject, token)) x[token] = penalized(x[token], count[token], own);
         }
@@ -63,7 +63,7 @@ void sf_log_softmax(float *out, const float *scores, int64_t rows, int64_t vocab
         const float *x = scores + row * vocab, top = max_of(x, vocab);
         double total = 0;
         for (int64_t i = 0; i < vocab; i += LANES)
-            total += sum_lanes(exp8(load_some(x + i, vocab - i, -INFINITY) - top));
+            total += sum_lanes(exp_vec(load_some(x + i, vocab - i, -INFINITY) - top));
         const float log_total = log(total);
         for (int64_t i = 0; i < vocab; i++) out[row * vocab + i] = x[i] - top - log_total;
     }

@@ -17,7 +17,7 @@ static int64_t keep_from(float *kept, const float *scores, int64_t count, float 
     for (int64_t i = 0; i < count; i += LANES) {
         vec v = load_some(scores + i, count - i, -INFINITY);
         unsigned lanes = true_lanes((v >= splat(floor)) & (v > splat(-INFINITY)));
-        if (lanes == 0xff) store8(kept + size, v), size += LANES;
+        if (lanes == 0xff) store_vec(kept + size, v), size += LANES;
         else
             for (; lanes; lanes &= lanes - 1) kept[size++] = v[__builtin_ctz(lanes)];
     }
@@ -31,7 +31,7 @@ static float select_score(const float *scores, float *scratch, int64_t count, in
     for (int shift = 31 - DIGIT_BITS;; shift = max64(0, shift - DIGIT_BITS)) {
         int64_t weights[BUCKETS] = {0};
         for (int64_t i = 0; i < count; i += LANES) {
-            vec weight = by_mass ? exp8(load_some(scores + i, count - i, 0)) * 0x1p40f : splat(1);
+            vec weight = by_mass ? exp_vec(load_some(scores + i, count - i, 0)) * 0x1p40f : splat(1);
             for (int64_t lane = 0; lane < min64(LANES, count - i); lane++)
                 weights[key_of(scores[i + lane]) >> shift & (BUCKETS - 1)] += (int64_t)weight[lane];
         }
@@ -56,7 +56,7 @@ static float top_k_floor(const float *scores, float *scratch, int64_t vocab, int
     float maxima[SHORTLIST];
     for (int64_t i = 0; i < SHORTLIST; i++) maxima[i] = -INFINITY;
     for (int64_t i = 0; i + LANES <= vocab; i += LANES)
-        store8(maxima + i % SHORTLIST, max8(load8(maxima + i % SHORTLIST), load8(scores + i)));
+        store_vec(maxima + i % SHORTLIST, larger(load_vec(maxima + i % SHORTLIST), load_vec(scores + i)));
     return select_score(maxima, scratch, SHORTLIST, 0, k);
 }
 
@@ -81,7 +81,7 @@ static void truncate_row(float *x, int64_t vocab, const float *shaping, float *k
     if (floor > -INFINITY)
         for (int64_t i = 0; i < vocab; i += LANES) {
             vec v = load_some(x + i, vocab - i, 0);
-            store_some(x + i, select8(v < splat(floor), splat(-INFINITY), v), vocab - i);
+            store_some(x + i, choose(v < splat(floor), splat(-INFINITY), v), vocab - i);
         }
 }
 
