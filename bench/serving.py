@@ -48,7 +48,7 @@ def main() -> None:
                 seconds, tokens = [0.0, 0.0], [0, 0]
                 for at, row in enumerate(tqdm(rows, disable=None, leave=False)):
                     constraint = None if row.schema is None else {"json": row.schema}
-                    options = {"temperature": 0, "max_tokens": 128, "structured_outputs": constraint}
+                    options: dict[str, Any] = {"temperature": 0, "max_tokens": 128, "structured_outputs": constraint}
                     options |= {"speculation": speculation, "cache_salt": f"{speculation} {number}"}
                     for side in (0, 1) if (at + number) % 2 else (1, 0):
                         time.sleep(_REST_SECONDS)

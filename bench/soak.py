@@ -150,7 +150,12 @@ def _when_idle(server: ServerProcess) -> dict[str, float]:
 
 def soak(server: ServerProcess, requests: int, clients: int) -> dict[str, bool]:
     """Each finding, and whether it is as it should be."""
-    process, started, outcomes, memory = psutil.Process(server.process.pid), time.perf_counter(), Counter[str](), []
+    process, started, outcomes, memory = (
+        psutil.Process(server.process.pid),
+        time.perf_counter(),
+        Counter[str](),
+        list[float](),
+    )
     with ThreadPoolExecutor(clients) as pool:
         for done, outcome in enumerate(pool.map(Soak(server).one, range(requests)), 1):
             outcomes[outcome] += 1

@@ -37,7 +37,7 @@ class AsyncLLM:
         background = Background(partial(start_engine, model, EngineConfig(**options)))
         self._background: Background | None = background
         self._end_thread = weakref.finalize(self, background.close, _CLOSED)
-        self._named: dict[str, Feed] = {}
+        self._named: dict[str, asyncio.Future[Feed]] = {}  # a request has its name before it has a feed
 
     def __enter__(self) -> Self:
         return self
@@ -90,7 +90,8 @@ class AsyncLLM:
     async def abort(self, request_id: str) -> None:
         """If that request is running, its stream ends with the finish reason "abort"."""
         if request_id in self._named:
-            self._open().abort(self._named[request_id])
+            background = self._open()
+            self._named[request_id].add_done_callback(lambda feed: background.abort(feed.result()))
 
     def _open(self) -> Background:
         if self._background is None:
@@ -102,18 +103,20 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput]:
         background, params = self._open(), SamplingParams() if given is None else given
         intake = background.engine.intake
-        arrival = await asyncio.to_thread(lambda: intake.arrival(encode(intake.tokenizer, prompt, params), params))
         if name in self._named:
             raise OptionError(f"request_id {name!r} is in use; give each running request its own")
-        with background.feed([arrival], is_streamed=True) as feed:
-            self._named |= {} if name is None else {name: feed}
-            try:
+        started: asyncio.Future[Feed] = asyncio.get_running_loop().create_future()
+        self._named |= {} if name is None else {name: started}
+        try:
+            arrival = await asyncio.to_thread(lambda: intake.arrival(encode(intake.tokenizer, prompt, params), params))
+            with background.feed([arrival], is_streamed=True) as feed:
+                started.set_result(feed)
                 snapshots = _Snapshots(feed, only_new)
                 async for deltas in feed:
                     yield snapshots.after(deltas)
-            finally:
-                if name is not None:
-                    del self._named[name]
+        finally:
+            if name is not None:
+                del self._named[name]
 
 
 class _Snapshots:

@@ -50,6 +50,7 @@ class Background:
         self.watcher = Watcher()
         self.stopped: StoppedError | None = None
         self._entries: dict[Reply, _Entry] = {}
+        self._sent = self._added = 0  # replies; each count has one writer at a time
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._to_wake: set[Feed] = set()
         self._stream_interval, self._next_wake = stream_interval, 0.0
@@ -61,13 +62,13 @@ class Background:
 
     @property
     def open_replies(self) -> int:
-        return len(self._entries)
+        return self._sent - self._added + len(self._entries)
 
     @contextlib.contextmanager
     def feed(self, arrivals: Sequence[Arrival], is_streamed: bool) -> Iterator[Feed]:
         """Queues the arrivals. Leaving the block aborts whatever has not finished."""
         feed = Feed([reply for arrival in arrivals for reply in arrival.replies], is_streamed)
-        if not self._send(partial(self._add, feed, arrivals)):
+        if not self._send(partial(self._add, feed, arrivals), len(feed.replies)):
             raise StoppedError(str(self.stopped))
         try:
             yield feed
@@ -88,9 +89,10 @@ class Background:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _send(self, command: Callable[[], None]) -> bool:
+    def _send(self, command: Callable[[], None], replies: int = 0) -> bool:
         with self._door:
             if self.stopped is None:
+                self._sent += replies
                 self._commands.put(command)
             return self.stopped is None
 
@@ -124,10 +126,11 @@ class Background:
             self._wake()
 
     def _add(self, feed: Feed, arrivals: Sequence[Arrival]) -> None:
+        self._entries.update((reply, _Entry(feed, place)) for place, reply in enumerate(feed.replies))
+        self._added += len(feed.replies)
         if self.stopped is not None:
             self._fail(feed, StoppedError(str(self.stopped)))
             return
-        self._entries.update((reply, _Entry(feed, place)) for place, reply in enumerate(feed.replies))
         for arrival in arrivals:
             self.engine.enqueue(arrival)
 

@@ -90,7 +90,7 @@ class Intake:
                 ),
                 rule=rule,
                 text=TextStream(params.stop, params.include_stop_str_in_output),
-                thoughts=marker and TextStream([marker.spelling.decode(errors="replace")], keep_stop=False),
+                thoughts=TextStream([marker.spelling.decode(errors="replace")], keep_stop=False) if marker else None,
                 vocabulary=self.vocabulary,
                 salt=salt,
             )
@@ -101,9 +101,9 @@ class Intake:
     def _grammar(
         self, prompt: Encoded, constraint: Constraint | None
     ) -> Future[Compiled] | Future[CompiledTools] | None:
-        job, seconds = constraint and constraint.job, self.config.max_compile_seconds
+        job, seconds = constraint.job if constraint else None, self.config.max_compile_seconds
         if prompt.toolbox is None:
-            return job and self.compiler.submit(job, seconds)
+            return self.compiler.submit(job, seconds) if job else None
         if job and job.closes:
             raise OptionError('on_length="close" cannot close a tool call; leave it out, or set tool_choice to "none"')
         return self.compiler.submit_tools(prompt.toolbox, job, seconds)
@@ -141,6 +141,7 @@ class Intake:
                     raise OptionError(
                         f"{name}={getattr(given, name)} is above max_logprobs ({limit}); raise that limit"
                     )
+        options["allowed_token_ids"] = given.allowed_token_ids and list(dict.fromkeys(given.allowed_token_ids))
         params = SamplingParams(**options)
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             if (highest := max(getattr(params, name) or [0])) >= size:

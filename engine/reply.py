@@ -101,7 +101,8 @@ class Reply(scheduler.Sequence):
             return
         if matcher is not None:
             if matcher.is_thinking and self.thoughts is not None:
-                self.thoughts.push(self.vocabulary.token_bytes[token], may_stop=True)
+                if self.thoughts.push(self.vocabulary.token_bytes[token], may_stop=True):
+                    self.thoughts.close()
                 self.thought_tokens += 1
                 spelling = matcher.answer_part(token) or b""
             if matcher.is_spared(token):
@@ -110,7 +111,7 @@ class Reply(scheduler.Sequence):
                 why = matcher.failure or f"it refused token {token}, which its own mask allowed"
                 self._fail(f"the grammar failed ({why}); simplify the constraint")
                 return
-        may_stop = len(self.output.token_ids) > params.min_tokens and not (matcher and matcher.is_calling)
+        may_stop = len(self.output.token_ids) > params.min_tokens and not (matcher and matcher.may_be_calling)
         if stop := self.text.push(spelling, may_stop):
             self.finish("stop", stop)
         elif len(self.tokens) >= self.max_length and (

@@ -23,6 +23,7 @@ from surefoot.structured.worker import Workers
 CACHE_ENTRIES = 256
 CACHE_BYTES = 128 << 20
 _AT_ONCE = 4
+_MOST_TOOLBOXES = 1024  # at once; each has a thread that only waits, so one that is cached need not wait for the others
 
 Result = TypeVar("Result")
 
@@ -35,7 +36,7 @@ class GrammarCompiler:
         self._vocabulary = vocabulary
         self._workers = Workers.shared()
         self._threads = ThreadPoolExecutor(_AT_ONCE, "surefoot-grammar")
-        self._tool_threads = ThreadPoolExecutor(_AT_ONCE, "surefoot-tools")  # these wait for the others
+        self._tool_threads = ThreadPoolExecutor(_MOST_TOOLBOXES, "surefoot-tools")
         self._call_tokens = functools.lru_cache(4)(CallTokens)
         self._cache: OrderedDict[Job, Future[Compiled]] = OrderedDict()
         self._sizes: dict[Job, int] = {}

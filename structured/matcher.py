@@ -106,9 +106,9 @@ class Matcher:
         return self._states[-1].thinking is not None
 
     @property
-    def is_calling(self) -> bool:
+    def may_be_calling(self) -> bool:
         state = self._states[-1]
-        return isinstance(state.scanner, Reader) and state.scanner.is_calling
+        return isinstance(state.scanner, Reader) and state.scanner.may_be_calling
 
     def answer_part(self, token: int) -> bytes | None:
         """The part of the next token that is past the thinking, or None if the thinking goes on."""

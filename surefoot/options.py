@@ -45,7 +45,7 @@ class Options(BaseModel):
             cause = problem.get("ctx", {}).get("error")
             if isinstance(cause, SurefootError):
                 raise cause from None
-            name = str(problem["loc"][0])
+            name = str(problem["loc"][0]) if problem["loc"] else "a name"
             if problem["type"] in ("extra_forbidden", "no_such_attribute"):
                 known = [field.alias or key for key, field in cls.model_fields.items()]
                 raise OptionError(f"unknown option {name!r}; {suggest(name, known)}") from None

@@ -77,6 +77,40 @@ def test_a_stream_that_is_given_up_frees_its_blocks(llm, way):
     assert (llm._background.open_replies, pool.free) == (0, pool.size)
 
 
+def test_a_request_can_be_aborted_before_it_has_begun(llm):
+    async def run():
+        task = asyncio.create_task(collected(llm.generate("a", SLOW, "early")))
+        await asyncio.sleep(0)
+        await llm.abort("early")
+        return await task
+
+    assert asyncio.run(run())[-1].outputs[0].finish_reason == "abort"
+
+
+def test_requests_count_from_when_they_are_sent_even_in_a_long_step(llm):
+    in_step, may_go_on = threading.Event(), threading.Event()
+
+    def held(logits, prefixes):
+        in_step.set()
+        may_go_on.wait(60)
+        return logits
+
+    async def run():
+        first = asyncio.create_task(
+            collected(llm.generate("a", SamplingParams(max_tokens=1, logits_processors=[held])))
+        )
+        await asyncio.to_thread(in_step.wait)
+        second = asyncio.create_task(collected(llm.generate("a", SamplingParams(max_tokens=1, n=3), "second")))
+        await asyncio.sleep(0)
+        await llm._named["second"]
+        count = llm._background.open_replies
+        may_go_on.set()
+        await asyncio.gather(first, second)
+        return count
+
+    assert (asyncio.run(run()), llm._background.open_replies) == (4, 0)
+
+
 def test_a_failure_is_raised_in_its_own_stream_alone(llm):
     def broken(logits, prefixes):
         raise ValueError("broken")

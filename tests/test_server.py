@@ -223,6 +223,7 @@ PARIS, REX = '{"city": "P}\\"é"}', '{"name": "Rex", "age": 4}'
         (call("pet", REX), {"stop": ["Rex", "\n"]}, None, [("pet", REX)]),
         (call("now", "{}"), {"tool_choice": "none"}, call("now", "{}"), []),
         (call("weather", PARIS), {"response_format": schema_format(tiny.PET)}, None, [("weather", PARIS)]),
+        (call("now", "{}"), {"response_format": {"type": "json_object"}, "stop": "\n"}, None, [("now", "{}")]),
         (REX, {"response_format": schema_format(tiny.PET)}, REX, []),
     ],
 )
@@ -290,6 +291,9 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         ({"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set 'chat_template'"),
         ({"best_of": 2}, "best_of"),
+        ({"spaces_between_special_tokens": True, "skip_special_tokens": False}, "spaces_between_special_tokens"),
+        ({"truncate_prompt_tokens": -1, "max_tokens": 8192}, "leaves no prompt"),
+        ({"structured_outputs": {"\ud800": 1, "regex": "a"}}, "a name cannot be"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages.0.content.0.type cannot be 'image_url'"),
         ({"messages": [{"role": "user"}]}, "needs content"),
         ({"messages": tiny.user("\ud800")}, "not valid Unicode"),
@@ -350,7 +354,24 @@ def test_other_bad_requests_get_openais_error_shape(server, path, body, status, 
 
 def test_fields_that_ask_for_nothing_are_accepted(server):
     idle = {"user": "u", "store": False, "best_of": 1, "use_beam_search": False, "tools": [], "stop": None, "n": None}
+    idle |= {"guided_decoding_backend": "xgrammar", "spaces_between_special_tokens": True}
     assert server.chat(max_tokens=3, extra=idle).choices == server.chat(max_tokens=3).choices
+    idle = dict.fromkeys(["json_object", "disable_fallback", "disable_additional_properties"], False)
+    assert server.chat(extra={"structured_outputs": {"regex": "a", **idle}}).choices[0].message.content == "a"
+    assert server.chat(max_tokens=9, top_p=0).choices == server.chat(max_tokens=9, temperature=0).choices
+
+
+def test_a_reply_too_large_to_write_at_once_is_the_same(server):
+    fields = {"logprobs": True, "top_logprobs": 20, "extra": {"ignore_eos": True}}
+    short, long = (server.chat(max_tokens=limit, **fields).choices[0].logprobs.content for limit in (5, 200))
+    assert (long[:5], len(long)) == (short, 200)
+
+
+def test_thoughts_are_whole_before_the_answer_begins(server):
+    extra = {"reasoning_end": " cat", "speculation": False, "cache_salt": "say:Hmm, well catyes"}  # one token
+    chunks = chunks_of(server.call(CHAT, {**HELLO, "stream": True, **extra})[1])
+    deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
+    assert "".join(d.get("reasoning_content", "") + d.get("content", "") for d in deltas) == "Hmm, wellyes"
 
 
 def test_metrics_add_up_to_what_the_replies_report(server):

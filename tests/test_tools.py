@@ -61,7 +61,7 @@ def compilers():
 
 
 @pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
-@pytest.mark.parametrize(("is_required", "answer"), [(True, None), (False, None), (False, ANSWER)])
+@pytest.mark.parametrize(("is_required", "answer"), [(True, None), (True, ANSWER), (False, None), (False, ANSWER)])
 def test_a_token_is_allowed_exactly_if_its_bytes_are_and_calls_are_valid(compilers, form, is_required, answer):
     toolbox, job = Toolbox(form, SCHEMAS, is_required, True), answer and Constraint(json=answer).job
     compiled = [compiler.submit_tools(toolbox, job, 60).result() for compiler, _ in compilers]
@@ -81,6 +81,7 @@ def test_a_token_is_allowed_exactly_if_its_bytes_are_and_calls_are_valid(compile
             mask, may_stop = by_token.position().mask, by_byte.position().may_stop
             tokens = unpacked(mask, len(spellings)).nonzero()[0].tolist()
             assert tokens == [t for t, s in enumerate(spellings) if (fits(by_byte, s) if s else may_stop)], text
+            assert all(by_token.advance(token) and not by_token.rewind(1) for token in tokens if token)
             if allows(mask, 0) and len(text) >= len(script):
                 break
             allowed = [token for token in tokens if token]

@@ -104,14 +104,14 @@ def _add_model_routes(app: FastAPI, gate: Gate, service: Service) -> None:
         return json_response(card)
 
     @app.post("/tokenize")
-    async def tokenize(body: Tokenize) -> Response:
+    async def tokenize(body: Tokenize, request: Request) -> Response:
         check(body.model)
-        return json_response(await gate.prepare(1, partial(service.tokenize, body)))
+        return json_response(await gate.prepare(request.scope, 1, partial(service.tokenize, body)))
 
     @app.post("/detokenize")
-    async def detokenize(body: Detokenize) -> Response:
+    async def detokenize(body: Detokenize, request: Request) -> Response:
         check(body.model)
-        return json_response(await gate.prepare(1, partial(service.detokenize, body)))
+        return json_response(await gate.prepare(request.scope, 1, partial(service.detokenize, body)))
 
 
 def _static(file: str, media_type: str) -> Callable[[], Awaitable[Response]]:

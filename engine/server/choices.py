@@ -171,11 +171,11 @@ class CompletionChoice(Choice):
             offsets.append(self._offset)
             self._offset += len(self._offsets.decode(self._spellings[token]))
         # Tokens that are parts of characters share a name. The likeliest is written last, and so is the one kept.
-        tops = [t and {e.decoded_token: finite(e.logprob) for _, e in _likeliest(t, None)[::-1]} for t in tables]
+        tops = [{e.decoded_token: finite(e.logprob) for _, e in _likeliest(t or {}, None)[::-1]} for t in tables]
         return {
             "tokens": [self._spellings[token].decode(errors="replace") for token in ids],
             "token_logprobs": [t and finite(t[token].logprob) for token, t in zip(ids, tables, strict=True)],
-            "top_logprobs": [top and dict(reversed(top.items())) for top in tops],
+            "top_logprobs": [dict(reversed(top.items())) or None for top in tops],
             "text_offset": offsets,
         }
 

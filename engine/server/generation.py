@@ -11,13 +11,15 @@ from starlette.types import Receive, Scope, Send
 from surefoot.engine.background import Background
 from surefoot.engine.feed import Feed
 from surefoot.engine.server.config import MAX_REPLIES
-from surefoot.engine.server.errors import ApiError, api_error, json_response
+from surefoot.engine.server.errors import ApiError, api_error
+from surefoot.engine.server.guard import BODY_BYTES
 from surefoot.engine.server.metrics import Metrics
 from surefoot.engine.server.replies import Job, to_json
 from surefoot.errors import GrammarError, OptionError
 
 Result = TypeVar("Result")
 _WORKERS = 4
+_LARGE_BODY = 256 << 10  # bytes; tokenizing one may take seconds, so they take turns in a thread of their own
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -33,8 +35,9 @@ class Gate:
         self._capacity = background.engine.intake.config.max_num_seqs + max_queued
         self._preparing = 0
         self._threads = ThreadPoolExecutor(_WORKERS, "surefoot-intake")
+        self._slow_lane = ThreadPoolExecutor(1, "surefoot-large-intake")
 
-    async def prepare(self, replies: int, work: Callable[[], Result]) -> Result:
+    async def prepare(self, scope: Scope, replies: int, work: Callable[[], Result]) -> Result:
         """Runs `work` off the event loop, if there is room for more."""
         if replies > MAX_REPLIES:
             raise OptionError(f"n times the number of prompts is {replies}; ask for at most {MAX_REPLIES} replies")
@@ -44,7 +47,8 @@ class Gate:
             self.metrics.turned_away.inc()
             raise ApiError(429, "the queue is full; try again shortly", None, "queue_full", {"Retry-After": "1"})
         self._preparing += replies
-        future = asyncio.get_running_loop().run_in_executor(self._threads, work)
+        threads = self._slow_lane if scope[BODY_BYTES] > _LARGE_BODY else self._threads
+        future = asyncio.get_running_loop().run_in_executor(threads, work)
         future.add_done_callback(lambda _: self._release(future, replies))
         return await asyncio.shield(future)  # a thread cannot be stopped, so it keeps its place until it ends
 
@@ -76,13 +80,13 @@ class GenerationResponse(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            job = await self._gate.prepare(self._replies, self._make_job)
+            job = await self._gate.prepare(scope, self._replies, self._make_job)
             with self._gate.background.feed(job.arrivals, job.is_streamed) as feed:
                 if job.body.stream:
                     await self._stream(job, feed, send)
                     ending = "data: [DONE]\n\n"
                 else:
-                    response = json_response(job.whole(await anext(feed)))
+                    response = Response(await job.whole(await anext(feed)), media_type="application/json")
         except TimeoutError:  # the client has stopped reading
             raise
         except Exception as error:
@@ -100,5 +104,5 @@ class GenerationResponse(Response):
             if not self._has_started:
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                 self._has_started = True
-            if events := "".join(f"data: {to_json(chunk)}\n\n" for chunk in job.chunks(deltas)):
+            if events := await job.events(deltas):
                 await send({"type": "http.response.body", "body": events.encode(), "more_body": True})

@@ -11,6 +11,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from surefoot.engine.server.config import ServerConfig
 from surefoot.engine.server.errors import ApiError
 
+BODY_BYTES = "surefoot.body_bytes"  # a key of the scope
+
 
 class Guard:
     def __init__(self, app: ASGIApp, config: ServerConfig, open_paths: Collection[str]) -> None:
@@ -33,6 +35,7 @@ class Guard:
             await error.response()(scope, receive, send)
             return
         if body is not None:
+            scope[BODY_BYTES] = len(body)
             unread: list[Message] = [{"type": "http.request", "body": body}]
             with contextlib.suppress(TimeoutError):  # the connection is then closed
                 await self._app(scope, replay, send_in_time)

@@ -1,9 +1,10 @@
 """Writes the JSON of a response, or of its chunks, around the choices."""
 
+import asyncio
 import json
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from surefoot.engine.constraining import Arrival
@@ -12,8 +13,15 @@ from surefoot.engine.outputs import SpeculationStats
 from surefoot.engine.server.choices import Choice, prompt_logprobs
 from surefoot.engine.server.requests import ChatRequest, Generation, Json
 
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-"""In ASCII, so that no character of a reply can pass for the end of a line."""
+# In ASCII, so that no character of a reply can pass for the end of a line.
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+to_json = _ENCODER.encode
+_MOST_ENTRIES_AT_ONCE = 4000  # tokens and logprobs, which take about 30 ms to write
+
+
+def _to_json_in_pieces(value: Json) -> str:
+    """Slower, but other threads run meanwhile."""
+    return "".join(_ENCODER.iterencode(value))
 
 
 @dataclass
@@ -42,11 +50,31 @@ class Job:
         """A prompt's logprobs go first, and may not be whole until its replies are."""
         return self.body.stream and self._replies[0].recipe.params.prompt_logprobs is None
 
-    def whole(self, deltas: Sequence[Delta]) -> Json:
+    async def whole(self, deltas: Sequence[Delta]) -> str:
+        return await self._written(deltas, lambda encode: encode(self._whole(deltas)))
+
+    async def events(self, deltas: Sequence[Delta]) -> str:
+        return await self._written(
+            deltas, lambda encode: "".join(f"data: {encode(c)}\n\n" for c in self._chunks(deltas))
+        )
+
+    async def _written(self, deltas: Sequence[Delta], write: Callable[[Callable[[Json], str]], str]) -> str:
+        """Off the event loop, if it would hold that up."""
+        entries = 0
+        for delta in deltas:
+            recipe = self._replies[delta.place].recipe
+            entries += (delta.tokens.stop - delta.tokens.start) * (1 + (recipe.params.logprobs or 0))
+            if recipe.params.prompt_logprobs is not None:
+                entries += recipe.prompt_length * (1 + recipe.params.prompt_logprobs)
+        return (
+            write(to_json) if entries <= _MOST_ENTRIES_AT_ONCE else await asyncio.to_thread(write, _to_json_in_pieces)
+        )
+
+    def _whole(self, deltas: Sequence[Delta]) -> Json:
         choices = [self.choices[delta.place].write(delta) for delta in sorted(deltas, key=lambda delta: delta.place)]
         return {**self._head, "choices": choices, "usage": self._usage(), **self._prompt_fields(), **self._figures()}
 
-    def chunks(self, deltas: Sequence[Delta]) -> Iterator[Json]:
+    def _chunks(self, deltas: Sequence[Delta]) -> Iterator[Json]:
         options = self.body.stream_options
         for delta in deltas:
             if (choice := self.choices[delta.place].write(delta)) is None:

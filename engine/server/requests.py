@@ -175,11 +175,13 @@ class Generation(_Sampling):
         "length_penalty": (1,),
         "logits_processors": ([],),
         "priority": (0,),
-        "spaces_between_special_tokens": (False,),
         "vllm_xargs": ({},),
     }
 
     n: int = Field(default=1, ge=1, le=config.MAX_REPLIES)
+    top_p: float = Field(default=1.0, ge=0, le=1)
+    spaces_between_special_tokens: bool = False
+    """Only while special tokens are skipped."""
     best_of: int | None = None
     """Only if it is the same as n."""
     stop: _Stop | Annotated[Many[_Stop], Field(max_length=config.MAX_STOPS)] | None = None

@@ -19,6 +19,7 @@ from surefoot.sampling.params import SamplingParams
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+_IDLE_IF_FALSE = ("json_object", "disable_fallback")
 _OLDER_NAMES = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 
 
@@ -57,6 +58,12 @@ def _given(body: Generation, defaults: Mapping[str, Any]) -> Json:
     options = {name: getattr(body, name) for name in names} | {"n": body.n}
     if body.best_of not in (None, body.n):
         raise OptionError("best_of is not supported unless it is the same as n; leave it out")
+    if body.spaces_between_special_tokens and not options.get(
+        "skip_special_tokens", defaults.get("skip_special_tokens", True)
+    ):
+        raise OptionError("spaces_between_special_tokens is not supported; leave it out")
+    if body.top_p == 0:  # OpenAI allows it, and it leaves the likeliest token
+        options |= {"top_p": 1, "top_k": 1}
     if (prediction := body.prediction) is not None:
         options["prediction"] = text_of(prediction.content, "") if isinstance(prediction, Prediction) else prediction
     return options | {"structured_outputs": _constraint(body, defaults.get("structured_outputs"))}
@@ -65,10 +72,11 @@ def _given(body: Generation, defaults: Mapping[str, Any]) -> Json:
 def _constraint(body: Generation, default: Json | None) -> Json | None:
     """`structured_outputs` may hold only options, for a constraint that another field gives."""
     options = {name: value for name, value in (body.structured_outputs or {}).items() if value is not None}
+    options = {name: value for name, value in options.items() if value is not False or name not in _IDLE_IF_FALSE}
+    if options.keys() & {"regex", "choice", "grammar"}:
+        options.pop("disable_additional_properties", None)  # they have none
     if options.pop("disable_any_whitespace", False):
         options["max_whitespace"] = 0
-    if body.guided_decoding_backend is not None:
-        options["backend"] = body.guided_decoding_backend
     kinds: dict[str, Json] = {f"structured_outputs.{kind}": {} for kind in _KINDS if kind in options}
     for name, kind in (*_OLDER_NAMES.items(), ("structural_tag", "structural_tag")):
         if (value := getattr(body, name)) is not None:
@@ -81,4 +89,9 @@ def _constraint(body: Generation, default: Json | None) -> Json | None:
         kinds["response_format"] = {"json_object": True}
     if len(kinds) > 1:
         raise OptionError(f"{' and '.join(kinds)} each give a constraint; keep one")
-    return {**next(iter(kinds.values()), default or {}), **options} or None
+    if form is not None and form.type == "text":
+        default = None
+    constraint = {**next(iter(kinds.values()), default or {}), **options}
+    if constraint and body.guided_decoding_backend is not None:
+        constraint["backend"] = body.guided_decoding_backend
+    return constraint or None

@@ -72,8 +72,8 @@ class Service:
     def _truncated(self, prompt: Encoded, body: Generation, params: SamplingParams) -> Encoded:
         if (kept := body.truncate_prompt_tokens) == 0:
             raise OptionError("truncate_prompt_tokens cannot be 0; give a length, or -1 for as much as fits")
-        if kept == -1:
-            kept = max(1, self.intake.max_model_len - (params.max_tokens or 1))
+        if kept == -1 and (kept := self.intake.max_model_len - (params.max_tokens or 1)) < 1:
+            raise OptionError("max_tokens fills the context, so truncate_prompt_tokens leaves no prompt; lower it")
         if kept is None or kept >= len(prompt.token_ids):
             return prompt
         return replace(prompt, text=None, token_ids=prompt.token_ids[-kept:])

@@ -89,6 +89,10 @@ class Reader(NamedTuple):
         return self.phase in (Phase.HEAD, Phase.ARGUMENTS)
 
     @property
+    def may_be_calling(self) -> bool:
+        return self.is_calling or (self.phase is Phase.UNDECIDED and bool(self.held.strip()))
+
+    @property
     def has_closed_its_calls(self) -> bool:
         ending = self.heads.ending
         return self.phase is Phase.HEAD and ending is not None and self.held.rstrip() == ending.rstrip()

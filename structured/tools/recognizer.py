@@ -67,7 +67,7 @@ class CallRecognizer:
             return False
         if reader.is_calling:
             step = self._calling(reader, matcher, parts, token)
-        elif matcher is not None and matcher.advance(token):
+        elif matcher is not None and matcher.vocabulary.spellings[token] and matcher.advance(token):
             step = _Step(reader, matcher, matcher)
         else:
             step = _Step(reader, None) if self._is_free or reader.phase is Phase.UNDECIDED else None

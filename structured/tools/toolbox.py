@@ -52,16 +52,17 @@ class CompiledTools:
         self.backend = self._tools[0].backend
 
     def matcher(self, terms: Terms) -> Matcher:
-        answer = self._answer and _inner_matcher(self._answer)
         start, tools = self._syntax.start, self._tools
+        answer = None if self._answer is None or start.is_calling else _inner_matcher(self._answer)
         recognizer = CallRecognizer(start, self._tokens, lambda tool: _inner_matcher(tools[tool]), answer)
         calls = Calls(start, [tool.outline for tool in tools])
-        return Matcher(self.vocabulary, recognizer, None, terms, self._answer and self._answer.outline, calls)
+        return Matcher(self.vocabulary, recognizer, None, terms, self._answer.outline if self._answer else None, calls)
 
     def objection(self, text: str) -> str | None:
         content, calls = CallParser(self._syntax).push(text, is_last=True)
-        judged = [(self._tools[call.tool or 0], call.arguments) for call in calls] or [(self._answer, content)]
-        objections = (each.judge.objection(part) for each, part in judged if each and each.judge)
+        judged = [(self._tools[call.tool or 0], call.arguments) for call in calls]
+        judged = judged or ([(self._answer, content)] if self._answer else [])
+        objections = (each.judge.objection(part) for each, part in judged if each.judge)
         return next(filter(None, objections), None)
 
 
