@@ -22,8 +22,8 @@ class EngineConfig(Options):
     """The type of weights and KV cache. auto keeps the checkpoint's."""
     quantization: Literal["int8"] | None = None
     """Round the model's weights to 8 bits as they load. That is faster, and changes its replies a little."""
-    kernels: Literal["auto", "avx512", "avx2", "portable", "triton", "reference"] = "auto"
-    """Which implementation of the ops to run. auto is the fastest for the device."""
+    kernels: Literal["auto", "avx512", "avx512bf16", "avx2", "portable", "triton", "reference"] = "auto"
+    """Which implementation of the ops to run. auto is the fastest for the device, short of avx512bf16, which rounds."""
     batch_invariant: bool = False
     """On a GPU, give one answer for one seed however requests are batched, more slowly. A CPU always does."""
     enforce_eager: bool = False

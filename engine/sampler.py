@@ -112,7 +112,7 @@ class Sampler:
 
     def _sample(self, form: _Form, hidden: Tensor, picked: Tensor | None, rows: Rows, docket: _Docket) -> Tensor:
         rig, state, slots, onlookers = self._rig, self._rig.state, docket.slots, form.onlookers
-        logits = self._model.logits(hidden if picked is None else hidden[picked])
+        logits = self._model.logits(hidden if picked is None else hidden[picked], None if onlookers else rows.masks)
         if onlookers is not None:
             onlookers.logprobs.keep(logits, "raw_logprobs")
             onlookers.steering.draw_freely(logits)

@@ -20,6 +20,7 @@ from surefoot.engine.runner import Runner
 from surefoot.engine.scheduler import Limits, Scheduler
 from surefoot.engine.speculation import make_drafter, make_proposer, open_drafter
 from surefoot.errors import ModelError, OptionError
+from surefoot.kernels.cpu.bindings import PAIRED
 from surefoot.kernels.graphs import Capture, CudaCapture, GraphLauncher
 from surefoot.kernels.launcher import Launcher
 from surefoot.kernels.memory import made_current, short_of_memory
@@ -117,7 +118,7 @@ def _context_length(target: Checkpoint, config: EngineConfig) -> int:
 
 def _drafts_in_int8(config: SpeculativeConfig, kernels: Kernels) -> bool:
     """By default, where it is known to be faster."""
-    return kernels.name in ("avx512", "avx2") if config.quantization == "auto" else config.quantization == "int8"
+    return kernels.name.startswith("avx") if config.quantization == "auto" else config.quantization == "int8"
 
 
 def _check_room(files: ModelFiles, widening: float, device: torch.device) -> None:
@@ -133,6 +134,8 @@ def _load(
 ) -> Decoder:
     stored = stored_dtype(checkpoint)
     dtype = stored if config.dtype == "auto" else getattr(torch, config.dtype)
+    if kernels.name == PAIRED and dtype != torch.bfloat16 and not as_int8:
+        raise OptionError(f"the {PAIRED} kernels need bfloat16 weights; set dtype to that, or kernels to auto")
     _check_room(checkpoint, (1 if as_int8 else dtype.itemsize) / stored.itemsize, kernels.device)
     return Decoder(
         checkpoint, kernels, dtype, vocab_size, min(context, checkpoint.architecture.context_length), as_int8

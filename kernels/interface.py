@@ -135,8 +135,10 @@ class PagedBatch:
 
 
 class Linear(Protocol):
-    def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
-        """[rows, inputs] -> [rows, outputs]: residual + layer(norm(x))."""
+    def __call__(
+        self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, wanted: Masks | None = None
+    ) -> Tensor:
+        """[rows, inputs] -> [rows, outputs]: residual + layer(norm(x)). What is not `wanted` may be anything."""
 
     def embed(self, ids: Tensor) -> Tensor:
         """Rows of the weight, so that a tied embedding and output layer are held once."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from surefoot.kernels.interface import Attention, AttentionSpec, Layer, Norm, PagedBatch, Projection
+from surefoot.kernels.interface import Attention, AttentionSpec, Layer, Masks, Norm, PagedBatch, Projection
 from surefoot.kernels.memory import lazy_zeros
 from surefoot.kernels.paging import BLOCK_SIZE, blocks_for
 from surefoot.kernels.quantization import quantize
@@ -48,7 +48,9 @@ class ReferenceLinear:
     def __init__(self, projection: Projection, gate: Projection | None, device: torch.device) -> None:
         self._weight, self._gate = _Weight(projection, device), None if gate is None else _Weight(gate, device)
 
-    def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, wanted: Masks | None = None
+    ) -> Tensor:
         x = _normed(x, norm)
         y = self._weight.project(x)
         if self._gate is not None:

@@ -7,7 +7,7 @@ import logging
 import torch
 
 from surefoot.errors import OptionError
-from surefoot.kernels.cpu.bindings import runnable_builds
+from surefoot.kernels.cpu.bindings import named_builds
 from surefoot.kernels.cpu.ops import CpuKernels
 from surefoot.kernels.reference import Kernels
 
@@ -58,7 +58,7 @@ def _triton_kernels(device: torch.device, batch_invariant: bool) -> Kernels:
 
 def select_kernels(device: torch.device, choice: str = "auto", batch_invariant: bool = False) -> Kernels:
     """`choice` is "reference", "triton", the name of a CPU build, or "auto" for the fastest that runs on `device`."""
-    builds = runnable_builds() if device.type == "cpu" else {}
+    builds = named_builds() if device.type == "cpu" else {}
     if choice == "auto":
         choice = "triton" if device.type == "cuda" and not triton_lack(device) else next(iter(builds), "reference")
         if choice == "reference" and device.type == "cpu":

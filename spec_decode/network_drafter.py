@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from surefoot.kernels.interface import Fault, PagedBatch
+from surefoot.kernels.interface import Fault, Masks, PagedBatch
 from surefoot.kernels.launcher import Frame, Later
 from surefoot.kernels.memory import lazy_zeros
 from surefoot.sampling import noise
@@ -25,7 +25,7 @@ class Network(Protocol):
     context_length: int
     width: int
 
-    def logits(self, hidden: Tensor) -> Tensor: ...
+    def logits(self, hidden: Tensor, wanted: Masks | None) -> Tensor: ...
 
 
 class NetworkDrafter(Drafter):
@@ -79,7 +79,7 @@ class NetworkDrafter(Drafter):
     def draw(self, needs: Needs, rows: Rows) -> Offer:
         """A stage."""
         state, slots = self.rig.state, rows.slots
-        scores = self.rig.pipeline(self.network.logits(self.hidden[slots]), rows, needs)
+        scores = self.rig.pipeline(self.network.logits(self.hidden[slots], rows.masks), rows, needs)
         # Coupled sequences draw with the noise that the target will use; the others must not.
         lengths = state.lengths[slots]
         shared = noise.by_position(lengths + rows.offsets)

@@ -132,6 +132,9 @@ def verify(kernels: Kernels, case: Case, users: Mapping[Rule, Tensor]) -> Verdic
     """`users` lists the sequences of each rule in use but the coupled one. A list may repeat its entries."""
     if kernels.verify is not None:
         return kernels.verify(case)
+    if case.x.shape == (len(case.scores), 0):  # every rule comes to this, and a small model's step feels each op
+        drawn = kernels.draw(case.scores, case.seeds, case.counters.flatten(), case.greedy)
+        return Verdict(case.lengths, *drawn)
     if len(case.rules_in_use) == 1 and len(case.x) <= _SEQUENCES_AT_ONCE:
         [rule] = case.rules_in_use
         return RULES[rule](_trial(kernels, case, slice(None), rule))

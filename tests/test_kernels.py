@@ -9,8 +9,8 @@ from scipy import stats
 from torch.testing import assert_close
 
 from surefoot.kernels import noise
-from surefoot.kernels.cpu.bindings import runnable_builds
-from surefoot.kernels.interface import AttentionSpec, Fault, Masks, Norm, PagedBatch, Projection
+from surefoot.kernels.cpu.bindings import PAIRED, named_builds, runnable_builds
+from surefoot.kernels.interface import AttentionSpec, Fault, Layer, Masks, Norm, PagedBatch, Projection
 from surefoot.kernels.select import select_kernels
 
 CPU = torch.device("cpu")
@@ -78,6 +78,49 @@ def test_int8_multiplies_by_the_nearest_weights_that_its_scales_allow(compiled, 
         torch.set_num_threads(1 + rows % 3)
         for some in (slice(rows, 2 * rows), slice(rows, rows + rows % 4)):
             assert ours(x[some], norm, residual[some]).equal(whole[some])
+
+
+@pytest.mark.skipif(PAIRED not in named_builds(), reason="the processor has no AVX512-BF16")
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 61), (128, 600)])
+def test_pairs_multiply_by_activations_that_are_rounded_to_bfloat16(outputs, inputs):
+    parts = [Projection((torch.randn(outputs, inputs) / inputs**0.5).bfloat16(), torch.randn(outputs)) for _ in "ab"]
+    kernels, x = select_kernels(CPU, PAIRED), torch.randn(120, inputs)
+    assert kernels.linear(parts[0]).embed(torch.arange(outputs)).equal(parts[0].weight.float())
+    ours = kernels.linear(*parts)
+    assert_close(ours(x), REFERENCE.linear(*parts)(x.bfloat16().float()), atol=2e-5, rtol=2e-5)
+    assert ours(x).equal(torch.cat([ours(part) for part in x.split([*range(1, 16)])]))
+
+
+@pytest.mark.parametrize("rows", [1, 3, 30])
+def test_outputs_that_are_wanted_are_those_of_the_whole_product(compiled, rows):
+    layer, x = compiled.linear(Projection(torch.randn(3001, 40))), torch.randn(rows, 40)
+    words = (1 << torch.randint(31, (2, 94), dtype=torch.int32)) * (torch.rand(2, 94) < 0.1)
+    words[1, -1], masks = -1, Masks(words, (torch.arange(rows) == rows - 1).long())
+    some = layer(x, wanted=masks)  # first, or its memory might still hold the answers
+    whole = layer(x)
+    for logits in (some, whole):
+        compiled.mask(logits, *masks)
+    assert some.equal(whole)
+
+
+def test_a_stack_is_its_layers_one_after_another(compiled):
+    def linear(outputs, inputs, parts=1):
+        return compiled.linear(*(Projection(torch.randn(outputs, inputs) / 6, torch.randn(outputs)),) * parts)
+
+    def norm():
+        return Norm(torch.rand(36), random.random())
+
+    spec, x = attention_spec(4, 2, 12, 21), torch.randn(40, 36)
+    layers = [
+        Layer(norm(), linear(96, 36), spec, linear(36, 48), norm(), linear(n, 36, 2), linear(36, n))
+        for n in (9, 130, 70)
+    ]
+    caches = [compiled.attention(spec, 4, torch.bfloat16) for _ in layers]
+    batch = PagedBatch.of(torch.arange(4).view(2, 2), torch.arange(2), torch.zeros(2).long(), [31, 9], 32)
+    for threads, (first, end) in enumerate([(0, 3), (1, 2), (1, 3)], 1):
+        torch.set_num_threads(threads)
+        ours = compiled.stack(layers, caches)(x, batch, first, end)
+        assert ours.equal(REFERENCE.stack(layers, caches)(x, batch, first, end))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

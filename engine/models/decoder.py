@@ -8,7 +8,7 @@ from torch import Tensor
 from surefoot.engine.models.checkpoint import Checkpoint
 from surefoot.engine.models.features import Listener
 from surefoot.engine.models.layers import LayerReader, kv_block_bytes
-from surefoot.kernels.interface import PagedBatch
+from surefoot.kernels.interface import Masks, PagedBatch
 from surefoot.kernels.reference import Kernels
 
 
@@ -62,5 +62,6 @@ class Decoder:
             listener.note([states[boundary] for boundary in listener.taps], batch)
         return states[depth]
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden, self.final_norm)
+    def logits(self, hidden: Tensor, wanted: Masks | None = None) -> Tensor:
+        """Those that are not `wanted` may be anything."""
+        return self.head(hidden, self.final_norm, None, wanted)

@@ -16,7 +16,7 @@ from surefoot.engine.models.features import PagedFeatures
 from surefoot.engine.models.head_checkpoint import HeadCheckpoint
 from surefoot.engine.models.layers import LayerReader, kv_block_bytes
 from surefoot.errors import ModelError
-from surefoot.kernels.interface import Attention, Linear, Norm, PagedBatch
+from surefoot.kernels.interface import Attention, Linear, Masks, Norm, PagedBatch
 from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.kernels.reference import Kernels
 
@@ -81,9 +81,9 @@ class EagleHead:
         """What stands in for the feature of the next position, which the target has not reached."""
         return _normed(hidden, self._feedback_norm)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, wanted: Masks | None = None) -> Tensor:
         """[rows, width] -> [rows, vocab_size], by the target's ids. Tokens that the head cannot draft get -inf."""
-        logits = self._output(hidden.contiguous(), self._final_norm)
+        logits = self._output(hidden.contiguous(), self._final_norm, None, wanted if self._target_ids is None else None)
         if self._target_ids is None:
             return logits
         return logits.new_full((len(logits), self.vocab_size), -math.inf).index_copy_(1, self._target_ids, logits)

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+PAIRS_CODE = 4
+PAIRED = "avx512bf16"
+"""The AVX-512 build, multiplying bfloat16 weights by activations that are rounded to bfloat16."""
 
 
 class MatrixStruct(ctypes.Structure):
@@ -46,11 +49,12 @@ _C_TYPES = {"p": c_void_p, "l": c_int64, "i": c_int, "f": c_float}
 _SIGNATURES = {  # arguments, as keys of _C_TYPES, and the result
     "sf_cpu_has_avx2": ("", c_int),
     "sf_cpu_has_avx512": ("", c_int),
+    "sf_cpu_has_bf16": ("", c_int),
     "sf_is_threaded": ("", c_int),
     "sf_packed_bytes": ("p", c_int64),
     "sf_pack": ("pppi", None),
     "sf_embed": ("pppl", None),
-    "sf_linear": ("pplppfpi", c_int),
+    "sf_linear": ("pplppfpppi", c_int),
     "sf_attend": ("ppppi", c_int),
     "sf_run_layers": ("pplpi", c_int),
     "sf_mask": ("pllppi", None),
@@ -87,6 +91,12 @@ def runnable_builds() -> dict[str, ctypes.CDLL]:
     runs = {"avx512": portable.sf_cpu_has_avx512(), "avx2": portable.sf_cpu_has_avx2()}
     builds = {name: _load(name) for name in runs if runs[name]}
     return {**{name: library for name, library in builds.items() if library is not None}, "portable": portable}
+
+
+def named_builds() -> dict[str, ctypes.CDLL]:
+    """With those that run only when they are asked for."""
+    builds = runnable_builds()
+    return builds | ({PAIRED: builds["avx512"]} if "avx512" in builds and builds["avx512"].sf_cpu_has_bf16() else {})
 
 
 def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from surefoot.kernels.cpu.bindings import (
     DTYPE_CODES,
+    PAIRS_CODE,
     AttentionStruct,
     BatchStruct,
     LayerStruct,
@@ -15,7 +17,7 @@ from surefoot.kernels.cpu.bindings import (
     address,
     check,
 )
-from surefoot.kernels.interface import Attention, AttentionSpec, Layer, Norm, PagedBatch, Projection
+from surefoot.kernels.interface import Attention, AttentionSpec, Layer, Masks, Norm, PagedBatch, Projection
 from surefoot.kernels.memory import lazy_zeros, weight_buffer
 from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.kernels.quantization import quantize
@@ -40,7 +42,7 @@ def _layout(batch: PagedBatch, tokens: int) -> BatchStruct:
 
 
 class CpuLinear:
-    def __init__(self, library: ctypes.CDLL, projection: Projection, gate: Projection | None) -> None:
+    def __init__(self, library: ctypes.CDLL, projection: Projection, gate: Projection | None, in_pairs: bool) -> None:
         self._library = library
         self._outputs, self._inputs = projection.weight.shape
         parts = [projection] if gate is None else [gate, projection]
@@ -51,22 +53,23 @@ class CpuLinear:
         if any(part.bias is not None for part in parts):
             self._bias = torch.stack([torch.zeros(self._outputs) if p.bias is None else p.bias.float() for p in parts])
         code = DTYPE_CODES[weights[0].dtype]
+        if in_pairs and weights[0].dtype == torch.bfloat16:
+            weights, code = [pad(w, (0, 1)) if self._inputs % 2 else w for w in weights], PAIRS_CODE
         self.struct = MatrixStruct(None, address(self._bias), self._inputs, self._outputs, code, gate is not None)
         self._matrix = ctypes.pointer(self.struct)
         self._panels = weight_buffer((library.sf_packed_bytes(self._matrix),), torch.uint8)
         self.struct.panels = self._panels.data_ptr()
         library.sf_pack(self._matrix, _addresses(weights), _addresses(scales), torch.get_num_threads())
 
-    def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, wanted: Masks | None = None
+    ) -> Tensor:
         rows = x.shape[0]
         out = x.new_empty((rows, self._outputs))
         weight, eps = (None, 0.0) if norm is None else norm
-        threads = torch.get_num_threads()
-        check(
-            self._library.sf_linear(
-                out.data_ptr(), address(x), rows, self._matrix, address(weight), eps, address(residual), threads
-            )
-        )
+        masks = (address(wanted.words, torch.int32), address(wanted.rows, torch.int64)) if wanted else (None, None)
+        operands = address(x), rows, self._matrix, address(weight), eps, address(residual)
+        check(self._library.sf_linear(out.data_ptr(), *operands, *masks, torch.get_num_threads()))
         return out
 
     def embed(self, ids: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, int32, int64
 
-from surefoot.kernels.cpu.bindings import address, check
+from surefoot.kernels.cpu.bindings import PAIRED, address, check
 from surefoot.kernels.cpu.layers import CPU, CpuAttention, CpuLinear, CpuStack
 from surefoot.kernels.interface import Attention, AttentionSpec, Bias, Layer, Linear, Masks, Projection, Stack
 from surefoot.kernels.reference import Kernels
@@ -19,7 +19,7 @@ class CpuKernels(Kernels):
         self._library = library
 
     def linear(self, projection: Projection, gate: Projection | None = None) -> Linear:
-        return CpuLinear(self._library, projection, gate)
+        return CpuLinear(self._library, projection, gate, self.name == PAIRED)
 
     def attention(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> Attention:
         return CpuAttention(self._library, spec, num_blocks, dtype)

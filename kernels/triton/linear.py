@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from surefoot.kernels.interface import Norm, Projection
+from surefoot.kernels.interface import Masks, Norm, Projection
 from surefoot.kernels.quantization import GROUP, Quantized, quantize
 from surefoot.kernels.triton.arithmetic import dot, narrow, program
 from surefoot.kernels.triton.launch import launch, tile, tiles, unspilt
@@ -113,7 +113,7 @@ class TritonLinear:
         if biases := [part.bias.to(device, torch.float32) for part in parts if part.bias is not None]:
             self._bias = pad(torch.cat(biases), (0, missing))
 
-    def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, wanted: Masks | None = None) -> Tensor:
         y = self._product(self._narrowed(x.contiguous(), norm))
         if self._bias is not None:
             y += self._bias

@@ -7,7 +7,8 @@
 
 #define SF_API __attribute__((visibility("default")))
 
-typedef enum { SF_FLOAT32, SF_BFLOAT16, SF_FLOAT16, SF_INT8 } sf_dtype;
+/* SF_BFLOAT16_PAIRS are weights whose activations are rounded to bfloat16 too. They need AVX512-BF16. */
+typedef enum { SF_FLOAT32, SF_BFLOAT16, SF_FLOAT16, SF_INT8, SF_BFLOAT16_PAIRS, SF_DTYPES } sf_dtype;
 
 typedef enum { SF_NO_FAULT, SF_EMPTY, SF_NOT_FINITE } sf_fault;
 
@@ -49,15 +50,19 @@ typedef struct {
 
 SF_API int sf_cpu_has_avx2(void);
 SF_API int sf_cpu_has_avx512(void);
+SF_API int sf_cpu_has_bf16(void);
 SF_API int sf_is_threaded(void);
 
 SF_API int64_t sf_packed_bytes(const sf_matrix *matrix);
-/* Fills matrix->panels, which must be zeros, from a [outputs, inputs] weight for each part. For int8 the inputs are
- * padded to whole groups, and each part has bfloat16 scales of [outputs, groups]. */
+/* Fills matrix->panels, which must be zeros, from a [outputs, inputs] weight for each part. The inputs are padded to
+ * whole pairs for pairs, and to whole groups for int8, where each part also has bfloat16 scales of [outputs, groups].
+ */
 SF_API void sf_pack(const sf_matrix *matrix, const void *const *weights, const void *const *scales, int threads);
 SF_API void sf_embed(float *out, const sf_matrix *matrix, const int64_t *ids, int64_t rows);
+/* With masks, as sf_mask takes them, outputs that no row is allowed may be left unwritten. */
 SF_API int sf_linear(float *out, const float *x, int64_t rows, const sf_matrix *matrix, const float *norm,
-                     float norm_eps, const float *residual, int threads);
+                     float norm_eps, const float *residual, const uint32_t *masks, const int64_t *mask_rows,
+                     int threads);
 SF_API int sf_attend(float *out, const float *qkv, const sf_attention *layer, const sf_batch *batch, int threads);
 /* Takes x through the layers, in place. */
 SF_API int sf_run_layers(float *x, const sf_layer *layers, int64_t count, const sf_batch *batch, int threads);

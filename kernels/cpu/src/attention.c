@@ -128,8 +128,9 @@ static void attend_tile(float *out, float *scores, const float *queries, const s
         task.count = min64(MOST_SHEETS, end_block - b), task.depth = task.x_stride = dim, task.sums_stride = stride;
         for (int64_t s = 0, next = b + MOST_SHEETS; s < task.count; s++, next++) {
             task.sheets[s] = keys_of(layer, blocks[b + s], kv_head);
-            task.ahead[s] = next < end_block ? keys_of(layer, blocks[next], kv_head)
-                                             : values_of(layer, blocks[min64(first_block + next - end_block, b)], kv_head);
+            task.ahead[s] = next < end_block
+                                ? keys_of(layer, blocks[next], kv_head)
+                                : values_of(layer, blocks[min64(first_block + next - end_block, b)], kv_head);
         }
         multiply_rows(scores + b * BLOCK - base, queries, tile.count, &task, layer->dtype);
     }
@@ -154,8 +155,8 @@ static void attend_tile(float *out, float *scores, const float *queries, const s
                 const span other = visible_part(own[next], layer->window, b);
                 if (other.from != seen.from || other.to != seen.to) break;
             }
-            add_values(sums + r * padded, scores + r * stride + b * BLOCK - base, stride, next - r, layer, values, ahead,
-                       seen);
+            add_values(sums + r * padded, scores + r * stride + b * BLOCK - base, stride, next - r, layer, values,
+                       ahead, seen);
         }
     }
     for (int64_t r = 0; r < tile.count; r++) {

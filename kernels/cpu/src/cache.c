@@ -36,7 +36,8 @@ INLINE void multiply_together(int rows, int count, sf_dtype dtype, float *sums, 
             read_sheet_row(parts + s * PARTS, task->sheets[first + s] + k * row_bytes, dtype);
         }
 #pragma GCC unroll 24
-        for (int i = 0; i < rows * width; i++) accumulate(&held[i], splat(x[i / width * x_stride + k]), parts[i % width]);
+        for (int i = 0; i < rows * width; i++)
+            accumulate(&held[i], splat(x[i / width * x_stride + k]), parts[i % width]);
     }
 #pragma GCC unroll 24
     for (int i = 0; i < rows * width; i++) store_vec(sums + i / width * sums_stride + i % width * LANES, held[i]);

@@ -1,13 +1,15 @@
 /* The entry points of the model's layers. Each takes its memory and its team of threads once. */
-#include "simd.h"
 #include "team.h"
 
 int sf_linear(float *out, const float *x, int64_t rows, const sf_matrix *matrix, const float *norm, float norm_eps,
-              const float *residual, int threads) {
+              const float *residual, const uint32_t *masks, const int64_t *mask_rows, int threads) {
     float *scratch = allocate_floats(linear_scratch(matrix, rows, threads));
     if (!scratch) return 1;
+    share shares[threads];
+    memset(shares, 0, sizeof shares);
+    const product job = {out, x, rows, matrix, norm, norm_eps, residual, {masks, mask_rows}};
 #pragma omp parallel num_threads(threads)
-    team_linear(out, x, rows, matrix, norm, norm_eps, residual, scratch);
+    team_linear(&(team){scratch, shares}, job);
     free(scratch);
     return 0;
 }
@@ -34,14 +36,17 @@ int sf_run_layers(float *x, const sf_layer *layers, int64_t count, const sf_batc
     float *inner = allocate_floats(rows * widest), *mixed = allocate_floats(rows * widest_mixed),
           *scratch = allocate_floats(most_scratch);
     const int out_of_memory = !inner || !mixed || !scratch;
+    share shares[threads];
+    memset(shares, 0, sizeof shares);
+    team all = {scratch, shares};
     if (!out_of_memory)
-#pragma omp parallel num_threads(threads)
+#pragma omp parallel num_threads(threads) firstprivate(all)
         for (const sf_layer *layer = layers; layer < layers + count; layer++) {
-            team_linear(inner, x, rows, layer->qkv, layer->attention_norm, layer->attention_eps, NULL, scratch);
+            team_linear(&all, (product){inner, x, rows, layer->qkv, layer->attention_norm, layer->attention_eps});
             team_attend(mixed, inner, layer->attention, batch, scratch);
-            team_linear(x, mixed, rows, layer->attention_out, NULL, 0, x, scratch);
-            team_linear(inner, x, rows, layer->gated_up, layer->mlp_norm, layer->mlp_eps, NULL, scratch);
-            team_linear(x, inner, rows, layer->down, NULL, 0, x, scratch);
+            team_linear(&all, (product){x, mixed, rows, layer->attention_out, .residual = x});
+            team_linear(&all, (product){inner, x, rows, layer->gated_up, layer->mlp_norm, layer->mlp_eps});
+            team_linear(&all, (product){x, inner, rows, layer->down, .residual = x});
         }
     free(inner);
     free(mixed);

@@ -2,29 +2,15 @@
 #include "matrix.h"
 #include "team.h"
 
-#ifndef CHUNK_
-#define CHUNK_ 32
-#endif
-#ifndef BAND_
-#define BAND_ 96
-#endif
-#ifndef SHEAF_
-#define SHEAF_ 4
-#endif
-#ifndef NEAR_
-#define NEAR_ 1024
-#endif
-#ifndef LEAST_
-#define LEAST_ 2
-#endif
 enum {
-    CHUNK = CHUNK_, /* laps at a time: a tile's share of them stays in L1 for every panel of a sheaf */
-    BAND = BAND_,   /* rows for each reading of the weights */
-    SHEAF = SHEAF_, /* panels at a time, once there are too many rows for L2 */
-    NEAR = NEAR_,   /* bytes that a lone tile prefetches ahead in each strand */
+    CHUNK = 32,                      /* laps at a time: a tile's share of them stays in L1 for every panel of a sheaf */
+    BAND = 96,                       /* rows for each reading of the weights */
+    SHEAF = 4,                       /* panels at a time, once there are too many rows for L2 */
+    NEAR = LANES == 16 ? 1536 : 768, /* bytes that a lone tile prefetches ahead in each strand */
 };
 
-/* The rows as tiles take them: [tiles][laps, the tile's rows, LAP] words, and [tiles][groups, the tile's rows] scales. */
+/* The rows as tiles take them: [tiles][laps, the tile's rows, LAP] words, and [tiles][groups, the tile's rows] scales.
+ */
 typedef struct {
     word *words;
     float *scales;
@@ -54,24 +40,27 @@ INLINE float round_group(int16_t *integers, const float *numbers) {
     return largest / INT16_MAX;
 }
 
-static void stage_tile(const staged_rows *staged, int64_t tile, const float *x, int64_t inputs, const float *norm,
-                       float norm_eps) {
+static void stage_tile(const staged_rows *staged, int64_t tile, const product *job) {
     const int64_t first = first_row(staged, tile), height = first_row(staged, tile + 1) - first;
+    const int64_t inputs = job->matrix->inputs, dtype = job->matrix->dtype;
+    const int64_t group_laps = dtype < SF_INT8 ? GROUP / LAP : GROUP_LAPS;
+    const float *norm = job->norm;
     for (int64_t r = 0; r < height; r++) {
-        const float *row = x + (first + r) * inputs, scale = norm ? rms_scale(row, inputs, norm_eps) : 1;
+        const float *row = job->x + (first + r) * inputs, scale = norm ? rms_scale(row, inputs, job->norm_eps) : 1;
         word *to = staged->words + (first * staged->laps + r) * LAP;
-        for (int64_t start = 0; start < inputs; start += GROUP) {
+        for (int64_t start = 0, laps_left = staged->laps; start < inputs; start += GROUP, laps_left -= group_laps) {
             float numbers[GROUP];
-            int16_t integers[GROUP];
+            int16_t halves[GROUP];
             for (int64_t i = start; i < start + GROUP; i += LANES) {
                 const vec v = load_some(row + i, inputs - i, 0);
                 store_vec(numbers + i - start, norm ? v * scale * load_some(norm + i, inputs - i, 0) : v);
             }
-            if (staged->groups)
-                staged->scales[first * staged->groups + start / GROUP * height + r] = round_group(integers, numbers);
-            const char *words = staged->groups ? (const char *)integers : (const char *)numbers;
-            const int64_t laps = staged->groups ? GROUP_LAPS : ceil_div(min64(GROUP, inputs - start), LAP);
-            for (int64_t lap = 0; lap < laps; lap++, to += height * LAP)
+            if (dtype == SF_INT8)
+                staged->scales[first * staged->groups + start / GROUP * height + r] = round_group(halves, numbers);
+            if (dtype == SF_BFLOAT16_PAIRS)
+                for (int i = 0; i < GROUP; i++) halves[i] = round_to_bfloat(numbers[i]);
+            const char *words = dtype < SF_INT8 ? (const char *)numbers : (const char *)halves;
+            for (int64_t lap = 0; lap < min64(group_laps, laps_left); lap++, to += height * LAP)
                 memcpy(to, words + lap * LAP * sizeof(word), LAP * sizeof(word));
         }
     }
@@ -123,29 +112,55 @@ static void multiply_block(float *sums, const staged_rows *staged, range tiles, 
     }
 }
 
-void team_linear(float *out, const float *x, int64_t rows, const sf_matrix *matrix, const float *norm, float norm_eps,
-                 const float *residual, float *scratch) {
-    const int64_t tiles = ceil_div(rows, TILE_ROWS), laps = laps_of(matrix), panels = panels_of(matrix);
-    float *own = scratch + (tiles == 1) * omp_get_thread_num() * staged_floats(matrix, rows);
+INLINE int is_wanted(const product *job, range panels) {
+    if (!job->masks.words) return 1;
+    const int64_t words = ceil_div(job->matrix->outputs, 32), each = panel_outputs(job->matrix);
+    const int64_t first = panels.first * each / 32,
+                  end = min64(words, ceil_div((panels.first + panels.count) * each, 32));
+    for (int64_t row = 0; row < job->rows; row++)
+        for (int64_t at = first; at < end; at++)
+            if (job->masks.words[job->masks.rows[row] * words + at]) return 1;
+    return 0;
+}
+
+static void run_block(const product *job, const staged_rows *staged, range tiles, range panels) {
+    float sums[SHEAF * BAND * COLUMNS] __attribute__((aligned(CACHE_LINE)));
+    multiply_block(sums, staged, tiles, job->matrix, panels);
+    const int64_t top = first_row(staged, tiles.first), height = first_row(staged, tiles.first + tiles.count) - top;
+    for (int64_t row = 0, at = top * job->matrix->outputs; row < height; row++, at += job->matrix->outputs)
+        for (int64_t panel = 0; panel < panels.count; panel++)
+            finish_panel(job->out + at, job->residual ? job->residual + at : NULL,
+                         sums + (panel * height + row) * COLUMNS, job->matrix, panels.first + panel);
+}
+
+void team_linear(team *team, product job) {
+    const sf_matrix *matrix = job.matrix;
+    const int me = omp_get_thread_num(), threads = omp_get_num_threads(), turn = team->turn ^= 1;
+    const int64_t rows = job.rows, tiles = ceil_div(rows, TILE_ROWS), laps = laps_of(matrix),
+                  panels = panels_of(matrix);
+    const int64_t bands = ceil_div(tiles, BAND / TILE_ROWS);
+    const int64_t sheaf = rows > 24 ? max64(1, min64(SHEAF, bands * panels / threads / 8)) : 1;
+    const int64_t sheaves = ceil_div(panels, sheaf), blocks = bands * sheaves;
+    __atomic_store_n(&team->shares[me].taken[!turn], 0, __ATOMIC_RELAXED);
+
+    float *own = team->scratch + (tiles == 1) * me * staged_floats(matrix, rows);
     const staged_rows staged = {(word *)own, own + rows * laps * LAP, rows, tiles, laps, groups_of(matrix)};
-    if (tiles == 1) stage_tile(&staged, 0, x, matrix->inputs, norm, norm_eps);
+    if (tiles == 1) stage_tile(&staged, 0, &job);
     else
 #pragma omp for
-        for (int64_t tile = 0; tile < tiles; tile++) stage_tile(&staged, tile, x, matrix->inputs, norm, norm_eps);
+        for (int64_t tile = 0; tile < tiles; tile++) stage_tile(&staged, tile, &job);
 
-    const int64_t bands = ceil_div(tiles, BAND / TILE_ROWS), turns = bands * panels / omp_get_num_threads();
-    const int64_t sheaf = rows > 24 ? max64(1, min64(SHEAF, turns / 8)) : 1, sheaves = ceil_div(panels, sheaf);
-    /* Guided: long runs of panels for the prefetcher, and no waiting on a core that is slow or busy. */
-#pragma omp for schedule(guided, LEAST_)
-    for (int64_t block = 0; block < bands * sheaves; block++) {
-        float sums[SHEAF * BAND * COLUMNS] __attribute__((aligned(CACHE_LINE)));
-        const int64_t band = block / sheaves, tile = tiles * band / bands, end = tiles * (band + 1) / bands;
-        const range some = {block % sheaves * sheaf, min64(sheaf, panels - block % sheaves * sheaf)};
-        multiply_block(sums, &staged, (range){tile, end - tile}, matrix, some);
-        const int64_t top = first_row(&staged, tile), height = first_row(&staged, end) - top;
-        for (int64_t row = 0, at = top * matrix->outputs; row < height; row++, at += matrix->outputs)
-            for (int64_t panel = 0; panel < some.count; panel++)
-                finish_panel(out + at, residual ? residual + at : NULL, sums + (panel * height + row) * COLUMNS, matrix,
-                             some.first + panel);
+    /* A thread reads its own share in one run, for the prefetcher, and then helps any core that is slow or busy. */
+    for (int helped = 0; helped < threads; helped++) {
+        const int owner = (me + helped) % threads;
+        const int64_t first = blocks * owner / threads, end = blocks * (owner + 1) / threads;
+        int64_t *taken = &team->shares[owner].taken[turn];
+        for (int64_t block; first + __atomic_load_n(taken, __ATOMIC_RELAXED) < end &&
+                            (block = first + __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED)) < end;) {
+            const int64_t band = block / sheaves, tile = tiles * band / bands, panel = block % sheaves * sheaf;
+            const range some = {panel, min64(sheaf, panels - panel)};
+            if (is_wanted(&job, some)) run_block(&job, &staged, (range){tile, tiles * (band + 1) / bands - tile}, some);
+        }
     }
+#pragma omp barrier
 }

@@ -1,10 +1,11 @@
 /* How weights lie in memory, and the product of a few rows with them.
  *
- * A panel is COLUMNS outputs. A step is what a panel has for one word of a row of activations: one input, or for int8
- * two, whose activations are then 16-bit integers with a scale for each group. A panel deals its steps, two at a time,
- * to strands that lie far apart, as a core that reads four places at once gets more from memory than one that reads a
- * single place. A lap is a pair of steps from each strand. So the weights are [STRANDS, panels, laps, 2, COLUMNS], and
- * for int8 the scales follow, as bfloat16 [panels, groups, COLUMNS]. A gated panel has LANES outputs of each part. */
+ * A panel is COLUMNS outputs. A step is what a panel has for one word of a row of activations: one input, or two if
+ * the activations have 16 bits. Those of int8 are integers, with a scale for each group. A panel deals its steps, two
+ * at a time, to strands that lie far apart, as a core that reads four places at once gets more from memory than one
+ * that reads a single place. A lap is a pair of steps from each strand. So the weights are [STRANDS, panels, laps, 2,
+ * COLUMNS], and for int8 the scales follow, as bfloat16 [panels, groups, COLUMNS]. A gated panel has LANES outputs of
+ * each part. */
 #pragma once
 #include "numbers.h"
 
@@ -20,7 +21,6 @@ enum {
 typedef union {
     float number;
     int32_t bits;
-    int16_t integers[2];
 } word;
 
 INLINE int64_t pair_bytes(sf_dtype dtype) { return 2 * COLUMNS * element_size(dtype); }
@@ -28,10 +28,12 @@ INLINE int64_t panel_outputs(const sf_matrix *m) { return m->gated ? LANES : COL
 INLINE int64_t panels_of(const sf_matrix *m) { return ceil_div(m->outputs, panel_outputs(m)); }
 INLINE int64_t groups_of(const sf_matrix *m) { return m->dtype == SF_INT8 ? ceil_div(m->inputs, GROUP) : 0; }
 
-INLINE int64_t laps_of(const sf_matrix *m) {
-    return m->dtype == SF_INT8 ? groups_of(m) * GROUP_LAPS : ceil_div(m->inputs, LAP);
+INLINE int64_t steps_of(const sf_matrix *m) {
+    if (m->dtype == SF_INT8) return groups_of(m) * GROUP / 2;
+    return m->dtype == SF_BFLOAT16_PAIRS ? ceil_div(m->inputs, 2) : m->inputs;
 }
 
+INLINE int64_t laps_of(const sf_matrix *m) { return ceil_div(steps_of(m), LAP); }
 INLINE int64_t strand_bytes(const sf_matrix *m) { return panels_of(m) * laps_of(m) * pair_bytes(m->dtype); }
 
 /* In the first strand. */
@@ -59,4 +61,4 @@ typedef struct {
 typedef void tile_product(float *sums, const tile_task *task);
 
 /* Indexed by storage type and number of rows. */
-extern tile_product *const TILE_PRODUCTS[SF_INT8 + 1][TILE_ROWS + 1];
+extern tile_product *const TILE_PRODUCTS[SF_DTYPES][TILE_ROWS + 1];

@@ -7,7 +7,7 @@ typedef struct {
     vec low, high;
 } vec_pair;
 
-INLINE int64_t element_size(sf_dtype dtype) { return dtype == SF_FLOAT32 ? 4 : 2; }
+INLINE int64_t element_size(sf_dtype dtype) { return dtype == SF_FLOAT32 || dtype == SF_BFLOAT16_PAIRS ? 4 : 2; }
 
 /* Where a row of `width` stored numbers keeps a column. bfloat16 interleaves the two halves, so that one shift widens
  * the low half and one mask the high half. */

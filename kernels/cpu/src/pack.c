@@ -9,9 +9,9 @@ int64_t sf_packed_bytes(const sf_matrix *matrix) {
     return STRANDS * strand_bytes(matrix) + panels_of(matrix) * groups_of(matrix) * COLUMNS * sizeof(uint16_t);
 }
 
-/* Two int8 weights move as one element of 2 bytes. */
+/* The two weights of a step that has two move as one element. */
 INLINE void pack_panel(const sf_matrix *matrix, const void *const *weights, int64_t panel, int64_t size) {
-    const int64_t steps = matrix->dtype == SF_INT8 ? laps_of(matrix) * LAP : matrix->inputs;
+    const int64_t steps = steps_of(matrix);
     const int64_t share = panel_outputs(matrix), strand_stride = strand_bytes(matrix);
     const char *sources[COLUMNS] = {0};
     for (int64_t column = 0; column < COLUMNS; column++) {
@@ -48,7 +48,7 @@ static void pack_scales(const sf_matrix *matrix, const void *const *scales, int6
 void sf_pack(const sf_matrix *matrix, const void *const *weights, const void *const *scales, int threads) {
 #pragma omp parallel for num_threads(threads)
     for (int64_t panel = 0; panel < panels_of(matrix); panel++) {
-        if (matrix->dtype == SF_FLOAT32) pack_panel(matrix, weights, panel, 4);
+        if (element_size(matrix->dtype) == 4) pack_panel(matrix, weights, panel, 4);
         else pack_panel(matrix, weights, panel, 2);
         pack_scales(matrix, scales, panel);
     }
@@ -63,16 +63,16 @@ INLINE float read_column(const void *row, int64_t column, sf_dtype dtype) {
     return numbers[column];
 }
 
+INLINE float read_weight(const sf_matrix *m, int64_t panel, int64_t column, int64_t k) {
+    const char *step = step_at(m, lap_at(m, panel, 0), strand_bytes(m), m->dtype < SF_INT8 ? k : k / 2);
+    if (m->dtype < SF_INT8) return read_column(step, column, m->dtype);
+    if (m->dtype == SF_BFLOAT16_PAIRS)
+        return ((word){.bits = (uint32_t)((const uint16_t *)step)[2 * column + k % 2] << 16}).number;
+    return (int8_t)step[2 * column + k % 2] * read_column(scales_at(m, panel, k / GROUP), column, SF_BFLOAT16);
+}
+
 void sf_embed(float *out, const sf_matrix *matrix, const int64_t *ids, int64_t rows) {
     const sf_matrix m = *matrix;
-    const int64_t strand_stride = strand_bytes(&m);
-    for (int64_t row = 0; row < rows; row++) {
-        const int64_t panel = ids[row] / COLUMNS, column = ids[row] % COLUMNS;
-        char *start = lap_at(&m, panel, 0);
-        const uint16_t *scales = scales_at(&m, panel, 0);
-        for (int64_t k = 0; k < m.inputs; k++)
-            *out++ = m.dtype == SF_INT8 ? (int8_t)step_at(&m, start, strand_stride, k / 2)[2 * column + k % 2] *
-                                              read_column(scales + k / GROUP * COLUMNS, column, SF_BFLOAT16)
-                                        : read_column(step_at(&m, start, strand_stride, k), column, m.dtype);
-    }
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t k = 0; k < m.inputs; k++) *out++ = read_weight(&m, ids[row] / COLUMNS, ids[row] % COLUMNS, k);
 }

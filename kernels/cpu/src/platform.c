@@ -1,6 +1,10 @@
 /* What the loader asks of the portable build before it picks one. */
 #include "api.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 int sf_cpu_has_avx2(void) {
 #ifdef __x86_64__
     /* Every processor with both of these also has F16C, which older compilers cannot ask about. */
@@ -13,6 +17,15 @@ int sf_cpu_has_avx2(void) {
 int sf_cpu_has_avx512(void) {
 #ifdef __x86_64__
     return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+#else
+    return 0;
+#endif
+}
+
+int sf_cpu_has_bf16(void) {
+#ifdef __x86_64__
+    unsigned eax, ebx, ecx, edx; /* older compilers cannot ask by name */
+    return sf_cpu_has_avx512() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 5 & 1;
 #else
     return 0;
 #endif

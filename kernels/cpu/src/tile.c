@@ -4,6 +4,18 @@ INLINE void prefetch_pair(const char *ahead, sf_dtype dtype) {
     for (int64_t line = 0; line < pair_bytes(dtype); line += CACHE_LINE) __builtin_prefetch(ahead + line, 0, 2);
 }
 
+INLINE void add_step(vec *sum, vec activation, vec weights, sf_dtype dtype) {
+#if LANES == 16
+    if (dtype == SF_BFLOAT16_PAIRS) {
+        vec held = *sum;
+        __asm__("vdpbf16ps %2, %1, %0" : "+v"(held) : "v"(activation), "v"(weights));
+        *sum = held;
+        return;
+    }
+#endif
+    accumulate(sum, activation, weights);
+}
+
 /* `rows` and `dtype` are constants in each copy below, so the sums live in registers. */
 INLINE void multiply_floats(int rows, sf_dtype dtype, float *sums, const tile_task *task) {
     vec held[TILE_ROWS][2];
@@ -11,17 +23,19 @@ INLINE void multiply_floats(int rows, sf_dtype dtype, float *sums, const tile_ta
     for (int i = 0; i < 2 * rows; i++) held[i / 2][i % 2] = load_vec(sums + i * LANES);
     const char *lap = task->weights, *ahead = task->ahead;
     const word *x = task->x;
-    for (int64_t laps = task->laps; laps; laps--, lap += pair_bytes(dtype), ahead += task->ahead_stride, x += rows * LAP)
+    for (int64_t laps = task->laps; laps;
+         laps--, lap += pair_bytes(dtype), ahead += task->ahead_stride, x += rows * LAP)
 #pragma GCC unroll 8
         for (int step = 0; step < LAP; step++) {
             const int64_t strand = step / 2 * task->strand_stride;
             if (step % 2 == 0) prefetch_pair(ahead + strand, dtype);
-            const vec_pair weights = read_pair(lap + strand + step % 2 * pair_bytes(dtype) / 2, dtype);
+            const vec_pair weights = read_pair(lap + strand + step % 2 * pair_bytes(dtype) / 2,
+                                               dtype == SF_BFLOAT16_PAIRS ? SF_FLOAT32 : dtype);
 #pragma GCC unroll 12
             for (int r = 0; r < rows; r++) {
-                const vec activation = splat(x[r * LAP + step].number);
-                accumulate(&held[r][0], activation, weights.low);
-                accumulate(&held[r][1], activation, weights.high);
+                const vec activation = (vec)(x[r * LAP + step].bits + (ivec){0});
+                add_step(&held[r][0], activation, weights.low, dtype);
+                add_step(&held[r][1], activation, weights.high, dtype);
             }
         }
 #pragma GCC unroll 24
@@ -65,7 +79,8 @@ INLINE void multiply_integers(int rows, int is_fused, float *sums, const tile_ta
         for (int i = 0; i < 2 * rows; i++) held[i / 2][i % 2] = (ivec){0};
         __builtin_prefetch(task->scales + (group + 8) * COLUMNS, 0, 2);
 #pragma GCC unroll 1
-        for (int laps = GROUP_LAPS; laps; laps--, lap += pair_bytes(SF_INT8), ahead += task->ahead_stride, x += rows * LAP)
+        for (int laps = GROUP_LAPS; laps;
+             laps--, lap += pair_bytes(SF_INT8), ahead += task->ahead_stride, x += rows * LAP)
 #pragma GCC unroll 8
             for (int step = 0; step < LAP; step++) {
                 const int64_t strand = step / 2 * task->strand_stride;
@@ -103,12 +118,15 @@ INLINE void multiply_tile(int rows, sf_dtype dtype, float *sums, const tile_task
 #if LANES == 16
 #define EACH_HEIGHT(DO, dtype) \
     UP_TO_6(DO, dtype) DO(dtype, 7) DO(dtype, 8) DO(dtype, 9) DO(dtype, 10) DO(dtype, 11) DO(dtype, 12)
+#define EACH_OF_PAIRS(DO) EACH_HEIGHT(DO, SF_BFLOAT16_PAIRS)
 #else
 #define EACH_HEIGHT UP_TO_6
+#define EACH_OF_PAIRS(DO)
 #endif
-#define EACH_TILE(DO) \
-    EACH_HEIGHT(DO, SF_FLOAT32) EACH_HEIGHT(DO, SF_BFLOAT16) EACH_HEIGHT(DO, SF_FLOAT16) EACH_HEIGHT(DO, SF_INT8)
+#define EACH_TILE(DO)           \
+    EACH_HEIGHT(DO, SF_FLOAT32) \
+    EACH_HEIGHT(DO, SF_BFLOAT16) EACH_HEIGHT(DO, SF_FLOAT16) EACH_HEIGHT(DO, SF_INT8) EACH_OF_PAIRS(DO)
 
 EACH_TILE(DEFINE_TILE)
 
-tile_product *const TILE_PRODUCTS[SF_INT8 + 1][TILE_ROWS + 1] = {EACH_TILE(NAME_TILE)};
+tile_product *const TILE_PRODUCTS[SF_DTYPES][TILE_ROWS + 1] = {EACH_TILE(NAME_TILE)};
