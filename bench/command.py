@@ -2,12 +2,9 @@
 
 import argparse
 import dataclasses
-import hashlib
-import json
 import logging
-import os
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -15,21 +12,26 @@ from typing import Any
 
 import surefoot
 from surefoot import GenerationError, OptionError, SamplingParams
+from surefoot.bench.files import BUILT_IN_WORKLOAD, describe_workload, output_paths, save, save_json
 from surefoot.bench.plan import OFF, Plan, Speculative, label_configs, make_jobs, names_constraint
-from surefoot.bench.results import FORMAT_VERSION, Report, Run, Workload
+from surefoot.bench.remote import command as remote
+from surefoot.bench.results import FORMAT_VERSION, Report, Run
 from surefoot.bench.table import render
 from surefoot.engine.cli.flags import add_option_flags, json_flag, read_options
 from surefoot.engine.config import EngineConfig
 from surefoot.workloads import Row, read_workload
 
-BUILT_IN_WORKLOAD = Path(__file__).with_name("workload.jsonl")
 _DEFAULTS = {"temperature": 0.0, "max_tokens": 128}
-_PLOT_ENDINGS = (".png", ".svg", ".pdf")
 _PACKAGES = ("surefoot", "torch", "transformers", "llguidance", "xgrammar", "outlines-core")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="A Hugging Face hub name or a folder.")
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        nargs="?",
+        help="A Hugging Face hub name or a folder. With --url, the server's first model by default.",
+    )
     parser.add_argument(
         "--workload",
         type=Path,
@@ -60,6 +62,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--repeats", type=_count, default=1, metavar="N", help="Times to run each row. Default: 1.")
     parser.add_argument("--output", type=Path, metavar="FILE.json", help="Save every figure, and a plot beside it.")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="Save the plot here, as PNG, SVG or PDF.")
+    remote.configure(parser)
     add_option_flags(parser, defaults=_DEFAULTS, without=("speculative_config", "max_num_seqs"))
     parser.set_defaults(run=run)
 
@@ -73,8 +76,15 @@ def _count(text: str) -> int:
 def run(args: argparse.Namespace) -> None:
     config, params = read_options(args, _DEFAULTS)
     files = [(path, read_workload(path)[: args.num_prompts]) for path in args.workload or [BUILT_IN_WORKLOAD]]
+    if args.url is not None:
+        remote.run(args, config, params, files)
+        return
+    if args.model is None:
+        raise OptionError("the argument MODEL is required; give a model, or --url")
+    for name in (name for name in remote.FLAGS if getattr(args, name) is not None):
+        raise OptionError(f"--{name.replace('_', '-')} is for measuring a server; add --url, or remove it")
     plan = _plan(args, config, params, [row for _, rows in files for row in rows])
-    output, plot = _output_paths(args, inputs=[*(path for path, _ in files), *filter(None, [args.config])])
+    output, plot = output_paths(args, files)
     _warn_of_idle_options(plan)
 
     # Imported late, so that a mistake in the flags is reported without waiting for torch.
@@ -99,7 +109,7 @@ def run(args: argparse.Namespace) -> None:
                 machine=machine,
                 versions={"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
                 options=_recorded_options(args, config, plan),
-                workloads=[_described(path, rows) for path, rows in files],
+                workloads=[describe_workload(path, rows) for path, rows in files],
                 runs=runs,
             )
             _publish(report, output, plot)
@@ -146,36 +156,6 @@ def _warn_of_idle_options(plan: Plan) -> None:
         logger.warning("%d replies cannot fill a concurrency of %d; raise --repeats", replies, max(plan.concurrencies))
 
 
-def _output_paths(args: argparse.Namespace, inputs: Sequence[Path]) -> tuple[Path | None, Path | None]:
-    output: Path | None = args.output and _writable(args.output)
-    plot = args.plot or (output and output.with_suffix(".png"))
-    if plot and plot.suffix.lower() not in _PLOT_ENDINGS:
-        raise OptionError(f"cannot tell the format of the plot {str(plot)!r}; end it in {', '.join(_PLOT_ENDINGS)}")
-    plot = plot and _writable(plot)
-    taken = {path.expanduser().resolve() for path in inputs}
-    for path in filter(None, (output, plot)):
-        if path.resolve() in taken:
-            raise OptionError(f"{str(path)!r} would overwrite another file of this run; choose another name")
-        taken.add(path.resolve())
-    return output, plot
-
-
-def _writable(given: Path) -> Path:
-    path = Path(os.path.expanduser(given))  # noqa: PTH111 (pathlib raises for an unknown user)
-    try:
-        existed = os.path.lexists(path)
-        path.open("ab").close()
-        if not existed:
-            path.unlink()
-    except OSError as error:
-        raise _cannot_write(path, error) from None
-    return path
-
-
-def _cannot_write(path: Path, error: OSError) -> OptionError:
-    return OptionError(f"cannot write {str(path)!r} ({error.strerror}); choose another path")
-
-
 def _recorded_options(args: argparse.Namespace, config: EngineConfig, plan: Plan) -> dict[str, Any]:
     return {
         "num_prompts": args.num_prompts,
@@ -186,19 +166,10 @@ def _recorded_options(args: argparse.Namespace, config: EngineConfig, plan: Plan
     }
 
 
-def _described(path: Path, rows: list[Row]) -> Workload:
-    """The digest is of the requests, so it is the same for a copy in another encoding or format."""
-    requests = json.dumps([[row.messages, row.schema] for row in rows])
-    name = "built-in" if path == BUILT_IN_WORKLOAD else path.name
-    return Workload(name, len(rows), hashlib.sha256(requests.encode()).hexdigest())
-
-
 def _publish(report: Report, output: Path | None, plot: Path | None) -> None:
     """Each of the three is tried, whatever becomes of the one before."""
     try:
-        if output:
-            text = json.dumps(dataclasses.asdict(report), indent=1, allow_nan=False) + "\n"
-            _save(output, lambda: output.write_text(text))
+        save_json(output, dataclasses.asdict(report))
     finally:
         try:
             print(render(report), flush=True)
@@ -206,15 +177,7 @@ def _publish(report: Report, output: Path | None, plot: Path | None) -> None:
             if plot:
                 from surefoot.bench.plot import save_plot
 
-                _save(plot, lambda: save_plot(report, plot))
-
-
-def _save(path: Path, write: Callable[[], object]) -> None:
-    try:
-        write()
-    except OSError as error:
-        raise _cannot_write(path, error) from None
-    logging.getLogger("surefoot").warning("saved %s", path)
+                save(plot, lambda: save_plot(report, plot))
 
 
 def _raise_for_faults(runs: Sequence[Run]) -> None:

@@ -15,7 +15,7 @@ import transformers
 from tqdm import tqdm
 
 from surefoot import LLM, RequestOutput, SamplingParams
-from surefoot.bench.machine import BandwidthMeter, describe, peak_memory
+from surefoot.bench.machine import Meter, describe, peak_memory
 from surefoot.workloads import Row, read_workload
 
 
@@ -69,7 +69,7 @@ def race_drafter(args: argparse.Namespace, rows: list[Row]) -> None:
 
 def time_steps(args: argparse.Namespace, prompt: list[dict[str, Any]]) -> None:
     """Whole engine steps of one token and of four. The reply repeats one token, so every copied draft holds."""
-    meter, token, passes = BandwidthMeter(), 100, 8
+    meter, token, passes = Meter(), 100, 8
     bandwidths: list[float] = []
     singles: list[float] = []
     fours: list[float] = []

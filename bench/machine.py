@@ -55,9 +55,9 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-class BandwidthMeter:
-    """Reads a buffer far larger than any cache with a bare C loop, compiled here. torch's own reductions read
-    more slowly, and would flatter the engine."""
+class Meter:
+    """Times bare C loops, compiled here, one of which reads a buffer far larger than any cache. torch's own ops are
+    slower, and would flatter the engine."""
 
     def __init__(self, size: int = 3 << 30) -> None:
         mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
@@ -65,14 +65,21 @@ class BandwidthMeter:
             mapping.madvise(mmap.MADV_HUGEPAGE)
         self._buffer = torch.frombuffer(mapping, dtype=torch.float32).fill_(1)
         with tempfile.TemporaryDirectory() as folder:
-            source, library = Path(__file__).with_name("read_memory.c"), f"{folder}/read_memory.so"
+            source, library = Path(__file__).with_name("limits.c"), f"{folder}/limits.so"
             subprocess.run(
                 ["cc", "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC", source, "-o", library], check=True
             )
-            self._read = ctypes.CDLL(library).read_memory
+            loops = ctypes.CDLL(library)
+        self._read, self._multiply = loops.read_memory, loops.multiply_add
+        self._multiply.argtypes, self._multiply.restype = [ctypes.c_int64, ctypes.c_int], ctypes.c_int64
         self._read.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_int]
 
     def bytes_per_second(self) -> float:
         """The best of several numbers of streams."""
         address, size, threads = self._buffer.data_ptr(), self._buffer.nbytes, torch.get_num_threads()
         return size / min(seconds(partial(self._read, address, size, streams, threads)) for streams in (1, 2, 4, 8))
+
+    def operations_per_second(self) -> float:
+        """In float32."""
+        start = time.perf_counter()
+        return int(self._multiply(20_000_000, torch.get_num_threads())) / (time.perf_counter() - start)

@@ -75,7 +75,7 @@ def make_jobs(rows: Sequence[Row], params: SamplingParams, repeats: int) -> list
             own = {
                 "structured_outputs": _constraint(row, options),
                 "cache_salt": f"repeat {repeat}, copy {copies[prompt]}",
-                "seed": _derived_seed(params.seed, len(jobs)) if params.is_seeded else None,
+                "seed": derived_seed(params.seed, len(jobs)) if params.is_seeded else None,
             }
             copies[prompt] += 1
             jobs.append(Job(row, repeat, params.model_copy(update=own)))
@@ -98,6 +98,6 @@ def _constraint(row: Row, options: dict[str, Any]) -> dict[str, Any] | None:
     return {**options, "json": row.schema}
 
 
-def _derived_seed(seed: int | None, index: int) -> int:
+def derived_seed(seed: int | None, index: int) -> int:
     """With one seed for all, every reply would be drawn with the same noise."""
     return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=6).digest())

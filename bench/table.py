@@ -37,7 +37,7 @@ def _run_lines(run: Run) -> Iterator[str]:
     yield f"Concurrency {run.concurrency} (requests: {requests}); {_ORDERS[run.order]}"
     yield ""
     header = ["config", "tok/s", "speed-up", "95% interval", "decode", "first token ms", "ms/token", "tok/pass", "same"]
-    yield from _columns([header, *map(_main_row, run.configs)])
+    yield from columns([header, *map(_main_row, run.configs)])
     yield "Times are the median / the 90th percentile."
     if speculating := [config for config in run.configs if config.label != OFF]:
         for table in (_by_position(speculating), _by_source(speculating), _by_category(speculating)):
@@ -71,7 +71,7 @@ def _by_position(configs: Sequence[ConfigResult]) -> list[str]:
     for config in configs:
         rates = [_rate(share) for share in config.acceptance.by_position]
         rows.append([config.label, *(rates + ["-"] * count)[:count]])
-    return _columns(rows) if count else []
+    return columns(rows) if count else []
 
 
 def _by_source(configs: Sequence[ConfigResult]) -> list[str]:
@@ -80,7 +80,7 @@ def _by_source(configs: Sequence[ConfigResult]) -> list[str]:
         for config in configs
         for source, share in config.acceptance.by_source.items()
     ]
-    return _columns([["config", "source", "drafted", "accepted", "rate"], *rows], names=2) if rows else []
+    return columns([["config", "source", "drafted", "accepted", "rate"], *rows], names=2) if rows else []
 
 
 def _by_category(configs: Sequence[ConfigResult]) -> list[str]:
@@ -91,7 +91,7 @@ def _by_category(configs: Sequence[ConfigResult]) -> list[str]:
             speeds = _times(category.speedup), _times(category.decode_speedup)
             rate = _rate(Share(acceptance.drafted, acceptance.accepted))
             rows.append([config.label, name, str(category.requests), *speeds, f"{acceptance.mean_length:.2f}", rate])
-    return _columns(rows, names=2)
+    return columns(rows, names=2)
 
 
 def _failures(run: Run) -> list[str]:
@@ -142,7 +142,7 @@ def _width(text: str) -> int:
     return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
 
 
-def _columns(rows: Sequence[Sequence[str]], names: int = 1) -> list[str]:
+def columns(rows: Sequence[Sequence[str]], names: int = 1) -> list[str]:
     """The first `names` columns are set to the left, and the figures to the right."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]

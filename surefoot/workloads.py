@@ -29,6 +29,8 @@ class Row:
     category: str
     messages: list[dict[str, Any]]
     schema: Any | None
+    expected: Any | None = None  # the right reply's value
+    accepted: dict[str, list[Any]] | None = None  # or each key's right values; "" means that it may be left out
 
 
 class _BadRow(Exception):
@@ -117,7 +119,10 @@ def _row(entry: Any, default_id: str, default_category: str) -> Row:
         raise _BadRow("this is a file of BFCL's answers; pass the file of the same name outside possible_answer/")
     else:
         raise _BadRow(f'it needs "messages" or "prompt", and has only {sorted(entry)}')
-    return Row(row_id, _label(entry, "category", default_category), messages, schema)
+    accepted = entry.get("accepted")
+    if not (isinstance(accepted, dict) and all(isinstance(values, list) for values in accepted.values())):
+        accepted = None  # the file means something else by it
+    return Row(row_id, _label(entry, "category", default_category), messages, schema, entry.get("expected"), accepted)
 
 
 def _label(entry: dict[str, Any], key: str, default: str) -> str:

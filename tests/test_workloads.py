@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from surefoot import OptionError
-from surefoot.bench.command import BUILT_IN_WORKLOAD
+from surefoot.bench.files import BUILT_IN_WORKLOAD
 from surefoot.workloads import Row, read_workload
 from tests import tiny
 
@@ -43,7 +43,7 @@ def read(tmp_path):
 def test_our_format_as_it_gets_saved(read, encoding, newline):
     text = f'\n{json.dumps(PET_ROW, ensure_ascii=False)}\n \n{{"prompt": "hi", "schema": {{}}}}\n"bare"'
     assert read(text, encoding=encoding, newline=newline) == [
-        Row("7", "pets", PET_ROW["messages"], tiny.PET),
+        Row("7", "pets", PET_ROW["messages"], tiny.PET, PET_ROW["expected"]),
         Row("mine-4", "mine", tiny.user("hi"), {}),
         Row("mine-5", "mine", tiny.user("bare"), None),
     ]

@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     serve.configure(commands.add_parser("serve", help=about, description=about))
     about = "Show how a schema is enforced, and try instances against it."
     check_schema.configure(commands.add_parser("check-schema", help=about, description=about))
-    about = "Compare speculative configs on a workload, and recommend one."
+    about = "Compare speculative configs on a workload, or measure a server."
     bench.configure(commands.add_parser("bench", help=about, description=about))
     about = "Train an EAGLE-3 head for a model."
     train_head.configure(commands.add_parser("train-head", help=about, description=about))

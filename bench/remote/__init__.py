@@ -1,0 +1,1 @@
+"""`surefoot bench --url`: any server that has OpenAI's chat API, under load."""
