@@ -3,8 +3,8 @@
 
 typedef uint64_t line __attribute__((vector_size(32)));
 
-/* Does nothing with what it reads. Each thread reads `streams` places at once. */
-uint64_t read_memory(const line *buffer, int64_t bytes, int streams, int threads) {
+/* Does nothing with what it reads. Each thread reads `streams` places at once, and prefetches `ahead` bytes on. */
+uint64_t read_memory(const line *buffer, int64_t bytes, int streams, int ahead, int threads) {
     const int64_t count = bytes / sizeof(line) / threads / streams & ~1;
     uint64_t result = 0;
 #pragma omp parallel for num_threads(threads) reduction(^ : result)
@@ -12,8 +12,11 @@ uint64_t read_memory(const line *buffer, int64_t bytes, int streams, int threads
         const line *own = buffer + thread * streams * count;
         line seen = {0};
         for (int64_t i = 0; i < count; i += 2)
-            for (int stream = 0; stream < streams; stream++)
-                seen ^= own[stream * count + i] ^ own[stream * count + i + 1];
+            for (int stream = 0; stream < streams; stream++) {
+                const line *at = own + stream * count + i;
+                if (ahead) __builtin_prefetch((const char *)at + ahead, 0, 2);
+                seen ^= at[0] ^ at[1];
+            }
         result ^= seen[0] ^ seen[1] ^ seen[2] ^ seen[3];
     }
     return result;

@@ -72,12 +72,13 @@ class Meter:
             loops = ctypes.CDLL(library)
         self._read, self._multiply = loops.read_memory, loops.multiply_add
         self._multiply.argtypes, self._multiply.restype = [ctypes.c_int64, ctypes.c_int], ctypes.c_int64
-        self._read.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_int]
+        self._read.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_int, ctypes.c_int]
 
     def bytes_per_second(self) -> float:
-        """The best of several numbers of streams."""
+        """The best of several numbers of streams, with and without prefetching."""
         address, size, threads = self._buffer.data_ptr(), self._buffer.nbytes, torch.get_num_threads()
-        return size / min(seconds(partial(self._read, address, size, streams, threads)) for streams in (1, 2, 4, 8))
+        ways = [(1, 0), (4, 0), (8, 0), (2, 2048), (4, 2048), (8, 1024)]
+        return size / min(seconds(partial(self._read, address, size, *way, threads)) for way in ways)
 
     def operations_per_second(self) -> float:
         """In float32."""

@@ -10,6 +10,7 @@ from surefoot.spec_decode.guessers.guess import Guess
 from tests import eagle_oracle, tiny
 
 DRAFTS = 3
+UNROUNDED = {"quantization": "none"}  # as the oracle's weights are
 
 
 def greedy(max_tokens=10, **options):
@@ -35,7 +36,7 @@ def watched(llm):
 
 
 def alone(config, **more):
-    return config | {"num_speculative_tokens": DRAFTS, "combine": False, **more}
+    return config | UNROUNDED | {"num_speculative_tokens": DRAFTS, "combine": False, **more}
 
 
 @pytest.mark.parametrize("layout", eagle_oracle.LAYOUTS)
@@ -90,7 +91,7 @@ def test_a_head_goes_on_from_another_sources_drafts(target, heads):
             if len(drafts) < 2:
                 yield Guess(oracle.draft(self.tokens, 2)[len(drafts)], "suffix", object(), 1.0)
 
-    llm = LLM(target, speculative_config=config | {"num_speculative_tokens": 4})
+    llm = LLM(target, speculative_config=config | UNROUNDED | {"num_speculative_tokens": 4})
     llm._engine.runner.proposer.guessers.for_reply = lambda reply: [EchoOfTheHead(reply)]
     seen = watched(llm)
     llm.generate(list(range(2, 24)), greedy(12))

@@ -209,7 +209,7 @@ def test_a_batch_can_show_progress(plain, capsys):
 
 
 def test_with_no_compiled_kernels_it_says_so_once(target, monkeypatch, caplog):
-    monkeypatch.setattr(select, "runnable_builds", dict)
+    monkeypatch.setattr(select, "named_builds", dict)
     select._warn_once.cache_clear()
     with caplog.at_level(logging.WARNING):
         for _ in range(2):

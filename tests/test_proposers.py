@@ -107,7 +107,7 @@ def test_one_draft_takes_keys_copies_and_model_tokens_and_spares_the_model(targe
             scripted(llm, PROMPT, json.dumps(value), structured_outputs={"json": ORDER}, cache_salt=salt)
         network, passes = llm._engine.runner.proposer.drafter.network, []
         logits = network.logits
-        network.logits = lambda hidden, passes=passes, logits=logits: passes.append(1) or logits(hidden)
+        network.logits = lambda *args, passes=passes, logits=logits: passes.append(1) or logits(*args)
         results[combine] = scripted(llm, PROMPT, json.dumps(value), structured_outputs={"json": ORDER}), len(passes)
     (combined, few), (single, many) = results[True], results[False]
     assert (combined.accepted_by_source.keys(), single.drafted_by_source.keys()) == (
