@@ -50,10 +50,12 @@ def start_engine(model: str | Path | Checkpoint, config: EngineConfig, capture: 
 
 def _start(target: Checkpoint, config: EngineConfig, kernels: Kernels, capture: Capture | None) -> Engine:
     speculative, device, budget = config.speculative_config, kernels.device, config.max_num_batched_tokens
+    if kernels.name == PAIRED and config.quantization:
+        raise OptionError(f"the {PAIRED} kernels need bfloat16 weights; remove quantization, or set kernels to auto")
     vocab_size, context = usable_vocab_size(target), _context_length(target, config)
     draft_files = open_drafter(config, target, vocab_size)
     draft_length = 0 if speculative is None else speculative.num_speculative_tokens or MAX_TUNED_DRAFTS
-    drafts_in_int8 = speculative is not None and _drafts_in_int8(speculative, kernels)
+    drafts_in_int8 = speculative is not None and _drafts_in_int8(speculative, config, kernels)
     held_before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
     with short_of_memory(ModelError, "loading the weights", "choose a smaller model or dtype"):
@@ -116,9 +118,11 @@ def _context_length(target: Checkpoint, config: EngineConfig) -> int:
     return config.max_model_len or trained
 
 
-def _drafts_in_int8(config: SpeculativeConfig, kernels: Kernels) -> bool:
-    """By default, where it is known to be faster."""
-    return kernels.name.startswith("avx") if config.quantization == "auto" else config.quantization == "int8"
+def _drafts_in_int8(speculative: SpeculativeConfig, config: EngineConfig, kernels: Kernels) -> bool:
+    """By default, where it is known to be faster, or where the target is."""
+    if speculative.quantization == "auto":
+        return kernels.name.startswith("avx") or config.quantization == "int8"
+    return speculative.quantization == "int8"
 
 
 def _check_room(files: ModelFiles, widening: float, device: torch.device) -> None:

@@ -47,6 +47,10 @@ class Kernels:
     def attention(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> Attention:
         return ReferenceAttention(spec, num_blocks, dtype, self.device)
 
+    def cached_numbers(self, spec: AttentionSpec) -> int:
+        """What `attention` keeps for each token."""
+        return 2 * spec.kv_heads * spec.head_dim
+
     def stack(self, layers: Sequence[Layer], attentions: Sequence[Attention]) -> Stack:
         """Of this back end's own layers."""
         return ReferenceStack(layers, attentions)

@@ -179,7 +179,7 @@ def test_features_past_float16_are_kept_and_counted(tmp_path, deep, dtype):
     logits = head.logits(head.forward(torch.tensor([4, 5]), features, batch))
     assert (logits.dtype, logits.is_contiguous()) == (torch.float32, True)
     assert logits.amax(1).isfinite().all()
-    assert head.block_bytes == BLOCK_SIZE * (2 * 2 * 12 + 48) * dtype.itemsize
+    assert head.block_bytes == BLOCK_SIZE * (2 * (12 + 16) + 48) * dtype.itemsize  # values are padded to 16
 
 
 @pytest.mark.parametrize("layout", ["eagle", "surefoot"])

@@ -1,5 +1,6 @@
 """Sizing the cache, and paying only for the pages in use."""
 
+import math
 from functools import partial
 
 import psutil
@@ -11,6 +12,8 @@ from surefoot.engine import cache_size
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.free_memory import cgroup_headrooms
 from surefoot.engine.models.decoder import Decoder
+from surefoot.kernels import reference_layers
+from surefoot.kernels.cpu import layers
 from surefoot.kernels.select import pick_device
 
 VERSION_2 = {
@@ -38,10 +41,21 @@ def test_cgroup_limits(tmp_path, files, expected):
 
 
 def test_the_cache_takes_half_of_free_memory_for_target_and_drafter(target, drafter, monkeypatch):
-    block_bytes = 2 * 2 * 2 * 12 * 16 * 4  # keys and values, layers, KV heads, head size, tokens, float32
+    block_bytes = (12 + 16) * 2 * 2 * 16 * 4  # a key and a value padded to 16, layers, KV heads, tokens, float32
     monkeypatch.setattr(cache_size, "free_bytes", lambda _: 400 * block_bytes)
     assert LLM(target)._engine.scheduler.pool.size == 200
     assert LLM(target, speculative_config={"model": drafter})._engine.scheduler.pool.size == 100
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_the_cache_is_as_large_as_was_asked(target, monkeypatch, kernels):
+    sizes = []
+    for module in (layers, reference_layers):
+        monkeypatch.setattr(
+            module, "lazy_zeros", lambda shape, *_: sizes.append(4 * math.prod(shape)) or torch.zeros(shape)
+        )
+    LLM(target, kv_cache_memory_bytes=2**20, kernels=kernels)
+    assert sum(sizes) == pytest.approx(2**20, rel=0.01)
 
 
 def test_a_small_cache_shortens_the_context_and_says_so(target, caplog):

@@ -66,7 +66,20 @@ def test_a_drafter_is_int8_unless_told_otherwise(target, choice):
     assert runner.proposer.drafter.network.embedding.embed(ids).equal(rounded(exact) if is_int8 else exact)
 
 
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("choice", ["none", "int8"])
+def test_a_head_shares_the_output_layer_only_if_it_is_stored_as_asked(target, heads, quantization, choice):
+    config = heads["eagle"][0] | {"quantization": choice}
+    runner = LLM(target, quantization=quantization, speculative_config=config)._engine.runner
+    ids, output = torch.arange(9), runner.proposer.drafter.network._output
+    exact = LLM(target)._engine.runner.model.head.embed(ids)
+    assert output.embed(ids).equal(rounded(exact) if choice == "int8" else exact)
+    assert (output is runner.model.head) == ((quantization or "none") == choice)
+
+
 def test_refusals(target):
+    with pytest.raises(OptionError, match="remove quantization" if PAIRED in named_builds() else "cannot run"):
+        LLM(target, kernels=PAIRED, dtype="bfloat16", quantization="int8")
     with pytest.raises(OptionError, match="quantization cannot be 'awq'"):
         LLM(target, quantization="awq")
     with pytest.raises(OptionError, match="is for a drafter"):

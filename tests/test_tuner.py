@@ -89,7 +89,7 @@ def test_probes_find_a_drafter_that_has_become_useful(target):
     simulated = Simulated(target, tiny.drafting(target, None, combine=False), 1)
     network = simulated.llm._engine.runner.proposer.drafter.network
     logits = network.logits
-    network.logits = lambda hidden: logits(hidden).roll(1, 1)
+    network.logits = lambda hidden, _wanted: logits(hidden).roll(1, 1)
     simulated.run(6)
     simulated.run(7)
     assert 0 < simulated.drafts_a_pass < 0.2

@@ -34,6 +34,7 @@ class Decoder:
         self.context_length = context_length
         self._kernels = kernels
         self.dtype = dtype
+        self.is_int8 = as_int8
         self.vocab_size = vocab_size
         shape = checkpoint.architecture
         self.width = shape.hidden_size
@@ -47,7 +48,7 @@ class Decoder:
 
     @property
     def block_bytes(self) -> int:
-        return kv_block_bytes(self._layers, self.dtype)
+        return kv_block_bytes(self._kernels, self._layers, self.dtype)
 
     def allocate_cache(self, num_blocks: int) -> None:
         attentions = [self._kernels.attention(layer.attention_spec, num_blocks, self.dtype) for layer in self._layers]

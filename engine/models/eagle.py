@@ -54,7 +54,8 @@ class EagleHead:
 
     @property
     def block_bytes(self) -> int:
-        return kv_block_bytes(self._layers, self.dtype) + BLOCK_SIZE * self.width * self._feature_dtype.itemsize
+        features = BLOCK_SIZE * self.width * self._feature_dtype.itemsize
+        return kv_block_bytes(self._kernels, self._layers, self.dtype) + features
 
     def allocate_cache(self, num_blocks: int) -> None:
         self._features = PagedFeatures(num_blocks, self.width, self._feature_dtype, self._kernels.device)
@@ -169,13 +170,15 @@ def _output_layer(checkpoint: HeadCheckpoint, target: Decoder, reader: LayerRead
         raise ModelError(f"the head {checkpoint.name!r} drafts no token that the tokenizer has; use another head")
     is_whole = ids[: target.vocab_size].equal(torch.arange(target.vocab_size))
     can_share = is_whole and shape.hidden_size == checkpoint.target.architecture.hidden_size
+    is_stored_alike = reader.as_int8 == target.is_int8
     if can_share and name not in checkpoint.weight_files:
-        return target.head, None
+        theirs = checkpoint.target.head_weight()[: target.vocab_size]
+        return target.head if is_stored_alike else reader.token_table(theirs), None
     weight = checkpoint.tensor(name, len(ids), shape.hidden_size)
     if not is_whole:
         return reader.token_table(weight[kept]), ids[kept]
     weight = weight[: target.vocab_size]
-    if can_share and _is_copy(weight, checkpoint.target.head_weight()[: target.vocab_size]):
+    if can_share and is_stored_alike and _is_copy(weight, checkpoint.target.head_weight()[: target.vocab_size]):
         return target.head, None
     return reader.token_table(weight), None
 

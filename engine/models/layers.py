@@ -12,9 +12,8 @@ from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.kernels.reference import Kernels
 
 
-def kv_block_bytes(layers: Sequence[Layer], dtype: torch.dtype) -> int:
-    specs = (layer.attention_spec for layer in layers)
-    return sum(2 * spec.kv_heads * spec.head_dim for spec in specs) * BLOCK_SIZE * dtype.itemsize
+def kv_block_bytes(kernels: Kernels, layers: Sequence[Layer], dtype: torch.dtype) -> int:
+    return sum(kernels.cached_numbers(layer.attention_spec) for layer in layers) * BLOCK_SIZE * dtype.itemsize
 
 
 class LayerReader:
@@ -32,20 +31,20 @@ class LayerReader:
         self._files = files
         self._shape = shape
         self._kernels = kernels
-        self._dtype, self._as_int8 = dtype, as_int8
+        self._dtype, self.as_int8 = dtype, as_int8
         self._rope = shape.rope_table(context_length).to(kernels.device)
 
     def _projection(self, name: str, outputs: int, inputs: int) -> Projection:
         has_bias = f"{name}.bias" in self._files.weight_files
         bias = self._files.tensor(f"{name}.bias", outputs) if has_bias else None
-        return Projection(self._files.tensor(f"{name}.weight", outputs, inputs).to(self._dtype), bias, self._as_int8)
+        return Projection(self._files.tensor(f"{name}.weight", outputs, inputs).to(self._dtype), bias, self.as_int8)
 
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
         return self._kernels.linear(self._projection(name, outputs, inputs))
 
     def token_table(self, weight: Tensor) -> Linear:
         """An embedding or an output layer, from [tokens, hidden]."""
-        return self._kernels.linear(Projection(weight.to(self._dtype), None, self._as_int8))
+        return self._kernels.linear(Projection(weight.to(self._dtype), None, self.as_int8))
 
     def norm(self, name: str, size: int) -> Norm:
         weight = self._files.tensor(f"{name}.weight", size)
@@ -61,7 +60,7 @@ class LayerReader:
         biases = [torch.zeros(len(part.weight)) if part.bias is None else part.bias.float() for part in parts]
         has_bias = any(part.bias is not None for part in parts)
         weight = torch.cat([part.weight for part in parts])
-        qkv = Projection(weight, torch.cat(biases) if has_bias else None, self._as_int8)
+        qkv = Projection(weight, torch.cat(biases) if has_bias else None, self.as_int8)
         head_norms = [self.norm(f"{name}.self_attn.{part}_norm", shape.head_dim) for part in "qk" if shape.norms_heads]
         window = shape.windows[index] or len(self._rope)
         return Layer(

@@ -68,7 +68,7 @@ _SIGNATURES = {  # arguments, as keys of _C_TYPES, and the result
 
 
 def _load(build: str) -> ctypes.CDLL | None:
-    # torch is imported by now, so the library binds to torch's OpenMP runtime and the two share one thread pool.
+    # torch is imported by now, so a build by gcc binds to torch's OpenMP runtime and shares its threads.
     path = next(Path(__file__).parent.glob(f"lib_{build}.*so"), None)
     if path is None:
         return None

@@ -9,6 +9,7 @@ from torch import Tensor, int32, int64
 from surefoot.kernels.cpu.bindings import PAIRED, address, check
 from surefoot.kernels.cpu.layers import CPU, CpuAttention, CpuLinear, CpuStack
 from surefoot.kernels.interface import Attention, AttentionSpec, Bias, Layer, Linear, Masks, Projection, Stack
+from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.kernels.reference import Kernels
 
 
@@ -23,6 +24,10 @@ class CpuKernels(Kernels):
 
     def attention(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> Attention:
         return CpuAttention(self._library, spec, num_blocks, dtype)
+
+    def cached_numbers(self, spec: AttentionSpec) -> int:
+        padding = -spec.head_dim % BLOCK_SIZE  # of values, to whole sheets
+        return spec.kv_heads * (2 * spec.head_dim + padding)
 
     def stack(self, layers: Sequence[Layer], attentions: Sequence[Attention]) -> Stack:
         return CpuStack(self._library, layers, attentions)

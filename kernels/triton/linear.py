@@ -110,10 +110,13 @@ class TritonLinear:
             place.copy_(part.weight)
         self._weight = quantize(weight) if projection.as_int8 else weight
         self._bias = None
-        if biases := [part.bias.to(device, torch.float32) for part in parts if part.bias is not None]:
-            self._bias = pad(torch.cat(biases), (0, missing))
+        if any(part.bias is not None for part in parts):
+            biases = [torch.zeros(self._outputs) if part.bias is None else part.bias for part in parts]
+            self._bias = pad(torch.cat([bias.to(device, torch.float32) for bias in biases]), (0, missing))
 
-    def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, wanted: Masks | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, wanted: Masks | None = None
+    ) -> Tensor:
         y = self._product(self._narrowed(x.contiguous(), norm))
         if self._bias is not None:
             y += self._bias
