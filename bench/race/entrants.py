@@ -42,7 +42,6 @@ def commands(event: Event, rival: Rival, surefoot: Sequence[str]) -> dict[str, l
         entrants[OURS_PAIRED] = [*ours, "--kernels", PAIRED]
     shared = [str(rival.program), "--host", "127.0.0.1", "--threads", threads, "--parallel", str(event.clients)]
     shared += ["--ctx-size", str(_CONTEXT * event.clients)]
-    shared += ["--load-mode", "none"]  # mapped weights could be paged out while the others have their turns
     if event.speculation == "135M":
         shared += ["--model-draft", rival.file("135M", "Q8_0")]
     for kind in ["Q8_0"] if event.is_int8 else ["BF16"] * has_bf16 + ["F16"] * (event.tries_f16 or not has_bf16):

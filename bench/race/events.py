@@ -22,7 +22,6 @@ class Event(NamedTuple):
     is_int8: bool = False
     tries_f16: bool = False  # as well as bfloat16, which is llama.cpp's faster type for several rows at once
     clients: int = 1
-    rounds: int = 1  # each with fresh servers
     max_tokens: int = 128
 
 
@@ -82,7 +81,6 @@ EVENTS = {
         [*_EITHER_ATTENTION, _COPIES],
         speculation="auto",
         clients=16,
-        rounds=2,
     ),
     "int8": Event(
         "1.7B",

@@ -49,17 +49,16 @@ def run_event(
     turns = [(name, workloads[name][:count]) for name, count in event.rows.items()]
     if event.clients == 1:
         turns = [(name, [row]) for name, rows in turns for row in rows]
-    for _ in range(event.rounds):
-        with contextlib.ExitStack() as stack:
-            endpoints = {name: stack.enter_context(serving(command)) for name, command in commands.items()}
-            for name, endpoint in endpoints.items():
-                if error := warm_up(endpoint, {"temperature": 0}).error:
-                    raise GenerationError(f"{name} failed a first request ({error})")
-            for turn in turns:
-                for name in order:
-                    outcome.heats[name].append(_heat(endpoints[name], event, *turn))
-                order.reverse()  # so that a steady drift in the machine's speed cancels
-                time.sleep(_REST_SECONDS)
-                outcome.bytes_per_second.append(meter.bytes_per_second())
-                outcome.operations_per_second.append(meter.operations_per_second())
+    with contextlib.ExitStack() as stack:
+        endpoints = {name: stack.enter_context(serving(command)) for name, command in commands.items()}
+        for name, endpoint in endpoints.items():
+            if error := warm_up(endpoint, {"temperature": 0}).error:
+                raise GenerationError(f"{name} failed a first request ({error})")
+        for turn in turns:
+            for name in order:
+                outcome.heats[name].append(_heat(endpoints[name], event, *turn))
+            order.reverse()  # so that a steady drift in the machine's speed cancels
+            time.sleep(_REST_SECONDS)
+            outcome.bytes_per_second.append(meter.bytes_per_second())
+            outcome.operations_per_second.append(meter.operations_per_second())
     return outcome
