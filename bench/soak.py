@@ -21,6 +21,8 @@ from surefoot.bench.server_process import ServerProcess, chunks_of
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _SMALL_CACHE = ["--max-model-len", "1024", "--num-kv-blocks", "96"]
+# Replies that together outgrow that cache, so that some are preempted however briefly the model answers the rest.
+_CROWDING = {"n": 8, "ignore_eos": True, "max_tokens": 200}
 _MOST_GROWTH = 0.03  # of resident memory, over the second half
 _WORDS = ("cat", "harbour", "seven", "blue", "orchard", "winter", "lamp", "Miso", "río", "quietly")
 _BAD: list[dict[str, Any] | bytes] = [
@@ -113,6 +115,8 @@ class Soak:
             if number % 10 == 1:
                 return self._hang_up(rng)
             good = self._repeated if number % 20 == 2 else _good(rng)
+            if number % 200 == 3:
+                good = self._repeated._replace(body=self._repeated.body | _CROWDING)
             status, answer = self._server.call(good.path, good.body)
             texts = _texts(good, answer) if status == 200 else None
             if texts is None or (good is self._repeated and texts != self._alone):
