@@ -26,7 +26,7 @@ class ServerConfig(Options):
     """A larger request gets a 413."""
     client_timeout_seconds: float = Field(default=60, gt=0, le=86400)
     """Drop a client that takes this long to send its body, or reads nothing for this long."""
-    stream_interval_seconds: float = Field(default=0.025, ge=0, le=10)
+    stream_interval_seconds: float = Field(default=0.05, ge=0, le=10)
     """Chunks that come faster than this are sent together. 0 sends each step's at once."""
     drain_seconds: float = Field(default=30, ge=0, le=86400)
     """How long open requests may go on after SIGTERM."""
