@@ -181,7 +181,7 @@ def test_special_and_stop_tokens_stay_out_of_the_text(speculating, tokenizer):
 
 
 def test_the_drafter_runs_under_the_targets_mask_and_penalties(target):
-    llm = LLM(target, speculative_config=tiny.drafting(target, combine=False))
+    llm = LLM(target, speculative_config=tiny.drafting(target, combine=False, quantization="none"))
     options = {"frequency_penalty": 1, "repetition_penalty": 1.3, "top_p": 0.8, "n": 8, "seed": 1}
     [result] = llm.generate("hi", SamplingParams(structured_outputs={"json": tiny.SMALL_PET}, **options))
     assert result.speculation.accepted == result.speculation.drafted > 100
