@@ -24,7 +24,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from surefoot import LLM, SamplingParams
-from surefoot.engine import speculation, startup
+from surefoot.engine import loading, speculation, startup
 from surefoot.engine.cli.main import main as surefoot_command
 from surefoot.engine.models.decoder import Decoder
 from surefoot.engine.models.features import Listener
@@ -84,7 +84,8 @@ def scripted(recording: Path, target_width: int, agreement: float) -> Iterator[N
             return super().forward(tokens, batch, listener).add(self.head.embed(wanted), alpha=_PULL)
 
     with (
-        mock.patch.multiple(startup, Checkpoint=Generated, Decoder=ScriptedDecoder, Rig=ScriptedRig),
+        mock.patch.multiple(startup, Checkpoint=Generated, Rig=ScriptedRig),
+        mock.patch.object(loading, "Decoder", ScriptedDecoder),
         mock.patch.object(speculation, "Checkpoint", Generated),
     ):
         yield

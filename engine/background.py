@@ -17,11 +17,7 @@ from surefoot.engine.constraining import Arrival
 from surefoot.engine.core import Engine
 from surefoot.engine.feed import Feed
 from surefoot.engine.reply import Reply
-from surefoot.errors import GenerationError, SurefootError, one_line
-
-
-class StoppedError(GenerationError):
-    """The engine has died or been closed."""
+from surefoot.errors import StoppedError, SurefootError, one_line
 
 
 class Watcher:
@@ -102,6 +98,8 @@ class Background:
         except BaseException as error:
             loaded.set_exception(error)
             return
+        if self.engine.ranks is not None:
+            self.engine.ranks.on_failure.append(self._lose_rank)
         loaded.set_result(None)
         try:
             while self.stopped is None:
@@ -115,6 +113,11 @@ class Background:
         while not self._commands.empty():
             self._commands.get()()
         self._wake()
+        self.engine.close()
+
+    def _lose_rank(self, why: str) -> None:
+        logging.getLogger("surefoot").error("%s", why)
+        self.stop(why)
 
     def _turn(self) -> None:
         for _ in range(self._commands.qsize() or not self.engine.is_busy):  # an idle engine waits for one

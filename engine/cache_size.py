@@ -7,8 +7,8 @@ import torch
 
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.free_memory import free_bytes
-from surefoot.engine.models.decoder import Decoder
 from surefoot.engine.models.eagle import EagleHead
+from surefoot.engine.models.interface import LanguageModel
 from surefoot.errors import OptionError
 from surefoot.kernels.interface import PagedBatch
 from surefoot.kernels.paging import BLOCK_SIZE, blocks_for
@@ -23,7 +23,9 @@ _GRAPH_BYTES = 512 << 20  # for what the driver and the launcher keep for each g
 
 
 @torch.inference_mode()
-def rehearse(target: Decoder, drafter: Decoder | EagleHead | None, rig: Rig, budget: int, draft_length: int) -> None:
+def rehearse(
+    target: LanguageModel, drafter: LanguageModel | EagleHead | None, rig: Rig, budget: int, draft_length: int
+) -> None:
     """The tensors of the largest step. Every slot's blocks are still block 0, so one block of cache will do."""
     device, context = rig.state.device, rig.capacity.context_length
 
@@ -49,8 +51,15 @@ def rehearse(target: Decoder, drafter: Decoder | EagleHead | None, rig: Rig, bud
     RankedRows(rig.kernels, torch.cat([logits, scores])[:count], tokens[:count], 1)
 
 
-def gpu_room(config: EngineConfig, device: torch.device, held_before: int, rehearsal: Callable[[], None]) -> int:
-    """Bytes for the cache. `held_before` is what torch had allocated before this engine began to load."""
+def gpu_room(
+    config: EngineConfig,
+    device: torch.device,
+    held_before: int,
+    rehearsal: Callable[[], None],
+    free_elsewhere: int | None = None,
+) -> int:
+    """Bytes for the cache. `held_before` is what torch had allocated before this engine began to load, and
+    `free_elsewhere` the least that another rank's GPU has."""
     torch.cuda.reset_peak_memory_stats(device)
     rehearsal()
     held = torch.cuda.memory_allocated(device)
@@ -58,7 +67,7 @@ def gpu_room(config: EngineConfig, device: torch.device, held_before: int, rehea
     allowed = int((config.gpu_memory_utilization or _GPU_UTILIZATION) * torch.cuda.mem_get_info(device)[1])
     # Graphs keep their tensors in a pool of their own, beside that of the steps that run without one.
     reserve = step if config.enforce_eager else 2 * step + _GRAPH_BYTES
-    room = min(allowed - (held - held_before), free_bytes(device)) - reserve
+    room = min(allowed - (held - held_before), free_bytes(device), free_elsewhere or allowed) - reserve
     if room <= 0:
         raise OptionError(
             f"the weights and tables take {(held - held_before) / 1e9:.1f} GB of the GPU and steps need "
@@ -68,8 +77,8 @@ def gpu_room(config: EngineConfig, device: torch.device, held_before: int, rehea
     return room
 
 
-def host_room(device: torch.device) -> int:
-    return int(free_bytes(device) * _HOST_SHARE)
+def host_room(device: torch.device, engines: int) -> int:
+    return int(free_bytes(device) * _HOST_SHARE / engines)
 
 
 def count_blocks(config: EngineConfig, rig: Rig, block_bytes: int, room: Callable[[], int]) -> int:

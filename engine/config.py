@@ -24,6 +24,8 @@ class EngineConfig(Options):
     """Round the model's weights to 8 bits as they load. That is faster, and changes its replies a little."""
     kernels: Literal["auto", "avx512", "avx512bf16", "avx2", "portable", "triton", "reference"] = "auto"
     """Which implementation of the ops to run. auto is the fastest for the device, short of avx512bf16, which rounds."""
+    tensor_parallel_size: int = Field(default=1, ge=1, le=256)
+    """Split the model's layers over this many GPUs, or on a CPU over this many processes."""
     batch_invariant: bool = False
     """On a GPU, give one answer for one seed however requests are batched, more slowly. A CPU always does."""
     enforce_eager: bool = False
@@ -35,7 +37,7 @@ class EngineConfig(Options):
     revision: str | None = None
     """A branch, tag or commit of a hub model."""
     trust_remote_code: bool = False
-    """Allow a model's own tokenizer code to run."""
+    """Allow a model's own code to run."""
     max_model_len: int | None = Field(default=None, ge=2)
     """Most tokens in a prompt and its reply together. The default is the model's context."""
     max_num_seqs: int = Field(default=64, ge=1, le=4096)

@@ -8,6 +8,7 @@ from typing import Any
 
 from surefoot.engine.constraining import Arrival
 from surefoot.engine.intake import Intake
+from surefoot.engine.parallel.ranks import Ranks
 from surefoot.engine.prompts import Encoded
 from surefoot.engine.reply import Reply
 from surefoot.engine.runner import Launched, Runner
@@ -18,16 +19,23 @@ _IDLE_SECONDS = 0.02
 
 
 class Engine:
-    def __init__(self, intake: Intake, scheduler: Scheduler[Reply], runner: Runner, depth: int) -> None:
+    def __init__(
+        self, intake: Intake, scheduler: Scheduler[Reply], runner: Runner, depth: int, ranks: Ranks | None = None
+    ) -> None:
         self.intake = intake
         self.scheduler = scheduler
         self.runner = runner
+        self.ranks = ranks
         self.depth = depth
         """Steps launched before the oldest is read. More than one gains only on a device that runs by itself."""
         self.on_finish: list[Callable[[Reply], None]] = []
         """Called with each reply that a step ends, while it still has its blocks."""
         self._in_flight: deque[Launched] = deque()
         self._arrivals: list[Arrival] = []
+
+    def close(self) -> None:
+        if self.ranks is not None:
+            self.ranks.close()
 
     @property
     def is_busy(self) -> bool:

@@ -15,8 +15,8 @@ import torch
 
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.free_memory import free_bytes
+from surefoot.engine.models.architecture import FAMILY_NAMES
 from surefoot.engine.models.checkpoint import Checkpoint
-from surefoot.engine.models.decoder import stored_dtype
 from surefoot.engine.recording import Recorder
 from surefoot.engine.startup import start_engine, usable_vocab_size
 from surefoot.errors import ModelError, OptionError, SurefootError
@@ -48,6 +48,10 @@ def train_head(
 ) -> dict[str, Evaluation]:
     """Returns the held-out acceptance on the user's prompts and on the generated ones, where there are any."""
     checkpoint = Checkpoint(model, config.revision, config.trust_remote_code)
+    if not checkpoint.is_native:
+        raise ModelError(
+            f"heads are trained for {FAMILY_NAMES} models, and {checkpoint.why_borrowed}; use a draft model"
+        )
     if not checkpoint.tokenizer.chat_template:
         raise ModelError(f"{model!r} has no chat template to put the prompts in; give an instruct model")
     own = _distinct(rows, settings.seed)
@@ -70,7 +74,7 @@ def train_head(
         for progress in fitting.run(seconds, settings.epochs, settings.learning_rate):
             meter.show(progress.share, f"epoch {progress.epochs:.1f}, loss {progress.loss:.2f}")
 
-    dtype, shape = stored_dtype(checkpoint), checkpoint.architecture
+    dtype, shape = checkpoint.stored_dtype, checkpoint.architecture
     classes = checkpoint.raw_config.get("architectures") or []
     origin = Origin(model, checkpoint.fingerprint, classes, shape.context_length, shape.vocab_size)
     save_head(output, fitting.head, target, origin, settings.num_speculative_tokens, dtype)

@@ -52,6 +52,8 @@ class LLM:
         """Frees the weights and the cache."""
         with self._lock:
             is_on_gpu = self._engine is not None and self._engine.runner.rig.state.device.type == "cuda"
+            if self._engine is not None:
+                self._engine.close()
             self._engine = None
             if is_on_gpu:
                 gc.collect()  # graphs and the objects whose stages they replay refer to each other

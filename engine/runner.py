@@ -10,8 +10,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from surefoot.engine.models.decoder import Decoder
 from surefoot.engine.models.features import Listener
+from surefoot.engine.models.interface import LanguageModel
 from surefoot.engine.reply import Outcome, Reply
 from surefoot.engine.sampler import Sampled, Sampler
 from surefoot.engine.scheduler import Work
@@ -43,7 +43,7 @@ def _seat(work: Work[Reply]) -> Seat:
 
 
 class Runner:
-    def __init__(self, model: Decoder, rig: Rig, proposer: Proposer | None, listener: Listener | None) -> None:
+    def __init__(self, model: LanguageModel, rig: Rig, proposer: Proposer | None, listener: Listener | None) -> None:
         self.model = model
         self.rig = rig
         self.proposer = proposer

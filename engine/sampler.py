@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from surefoot.engine.models.decoder import Decoder
+from surefoot.engine.models.interface import LanguageModel
 from surefoot.engine.reply import Outcome, Reply
 from surefoot.engine.scoring import ReplyLogprobs
 from surefoot.engine.steering import Steering
@@ -67,7 +67,7 @@ class _Docket(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, model: Decoder, rig: Rig) -> None:
+    def __init__(self, model: LanguageModel, rig: Rig) -> None:
         self._model, self._rig = model, rig
 
     def launch(

@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from surefoot.engine.models.decoder import Decoder
+from surefoot.engine.models.interface import LanguageModel
 from surefoot.engine.reply import Reply
 from surefoot.engine.scheduler import Work
 from surefoot.kernels.memory import upload
@@ -55,7 +55,9 @@ class ReplyLogprobs:
 class PromptLogprobs:
     """Scores the prompt tokens that follow the rows of one prefill chunk."""
 
-    def __init__(self, kernels: Kernels, model: Decoder, state: SlotState, work: Work[Reply], hidden: Tensor) -> None:
+    def __init__(
+        self, kernels: Kernels, model: LanguageModel, state: SlotState, work: Work[Reply], hidden: Tensor
+    ) -> None:
         reply, start = work.sequence, work.start_bound
         self._top_count = reply.recipe.params.prompt_logprobs or 0
         self._parts = []

@@ -6,9 +6,9 @@ from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.models.checkpoint import Checkpoint
-from surefoot.engine.models.decoder import Decoder
 from surefoot.engine.models.eagle import EagleHead
 from surefoot.engine.models.head_checkpoint import HeadCheckpoint, looks_like_head
+from surefoot.engine.models.interface import LanguageModel
 from surefoot.errors import ModelError
 from surefoot.spec_decode.combiner import Combiner
 from surefoot.spec_decode.config import SpeculativeConfig
@@ -47,7 +47,7 @@ def _check_tokenizer(target: Checkpoint, drafter: Checkpoint, vocab_size: int) -
     """Added tokens may differ, as they do between a family's releases: that can only cost a draft."""
     added = target.tokenizer.added_tokens_decoder.keys() | drafter.tokenizer.added_tokens_decoder.keys()
     ours, theirs = ({t: i for t, i in c.tokenizer.get_vocab().items() if i not in added} for c in (target, drafter))
-    if ours != theirs or drafter.architecture.vocab_size < vocab_size:
+    if ours != theirs or drafter.outline.vocab_size < vocab_size:
         raise ModelError(
             f"the drafter {drafter.name!r} has another tokenizer than {target.name!r}; choose a drafter from the same "
             'family, or the "auto" method'
@@ -55,7 +55,7 @@ def _check_tokenizer(target: Checkpoint, drafter: Checkpoint, vocab_size: int) -
 
 
 def make_drafter(
-    config: SpeculativeConfig, network: Decoder | EagleHead | None, rig: Rig, token_budget: int
+    config: SpeculativeConfig, network: LanguageModel | EagleHead | None, rig: Rig, token_budget: int
 ) -> Drafter:
     row_budget = 2 * token_budget  # the target's last chunk of a prompt, and what it accepted, with room to spare
     if isinstance(network, EagleHead):

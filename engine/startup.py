@@ -1,5 +1,6 @@
 """Builds an engine from a model's name and its options. What can be refused is, before any weights are fetched."""
 
+import contextlib
 from functools import partial
 from pathlib import Path
 
@@ -9,16 +10,17 @@ from surefoot.engine import cache_size
 from surefoot.engine.block_pool import BlockPool
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.core import Engine
-from surefoot.engine.free_memory import free_bytes
 from surefoot.engine.intake import Intake
+from surefoot.engine.loading import Loader, check_room
 from surefoot.engine.models.checkpoint import Checkpoint
-from surefoot.engine.models.decoder import Decoder, stored_dtype
 from surefoot.engine.models.eagle import EagleHead
 from surefoot.engine.models.head_checkpoint import HeadCheckpoint
-from surefoot.engine.models.model_files import ModelFiles
+from surefoot.engine.models.interface import LanguageModel
+from surefoot.engine.parallel.leader import rank_devices
 from surefoot.engine.runner import Runner
 from surefoot.engine.scheduler import Limits, Scheduler
 from surefoot.engine.speculation import make_drafter, make_proposer, open_drafter
+from surefoot.engine.starting import collector_paused
 from surefoot.errors import ModelError, OptionError
 from surefoot.kernels.cpu.bindings import PAIRED
 from surefoot.kernels.graphs import Capture, CudaCapture, GraphLauncher
@@ -31,41 +33,60 @@ from surefoot.spec_decode.rig import Capacity, Rig
 from surefoot.structured.vocabulary import Vocabulary
 
 
-def start_engine(model: str | Path | Checkpoint, config: EngineConfig, capture: Capture | None = None) -> Engine:
-    """`capture` stands in for CUDA's, to check graphs on a device that has none."""
+def start_engine(
+    model: str | Path | Checkpoint, config: EngineConfig, capture: Capture | None = None, neighbours: int = 1
+) -> Engine:
+    """`capture` stands in for CUDA's, to check graphs on a device that has none. `neighbours` is the engines that share
+    the host's memory, this one included."""
     device = pick_device(config.device, config.kernels)
     if config.gpu_memory_utilization and device.type != "cuda":
         raise OptionError("gpu_memory_utilization is for a GPU, and this is a CPU; give kv_cache_memory_bytes instead")
     kernels = select_kernels(device, config.kernels, config.batch_invariant)
     if config.num_threads:
         torch.set_num_threads(config.num_threads)
-    with made_current(device):
+    with made_current(device), collector_paused(), contextlib.ExitStack() as on_failure:
         # In a graph, the reference would read every sequence's cache to the end of the context.
         if device.type == "cuda" and kernels.name == "triton" and not config.enforce_eager:
             capture = CudaCapture()
         if not isinstance(model, Checkpoint):
             model = Checkpoint(model, config.revision, config.trust_remote_code)
-        return _start(model, config, kernels, capture)
+        engine = _start(model, config, kernels, capture, neighbours, on_failure)
+        on_failure.pop_all()
+        return engine
 
 
-def _start(target: Checkpoint, config: EngineConfig, kernels: Kernels, capture: Capture | None) -> Engine:
+def _start(
+    target: Checkpoint,
+    config: EngineConfig,
+    kernels: Kernels,
+    capture: Capture | None,
+    neighbours: int,
+    on_failure: contextlib.ExitStack,
+) -> Engine:
     speculative, device, budget = config.speculative_config, kernels.device, config.max_num_batched_tokens
     if kernels.name == PAIRED and config.quantization:
         raise OptionError(f"the {PAIRED} kernels need bfloat16 weights; remove quantization, or set kernels to auto")
     vocab_size, context = usable_vocab_size(target), _context_length(target, config)
+    devices = rank_devices(target, config.tensor_parallel_size, device) if config.tensor_parallel_size > 1 else None
     draft_files = open_drafter(config, target, vocab_size)
+    # A replay would tell the other ranks nothing, and transformers' code reads from the device.
+    if devices or not all(files.is_native for files in (target, draft_files) if isinstance(files, Checkpoint)):
+        capture = None
     draft_length = 0 if speculative is None else speculative.num_speculative_tokens or MAX_TUNED_DRAFTS
     drafts_in_int8 = speculative is not None and _drafts_in_int8(speculative, config, kernels)
     held_before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
     with short_of_memory(ModelError, "loading the weights", "choose a smaller model or dtype"):
-        decoder = _load(target, kernels, config, vocab_size, context, config.quantization == "int8")
-        network: Decoder | EagleHead | None = None
+        loader, as_int8 = Loader(kernels, config, vocab_size, context), config.quantization == "int8"
+        decoder, ranks = loader.sharded(target, as_int8, devices) if devices else (loader.whole(target, as_int8), None)
+        if ranks is not None:
+            on_failure.callback(ranks.close)
+        network: LanguageModel | EagleHead | None = None
         if isinstance(draft_files, HeadCheckpoint):
-            _check_room(draft_files, 1, device)
+            check_room(draft_files, 1, device)
             network = EagleHead(draft_files, decoder, kernels, drafts_in_int8)
         elif draft_files is not None:
-            network = _load(draft_files, kernels, config, vocab_size, context, drafts_in_int8)
+            network = loader.whole(draft_files, drafts_in_int8)
     networks = [decoder] if network is None else [decoder, network]
 
     with short_of_memory(OptionError, "trying the largest step", cache_size.SMALLER_STEPS):
@@ -73,10 +94,12 @@ def _start(target: Checkpoint, config: EngineConfig, kernels: Kernels, capture: 
         launcher = Launcher(device) if capture is None else GraphLauncher(device, capture, context, budget + 2)
         drawn = 0 if network is None else min(budget, config.max_num_seqs * draft_length)
         rig = Rig(kernels, launcher, Capacity(config.max_num_seqs, context, vocab_size, drawn))
-        room = partial(cache_size.host_room, device)
+        room = partial(cache_size.host_room, device, neighbours)
         if device.type == "cuda":
             rehearsal = partial(cache_size.rehearse, decoder, network, rig, budget, draft_length)
-            room = partial(cache_size.gpu_room, config, device, held_before, rehearsal)
+            room = partial(
+                cache_size.gpu_room, config, device, held_before, rehearsal, ranks.least_free_bytes if ranks else None
+            )
         num_blocks = cache_size.count_blocks(config, rig, sum(each.block_bytes for each in networks), room)
     context = cache_size.fit_context(config, context, num_blocks)
     with short_of_memory(OptionError, "making the KV cache", "lower gpu_memory_utilization or kv_cache_memory_bytes"):
@@ -100,6 +123,7 @@ def _start(target: Checkpoint, config: EngineConfig, kernels: Kernels, capture: 
         Scheduler(BlockPool(num_blocks), Limits(config.max_num_seqs, budget, hash_lookahead=int(head is not None))),
         Runner(decoder, rig, proposer, head),
         depth=2 if runs_ahead else 1,
+        ranks=ranks,
     )
     if proposer is not None:
         engine.on_finish.append(proposer.retire)
@@ -108,11 +132,11 @@ def _start(target: Checkpoint, config: EngineConfig, kernels: Kernels, capture: 
 
 def usable_vocab_size(checkpoint: Checkpoint) -> int:
     """Without the rows that only pad the model's tables."""
-    return min(checkpoint.architecture.vocab_size, max(checkpoint.tokenizer.get_vocab().values()) + 1)
+    return min(checkpoint.outline.vocab_size, max(checkpoint.tokenizer.get_vocab().values()) + 1)
 
 
 def _context_length(target: Checkpoint, config: EngineConfig) -> int:
-    trained = target.architecture.context_length
+    trained = target.outline.context_length
     if (config.max_model_len or 0) > trained:
         raise OptionError(f"max_model_len={config.max_model_len} is past the model's context; give at most {trained}")
     return config.max_model_len or trained
@@ -123,24 +147,3 @@ def _drafts_in_int8(speculative: SpeculativeConfig, config: EngineConfig, kernel
     if speculative.quantization == "auto":
         return kernels.name.startswith("avx") or config.quantization == "int8"
     return speculative.quantization == "int8"
-
-
-def _check_room(files: ModelFiles, widening: float, device: torch.device) -> None:
-    if (needed := files.weight_bytes * widening) > (free := free_bytes(device)):
-        raise ModelError(
-            f"{files.name!r} needs {needed / 1e9:.1f} GB and {free / 1e9:.1f} GB is free; "
-            "free some memory, or choose a smaller model or dtype"
-        )
-
-
-def _load(
-    checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig, vocab_size: int, context: int, as_int8: bool
-) -> Decoder:
-    stored = stored_dtype(checkpoint)
-    dtype = stored if config.dtype == "auto" else getattr(torch, config.dtype)
-    if kernels.name == PAIRED and dtype != torch.bfloat16 and not as_int8:
-        raise OptionError(f"the {PAIRED} kernels need bfloat16 weights; set dtype to that, or kernels to auto")
-    _check_room(checkpoint, (1 if as_int8 else dtype.itemsize) / stored.itemsize, kernels.device)
-    return Decoder(
-        checkpoint, kernels, dtype, vocab_size, min(context, checkpoint.architecture.context_length), as_int8
-    )

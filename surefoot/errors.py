@@ -25,6 +25,10 @@ class GenerationError(SurefootError, RuntimeError):
     """A request began and could not be completed."""
 
 
+class StoppedError(GenerationError):
+    """The engine has died or been closed."""
+
+
 def one_line(error: BaseException | str, limit: int = 300) -> str:
     """A library's message, folded so that it can be quoted in one of ours."""
     text = " ".join(str(error).split()) or type(error).__name__

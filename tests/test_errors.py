@@ -14,7 +14,7 @@ import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from surefoot import LLM, GrammarError, ModelError, OptionError, PromptError, SamplingParams, SurefootError
-from surefoot.engine import startup
+from surefoot.engine import loading
 from surefoot.engine.models import model_files
 from surefoot.kernels import select
 from tests import tiny
@@ -88,12 +88,12 @@ def test_engine_options(target, options, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "architecture 'GPT2LMHeadModel'"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "use a Llama, Mistral, Qwen2 or Qwen3 causal"),
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "lacks the tensor 'transformer.h.0."),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "it is not a causal language model"),
         ({"model_type": "novel"}, "model_type 'novel'"),
         ({"quantization_config": {"bits": 4}}, "is quantized"),
-        ({"hidden_act": "gelu"}, "the activation 'gelu'"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE of type 'dynamic'"),
+        ({"model_type": "novel", "auto_map": {"AutoConfig": "novel.Config"}}, "set trust_remote_code"),
+        ({"hidden_act": "gelu", "intermediate_size": 80}, "has another shape than its config gives for the tensor"),
         ({"intermediate_size": 80}, "its config calls for floats of shape [80, 48]"),
         ({"num_hidden_layers": 3}, "lacks the tensor 'model.layers.2"),
         ({"num_hidden_layers": 1}, "has no place for the tensor 'model.layers.1"),
@@ -136,7 +136,7 @@ def test_a_drafter_with_another_tokenizer(tmp_path, target, tokenizer, family):
 
 
 def test_a_model_too_large_for_memory(target, monkeypatch):
-    monkeypatch.setattr(startup, "free_bytes", lambda _: 1000)
+    monkeypatch.setattr(loading, "free_bytes", lambda _: 1000)
     with refused(ModelError, "GB is free"):
         LLM(target)
 

@@ -1,13 +1,16 @@
 """`surefoot serve`."""
 
 import argparse
+import importlib.util
 import logging
 import os
 import socket
 from ipaddress import ip_address
 
 from surefoot.engine.cli.flags import add_flags, add_option_flags, given_options, split_options
+from surefoot.engine.replicas.cluster import prepare_environment
 from surefoot.engine.server.config import ServerConfig
+from surefoot.engine.starting import collector_paused
 from surefoot.errors import OptionError, one_line
 
 _PER_REQUEST = ("n", "logprobs", "prompt_logprobs", "prediction")
@@ -28,11 +31,20 @@ def run(args: argparse.Namespace) -> None:
         raise OptionError(f"{name} is for each request to choose; take it out of the config file")
     config = ServerConfig(**{name: options[name] for name in ServerConfig.model_fields if name in options})
     engine, params = split_options(options)
+    if config.ray_address and not config.replicas:
+        raise OptionError("ray_address is where replicas run; give --replicas too")
+    if config.replicas and importlib.util.find_spec("ray") is None:
+        raise OptionError("--replicas needs Ray; install Surefoot with its extra, as in `pip install '.[ray]'`")
     with _listen(config) as listener:  # first, so that a port in use is reported without waiting for the model
         if config.api_key is None and not ip_address(listener.getsockname()[0]).is_loopback:
             logging.getLogger("surefoot").warning("anyone who can reach this port can use the model; set --api-key")
 
-        from surefoot.engine.server.serving import serve
+        with collector_paused():
+            if config.replicas:
+                prepare_environment(config.ray_address)
+                from surefoot.engine.replicas.deploying import serve_replicas as serve
+            else:
+                from surefoot.engine.server.serving import serve
 
         serve(args.model, engine, params.model_dump(exclude_unset=True), config, listener)
 

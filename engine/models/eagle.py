@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from surefoot.engine.models.decoder import Decoder
 from surefoot.engine.models.features import PagedFeatures
 from surefoot.engine.models.head_checkpoint import HeadCheckpoint
+from surefoot.engine.models.interface import LanguageModel
 from surefoot.engine.models.layers import LayerReader, kv_block_bytes
 from surefoot.errors import ModelError
 from surefoot.kernels.interface import Attention, Linear, Masks, Norm, PagedBatch
@@ -25,7 +25,9 @@ _FLOAT16_STEP = 2.0**-24  # what a float16 copy of bfloat16 weights may lose nea
 
 
 class EagleHead:
-    def __init__(self, checkpoint: HeadCheckpoint, target: Decoder, kernels: Kernels, as_int8: bool = False) -> None:
+    def __init__(
+        self, checkpoint: HeadCheckpoint, target: LanguageModel, kernels: Kernels, as_int8: bool = False
+    ) -> None:
         checkpoint.check_tensors()
         config, shape = checkpoint.config, checkpoint.architecture
         self.taps: Sequence[int] = checkpoint.taps
@@ -97,7 +99,7 @@ def _normed(x: Tensor, norm: Norm | None) -> Tensor:
 class _FinalOutput:
     """The feature of EAGLE-1/2, and of an EAGLE-3 head without taps."""
 
-    def __init__(self, final_norm: Norm) -> None:
+    def __init__(self, final_norm: Norm | None) -> None:
         self._norm = final_norm
 
     def __call__(self, tapped: Sequence[Tensor]) -> Tensor:
@@ -150,9 +152,9 @@ class _Eagle3Join:
         return x, normed if self._norms_residual else features
 
 
-def _embedding(checkpoint: HeadCheckpoint, target: Decoder, reader: LayerReader) -> Linear:
+def _embedding(checkpoint: HeadCheckpoint, target: LanguageModel, reader: LayerReader) -> Linear:
     shape, name = checkpoint.architecture, "embed_tokens.weight"
-    can_share = shape.hidden_size == checkpoint.target.architecture.hidden_size
+    can_share = shape.hidden_size == checkpoint.target.outline.hidden_size
     if can_share and name not in checkpoint.weight_files:
         return target.embedding
     weight = checkpoint.tensor(name, shape.vocab_size, shape.hidden_size)[: target.vocab_size]
@@ -161,7 +163,9 @@ def _embedding(checkpoint: HeadCheckpoint, target: Decoder, reader: LayerReader)
     return reader.token_table(weight)
 
 
-def _output_layer(checkpoint: HeadCheckpoint, target: Decoder, reader: LayerReader) -> tuple[Linear, Tensor | None]:
+def _output_layer(
+    checkpoint: HeadCheckpoint, target: LanguageModel, reader: LayerReader
+) -> tuple[Linear, Tensor | None]:
     """The layer, and the target's id for each of its outputs, or None where those are all of them in order."""
     shape, name = checkpoint.architecture, "lm_head.weight"
     ids = checkpoint.target_ids()
@@ -169,8 +173,8 @@ def _output_layer(checkpoint: HeadCheckpoint, target: Decoder, reader: LayerRead
     if not kept.any():
         raise ModelError(f"the head {checkpoint.name!r} drafts no token that the tokenizer has; use another head")
     is_whole = ids[: target.vocab_size].equal(torch.arange(target.vocab_size))
-    can_share = is_whole and shape.hidden_size == checkpoint.target.architecture.hidden_size
-    is_stored_alike = reader.as_int8 == target.is_int8
+    can_share = is_whole and shape.hidden_size == checkpoint.target.outline.hidden_size
+    is_stored_alike = reader.as_int8 == target.is_int8 and checkpoint.target.is_native  # else it keeps its padding
     if can_share and name not in checkpoint.weight_files:
         theirs = checkpoint.target.head_weight()[: target.vocab_size]
         return target.head if is_stored_alike else reader.token_table(theirs), None

@@ -72,6 +72,11 @@ class HeadCheckpoint(ModelFiles):
     def check_tensors(self) -> None:
         """Refuses what reading the layers would miss, or would blame on the wrong cause."""
         self._check_method(self._method_of_tensors())
+        if not (self.target.is_native or self.target.has_usual_tables):
+            raise ModelError(
+                f"an EAGLE head cannot find the embedding of {self.target.name!r}, which lacks Llama's tensor names; "
+                "use a draft model, or the auto method"
+            )
         config = self.config
         for layer in self.layer_names:
             for projection in config.biased_projections:

@@ -13,14 +13,14 @@ _PACKAGING = re.compile(r"hf|meta|safetensors|b?fp?\d+|int\d|w\da\d+|\dbit|awq|g
 
 def check_made_for(name: str, config: HeadConfig, target: Checkpoint) -> None:
     """The fingerprint comes last, since it alone needs the target's weights."""
-    ours, theirs = config.layers, target.architecture
+    ours, theirs = config.layers, target.outline
     width = config.target_hidden_size if config.fuses_taps else ours.hidden_size
     if width != theirs.hidden_size:
         cause = f"it reads states of width {width}, not {theirs.hidden_size}"
     elif not _has_vocabulary_of(target, ours.vocab_size):
         cause = f"its vocabulary has {ours.vocab_size} tokens, not {theirs.vocab_size}"
     elif config.target_fingerprint:
-        if config.target_fingerprint == target.fingerprint:
+        if target.is_native and config.target_fingerprint == target.fingerprint:
             return
         cause = f"it was trained on other weights, those of {config.target_name or config.target_fingerprint!r}"
     elif target.folder is None and _are_different_hub_models(config.target_name, target.name):
@@ -34,7 +34,7 @@ def check_made_for(name: str, config: HeadConfig, target: Checkpoint) -> None:
 
 
 def choose_taps(name: str, config: HeadConfig, target: Checkpoint, given: Sequence[int] | None) -> tuple[int, ...]:
-    depth = len(target.architecture.windows)
+    depth = target.outline.depth
     if not config.fuses_taps:
         if given is not None:
             raise ModelError(f"the head {name!r} reads only the target's final output; remove {TAPS_OPTION}")
@@ -48,10 +48,11 @@ def choose_taps(name: str, config: HeadConfig, target: Checkpoint, given: Sequen
             )
         return low, middle, high
     taps = config.taps if given is None else tuple(given)
-    if not taps or not all(0 <= tap <= depth for tap in taps):
+    last = depth if target.is_native else depth - 1  # transformers gives the last state only after its norm
+    if not taps or not all(0 <= tap <= last for tap in taps):
         cause = "was made for a model of another depth, with" if given is None else "cannot have"
         raise ModelError(
-            f"the head {name!r} {cause} the taps {list(taps)}: {target.name!r} has the boundaries 0 to {depth}; use "
+            f"the head {name!r} {cause} the taps {list(taps)}: {target.name!r} has the boundaries 0 to {last}; use "
             f"that model's own head, or correct {TAPS_OPTION}"
         )
     return taps
@@ -59,7 +60,7 @@ def choose_taps(name: str, config: HeadConfig, target: Checkpoint, given: Sequen
 
 def _has_vocabulary_of(target: Checkpoint, size: int) -> bool:
     """A trainer may leave out the padding that follows the tokenizer's last token."""
-    padded = target.architecture.vocab_size
+    padded = target.outline.vocab_size
     return size == padded or max(target.tokenizer.get_vocab().values()) < size < padded
 
 

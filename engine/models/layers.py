@@ -1,19 +1,40 @@
 """Reads the layers of models and EAGLE heads from their files."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from surefoot.engine.models.architecture import Architecture
 from surefoot.engine.models.model_files import ModelFiles
-from surefoot.kernels.interface import AttentionSpec, Layer, Linear, Norm, Projection
+from surefoot.kernels.interface import Attention, AttentionSpec, Layer, Linear, Norm, PagedBatch, Projection, Stack
 from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.kernels.reference import Kernels
 
 
 def kv_block_bytes(kernels: Kernels, layers: Sequence[Layer], dtype: torch.dtype) -> int:
     return sum(kernels.cached_numbers(layer.attention_spec) for layer in layers) * BLOCK_SIZE * dtype.itemsize
+
+
+class Layers:
+    """A model's layers on one device, with their caches."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        layers: Sequence[Layer],
+        dtype: torch.dtype,
+        stack: Callable[[Sequence[Layer], Sequence[Attention]], Stack],
+    ) -> None:
+        self._kernels, self._layers, self._dtype, self._make_stack = kernels, layers, dtype, stack
+        self.block_bytes = kv_block_bytes(kernels, layers, dtype)
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        attentions = [self._kernels.attention(layer.attention_spec, num_blocks, self._dtype) for layer in self._layers]
+        self._stack = self._make_stack(self._layers, attentions)
+
+    def __call__(self, x: Tensor, batch: PagedBatch, first: int, end: int) -> Tensor:
+        return self._stack(x, batch, first, end)
 
 
 class LayerReader:
@@ -49,6 +70,9 @@ class LayerReader:
     def norm(self, name: str, size: int) -> Norm:
         weight = self._files.tensor(f"{name}.weight", size)
         return Norm(weight.to(self._kernels.device, torch.float32, copy=True), self._shape.norm_eps)
+
+    def all_layers(self) -> list[Layer]:
+        return [self.layer(f"model.layers.{index}", index) for index in range(len(self._shape.windows))]
 
     def layer(self, name: str, index: int, bare_inputs: int | None = None) -> Layer:
         """Given `bare_inputs`, attention takes that many inputs and no norm comes before it."""

@@ -50,6 +50,13 @@ class ModelFiles:
     def weight_bytes(self) -> int:
         return sum(path.stat().st_size for path in set(self.weight_files.values()))
 
+    def fetched_folder(self) -> Path:
+        """Where the config and the weights lie on this machine."""
+        config = self._find("config.json")
+        assert config is not None
+        assert self.weight_files  # which fetches them
+        return config.parent
+
     def tensor(self, name: str, *shape: int) -> Tensor:
         tensor = self._unchecked_tensor(name)
         if tensor.shape != shape or not tensor.is_floating_point() or tensor.itemsize < 2:

@@ -14,8 +14,8 @@ from pydantic import Discriminator, Tag
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from surefoot.engine.background import Background, StoppedError
-from surefoot.engine.server.config import ServerConfig
+from surefoot.engine.background import Background
+from surefoot.engine.server.config import OPEN_PATHS, ServerConfig
 from surefoot.engine.server.errors import ApiError, api_error, json_response
 from surefoot.engine.server.generation import Gate, GenerationResponse
 from surefoot.engine.server.guard import Guard
@@ -29,7 +29,7 @@ from surefoot.engine.server.requests import (
     TokenizeText,
 )
 from surefoot.engine.server.service import Service, prompts_of
-from surefoot.errors import SurefootError
+from surefoot.errors import StoppedError, SurefootError
 
 _PAGE = {
     "/": ("playground.html", "text/html"),
@@ -72,7 +72,7 @@ def make_app(background: Background, name: str, defaults: Mapping[str, Any], con
         app.add_api_route(path, _static(file, media_type), include_in_schema=False)
     for kind in (ApiError, SurefootError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _error_response)
-    return Guard(app, config, {"/health", *_PAGE})
+    return Guard(app, config, OPEN_PATHS)
 
 
 def _add_model_routes(app: FastAPI, gate: Gate, service: Service) -> None:

@@ -9,6 +9,7 @@ MAX_STOPS, MAX_STOP_LENGTH = 32, 256
 MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 1024, 256
 MAX_TOOLS = 128
 MAX_MESSAGES = 4096
+OPEN_PATHS = ("/health", "/", "/playground.js", "/playground.css")  # these need no key
 
 
 class ServerConfig(Options):
@@ -30,3 +31,7 @@ class ServerConfig(Options):
     """Chunks that come faster than this are sent together. 0 sends each step's at once."""
     drain_seconds: float = Field(default=30, ge=0, le=86400)
     """How long open requests may go on after SIGTERM."""
+    replicas: int | None = Field(default=None, ge=1, le=4096)
+    """Run this many copies of the engine on Ray Serve."""
+    ray_address: str | None = Field(default=None, min_length=1)
+    """The Ray cluster for the replicas, as HOST:PORT or auto. The default is to start one on this machine."""

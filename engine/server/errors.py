@@ -10,10 +10,9 @@ from fastapi import Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from surefoot.engine.background import StoppedError
-from surefoot.engine.server.replies import to_json
 from surefoot.engine.server.requests import ChatRequest, CompletionRequest, Json, UnsupportedError
-from surefoot.errors import GenerationError, GrammarError, PromptError, SurefootError, one_line
+from surefoot.engine.server.wire import to_json
+from surefoot.errors import GenerationError, GrammarError, PromptError, StoppedError, SurefootError, one_line
 from surefoot.options import suggest
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 422: "generation_error", 429: "rate_limit_error"}
@@ -35,6 +34,14 @@ class ApiError(Exception):
 
     def response(self) -> Response:
         return json_response(self.body, self.status, self.headers)
+
+    def last_events(self) -> str:
+        """For a stream that has begun."""
+        return f"data: {to_json(self.body)}\n\ndata: [DONE]\n\n"
+
+
+def queue_full() -> ApiError:
+    return ApiError(429, "the queue is full; try again shortly", None, "queue_full", {"Retry-After": "1"})
 
 
 def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -11,10 +11,10 @@ from starlette.types import Receive, Scope, Send
 from surefoot.engine.background import Background
 from surefoot.engine.feed import Feed
 from surefoot.engine.server.config import MAX_REPLIES
-from surefoot.engine.server.errors import ApiError, api_error
+from surefoot.engine.server.errors import api_error, queue_full
 from surefoot.engine.server.guard import BODY_BYTES
 from surefoot.engine.server.metrics import Metrics
-from surefoot.engine.server.replies import Job, to_json
+from surefoot.engine.server.replies import Job
 from surefoot.errors import GrammarError, OptionError
 
 Result = TypeVar("Result")
@@ -45,7 +45,7 @@ class Gate:
         compiling = len(self.background.engine.intake.compiler.pending) - _WORKERS
         if max(self._preparing + self.background.open_replies, compiling) >= self._capacity:
             self.metrics.turned_away.inc()
-            raise ApiError(429, "the queue is full; try again shortly", None, "queue_full", {"Retry-After": "1"})
+            raise queue_full()
         self._preparing += replies
         threads = self._slow_lane if scope[BODY_BYTES] > _LARGE_BODY else self._threads
         future = asyncio.get_running_loop().run_in_executor(threads, work)
@@ -93,7 +93,7 @@ class GenerationResponse(Response):
             if isinstance(error, GrammarError):
                 self._gate.metrics.refusals.inc()
             failure = api_error(error)
-            response, ending = failure.response(), f"data: {to_json(failure.body)}\n\ndata: [DONE]\n\n"
+            response, ending = failure.response(), failure.last_events()
         if self._has_started:
             await send({"type": "http.response.body", "body": ending.encode()})
         else:

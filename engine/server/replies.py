@@ -1,7 +1,6 @@
 """Writes the JSON of a response, or of its chunks, around the choices."""
 
 import asyncio
-import json
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -12,16 +11,9 @@ from surefoot.engine.feed import Delta
 from surefoot.engine.outputs import SpeculationStats
 from surefoot.engine.server.choices import Choice, prompt_logprobs
 from surefoot.engine.server.requests import ChatRequest, Generation, Json
+from surefoot.engine.server.wire import to_json, to_json_in_pieces
 
-# In ASCII, so that no character of a reply can pass for the end of a line.
-_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
-to_json = _ENCODER.encode
 _MOST_ENTRIES_AT_ONCE = 4000  # tokens and logprobs, which take about 30 ms to write
-
-
-def _to_json_in_pieces(value: Json) -> str:
-    """Slower, but other threads run meanwhile."""
-    return "".join(_ENCODER.iterencode(value))
 
 
 @dataclass
@@ -66,9 +58,7 @@ class Job:
             entries += (delta.tokens.stop - delta.tokens.start) * (1 + (recipe.params.logprobs or 0))
             if recipe.params.prompt_logprobs is not None:
                 entries += recipe.prompt_length * (1 + recipe.params.prompt_logprobs)
-        return (
-            write(to_json) if entries <= _MOST_ENTRIES_AT_ONCE else await asyncio.to_thread(write, _to_json_in_pieces)
-        )
+        return write(to_json) if entries <= _MOST_ENTRIES_AT_ONCE else await asyncio.to_thread(write, to_json_in_pieces)
 
     def _whole(self, deltas: Sequence[Delta]) -> Json:
         choices = [self.choices[delta.place].write(delta) for delta in sorted(deltas, key=lambda delta: delta.place)]

@@ -1,0 +1,124 @@
+"""Takes the API's requests and hands them to Ray's router.
+
+Ray's own proxy cannot see a request's schema, and would cut a stream short without a word when its replica dies.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from fastapi import Response
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+from ray.exceptions import RayError
+from ray.serve.exceptions import BackPressureError, RayServeException
+from ray.serve.handle import DeploymentHandle
+from starlette.types import Receive, Scope, Send
+
+from surefoot.engine.replicas.affinity import Affinity
+from surefoot.engine.server.errors import ApiError, queue_full
+
+_FORWARDED = ("type", "http_version", "method", "scheme", "path", "raw_path", "root_path", "query_string")
+_METRICS_SECONDS = 10
+
+
+class Front:
+    """An ASGI app, behind a `Guard` that has read the body."""
+
+    def __init__(self, handle: DeploymentHandle[Any], running_replicas: Callable[[], int]) -> None:
+        self._handle, self._running_replicas, self._affinity = handle, running_replicas, Affinity()
+        self._stopped, self._why_stopped = asyncio.Event(), ""
+
+    def stop(self, why: str) -> None:
+        self._why_stopped = why
+        self._stopped.set()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        relay, body = _Relay(send), (await receive())["body"]
+        waits = self._answer(scope, body, receive, relay), receive(), self._stopped.wait()
+        answering, leaving, _ = tasks = [asyncio.ensure_future(wait) for wait in waits]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+        if answering.done():
+            failure = answering.result()
+        else:
+            failure = None if leaving.done() else ApiError(503, self._why_stopped, code="engine_stopped")
+        if failure is not None and not relay.has_ended:
+            await relay.fail(failure, scope, receive)
+
+    async def _answer(self, scope: Scope, body: bytes, receive: Receive, relay: "_Relay") -> ApiError | None:
+        try:
+            match scope["method"], scope["path"]:
+                case "GET", "/health":
+                    if not await asyncio.to_thread(self._running_replicas):
+                        return ApiError(503, "no replica is running; Ray is starting them", code="engine_stopped")
+                    await Response()(scope, receive, relay.send)
+                case "GET", "/metrics":
+                    await (await self._metrics())(scope, receive, relay.send)
+                case _:
+                    await self._forward(scope, body, relay)
+        except BackPressureError:
+            return queue_full()
+        except (RayError, RayServeException) as error:  # its message is left out, as it may quote a prompt
+            logging.getLogger("surefoot").error("a request was lost with its replica (%s)", type(error).__name__)
+            return ApiError(503, "the replica that had this request has stopped; send it again", code="replica_lost")
+        return None
+
+    async def _forward(self, scope: Scope, body: bytes, relay: "_Relay") -> None:
+        request = {name: scope[name] for name in _FORWARDED}
+        request["headers"] = [header for header in scope["headers"] if header[0] == b"content-type"]
+        with self._affinity.session(body) as session:
+            options = self._handle.options(method_name="exchange", stream=True, session_id=session)
+            messages: Any = options.remote(request, body)
+            try:
+                async for message in messages:
+                    await relay.send(message)
+            finally:
+                if not relay.has_ended:
+                    messages.cancel()
+
+    async def _metrics(self) -> Response:
+        try:
+            asked = self._handle.broadcast("metrics")
+            answers = await asked.results_async(timeout_s=_METRICS_SECONDS, return_exceptions=True)
+        except TimeoutError:
+            return ApiError(503, "a replica did not give its metrics in time; try again").response()
+        merged = _Merged(family for answer in answers if isinstance(answer, list) for family in answer)
+        return Response(generate_latest(merged), media_type=CONTENT_TYPE_LATEST)
+
+
+class _Merged:
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._by_name: dict[str, Metric] = {}
+        for family in families:
+            if self._by_name.setdefault(family.name, family) is not family:
+                self._by_name[family.name].samples += family.samples
+
+    def collect(self) -> Iterable[Metric]:
+        return self._by_name.values()
+
+
+class _Relay:
+    """Holds a response's start back until it has a body, so that only a stream can fail halfway."""
+
+    def __init__(self, send: Send) -> None:
+        self._send, self._start, self._has_started, self.has_ended = send, dict[str, Any](), False, False
+
+    async def send(self, message: Any) -> None:
+        if message["type"] == "http.response.start":
+            self._start = message
+            return
+        if not self._has_started:
+            self._has_started = True
+            await self._send(self._start)
+        self.has_ended = not message.get("more_body")
+        await self._send(message)
+
+    async def fail(self, error: ApiError, scope: Scope, receive: Receive) -> None:
+        if self._has_started:
+            await self._send({"type": "http.response.body", "body": error.last_events().encode()})
+        else:
+            await error.response()(scope, receive, self._send)
