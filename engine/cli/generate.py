@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import gc
 import json
 import logging
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from surefoot.engine.cli.flags import add_option_flags, read_options
 from surefoot.engine.outputs import RequestOutput
+from surefoot.engine.starting import collector_paused
 from surefoot.errors import GenerationError, OptionError
 from surefoot.sampling.params import SamplingParams
 from surefoot.structured.grammar import compile_grammar
@@ -38,11 +40,13 @@ def run(args: argparse.Namespace) -> None:
             if note.kind == "dropped":
                 logging.getLogger("surefoot").warning("%s", note)
 
-    # Imported late, so that a mistake in the flags is reported without waiting for torch.
-    from surefoot.engine.prompts import encode_chat, encode_prompt
-    from surefoot.engine.startup import start_engine
+    with collector_paused():
+        # Imported late, so that a mistake in the flags is reported without waiting for torch.
+        from surefoot.engine.prompts import encode_chat, encode_prompt
+        from surefoot.engine.startup import start_engine
 
-    engine = start_engine(args.model, config)
+        engine = start_engine(args.model, config)
+        gc.freeze()  # which also spares the collections at exit
     encode, prompt = (encode_prompt, text) if args.raw else (encode_chat, [{"role": "user", "content": text}])
     reply = engine.add(encode(engine.intake.tokenizer, prompt, params), params)[0]
     while engine.is_busy:

@@ -5,6 +5,8 @@
 
 /* Queries that share one reading of the cache. */
 enum { MOST_QUERIES = 3 * SHEET_ROWS };
+/* Blocks of values that are added in one go. They stay in the first-level cache for all of a tile's queries. */
+enum { MOST_BLOCKS = 8 };
 
 /* Consecutive queries of one sequence. Query q is head q % group of token q / group. */
 typedef struct {
@@ -97,16 +99,17 @@ INLINE void multiply_rows(float *sums, const float *x, int64_t rows, const sheet
     }
 }
 
-/* sums[rows, padded head_dim] += weights[rows, seen] times those tokens' values. */
+/* sums[rows, padded head_dim] += weights[rows, seen] times those tokens' values, in `count` blocks. */
 INLINE void add_values(float *sums, const float *weights, int64_t width, int64_t rows, const sf_attention *layer,
-                       const char *values, const char *ahead, span seen) {
+                       const char *values, const int64_t *offsets, int64_t count, span seen) {
     for (int64_t dim = 0; dim < padded_dim(layer) && seen.from < seen.to; dim += MOST_SHEETS * BLOCK) {
         sheet_task task;
         task.count = min64(MOST_SHEETS, (padded_dim(layer) - dim) / BLOCK), task.depth = seen.to - seen.from;
         task.sums_stride = padded_dim(layer), task.x_stride = width;
+        task.offsets = offsets, task.offsets_ahead = offsets + MOST_SHEETS, task.blocks = count, task.starts_sums = 0;
         for (int64_t s = 0; s < task.count; s++) {
             task.sheets[s] = values + (dim + s * BLOCK + seen.from) * row_bytes(layer);
-            task.ahead[s] = ahead + (dim + s * BLOCK) * row_bytes(layer);
+            task.ahead[s] = values + (dim + s * BLOCK) * row_bytes(layer);
         }
         multiply_rows(sums + dim, weights + seen.from, rows, &task, layer->dtype);
     }
@@ -122,10 +125,11 @@ static void attend_tile(float *out, float *scores, const float *queries, const s
     /* An odd number of cache lines: rows of scores a power of two apart would evict each other. */
     const int64_t width = end_block * BLOCK - base, stride = width | BLOCK;
 
-    memset(scores, 0, tile.count * stride * sizeof(float));
+    const int64_t no_offset = 0;
     for (int64_t b = first_block; b < end_block; b += MOST_SHEETS) {
         sheet_task task;
         task.count = min64(MOST_SHEETS, end_block - b), task.depth = task.x_stride = dim, task.sums_stride = stride;
+        task.offsets = task.offsets_ahead = &no_offset, task.blocks = 1, task.starts_sums = 1;
         for (int64_t s = 0, next = b + MOST_SHEETS; s < task.count; s++, next++) {
             task.sheets[s] = keys_of(layer, blocks[b + s], kv_head);
             task.ahead[s] = next < end_block
@@ -144,9 +148,14 @@ static void attend_tile(float *out, float *scores, const float *queries, const s
     }
 
     memset(sums, 0, sizeof sums);
-    for (int64_t b = first_block; b < end_block; b++) {
-        const char *values = values_of(layer, blocks[b], kv_head);
-        const char *ahead = values_of(layer, blocks[min64(b + MOST_SHEETS, end_block - 1)], kv_head);
+    const char *values = values_of(layer, 0, kv_head);
+    for (int64_t b = first_block, count; b < end_block; b += count) {
+        /* Blocks go together if every query sees the whole of them. */
+        const int is_past_edge = visible_part(newest, layer->window, b).from == 0;
+        count = is_past_edge ? max64(1, min64(MOST_BLOCKS, (own[0] + 1) / BLOCK - b)) : 1;
+        int64_t offsets[MOST_BLOCKS + MOST_SHEETS];
+        for (int64_t i = 0; i < count + MOST_SHEETS; i++)
+            offsets[i] = values_of(layer, blocks[min64(b + i, end_block - 1)], kv_head) - values;
         /* Queries that see the same part of the block go together. A weight of zero could not hide the rest of
          * it, since zero times an overflowed value is NaN. */
         for (int64_t r = 0, next; r < tile.count; r = next) {
@@ -156,7 +165,7 @@ static void attend_tile(float *out, float *scores, const float *queries, const s
                 if (other.from != seen.from || other.to != seen.to) break;
             }
             add_values(sums + r * padded, scores + r * stride + b * BLOCK - base, stride, next - r, layer, values,
-                       ahead, seen);
+                       offsets, count, seen);
         }
     }
     for (int64_t r = 0; r < tile.count; r++) {

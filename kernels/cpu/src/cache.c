@@ -9,10 +9,11 @@ INLINE void read_sheet_row(vec *parts, const void *row, sf_dtype dtype) {
         *parts = dtype == SF_FLOAT32 ? load_vec(row) : widen_halves(row);
         return;
     }
-    /* One shuffle undoes the interleaving and puts each bfloat16 in the high half of a float. */
-    const __m512i stored = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
-    *parts = (vec)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, _mm512_slli_epi32(stored, 16),
-                                                 _mm512_castsi256_si512(_mm256_loadu_si256(row)));
+    /* Both halves of the register get the row. One shuffle then keeps the even numbers in the first and the odd ones in
+     * the second, each as the high half of a float. */
+    const __m512i even = _mm512_set4_epi32(0x0d0cffff, 0x0908ffff, 0x0504ffff, 0x0100ffff);
+    const __m512i picks = _mm512_mask_add_epi32(even, 0xff00, even, _mm512_set1_epi32(0x02020000));
+    *parts = (vec)_mm512_shuffle_epi8(_mm512_broadcast_i64x4(_mm256_loadu_si256(row)), picks);
 #else
     const vec_pair pair = read_pair(row, dtype);
     parts[0] = pair.low, parts[1] = pair.high;
@@ -26,18 +27,25 @@ INLINE void multiply_together(int rows, int count, sf_dtype dtype, float *sums, 
     const int width = count * PARTS;
     vec held[MOST_SUMS];
     sums += first * BLOCK;
+    if (task->starts_sums)
 #pragma GCC unroll 24
-    for (int i = 0; i < rows * width; i++) held[i] = load_vec(sums + i / width * sums_stride + i % width * LANES);
-    for (int64_t k = 0; k < task->depth; k++) {
-        vec parts[MOST_SHEETS * PARTS];
+        for (int i = 0; i < rows * width; i++) held[i] = splat(0);
+    else
+#pragma GCC unroll 24
+        for (int i = 0; i < rows * width; i++) held[i] = load_vec(sums + i / width * sums_stride + i % width * LANES);
+    for (int64_t block = 0; block < task->blocks; block++, x += task->depth) {
+        const int64_t offset = task->offsets[block], offset_ahead = task->offsets_ahead[block];
+        for (int64_t k = 0; k < task->depth; k++) {
+            vec parts[MOST_SHEETS * PARTS];
 #pragma GCC unroll 4
-        for (int s = 0; s < count; s++) {
-            __builtin_prefetch(task->ahead[first + s] + k * row_bytes, 0, 2);
-            read_sheet_row(parts + s * PARTS, task->sheets[first + s] + k * row_bytes, dtype);
-        }
+            for (int s = 0; s < count; s++) {
+                __builtin_prefetch(task->ahead[first + s] + offset_ahead + k * row_bytes, 0, 2);
+                read_sheet_row(parts + s * PARTS, task->sheets[first + s] + offset + k * row_bytes, dtype);
+            }
 #pragma GCC unroll 24
-        for (int i = 0; i < rows * width; i++)
-            accumulate(&held[i], splat(x[i / width * x_stride + k]), parts[i % width]);
+            for (int i = 0; i < rows * width; i++)
+                accumulate(&held[i], splat(x[i / width * x_stride + k]), parts[i % width]);
+        }
     }
 #pragma GCC unroll 24
     for (int i = 0; i < rows * width; i++) store_vec(sums + i / width * sums_stride + i % width * LANES, held[i]);

@@ -7,6 +7,10 @@ enum { SHEET_ROWS = 6, MOST_SHEETS = 4 };
 typedef struct {
     const char *sheets[MOST_SHEETS], *ahead[MOST_SHEETS]; /* the second are prefetched meanwhile */
     int64_t count, depth;
+    /* The sums may stay in registers over several blocks, each these bytes on from the sheets and `depth` on in x. */
+    const int64_t *offsets, *offsets_ahead;
+    int64_t blocks;
+    int starts_sums; /* they hold nothing yet */
     int64_t sums_stride, x_stride;
 } sheet_task;
 
