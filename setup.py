@@ -1,5 +1,6 @@
 """Builds the CPU kernels. Everything else about the package is in pyproject.toml."""
 
+import copy
 import platform
 from pathlib import Path
 
@@ -9,7 +10,8 @@ from setuptools.errors import CCompilerError
 
 SOURCES = Path("kernels/cpu/src")
 # Contraction is off so that the compiler cannot fuse a multiply and an add in one loop and not in its twin.
-FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-Wno-psabi"]
+# Python's own flags ask for debugging information, which doubles the time that the unrolled loops take to compile.
+FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-Wno-psabi"]
 BUILDS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
@@ -19,15 +21,20 @@ if platform.machine().lower() in ("x86_64", "amd64"):
 class BuildKernels(build_ext):
     """Builds plain shared libraries for ctypes, with OpenMP if the compiler has it."""
 
+    def initialize_options(self):
+        super().initialize_options()
+        self.parallel = True
+
     def build_extension(self, ext):
-        self.force = True  # the builds share their sources, so one's object files must not serve the other
+        own = copy.copy(self)  # the builds share their sources, so each needs a folder for its object files
+        own.build_temp, own.force = str(Path(self.build_temp, ext.name)), True
         flags = ext.extra_compile_args
         try:
             ext.extra_compile_args, ext.extra_link_args = [*flags, "-fopenmp"], ["-fopenmp"]
-            super().build_extension(ext)
+            build_ext.build_extension(own, ext)
         except CCompilerError:
             ext.extra_compile_args, ext.extra_link_args = flags, []
-            super().build_extension(ext)
+            build_ext.build_extension(own, ext)
 
     def get_export_symbols(self, ext):
         return []

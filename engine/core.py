@@ -100,7 +100,10 @@ class Engine:
         if not self._in_flight or (plan and len(self._in_flight) < self.depth and self._can_run_ahead()):
             return moved
         # A reply may have finished, or been aborted or preempted, while this step was in flight.
-        for work, outcome in self.runner.collect(self._in_flight.popleft(), self.scheduler.is_current):
+        outcomes = self.runner.collect(self._in_flight.popleft(), self.scheduler.is_current)
+        if self.ranks is not None:  # on GPUs, a step that a death has cut into still ends, with sums that are not whole
+            self.ranks.check()
+        for work, outcome in outcomes:
             reply = work.sequence
             if reply.output.index == 0:
                 reply.request.num_cached_tokens = reply.cached_tokens or 0

@@ -1,5 +1,6 @@
 """Loads a model's weights, on whichever code runs it and over however many ranks."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,14 +34,21 @@ class Loader(NamedTuple):
     vocab_size: int
     context_length: int
 
-    def whole(self, checkpoint: Checkpoint, as_int8: bool) -> LanguageModel:
+    def whole(self, checkpoint: Checkpoint, as_int8: bool, is_drafter: bool = False) -> LanguageModel:
         dtype = self._dtype(checkpoint, as_int8)
         context = min(self.context_length, checkpoint.outline.context_length)
         if checkpoint.is_native:
             return Decoder(checkpoint, self.kernels, dtype, self.vocab_size, context, as_int8)
         from surefoot.engine.models.borrowed.decoder import BorrowedDecoder  # late, as it takes seconds
 
-        return BorrowedDecoder(checkpoint, self.kernels, dtype, self.vocab_size, context, as_int8)
+        model = BorrowedDecoder(checkpoint, self.kernels, dtype, self.vocab_size, context, as_int8)
+        if not (model.is_row_invariant or is_drafter):
+            fault = f"the code of {checkpoint.name!r} rounds a token's sums differently in different batches"
+            if self.config.batch_invariant:
+                raise OptionError(f"{fault}; leave out batch_invariant")
+            if self.kernels.name not in ("triton", "reference"):  # which do not promise it
+                logging.getLogger("surefoot").warning("%s, so one seed may not give one answer", fault)
+        return model
 
     def sharded(self, target: Checkpoint, as_int8: bool, devices: Sequence[torch.device]) -> tuple[Decoder, Ranks]:
         kernels, context = self.kernels, self.context_length

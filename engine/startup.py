@@ -86,7 +86,7 @@ def _start(
             check_room(draft_files, 1, device)
             network = EagleHead(draft_files, decoder, kernels, drafts_in_int8)
         elif draft_files is not None:
-            network = loader.whole(draft_files, drafts_in_int8)
+            network = loader.whole(draft_files, drafts_in_int8, is_drafter=True)
     networks = [decoder] if network is None else [decoder, network]
 
     with short_of_memory(OptionError, "trying the largest step", cache_size.SMALLER_STEPS):

@@ -1,5 +1,6 @@
 """Two replicas on a real local Ray."""
 
+import contextlib
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ import pytest
 from surefoot.engine.cli.main import main
 from surefoot.engine.replicas.affinity import Affinity
 from tests import ON_GPU, tiny
-from tests.serving import CHAT, HELLO, Server, schema_format
+from tests.serving import CHAT, ENDLESS, HELLO, Server, schema_format
 
 REPLICA = "x-surefoot-replica"
 
@@ -50,6 +51,18 @@ def serves_the_api(server, plain_server):
     assert {replica_of(server, f"question {i}") for i in range(32)} == running(server).keys()
 
 
+def turns_away_what_it_has_no_room_for(server):
+    """Each replica takes three requests, and two more may wait."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(6):
+            stack.enter_context(server.sending(CHAT, {**ENDLESS, "stream": True})).getresponse()
+        for _ in range(3):
+            stack.enter_context(server.sending(CHAT, ENDLESS))
+        eventually(lambda: list(running(server).values()) == [3, 3])
+        assert server.refusal(CHAT, HELLO)[0] == 429
+    eventually(lambda: list(running(server).values()) == [0, 0])
+
+
 def loses_only_a_dead_replicas_requests(server, victim):
     names = {replica_of(server, f"question {i}"): f"question {i}" for i in range(32)}
     has_begun, before = Barrier(5), set(names)
@@ -79,17 +92,20 @@ def loses_only_a_dead_replicas_requests(server, victim):
     assert endings == {(failures[0], "replica_lost"), (survivor, "goes on")}
     assert failures[0] not in {replica_of(server, text) for text in names.values()}
     assert server.call("/health")[0] == 200
+    eventually(lambda: running(server).keys() - before and failures[0] not in running(server))
     eventually(lambda: list(running(server).values()) == [0, 0])  # so the survivor has seen its clients hang up
     [newcomer] = running(server).keys() - before
     eventually(lambda: replica_of(server, str(time.time())) == newcomer)
 
 
 @pytest.mark.skipif(ON_GPU, reason="needs a GPU for each replica")
-def test_two_replicas(roomy, server):
-    """One test, as Ray is slow to start."""
+def test_two_replicas(tmp_path, tokenizer, roomy, server):
+    """One test, as Ray is slow to start. The model is `roomy`, with a context that no reply has the time to fill."""
+    model = tiny.save(tmp_path, tiny.random_model(len(tokenizer), max_position_embeddings=1 << 17), tokenizer)
     flags = ["--replicas", "2", "--speculative-config", json.dumps(tiny.drafting(roomy, 3))]
-    with Server(roomy, *flags, key="secret") as replicated:
+    with Server(model, *flags, "--max-num-seqs", "3", "--max-queued-requests", "2", key="secret") as replicated:
         serves_the_api(replicated, server)
+        turns_away_what_it_has_no_room_for(replicated)
         family = psutil.Process(replicated.process.pid).children(recursive=True)
         sockets = [each for process in family for each in process.net_connections()]
         hosts = {ip_address(end.ip) for each in sockets for end in (each.laddr, each.raddr) if end}

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import jsonschema
 import psutil
@@ -15,6 +16,7 @@ from torch.testing import assert_close
 
 from surefoot import LLM, AsyncLLM, GenerationError, OptionError, SamplingParams
 from surefoot.engine.parallel.group import Group
+from surefoot.engine.parallel.ranks import Ranks
 from tests import ON_GPU, tiny
 from tests.test_models import our_logits
 
@@ -65,7 +67,10 @@ def test_two_ranks_give_one_ranks_output(target, drafter, plain, monkeypatch):
 def test_three_ranks_that_divide_nothing_but_the_heads_and_the_death_of_one(tmp_path, tokenizer):
     """Each KV head serves three of the six heads, so the middle rank needs both, and each is held twice."""
     model = tiny.random_model(len(tokenizer), num_attention_heads=6, attention_bias=True, mlp_bias=True)
-    llm, tokens = LLM(tiny.save(tmp_path, model, tokenizer), tensor_parallel_size=3), torch.randint(0, len(tokenizer), (30,))
+    llm, tokens = (
+        LLM(tiny.save(tmp_path, model, tokenizer), tensor_parallel_size=3),
+        torch.randint(0, len(tokenizer), (30,)),
+    )
     logits = our_logits(llm, tokens, 30)
     assert_close(logits, model(tokens[None]).logits[0], atol=2e-4, rtol=0)
     assert our_logits(llm, tokens, 7).equal(logits)
@@ -102,15 +107,34 @@ def test_a_head_drafts_across_ranks_and_an_idle_engine_learns_of_a_death(target,
             asyncio.run(last(llm))
 
 
-def test_no_rank_outlives_a_killed_engine(target):
+def test_no_rank_outlives_a_killed_engine_even_if_it_has_forked(target):
     script = (
         "import os, sys, surefoot; llm = surefoot.LLM(sys.argv[1], tensor_parallel_size=2); "
-        "print(llm._engine.ranks.processes[0].pid, flush=True); os.kill(os.getpid(), 9)"
+        "print(llm._engine.ranks.processes[0].pid, llm._engine.ranks._folder, flush=True); "
+        "os.kill(os.getpid(), 9) if os.fork() else (os.close(1), os.close(2), os.read(0, 1), os._exit(0))"
     )
-    # The follower shares stderr, so this returns only once it has gone too.
-    done = subprocess.run([sys.executable, "-c", script, target], capture_output=True, text=True, timeout=120)
-    assert done.returncode == -signal.SIGKILL
-    assert int(done.stdout) > 0
+    pipe = subprocess.PIPE
+    with subprocess.Popen([sys.executable, "-c", script, target], stdin=pipe, stdout=pipe, stderr=pipe) as engine:
+        # The follower shares stderr, so that ends only once it has gone too. The fork lives until stdin closes.
+        held, engine.stdin = engine.stdin, None
+        with held:
+            pid, folder = engine.communicate(timeout=120)[0].decode().split()
+    assert engine.returncode == -signal.SIGKILL
+    assert int(pid) > 0
+    assert not Path(folder).exists()
+
+
+def test_a_rank_that_dies_as_they_meet_is_named(target, monkeypatch):
+    monkeypatch.setattr(Ranks, "order", lambda ranks, _: ranks.processes[0].kill())
+    with pytest.raises(GenerationError, match=r"rank 1 died \(Killed"):
+        LLM(target, tensor_parallel_size=2)
+
+
+def test_ranks_round_their_weights_as_one_does(tmp_path, tokenizer):
+    model = tiny.random_model(len(tokenizer), head_dim=32, intermediate_size=150)
+    folder, tokens = tiny.save(tmp_path, model, tokenizer), torch.arange(30)
+    one, two = (our_logits(LLM(folder, quantization="int8", tensor_parallel_size=n), tokens, 30) for n in (1, 2))
+    assert_close(two, one, atol=5e-3, rtol=0)
 
 
 def test_a_size_that_does_not_divide_the_heads(target):

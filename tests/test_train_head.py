@@ -47,6 +47,7 @@ def test_the_engine_accepts_what_the_trainer_said_it_would(smooth, target, promp
     assert {path.name for path in tmp_path.iterdir()} == {"config.json", "model.safetensors", "held-out.jsonl"}
 
     config = json.loads(out.partition("speculative_config: ")[2]) | {"num_speculative_tokens": 3, "combine": False}
+    config["quantization"] = "none"  # the figure is for the weights as they were saved
     llm, rows = LLM(smooth, speculative_config=config), read_workload(tmp_path / "held-out.jsonl")
     params = [
         SamplingParams(temperature=0, max_tokens=MAX_TOKENS, structured_outputs=row.schema and {"json": row.schema})

@@ -52,7 +52,8 @@ class Checkpoint(ModelFiles):
         """What makes it run on transformers' code rather than on our own decoder."""
         if (family := self._config.model_type) not in FAMILIES:
             return f"{self.name!r} has the model_type {family!r}"
-        if not type(self._config).__module__.startswith("transformers.models."):
+        own_classes = set(self.raw_config.get("auto_map") or ())
+        if self.origin["trust_remote_code"] and {"AutoConfig", "AutoModelForCausalLM"} & own_classes:
             return f"{self.name!r} has code of its own"
         return f"{self.name!r} uses {setting}" if (setting := lacking_setting(self._config)) else None
 

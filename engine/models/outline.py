@@ -53,6 +53,8 @@ def _obstacle(config: Any, text: Any) -> str | None:
         return _RECURRENT
     if odd_kinds or getattr(text, "attention_chunk_size", None):
         return f"the paged kernels have no {(odd_kinds or ['chunked_attention'])[0]!r} layers"
+    if getattr(text, "attn_temperature_tuning", False):
+        return "its code takes a token's place in the batch for its position"
     if kind is None and "AutoModelForCausalLM" not in (getattr(config, "auto_map", None) or {}):
         return "transformers has no causal language model of that type"
     if not all(hasattr(text, size) for size in ("max_position_embeddings", "hidden_size", "num_hidden_layers")):

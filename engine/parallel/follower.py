@@ -3,8 +3,10 @@
 import os
 import pickle
 import queue
+import shutil
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from typing import IO, Any, NamedTuple
 
@@ -20,6 +22,8 @@ from surefoot.kernels.interface import PagedBatch
 from surefoot.kernels.memory import made_current
 from surefoot.kernels.select import select_kernels
 
+_WATCH_SECONDS = 1
+
 
 class Load(NamedTuple):
     """The first order. It is answered with the bytes that are then free."""
@@ -28,10 +32,12 @@ class Load(NamedTuple):
     rank: int
     device: torch.device
     threads: int
+    leader_pid: int
+    meeting_folder: str
 
 
 class Connect(NamedTuple):
-    meeting_file: str
+    """Is not answered."""
 
 
 class Allocate(NamedTuple):
@@ -63,9 +69,10 @@ def serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must not mix with them
     orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(orders,), daemon=True).start()
     try:
-        load = orders.get()
+        load = pickle.load(sys.stdin.buffer)
+        threading.Thread(target=_listen, args=(load, orders), daemon=True).start()
+        threading.Thread(target=_watch_leader, args=(load,), daemon=True).start()
         with made_current(load.device), torch.inference_mode():
             _obey(load, orders, answers)
     except Exception as error:
@@ -75,17 +82,29 @@ def serve() -> None:
         os._exit(1)
 
 
-def _listen(orders: "queue.SimpleQueue[Any]") -> None:
+def _listen(load: Load, orders: "queue.SimpleQueue[Any]") -> None:
     """The pipe closes however rank 0 ends. This thread sees that even while the other waits in a collective."""
     try:
         while True:
             orders.put(pickle.load(sys.stdin.buffer))
     finally:
-        os._exit(0)
+        _leave(load)
+
+
+def _watch_leader(load: Load) -> None:
+    """A process that rank 0 has forked keeps the pipe open."""
+    while os.getppid() == load.leader_pid:
+        time.sleep(_WATCH_SECONDS)
+    _leave(load)
+
+
+def _leave(load: Load) -> None:
+    shutil.rmtree(load.meeting_folder, ignore_errors=True)
+    os._exit(0)
 
 
 def _obey(load: Load, orders: "queue.SimpleQueue[Any]", answers: IO[bytes]) -> None:
-    split, rank, device, threads = load
+    split, rank, device, threads, *_ = load
     torch.set_num_threads(threads)
     group = Group(rank, split.size, device, split.batch_invariant)
     kernels = select_kernels(device, split.kernels, split.batch_invariant)
@@ -95,8 +114,8 @@ def _obey(load: Load, orders: "queue.SimpleQueue[Any]", answers: IO[bytes]) -> N
         match orders.get():
             case Run() as run:
                 _run(run, layers, group, split.shape.hidden_size, device)
-            case Connect(meeting_file):
-                group.connect(meeting_file)
+            case Connect():
+                group.connect(load.meeting_folder)
             case Allocate(num_blocks):
                 layers.allocate_cache(num_blocks)
                 send(answers, None)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surefoot.kernels.memory import made_current
+
 # Ranks connect only once all have loaded, and wait for each other only within a layer.
 _CONNECTING, _SILENCE = timedelta(seconds=60), timedelta(seconds=300)
 
@@ -19,9 +21,9 @@ class Group:
         self._sums_in_order = batch_invariant or device.type == "cpu"
         self._backend: Any = None
 
-    def connect(self, meeting_file: str) -> None:
+    def connect(self, meeting_folder: str) -> None:
         dist: Any = torch.distributed  # its stubs lack these classes
-        store = dist.FileStore(meeting_file, self.size)
+        store = dist.FileStore(f"{meeting_folder}/meeting", self.size)
         store.set_timeout(_CONNECTING)
         if self._device.type == "cuda":
             options = dist.ProcessGroupNCCL.Options()
@@ -32,7 +34,8 @@ class Group:
             options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
             options._timeout, options._threads = _SILENCE, 1
             self._backend = dist.ProcessGroupGloo(store, self.rank, self.size, options)
-        self.sum(torch.zeros(1, device=self._device))  # NCCL connects on first use
+        with made_current(self._device):
+            self.sum(torch.zeros(1, device=self._device))  # NCCL connects on first use
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """From rank 0, in place."""

@@ -11,7 +11,6 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ import torch
 from surefoot.engine.parallel.follower import Connect, Failure, Load, send
 from surefoot.engine.parallel.group import Group
 from surefoot.engine.parallel.shard import Split
-from surefoot.errors import GenerationError
+from surefoot.errors import GenerationError, one_line
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from surefoot.engine.parallel.follower import serve; serve()"
 _CAUSE_SECONDS = 2  # a broken connection may be seen just before the death that broke it
@@ -43,17 +42,30 @@ class Ranks:
         for _ in devices[1:]:  # in sessions of their own, as Ctrl-C is for rank 0 to handle
             self.processes.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True))
         for rank, process in enumerate(self.processes, start=1):
-            self._tell(process, Load(split, rank, devices[rank], self.threads))
+            self._tell(process, Load(split, rank, devices[rank], self.threads, self._owner, self._folder))
             threading.Thread(target=self._watch, args=(rank, process), name="surefoot-rank", daemon=True).start()
 
     def connect(self) -> None:
         self.least_free_bytes = min(self.answers())
-        self.order(connect := Connect(str(Path(self._folder, "meeting"))))
-        self.group.connect(connect.meeting_file)
+        self.order(Connect())
+        threading.Thread(target=self._meet, name="surefoot-meeting", daemon=True).start()
+        if isinstance(self._answers.get(), Failure):
+            raise self.failure()
 
-    def order(self, order: object) -> None:
+    def _meet(self) -> None:
+        """In a thread, as it would wait out its time for a rank that has died."""
+        try:
+            self.group.connect(self._folder)
+            self._answers.put(None)
+        except Exception as error:
+            self.failure(f"{type(error).__name__}: {one_line(error)}")
+
+    def check(self) -> None:
         if self._why_ended:
             raise self.failure()
+
+    def order(self, order: object) -> None:
+        self.check()
         for process in self.processes:
             self._tell(process, order)
 

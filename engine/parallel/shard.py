@@ -15,6 +15,7 @@ from surefoot.engine.models.layers import LayerReader, Layers
 from surefoot.engine.models.model_files import ModelFiles
 from surefoot.engine.parallel.group import Group
 from surefoot.kernels.interface import Linear, Masks, Norm, Projection
+from surefoot.kernels.quantization import GROUP
 from surefoot.kernels.reference import Kernels
 from surefoot.kernels.reference_layers import ReferenceStack
 
@@ -46,7 +47,10 @@ class _ShardReader(LayerReader):
         # A rank takes a KV head for each run of its heads that share one. So it is copied if ranks divide its heads.
         per_kv_head = whole.heads // whole.kv_heads
         kv_heads = heads[:: math.gcd(len(heads), per_kv_head)] // per_kv_head
-        units = torch.arange(whole.intermediate_size).tensor_split(split.size)[rank]
+        # Cutting through a group that shares a scale would round the weights otherwise than one rank does.
+        grain = GROUP if split.as_int8 and whole.intermediate_size > GROUP * (split.size - 1) else 1
+        grains = torch.arange(whole.intermediate_size) // grain
+        units = torch.isin(grains, grains.unique().tensor_split(split.size)[rank]).nonzero().flatten()
 
         def dims(kept: Tensor, count: int) -> tuple[Tensor, int]:
             return (kept[:, None] * whole.head_dim + torch.arange(whole.head_dim)).flatten(), count * whole.head_dim

@@ -39,4 +39,4 @@ class Affinity:
         try:
             yield kind if self._open[kind] <= _MOST_TOGETHER else ""
         finally:
-            self._open -= {kind: 1}  # type: ignore[arg-type]
+            self._open -= Counter([kind])

@@ -18,6 +18,7 @@ from surefoot import errors
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.replicas.cluster import connected
 from surefoot.engine.replicas.front import Front
+from surefoot.engine.replicas.metrics_board import MetricsBoard
 from surefoot.engine.replicas.replica import Order, Replica
 from surefoot.engine.server.config import OPEN_PATHS, ServerConfig
 from surefoot.engine.server.guard import Guard
@@ -48,7 +49,8 @@ def serve_replicas(
         serve.start(proxy_location="Disabled", logging_config=_QUIET)
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         try:
-            front = Front(_deploy(name, order, count, threads, gpus), partial(_running_replicas, name))
+            board = ray.remote(num_cpus=0, max_restarts=-1)(MetricsBoard).remote()
+            front = Front(_deploy(name, order, board, count, threads, gpus), board, partial(_running_replicas, name))
             run_app(Guard(front, config, OPEN_PATHS), config, listener, front.stop)
         finally:
             if not is_local:
@@ -65,8 +67,11 @@ def _gpus_each(engine: EngineConfig, count: int, is_local: bool) -> int:
     return each
 
 
-def _deploy(name: str, order: Order, count: int, cpus: int, gpus: int) -> DeploymentHandle[Any]:
-    router = RequestRouterConfig(request_router_class=_ROUTER, request_router_kwargs={"num_fallback_replicas": count})
+def _deploy(name: str, order: Order, board: Any, count: int, cpus: int, gpus: int) -> DeploymentHandle[Any]:
+    routing: dict[str, Any] = {
+        "request_router_class": _ROUTER,
+        "request_router_kwargs": {"num_fallback_replicas": count},
+    }
     deployment: Any = serve.deployment(
         Replica,
         num_replicas=count,
@@ -74,16 +79,16 @@ def _deploy(name: str, order: Order, count: int, cpus: int, gpus: int) -> Deploy
         # The rest wait at the router, where they outlive a replica.
         max_ongoing_requests=order.engine.max_num_seqs,
         max_queued_requests=max(1, order.server.max_queued_requests),
-        request_router_config=router,
+        request_router_config=RequestRouterConfig(**routing),
         health_check_period_s=_HEALTH_SECONDS,
         graceful_shutdown_wait_loop_s=0.1,
         max_constructor_retry_count=1,
         logging_config=_QUIET,
     )
     try:
-        return serve.run(deployment.bind(order), name=name, route_prefix=None)
+        return serve.run(deployment.bind(order, board), name=name, route_prefix=None)
     except RuntimeError as error:
-        raise _cause(str(error)) from error
+        raise _cause("\n".join([str(error), *(each.message for each in _deployments(name))])) from error
 
 
 def _cause(report: str) -> SurefootError:
@@ -95,6 +100,10 @@ def _cause(report: str) -> SurefootError:
 
 
 def _running_replicas(name: str) -> int:
+    states = (state for each in _deployments(name) for state in each.replica_states.items())
+    return sum(count for state, count in states if state == "RUNNING")
+
+
+def _deployments(name: str) -> list[Any]:
     application = serve.status().applications.get(name)
-    deployments = application.deployments.values() if application else ()
-    return sum(count for each in deployments for state, count in each.replica_states.items() if state == "RUNNING")
+    return list(application.deployments.values()) if application else []

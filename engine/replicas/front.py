@@ -5,11 +5,11 @@ Ray's own proxy cannot see a request's schema, and would cut a stream short with
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import Response
-from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
@@ -19,14 +19,14 @@ from surefoot.engine.replicas.affinity import Affinity
 from surefoot.engine.server.errors import ApiError, queue_full
 
 _FORWARDED = ("type", "http_version", "method", "scheme", "path", "raw_path", "root_path", "query_string")
-_METRICS_SECONDS = 10
 
 
 class Front:
     """An ASGI app, behind a `Guard` that has read the body."""
 
-    def __init__(self, handle: DeploymentHandle[Any], running_replicas: Callable[[], int]) -> None:
-        self._handle, self._running_replicas, self._affinity = handle, running_replicas, Affinity()
+    def __init__(self, handle: DeploymentHandle[Any], board: Any, running_replicas: Callable[[], int]) -> None:
+        self._handle, self._board, self._running_replicas = handle, board, running_replicas
+        self._affinity = Affinity()
         self._stopped, self._why_stopped = asyncio.Event(), ""
 
     def stop(self, why: str) -> None:
@@ -35,8 +35,11 @@ class Front:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         relay, body = _Relay(send), (await receive())["body"]
-        waits = self._answer(scope, body, receive, relay), receive(), self._stopped.wait()
-        answering, leaving, _ = tasks = [asyncio.ensure_future(wait) for wait in waits]
+        answering, leaving = (
+            asyncio.create_task(self._answer(scope, body, receive, relay)),
+            asyncio.ensure_future(receive()),
+        )
+        tasks: list[asyncio.Future[Any]] = [answering, leaving, asyncio.create_task(self._stopped.wait())]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -57,7 +60,9 @@ class Front:
                         return ApiError(503, "no replica is running; Ray is starting them", code="engine_stopped")
                     await Response()(scope, receive, relay.send)
                 case "GET", "/metrics":
-                    await (await self._metrics())(scope, receive, relay.send)
+                    await Response(await self._board.page.remote(), media_type=CONTENT_TYPE_LATEST)(
+                        scope, receive, relay.send
+                    )
                 case _:
                     await self._forward(scope, body, relay)
         except BackPressureError:
@@ -79,26 +84,6 @@ class Front:
             finally:
                 if not relay.has_ended:
                     messages.cancel()
-
-    async def _metrics(self) -> Response:
-        try:
-            asked = self._handle.broadcast("metrics")
-            answers = await asked.results_async(timeout_s=_METRICS_SECONDS, return_exceptions=True)
-        except TimeoutError:
-            return ApiError(503, "a replica did not give its metrics in time; try again").response()
-        merged = _Merged(family for answer in answers if isinstance(answer, list) for family in answer)
-        return Response(generate_latest(merged), media_type=CONTENT_TYPE_LATEST)
-
-
-class _Merged:
-    def __init__(self, families: Iterable[Metric]) -> None:
-        self._by_name: dict[str, Metric] = {}
-        for family in families:
-            if self._by_name.setdefault(family.name, family) is not family:
-                self._by_name[family.name].samples += family.samples
-
-    def collect(self) -> Iterable[Metric]:
-        return self._by_name.values()
 
 
 class _Relay:

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from prometheus_client import Metric
 from ray import serve
 from starlette.types import Message
 
@@ -27,7 +26,8 @@ class Order(NamedTuple):
 
 
 class Replica:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: Order, board: Any) -> None:
+        self._board = board
         if order.local_replicas:
             keep_replica_on_loopback()
         with collector_paused():
@@ -45,15 +45,13 @@ class Replica:
             gc.freeze()
 
     async def check_health(self) -> None:
-        """Ray replaces a replica for which this raises."""
+        """Ray replaces a replica for which this raises. Its calls also set the pace of the metrics."""
         if self._background.stopped is not None:
             raise RuntimeError(str(self._background.stopped))
+        await asyncio.to_thread(self._post_metrics)
 
-    async def metrics(self) -> list[Metric]:
-        families = list(self._background.watcher.registry.collect())  # type: ignore[attr-defined]
-        for family in families:
-            family.samples = [each._replace(labels={**each.labels, "replica": self._name}) for each in family.samples]
-        return families
+    def _post_metrics(self) -> None:
+        self._board.post.remote(self._name, list(self._background.watcher.registry.collect()))  # type: ignore[attr-defined]
 
     async def exchange(self, scope: dict[str, Any], body: bytes) -> AsyncIterator[Message]:
         """Yields the response's ASGI messages. Cancelling it is a client's hanging up."""

@@ -34,8 +34,8 @@ class _Sight(NamedTuple):
 class PagedCaches:
     """A cache for each call of attention in a pass, in order. The first pass shows what they are."""
 
-    def __init__(self, kernels: Kernels, context_length: int) -> None:
-        self._kernels, self._context_length = kernels, context_length
+    def __init__(self, kernels: Kernels, context_length: int, first_dtype: torch.dtype) -> None:
+        self._kernels, self._context_length, self._first_dtype = kernels, context_length, first_dtype
         self.specs: list[AttentionSpec] = []
         self._attentions: list[Attention] = []
         self._no_rotation: dict[int, Tensor] = {}
@@ -53,7 +53,7 @@ class PagedCaches:
                 self._no_rotation[head_dim] = pad(cosines, (0, head_dim // 2))
             rope = self._no_rotation[head_dim]
             self.specs.append(AttentionSpec(heads, kv_heads, head_dim, rope, window or self._context_length))
-            self._attentions.append(self._kernels.attention(self.specs[-1], 1, torch.float32))
+            self._attentions.append(self._kernels.attention(self.specs[-1], 1, self._first_dtype))
         return self._attentions[turn]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,7 +41,8 @@ class BorrowedDecoder:
         as_int8: bool,
     ) -> None:
         self.dtype, self.vocab_size, self.context_length, self.is_int8 = dtype, vocab_size, context_length, as_int8
-        self._caches = PagedCaches(kernels, context_length)
+        # A float32 cache makes the probe sharper, but a GPU may lack the shared memory to attend to one.
+        self._caches = PagedCaches(kernels, context_length, torch.float32 if kernels.device.type == "cpu" else dtype)
         with _quietly():
             model = _read(checkpoint, dtype)
             try:
@@ -69,17 +71,23 @@ class BorrowedDecoder:
         self.embedding: Linear = model.get_input_embeddings().weight.linear
         self.head: Linear = model.get_output_embeddings().weight.linear
 
-        zero, states = torch.zeros(1, dtype=torch.int64, device=kernels.device), []
-        for start, end in itertools.pairwise((0, count // 2, count)):
-            batch = PagedBatch.of(zero[None], zero, zero + start, [end - start], count)
-            states.append(self.forward(tokens[start:end], batch))
+        states = self._in_passes(tokens, (0, count // 2, count))
         if not self._caches.specs:
             raise UnfitError("its code does not use transformers' attention interface")
-        self.width = states[0].shape[1]
+        self.width = states.shape[1]
         rounds = self.dtype != torch.float32 and (kernels.device.type != "cpu" or kernels.name in (PAIRED, "triton"))
-        error = (self.logits(torch.cat(states)) - expected).norm() / (expected - expected.mean(1, keepdim=True)).norm()
+        error = (self.logits(states) - expected).norm() / (expected - expected.mean(1, keepdim=True)).norm()
         if not error <= (_ROUNDED_TOLERANCE if rounds else _TOLERANCE):
             raise UnfitError("its logits change when its tokens come through the paged cache")
+        # On a GPU, torch's sums in the model's norms may change their order at any number of rows.
+        self.is_row_invariant = kernels.device.type == "cpu" and states.equal(self._in_passes(tokens, (0, 1, count)))
+
+    def _in_passes(self, tokens: Tensor, cuts: tuple[int, ...]) -> Tensor:
+        zero, states = tokens.new_zeros(1), []
+        for start, end in itertools.pairwise(cuts):
+            batch = PagedBatch.of(zero[None], zero, zero + start, [end - start], len(tokens))
+            states.append(self.forward(tokens[start:end], batch))
+        return torch.cat(states)
 
     @property
     def block_bytes(self) -> int:
@@ -134,6 +142,11 @@ class _Bypass(nn.Module):
 
 def _read(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     """transformers would make up the weights that are missing."""
+    if "transformers_weights" in checkpoint.raw_config:  # it would read that file, even a pickle
+        raise ModelError(
+            f"the config of {checkpoint.name!r} names a weights file of its own, and only model.safetensors or its "
+            "shards are read; remove transformers_weights from it"
+        )
     try:
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.source,
@@ -156,19 +169,22 @@ def _read(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
                 f"{checkpoint.name!r} {fault} the tensor {entry if isinstance(entry, str) else entry[0]!r}; "
                 "use the config.json that was saved with these weights"
             )
+    if spare := sorted(report["unexpected_keys"]):  # not refused, as many models ship layers for drafting
+        message = "%r has %d tensors that its config has no place for, such as %r; they are left out"
+        logging.getLogger("surefoot").warning(message, checkpoint.name, len(spare), spare[0])
     return model.eval()
 
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """Whatever matters of transformers' reports becomes an error of ours."""
-    logging = transformers.logging
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    reports = transformers.logging
+    verbosity, had_bars = reports.get_verbosity(), reports.is_progress_bar_enabled()
+    reports.set_verbosity_error()
+    reports.disable_progress_bar()
     try:
         yield
     finally:
-        logging.set_verbosity(verbosity)
+        reports.set_verbosity(verbosity)
         if had_bars:
-            logging.enable_progress_bar()
+            reports.enable_progress_bar()

@@ -18,7 +18,7 @@ class PackedWeight(Tensor):
     """Looks like a float32 matrix, or a stack of experts' matrices, and has no storage of its own.
 
     Linear layers, embeddings and routers all come down to three functions, which go to the kernels. Any other use gets
-    a plain copy, so it is slower and still right.
+    a plain copy, so it is slower, and its last bits may depend on the batch.
     """
 
     @staticmethod
@@ -46,7 +46,10 @@ class PackedWeight(Tensor):
         y: Tensor = self.linear(x.reshape(-1, x.shape[-1]).float().contiguous()).unflatten(0, x.shape[:-1])
         return y if bias is None else y + bias
 
-    def _on_kernels(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    def _on_kernels(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """None if they have no such op."""
+        if args[0] is self and _is_idle_cast(function, (*args[1:], *kwargs.values())):
+            return self
         if self._is_stack:
             is_one = function is Tensor.__getitem__ and (isinstance(args[1], int) or getattr(args[1], "ndim", 1) == 0)
             return self._experts[int(args[1])] if is_one else None
@@ -73,6 +76,13 @@ class PackedWeight(Tensor):
         return op(*args, **kwargs)
 
 
+def _is_idle_cast(function: Any, wishes: tuple[Any, ...]) -> bool:
+    """Routers ask for their weights in float32."""
+    if function in (Tensor.to, Tensor.type):
+        return len(wishes) == 1 and wishes[0] is torch.float32
+    return function is Tensor.float
+
+
 @torch.inference_mode()
 def pack(model: nn.Module, kernels: Kernels, as_int8: bool) -> None:
     """One weight at a time, so that the model is never held twice. Whatever is not a matrix becomes float32."""
@@ -82,7 +92,7 @@ def pack(model: nn.Module, kernels: Kernels, as_int8: bool) -> None:
             owners.setdefault(id(weight), []).append((module, name))
     for places in owners.values():
         stored = getattr(*places[0]).detach()
-        if stored.ndim in (2, 3) and stored.is_floating_point() and min(stored.shape) > 1:
+        if stored.ndim in (2, 3) and stored.is_floating_point() and min(stored.shape[1:]) > 1:
             moved = PackedWeight(stored, kernels, as_int8, isinstance(places[0][0], Conv1D))
         else:
             moved = _widened(stored, kernels.device)
