@@ -18,6 +18,7 @@ if ON_GPU:  # the tests take one seed to give one answer, as it always does on a
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that torch and transformers have imported
+    gc.set_threshold(50_000)  # the tests of distribution keep thousands of replies alive
 
 
 def pytest_sessionfinish():

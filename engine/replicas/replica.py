@@ -44,6 +44,11 @@ class Replica:
             self._name = serve.get_replica_context().replica_id.unique_id
             gc.freeze()
 
+    def __del__(self) -> None:
+        """Serve calls this before it ends a replica. The other ranks' end would otherwise be reported as a death."""
+        if hasattr(self, "_background"):
+            self._background.close("the replica is shutting down")
+
     async def check_health(self) -> None:
         """Ray replaces a replica for which this raises. Its calls also set the pace of the metrics."""
         if self._background.stopped is not None:
