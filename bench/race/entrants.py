@@ -63,7 +63,7 @@ def serving(command: Sequence[str]) -> Iterator[Endpoint]:
             while not _is_up(endpoint):
                 if process.poll() is not None:
                     log.seek(0)
-                    raise GenerationError(f"{command[0]} did not start: {log.read()[-1000:]}")
+                    raise GenerationError(f"{command[0]} did not start, status {process.poll()}: {log.read()[-1000:]}")
                 time.sleep(0.2)
             yield endpoint
         finally:
