@@ -54,11 +54,20 @@ def test_a_server_that_does_not_start_is_quoted():
 def test_both_sides_get_8_bits_and_missing_weights_are_named(tmp_path):
     rival = Rival(tmp_path / "llama-server", tmp_path)
     with pytest.raises(OptionError, match=r"1\.7B-Q8_0\.gguf' is missing"):
-        commands(EVENTS["int8"], rival, ["surefoot"])
+        commands(EVENTS["int8"], rival, ["surefoot"], has_bf16=True)
     (tmp_path / "1.7B-Q8_0.gguf").touch()
-    entrants = commands(EVENTS["int8"], rival, ["surefoot"])
+    entrants = commands(EVENTS["int8"], rival, ["surefoot"], has_bf16=True)
     assert entrants.pop(OURS)[-2:] == ["--quantization", "int8"]
     assert [str(tmp_path / "1.7B-Q8_0.gguf") in command for command in entrants.values()] == [True, True]
+
+
+@pytest.mark.parametrize(("has_bf16", "files"), [(True, ["1.7B-BF16.gguf", "1.7B.gguf"]), (False, ["1.7B.gguf"])])
+def test_the_rival_tries_each_setting_in_each_16_bit_type(tmp_path, has_bf16, files):
+    for name in files:
+        (tmp_path / name).touch()
+    entrants = commands(EVENTS["prefill"], Rival(tmp_path / "llama-server", tmp_path), ["surefoot"], has_bf16)
+    tried = sorted(command[-3:] for name, command in entrants.items() if not name.startswith(OURS))
+    assert tried == [[str(tmp_path / name), "--flash-attn", setting] for name in files for setting in ("off", "on")]
 
 
 @pytest.mark.parametrize(("metric", "best", "ratio"), [("first token", "reader", 0.5), ("decode", "writer", 2)])

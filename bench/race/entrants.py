@@ -15,7 +15,7 @@ import torch
 from surefoot.bench.race.events import Event, model_name
 from surefoot.bench.remote.client import Endpoint
 from surefoot.errors import GenerationError, OptionError
-from surefoot.kernels.cpu.bindings import PAIRED, named_builds
+from surefoot.kernels.cpu.bindings import PAIRED
 
 OURS, OURS_PAIRED = "Surefoot", f"Surefoot, {PAIRED}"
 _CONTEXT = 2048  # for each client
@@ -32,9 +32,9 @@ class Rival(NamedTuple):
         return str(path)
 
 
-def commands(event: Event, rival: Rival, surefoot: Sequence[str]) -> dict[str, list[str]]:
+def commands(event: Event, rival: Rival, surefoot: Sequence[str], has_bf16: bool) -> dict[str, list[str]]:
     """By entrant, all but the port. `surefoot` is how to run that command."""
-    has_bf16, threads = PAIRED in named_builds(), str(torch.get_num_threads())
+    threads = str(torch.get_num_threads())
     drafts = json.dumps({"model": model_name("135M")}) if event.speculation == "135M" else event.speculation
     ours = [*surefoot, "serve", model_name(event.size), "--speculative-config", drafts, "--num-threads", threads]
     entrants = {OURS: ours + ["--quantization", "int8"] * event.is_int8}
@@ -44,7 +44,8 @@ def commands(event: Event, rival: Rival, surefoot: Sequence[str]) -> dict[str, l
     shared += ["--ctx-size", str(_CONTEXT * event.clients)]
     if event.speculation == "135M":
         shared += ["--model-draft", rival.file("135M", "Q8_0")]
-    for kind in ["Q8_0"] if event.is_int8 else ["BF16"] * has_bf16 + ["F16"] * (event.tries_f16 or not has_bf16):
+    # Which 16-bit type is llama.cpp's faster one depends on the processor and on the model.
+    for kind in ["Q8_0"] if event.is_int8 else ["F16"] + ["BF16"] * has_bf16:
         for flags in event.rival_flags:
             entrants[f"{kind} {flags}".strip()] = [*shared, "--model", rival.file(event.size, kind), *flags.split()]
     return entrants

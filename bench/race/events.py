@@ -20,7 +20,6 @@ class Event(NamedTuple):
     rival_flags: Sequence[str]  # llama.cpp runs with each, and the best counts
     speculation: Literal["off", "auto", "135M"] = "off"
     is_int8: bool = False
-    tries_f16: bool = False  # as well as bfloat16, which is llama.cpp's faster type for several rows at once
     clients: int = 1
     max_tokens: int = 128
 
@@ -58,14 +57,12 @@ EVENTS = {
         {"extract": 8},
         [Measure("1.7B plain, extract, decode", ["extract"], "decode", 1.15)],
         [""],
-        tries_f16=True,
     ),
     "small": Event(
         "135M",
         {"extract": 16},
         [Measure("135M plain, extract, decode", ["extract"], "decode", 1.1)],
         _EITHER_ATTENTION,
-        tries_f16=True,
     ),
     "prefill": Event(
         "1.7B",
