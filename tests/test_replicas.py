@@ -53,6 +53,8 @@ def serves_the_api(server, plain_server):
 
 def turns_away_what_it_has_no_room_for(server):
     """Each replica takes three requests, and two more may wait."""
+    with ThreadPoolExecutor(5) as pool:  # a burst that is larger than the queue, but fits
+        assert set(pool.map(lambda _: server.call("/v1/models")[0], range(60))) == {200}
     with contextlib.ExitStack() as stack:
         for _ in range(6):
             stack.enter_context(server.sending(CHAT, {**ENDLESS, "stream": True})).getresponse()

@@ -50,7 +50,9 @@ def serve_replicas(
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         try:
             board = ray.remote(num_cpus=0, max_restarts=-1)(MetricsBoard).remote()
-            front = Front(_deploy(name, order, board, count, threads, gpus), board, partial(_running_replicas, name))
+            handle = _deploy(name, order, board, count, threads, gpus)
+            capacity = count * order.engine.max_num_seqs + config.max_queued_requests
+            front = Front(handle, board, partial(_running_replicas, name), capacity)
             run_app(Guard(front, config, OPEN_PATHS), config, listener, front.stop)
         finally:
             if not is_local:
@@ -78,7 +80,6 @@ def _deploy(name: str, order: Order, board: Any, count: int, cpus: int, gpus: in
         ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
         # The rest wait at the router, where they outlive a replica.
         max_ongoing_requests=order.engine.max_num_seqs,
-        max_queued_requests=max(1, order.server.max_queued_requests),
         request_router_config=RequestRouterConfig(**routing),
         health_check_period_s=_HEALTH_SECONDS,
         graceful_shutdown_wait_loop_s=0.1,

@@ -11,7 +11,7 @@ from typing import Any
 from fastapi import Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from ray.exceptions import RayError
-from ray.serve.exceptions import BackPressureError, RayServeException
+from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.types import Receive, Scope, Send
 
@@ -24,9 +24,13 @@ _FORWARDED = ("type", "http_version", "method", "scheme", "path", "raw_path", "r
 class Front:
     """An ASGI app, behind a `Guard` that has read the body."""
 
-    def __init__(self, handle: DeploymentHandle[Any], board: Any, running_replicas: Callable[[], int]) -> None:
+    def __init__(
+        self, handle: DeploymentHandle[Any], board: Any, running_replicas: Callable[[], int], capacity: int
+    ) -> None:
         self._handle, self._board, self._running_replicas = handle, board, running_replicas
         self._affinity = Affinity()
+        # Ray's own limit counts requests that are still being routed as queued, so it refuses bursts that would fit.
+        self._room = asyncio.Semaphore(capacity)
         self._stopped, self._why_stopped = asyncio.Event(), ""
 
     def stop(self, why: str) -> None:
@@ -64,9 +68,10 @@ class Front:
                         scope, receive, relay.send
                     )
                 case _:
-                    await self._forward(scope, body, relay)
-        except BackPressureError:
-            return queue_full()
+                    if self._room.locked():
+                        return queue_full()
+                    async with self._room:
+                        await self._forward(scope, body, relay)
         except (RayError, RayServeException) as error:  # its message is left out, as it may quote a prompt
             logging.getLogger("surefoot").error("a request was lost with its replica (%s)", type(error).__name__)
             return ApiError(503, "the replica that had this request has stopped; send it again", code="replica_lost")
