@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 from surefoot import SurefootError
 from surefoot.bench.plan import Job, Plan
 from surefoot.bench.relay import PausableLLM
-from surefoot.engine.free_memory import free_bytes
+from surefoot.engine.startup.free_memory import free_bytes
 from surefoot.kernels.paging import blocks_for
 from surefoot.kernels.select import pick_device
 

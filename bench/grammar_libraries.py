@@ -10,11 +10,11 @@ import numpy as np
 import outlines_core
 import xgrammar
 
-from surefoot.structured.bits import Mask, mask_words
 from surefoot.structured.constraint import Constraint
 from surefoot.structured.grammar import compiler_for
 from surefoot.structured.matcher import Terms
-from surefoot.structured.vocabulary import Vocabulary
+from surefoot.structured.tokens.bitmask import Mask, mask_words
+from surefoot.structured.tokens.vocabulary import Vocabulary
 
 
 class Stepper(NamedTuple):

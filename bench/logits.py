@@ -15,8 +15,8 @@ import transformers
 
 from surefoot import SamplingParams
 from surefoot.bench.machine import describe, seconds
-from surefoot.kernels.interface import Masks
 from surefoot.kernels.select import select_kernels
+from surefoot.kernels.types import Masks
 from surefoot.sampling import noise
 from surefoot.sampling.pipeline import LogitsPipeline, Needs, Rows
 from surefoot.sampling.state import Recipe, SlotState

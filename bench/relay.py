@@ -9,9 +9,9 @@ import torch
 
 from surefoot import LLM, RequestOutput
 from surefoot.bench.plan import Job
+from surefoot.engine.inputs.prompts import encode_chat
 from surefoot.engine.llm import submit
-from surefoot.engine.prompts import encode_chat
-from surefoot.kernels.graphs import GraphLauncher
+from surefoot.kernels.runtime.cuda_graphs import GraphLauncher
 
 # Short beside a shared machine's changes of speed, and long beside refilling the processor's caches.
 _TURN_SECONDS = 0.25

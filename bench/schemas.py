@@ -22,7 +22,7 @@ from transformers import AutoTokenizer
 from surefoot.bench.grammar_libraries import LIBRARIES, Compiler, Stepper
 from surefoot.bench.machine import describe
 from surefoot.errors import one_line
-from surefoot.structured.bits import allows
+from surefoot.structured.tokens.bitmask import allows
 
 VERDICTS = ("Pass", "Admits invalid", "Rejects valid", "Refused", "Timed out")
 

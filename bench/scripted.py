@@ -24,16 +24,16 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from surefoot import LLM, SamplingParams
-from surefoot.engine import loading, speculation, startup
 from surefoot.engine.cli.main import main as surefoot_command
 from surefoot.engine.models.decoder import Decoder
-from surefoot.engine.models.features import Listener
+from surefoot.engine.models.hidden_states import Listener
 from surefoot.engine.selfcheck.generated import LLAMA_1B, LLAMA_8B, GeneratedCheckpoint
-from surefoot.kernels.interface import PagedBatch
-from surefoot.kernels.memory import upload
+from surefoot.engine.startup import build, model_loader, speculation
+from surefoot.kernels.runtime.memory import upload
 from surefoot.kernels.select import pick_device
+from surefoot.kernels.types import PagedBatch
 from surefoot.sampling.state import Recipe
-from surefoot.spec_decode.rig import Rig
+from surefoot.spec_decode.device_state import Rig
 from surefoot.workloads import read_workload
 
 _MAX_TOKENS = 128  # as in surefoot bench
@@ -84,8 +84,8 @@ def scripted(recording: Path, target_width: int, agreement: float) -> Iterator[N
             return super().forward(tokens, batch, listener).add(self.head.embed(wanted), alpha=_PULL)
 
     with (
-        mock.patch.multiple(startup, Checkpoint=Generated, Rig=ScriptedRig),
-        mock.patch.object(loading, "Decoder", ScriptedDecoder),
+        mock.patch.multiple(build, Checkpoint=Generated, Rig=ScriptedRig),
+        mock.patch.object(model_loader, "Decoder", ScriptedDecoder),
         mock.patch.object(speculation, "Checkpoint", Generated),
     ):
         yield

@@ -13,13 +13,13 @@ from typing import Any, Self
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from surefoot.engine.background import Background
 from surefoot.engine.config import EngineConfig
-from surefoot.engine.feed import Delta, Feed
+from surefoot.engine.core.engine_thread import Background
+from surefoot.engine.core.output_stream import Delta, Feed
+from surefoot.engine.inputs.prompts import Chat, Prompt, encode_chat, encode_prompt
 from surefoot.engine.llm import Encoder
 from surefoot.engine.outputs import CompletionOutput, RequestOutput
-from surefoot.engine.prompts import Chat, Prompt, encode_chat, encode_prompt
-from surefoot.engine.startup import start_engine
+from surefoot.engine.startup.build import start_engine
 from surefoot.errors import OptionError, SurefootError
 from surefoot.sampling.params import SamplingParams
 

@@ -17,11 +17,11 @@ from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.config import EngineConfig
-from surefoot.engine.core import Engine
+from surefoot.engine.core.engine import Engine
+from surefoot.engine.core.sequence import Reply
+from surefoot.engine.inputs.prompts import Chat, Encoded, Prompt, encode_chat, encode_prompt
 from surefoot.engine.outputs import CompletionOutput, RequestMetrics, RequestOutput
-from surefoot.engine.prompts import Chat, Encoded, Prompt, encode_chat, encode_prompt
-from surefoot.engine.reply import Reply
-from surefoot.engine.startup import start_engine
+from surefoot.engine.startup.build import start_engine
 from surefoot.errors import GenerationError, OptionError, SurefootError, one_line
 from surefoot.sampling.params import SamplingParams
 from surefoot.structured.json_schema.sources import is_type, type_adapter

@@ -7,9 +7,9 @@ import logging
 import torch
 
 from surefoot.errors import OptionError
+from surefoot.kernels.base import Kernels
 from surefoot.kernels.cpu.bindings import named_builds
 from surefoot.kernels.cpu.ops import CpuKernels
-from surefoot.kernels.reference import Kernels
 
 _REBUILD = "reinstall surefoot with a C compiler that has OpenMP, such as gcc"
 

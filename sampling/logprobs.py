@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from surefoot.kernels.memory import Download
-from surefoot.kernels.reference import Kernels
+from surefoot.kernels.base import Kernels
+from surefoot.kernels.runtime.memory import Download
 
 Ranked = tuple[int, float, int]
 """A token id, its log-probability, and its rank from 1."""

@@ -8,9 +8,9 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from surefoot.kernels.interface import Bias, Masks, Penalties, Roles
-from surefoot.kernels.memory import upload
-from surefoot.kernels.reference import Kernels
+from surefoot.kernels.base import Kernels
+from surefoot.kernels.runtime.memory import upload
+from surefoot.kernels.types import Bias, Masks, Penalties, Roles
 from surefoot.sampling.processors import LogitsProcessor, Prefixes
 from surefoot.sampling.state import Recipe, SlotState
 

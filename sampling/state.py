@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from surefoot.kernels.memory import lazy_zeros, upload
+from surefoot.kernels.runtime.memory import lazy_zeros, upload
 from surefoot.sampling.params import SamplingParams
 
 MAX_STOP_IDS = 256

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from surefoot.errors import one_line
-from surefoot.spec_decode.acceptance import Acceptance
-from surefoot.spec_decode.guessers.guess import Guess, Guesser
+from surefoot.spec_decode.adaptive.acceptance import Acceptance
+from surefoot.spec_decode.lookup.base import Guess, Guesser
 from surefoot.spec_decode.proposer import Result, Round
-from surefoot.structured.bits import allows
 from surefoot.structured.matcher import Position
+from surefoot.structured.tokens.bitmask import allows
 
 _BANDS = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97, 0.995)
 _FORM_WEIGHT = 8.0

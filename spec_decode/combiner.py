@@ -6,16 +6,16 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from surefoot.kernels.memory import Stopwatch
-from surefoot.spec_decode.acceptance import Acceptance
+from surefoot.kernels.runtime.memory import Stopwatch
+from surefoot.spec_decode.adaptive.acceptance import Acceptance
+from surefoot.spec_decode.adaptive.policy import FixedLength
+from surefoot.spec_decode.adaptive.tuner import Prices, Tuner
 from surefoot.spec_decode.chain import Chain, Track
+from surefoot.spec_decode.device_state import Rig
 from surefoot.spec_decode.draft_builder import DraftBuilder, Timing
-from surefoot.spec_decode.drafter import Drafter
-from surefoot.spec_decode.guessers.team import Guessers
-from surefoot.spec_decode.policy import FixedLength
+from surefoot.spec_decode.drafters.base import Drafter
+from surefoot.spec_decode.lookup.factory import Guessers
 from surefoot.spec_decode.proposer import Draft, Load, Proposer, Result, Round, Seat, Subject
-from surefoot.spec_decode.rig import Rig
-from surefoot.spec_decode.tuner import Prices, Tuner
 
 _TEMPERATURES = (0, 0.4, 0.8, 1.2)
 

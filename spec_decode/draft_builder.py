@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-from surefoot.kernels.memory import Stopwatch, is_free_to_read, upload
-from surefoot.spec_decode import offers
+from surefoot.kernels.runtime.memory import Stopwatch, is_free_to_read, upload
+from surefoot.spec_decode import draft_tokens
+from surefoot.spec_decode.adaptive.policy import Policy
 from surefoot.spec_decode.chain import Candidate, Chain
-from surefoot.spec_decode.drafter import Drafting
-from surefoot.spec_decode.policy import Policy
+from surefoot.spec_decode.device_state import Rig
+from surefoot.spec_decode.drafters.base import Drafting
 from surefoot.spec_decode.proposer import NOBODY, Draft, Load, Review, Round
-from surefoot.spec_decode.rig import Rig
-from surefoot.structured.bits import allows
+from surefoot.structured.tokens.bitmask import allows
 
 
 class Timing(NamedTuple):
@@ -90,11 +90,11 @@ class DraftBuilder:
         law_rows = [self._law_row_for(chain) for chain in chains]
         unread = rig.padded(self._round, [NOBODY if chain in watched else chain.owner for chain in chains])
         table = zip_longest(rig.slots(self._round, unread), [places.get(i, 0) for i in unread], law_rows, fillvalue=0)
-        handling = offers.Handling(len(watched) < len(chains), any(law_rows), bool(watched))
-        sight = rig.launcher.run(offers.keep, (rig, handling), offer, list(table), eager=offer.is_ready)
+        handling = draft_tokens.Handling(len(watched) < len(chains), any(law_rows), bool(watched))
+        sight = rig.launcher.run(draft_tokens.keep, (rig, handling), offer, list(table), eager=offer.is_ready)
         if any(map(self._round.masks.is_constrained, unread)):
             self._round.masks.push(sight.value.tokens, unread)
-        seen = offers.read(sight.value) if watched else []
+        seen = draft_tokens.read(sight.value) if watched else []
         self._close_timing()
         for row, chain in enumerate(chains):
             if (chain not in watched or self._take(chain, seen[row])) and law_rows[row]:
@@ -125,7 +125,7 @@ class DraftBuilder:
         is_followed = self._round.masks.is_constrained(chain.owner) and bool(chain.track.guessers)
         return chain.is_known and (is_free_to_read(self._rig.state.device) or is_followed)
 
-    def _take(self, chain: Chain, seen: offers.Seen | None) -> bool:
+    def _take(self, chain: Chain, seen: draft_tokens.Seen | None) -> bool:
         """Whether the offer became the chain's next token."""
         if seen is None:
             chosen = chain.weigh(self._source, None, None, False)

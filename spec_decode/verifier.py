@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from surefoot.kernels.interface import Case, Rule, Verdict
-from surefoot.kernels.reference import Kernels
+from surefoot.kernels.base import Kernels
+from surefoot.kernels.types import Case, Rule, Verdict
 
 _SEQUENCES_AT_ONCE = 8  # comparing p and q takes several [sequences, drafts, vocab] tensors
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from surefoot.errors import GrammarError, OptionError
-from surefoot.structured.bits import allows
-from surefoot.structured.compiled import Compiled
-from surefoot.structured.compiler import GrammarCompiler
+from surefoot.structured.compile.compiled import Compiled
+from surefoot.structured.compile.compiler import GrammarCompiler
 from surefoot.structured.constraint import MAX_COMPILE_SECONDS, read_constraint
 from surefoot.structured.matcher import Terms
 from surefoot.structured.notes import SchemaNote
-from surefoot.structured.vocabulary import Vocabulary
+from surefoot.structured.tokens.bitmask import allows
+from surefoot.structured.tokens.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

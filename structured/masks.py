@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.kernels.interface import Masks, Roles
-from surefoot.kernels.memory import Download
-from surefoot.structured.bits import allows, mask_words
+from surefoot.kernels.runtime.memory import Download
+from surefoot.kernels.types import Masks, Roles
 from surefoot.structured.matcher import Matcher, Position
 from surefoot.structured.roles import Role
+from surefoot.structured.tokens.bitmask import allows, mask_words
 
 Places = Sequence[tuple[int, int]]
 """Rows of logits, each as (sequence, drafts before it). A sequence that the step does not have is unconstrained."""

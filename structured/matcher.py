@@ -9,14 +9,14 @@ import numpy as np
 
 from surefoot.errors import GrammarError, PromptError, one_line
 from surefoot.structured.backends.interface import Recognizer
-from surefoot.structured.bits import Mask, allows, mask_words, set_bit
 from surefoot.structured.guard.guard import Budget, Guard, Progress
 from surefoot.structured.json_schema.outline import Outline
-from surefoot.structured.marker import Marker
+from surefoot.structured.reasoning_end import Marker
 from surefoot.structured.roles import Role, Scanner
-from surefoot.structured.speller import Speller
+from surefoot.structured.tokens.bitmask import Mask, allows, mask_words, set_bit
+from surefoot.structured.tokens.minimal_tokenizer import Speller
+from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.tools.reader import Reader
-from surefoot.structured.vocabulary import Vocabulary
 
 _LONGEST_REWIND = 256
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot.structured.bits import Mask, packed
+from surefoot.structured.tokens.bitmask import Mask, packed
 
 _QUOTE, _BACKSLASH = b'"\\'
 

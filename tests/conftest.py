@@ -7,7 +7,8 @@ import transformers
 
 from surefoot import LLM
 from surefoot.engine.config import EngineConfig
-from tests import ON_GPU, eagle_oracle, tiny
+from tests import ON_GPU
+from tests.helpers import eagle_oracle, tiny
 
 transformers.logging.disable_progress_bar()
 
@@ -70,7 +71,7 @@ def roomy(tmp_path_factory, tokenizer):
 
 @pytest.fixture(scope="session")
 def server(roomy):
-    from tests.serving import Server  # here, so that the engine's tests run without the server's packages
+    from tests.helpers.serving import Server  # here, so that the engine's tests run without the server's packages
 
     with Server(roomy, "--speculative-config", json.dumps(tiny.drafting(roomy, 3, combine=True))) as started:
         yield started

@@ -9,7 +9,7 @@ import pytest
 from surefoot import OptionError
 from surefoot.bench.files import BUILT_IN_WORKLOAD
 from surefoot.workloads import Row, read_workload
-from tests import tiny
+from tests.helpers import tiny
 
 PET_ROW = {"id": 7, "category": "pets", "messages": tiny.user("é\u2028猫"), "schema": tiny.PET, "expected": {}}
 FUNCTION = {

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from surefoot.engine.cli.flags import add_option_flags, read_options
 from surefoot.engine.outputs import RequestOutput
-from surefoot.engine.starting import collector_paused
+from surefoot.engine.startup.gc_pause import collector_paused
 from surefoot.errors import GenerationError, OptionError
 from surefoot.sampling.params import SamplingParams
 from surefoot.structured.grammar import compile_grammar
@@ -42,8 +42,8 @@ def run(args: argparse.Namespace) -> None:
 
     with collector_paused():
         # Imported late, so that a mistake in the flags is reported without waiting for torch.
-        from surefoot.engine.prompts import encode_chat, encode_prompt
-        from surefoot.engine.startup import start_engine
+        from surefoot.engine.inputs.prompts import encode_chat, encode_prompt
+        from surefoot.engine.startup.build import start_engine
 
         engine = start_engine(args.model, config)
         gc.freeze()  # which also spares the collections at exit

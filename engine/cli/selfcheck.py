@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     targets = {} if args.compile is None else _targets(args.compile)
 
-    from surefoot.engine.selfcheck.parts import run_parts  # late, so that other commands do not wait for torch
+    from surefoot.engine.selfcheck.suites import run_parts  # late, so that other commands do not wait for torch
 
     run_parts(args.device, targets, args.bench)
 

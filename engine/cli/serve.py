@@ -10,7 +10,7 @@ from ipaddress import ip_address
 from surefoot.engine.cli.flags import add_flags, add_option_flags, given_options, split_options
 from surefoot.engine.replicas.cluster import prepare_environment
 from surefoot.engine.server.config import ServerConfig
-from surefoot.engine.starting import collector_paused
+from surefoot.engine.startup.gc_pause import collector_paused
 from surefoot.errors import OptionError, one_line
 
 _PER_REQUEST = ("n", "logprobs", "prompt_logprobs", "prediction")

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     config = EngineConfig(**{name: given[name] for name in _ENGINE if name in given})
     rows = [row for path in args.prompts for row in read_workload(path)]
 
-    from surefoot.engine.head_training import train_head  # late, so that a mistake above does not wait for torch
+    from surefoot.engine.training.train_head import train_head  # late, so that a mistake above does not wait for torch
 
     for group, evaluation in train_head(args.model, rows, output, config, settings).items():
         print(

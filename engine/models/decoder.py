@@ -6,11 +6,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from surefoot.engine.models.checkpoint import Checkpoint
-from surefoot.engine.models.features import Listener
+from surefoot.engine.models.hidden_states import Listener
 from surefoot.engine.models.layers import LayerReader, Layers
-from surefoot.kernels.interface import Masks, Norm, PagedBatch, Stack
-from surefoot.kernels.reference import Kernels
+from surefoot.engine.models.weights.checkpoint import Checkpoint
+from surefoot.kernels.base import Kernels
+from surefoot.kernels.types import Masks, Norm, PagedBatch, Stack
 
 
 class CachedStack(Stack, Protocol):

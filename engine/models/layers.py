@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from surefoot.engine.models.architecture import Architecture
-from surefoot.engine.models.model_files import ModelFiles
-from surefoot.kernels.interface import Attention, AttentionSpec, Layer, Linear, Norm, PagedBatch, Projection, Stack
+from surefoot.engine.models.weights.model_files import ModelFiles
+from surefoot.kernels.base import Kernels
 from surefoot.kernels.paging import BLOCK_SIZE
-from surefoot.kernels.reference import Kernels
+from surefoot.kernels.types import Attention, AttentionSpec, Layer, Linear, Norm, PagedBatch, Projection, Stack
 
 
 def kv_block_bytes(kernels: Kernels, layers: Sequence[Layer], dtype: torch.dtype) -> int:

@@ -12,7 +12,7 @@ from starlette.types import Message
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.replicas.cluster import keep_replica_on_loopback
 from surefoot.engine.server.config import ServerConfig
-from surefoot.engine.starting import collector_paused
+from surefoot.engine.startup.gc_pause import collector_paused
 
 REPLICA_HEADER = b"x-surefoot-replica"
 
@@ -32,10 +32,10 @@ class Replica:
             keep_replica_on_loopback()
         with collector_paused():
             # Imported here, as the front and Ray's controller need this class but not torch.
-            from surefoot.engine.background import Background
+            from surefoot.engine.core.engine_thread import Background
             from surefoot.engine.server.app import make_app
             from surefoot.engine.server.serving import warm_up
-            from surefoot.engine.startup import start_engine
+            from surefoot.engine.startup.build import start_engine
 
             start = partial(start_engine, order.model, order.engine, neighbours=max(1, order.local_replicas))
             self._background = Background(start, order.server.stream_interval_seconds)

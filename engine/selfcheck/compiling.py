@@ -18,11 +18,11 @@ from triton.runtime import driver
 
 from surefoot.engine.selfcheck.checks import Check, expect
 from surefoot.kernels import triton as package
-from surefoot.kernels.interface import AttentionSpec, Bias, Case, Masks, Norm, PagedBatch, Penalties, Projection, Rule
 from surefoot.kernels.triton.launch import Launch, handled_by
 from surefoot.kernels.triton.ops import TritonKernels
 from surefoot.kernels.triton.verify import verify
-from surefoot.structured.bits import mask_words
+from surefoot.kernels.types import AttentionSpec, Bias, Case, Masks, Norm, PagedBatch, Penalties, Projection, Rule
+from surefoot.structured.tokens.bitmask import mask_words
 
 _META = torch.device("meta")
 

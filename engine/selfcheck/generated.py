@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from surefoot.engine.models.checkpoint import Checkpoint
+from surefoot.engine.models.weights.checkpoint import Checkpoint
 
 LLAMA_8B = {
     **{"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128_256},

@@ -9,14 +9,14 @@ from torch import tensor
 from torch.testing import assert_close
 
 from surefoot.engine.config import EngineConfig
-from surefoot.engine.core import Engine
+from surefoot.engine.core.engine import Engine
+from surefoot.engine.inputs.prompts import Encoded
 from surefoot.engine.outputs import RequestOutput
-from surefoot.engine.prompts import Encoded
-from surefoot.engine.selfcheck import toys
+from surefoot.engine.selfcheck import tiny_models
 from surefoot.engine.selfcheck.checks import Check, expect
-from surefoot.engine.selfcheck.tape import tape
-from surefoot.engine.startup import start_engine
-from surefoot.kernels.graphs import GraphLauncher
+from surefoot.engine.selfcheck.fake_graph import tape
+from surefoot.engine.startup.build import start_engine
+from surefoot.kernels.runtime.cuda_graphs import GraphLauncher
 from surefoot.sampling.params import SamplingParams
 
 Request = tuple[list[int], dict[str, Any]]
@@ -29,7 +29,7 @@ _SCHEMA = {
 _OPTIONS: list[dict[str, Any]] = [
     {"structured_outputs": {"json": _SCHEMA}, "frequency_penalty": 0.6, "repetition_penalty": 1.2, "top_k": 40},
     {"temperature": 0, "allowed_token_ids": [5, 6, 7]},
-    {"temperature": 0.6, "top_p": 0.9, "min_tokens": 6, "logit_bias": {toys.EOS: 4}},
+    {"temperature": 0.6, "top_p": 0.9, "min_tokens": 6, "logit_bias": {tiny_models.EOS: 4}},
     {"temperature": 0.5, "min_p": 0.1, "presence_penalty": -2, "bad_words": ["xyz"]},
     {"temperature": 0, "stop": ["e"]},
     {"temperature": 0, "structured_outputs": {"regex": "([a-e]{1,4} )+"}, "min_tokens": 3},
@@ -68,11 +68,15 @@ class Generations:
     @cached_property
     def _models(self) -> tuple[str, dict[str, dict[str, Any]]]:
         """The target, and each method's speculative_config."""
-        tokenizer = toys.byte_tokenizer()
-        model = toys.random_model(len(tokenizer))
-        target = toys.save(self._folder / "target", model, tokenizer)
-        configs = {method: toys.save_head(self._folder / method, model, method) for method in ("eagle", "eagle3")}
-        configs["draft_model"] = {"model": toys.save(self._folder / "drafter", toys.blurred(model, 0.02), tokenizer)}
+        tokenizer = tiny_models.byte_tokenizer()
+        model = tiny_models.random_model(len(tokenizer))
+        target = tiny_models.save(self._folder / "target", model, tokenizer)
+        configs = {
+            method: tiny_models.save_head(self._folder / method, model, method) for method in ("eagle", "eagle3")
+        }
+        configs["draft_model"] = {
+            "model": tiny_models.save(self._folder / "drafter", tiny_models.blurred(model, 0.02), tokenizer)
+        }
         return target, {method: {"method": method, **configs.get(method, {})} for method in PROPOSERS}
 
     def _engine(self, method: str | None, drafting: dict[str, Any] | None = None, **changes: Any) -> Engine:

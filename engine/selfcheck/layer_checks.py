@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.testing import assert_close
 
-from surefoot.engine.free_memory import free_bytes
 from surefoot.engine.selfcheck.checks import Check, Skipped, expect
-from surefoot.kernels.interface import AttentionSpec, Norm, PagedBatch, Projection
-from surefoot.kernels.launcher import Launcher
+from surefoot.engine.startup.free_memory import free_bytes
+from surefoot.kernels.base import Kernels
 from surefoot.kernels.paging import BLOCK_SIZE, blocks_for
-from surefoot.kernels.reference import Kernels
+from surefoot.kernels.runtime.launcher import Launcher
+from surefoot.kernels.types import AttentionSpec, Norm, PagedBatch, Projection
 
 REFERENCE = Kernels(torch.device("cpu"))
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

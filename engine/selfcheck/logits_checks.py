@@ -12,10 +12,10 @@ from torch.testing import assert_close
 
 from surefoot.engine.selfcheck.checks import Check, expect
 from surefoot.engine.selfcheck.layer_checks import REFERENCE
-from surefoot.kernels.interface import Bias, Case, Masks, Penalties, Rule, Verdict
-from surefoot.kernels.reference import Kernels
+from surefoot.kernels.base import Kernels
+from surefoot.kernels.types import Bias, Case, Masks, Penalties, Rule, Verdict
 from surefoot.spec_decode.verifier import verify
-from surefoot.structured.bits import mask_words
+from surefoot.structured.tokens.bitmask import mask_words
 
 
 def copied(tree: Any, device: torch.device) -> Any:

@@ -13,24 +13,24 @@ import torch
 import transformers
 
 from surefoot.engine.config import EngineConfig
-from surefoot.engine.core import Engine
-from surefoot.engine.free_memory import free_bytes
-from surefoot.engine.prompts import Encoded
-from surefoot.engine.selfcheck import toys
+from surefoot.engine.core.engine import Engine
+from surefoot.engine.inputs.prompts import Encoded
+from surefoot.engine.selfcheck import tiny_models
 from surefoot.engine.selfcheck.checks import Check, Skipped
 from surefoot.engine.selfcheck.generated import GeneratedCheckpoint, transformers_model, weight_shapes
 from surefoot.engine.selfcheck.logits_checks import copied, random_case, random_words, users_of
-from surefoot.engine.startup import start_engine
-from surefoot.kernels.graphs import CudaCapture
-from surefoot.kernels.interface import Masks, Rule
-from surefoot.kernels.launcher import Launcher
-from surefoot.kernels.memory import Stopwatch
+from surefoot.engine.startup.build import start_engine
+from surefoot.engine.startup.free_memory import free_bytes
 from surefoot.kernels.paging import blocks_for
+from surefoot.kernels.runtime.cuda_graphs import CudaCapture
+from surefoot.kernels.runtime.launcher import Launcher
+from surefoot.kernels.runtime.memory import Stopwatch
 from surefoot.kernels.select import select_kernels
+from surefoot.kernels.types import Masks, Rule
 from surefoot.sampling.params import SamplingParams
 from surefoot.sampling.pipeline import Needs, Rows
 from surefoot.sampling.state import Recipe
-from surefoot.spec_decode.rig import Capacity, Rig
+from surefoot.spec_decode.device_state import Capacity, Rig
 from surefoot.spec_decode.verifier import verify
 
 _BATCHES = (1, 8, 64)
@@ -83,7 +83,7 @@ class Timings:
 
     def _start(self) -> Engine:
         self._config.save_pretrained(self._folder)
-        toys.byte_tokenizer().save_pretrained(self._folder)
+        tiny_models.byte_tokenizer().save_pretrained(self._folder)
         file = self._folder / "tokenizer.json"
         saved = json.loads(file.read_text())
         vocabulary = saved["model"]["vocab"]

@@ -14,7 +14,7 @@ from pydantic import Discriminator, Tag
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from surefoot.engine.background import Background
+from surefoot.engine.core.engine_thread import Background
 from surefoot.engine.server.config import OPEN_PATHS, ServerConfig
 from surefoot.engine.server.errors import ApiError, api_error, json_response
 from surefoot.engine.server.generation import Gate, GenerationResponse

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from surefoot.engine.prompts import Encoded, encode_chat
+from surefoot.engine.inputs.prompts import Encoded, encode_chat
 from surefoot.engine.server.call_format import OWN_FORMAT, template_format
 from surefoot.engine.server.requests import AllowedTools, Conversation, Json, Message, NamedTool, ToolCall, text_of
 from surefoot.errors import OptionError, PromptError

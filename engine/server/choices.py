@@ -6,9 +6,9 @@ import string
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from surefoot.engine.feed import Delta
+from surefoot.engine.core.output_stream import Delta
+from surefoot.engine.core.sequence import Reply
 from surefoot.engine.outputs import Logprob
-from surefoot.engine.reply import Reply
 from surefoot.engine.server.requests import CompletionRequest, Generation, Json
 from surefoot.structured.tools.parser import CallParser, CallPiece
 

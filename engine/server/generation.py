@@ -8,8 +8,8 @@ from typing import TypeVar
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from surefoot.engine.background import Background
-from surefoot.engine.feed import Feed
+from surefoot.engine.core.engine_thread import Background
+from surefoot.engine.core.output_stream import Feed
 from surefoot.engine.server.config import MAX_REPLIES
 from surefoot.engine.server.errors import api_error, queue_full
 from surefoot.engine.server.guard import BODY_BYTES

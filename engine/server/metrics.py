@@ -10,10 +10,10 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from surefoot.engine.background import Watcher
-from surefoot.engine.core import Engine
+from surefoot.engine.core.engine import Engine
+from surefoot.engine.core.engine_thread import Watcher
+from surefoot.engine.core.sequence import Reply
 from surefoot.engine.outputs import RequestOutput, SpeculationStats
-from surefoot.engine.reply import Reply
 
 _PREFIX, _LABEL = "surefoot:", "model_name"
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]

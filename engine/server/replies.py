@@ -6,8 +6,8 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from surefoot.engine.constraining import Arrival
-from surefoot.engine.feed import Delta
+from surefoot.engine.core.output_stream import Delta
+from surefoot.engine.core.pending_request import Arrival
 from surefoot.engine.outputs import SpeculationStats
 from surefoot.engine.server.choices import Choice, prompt_logprobs
 from surefoot.engine.server.requests import ChatRequest, Generation, Json

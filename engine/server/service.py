@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from surefoot.engine.constraining import Arrival
-from surefoot.engine.intake import Intake
-from surefoot.engine.prompts import Encoded, encode_prompt, encode_text, with_schema
-from surefoot.engine.reply import Reply
+from surefoot.engine.core.pending_request import Arrival
+from surefoot.engine.core.sequence import Reply
+from surefoot.engine.inputs.processor import Intake
+from surefoot.engine.inputs.prompts import Encoded, encode_prompt, encode_text, with_schema
 from surefoot.engine.server import sampling
 from surefoot.engine.server.chats import Chats
 from surefoot.engine.server.choices import ChatChoice, Choice, CompletionChoice

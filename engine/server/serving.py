@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from surefoot.engine.background import Background
 from surefoot.engine.config import EngineConfig
-from surefoot.engine.prompts import Encoded
+from surefoot.engine.core.engine_thread import Background
+from surefoot.engine.inputs.prompts import Encoded
 from surefoot.engine.server.app import make_app
 from surefoot.engine.server.config import ServerConfig
 from surefoot.engine.server.listening import SHUTTING_DOWN, run_app
-from surefoot.engine.startup import start_engine
+from surefoot.engine.startup.build import start_engine
 from surefoot.sampling.params import SamplingParams
 from surefoot.structured.constraint import MAX_COMPILE_SECONDS, Constraint
 

@@ -17,10 +17,10 @@ from surefoot.kernels.cpu.bindings import (
     address,
     check,
 )
-from surefoot.kernels.interface import Attention, AttentionSpec, Layer, Masks, Norm, PagedBatch, Projection
-from surefoot.kernels.memory import lazy_zeros, weight_buffer
 from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.kernels.quantization import quantize
+from surefoot.kernels.runtime.memory import lazy_zeros, weight_buffer
+from surefoot.kernels.types import Attention, AttentionSpec, Layer, Masks, Norm, PagedBatch, Projection
 
 CPU = torch.device("cpu")
 

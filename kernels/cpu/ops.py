@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, int32, int64
 
+from surefoot.kernels.base import Kernels
 from surefoot.kernels.cpu.bindings import PAIRED, address, check
 from surefoot.kernels.cpu.layers import CPU, CpuAttention, CpuLinear, CpuStack
-from surefoot.kernels.interface import Attention, AttentionSpec, Bias, Layer, Linear, Masks, Projection, Stack
 from surefoot.kernels.paging import BLOCK_SIZE
-from surefoot.kernels.reference import Kernels
+from surefoot.kernels.types import Attention, AttentionSpec, Bias, Layer, Linear, Masks, Projection, Stack
 
 
 class CpuKernels(Kernels):

@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from surefoot.kernels.interface import AttentionSpec, PagedBatch
-from surefoot.kernels.memory import lazy_zeros
 from surefoot.kernels.paging import BLOCK_SIZE
+from surefoot.kernels.runtime.memory import lazy_zeros
 from surefoot.kernels.triton.arithmetic import INF, dot, narrow, program
 from surefoot.kernels.triton.launch import launch, tile, tiles, unspilt
+from surefoot.kernels.types import AttentionSpec, PagedBatch
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
 _BUSY_PROGRAMS = 256  # about two for each multiprocessor of a large GPU

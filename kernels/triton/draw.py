@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from surefoot.kernels.interface import Fault
 from surefoot.kernels.triton.arithmetic import INF, lane_maxima, program
 from surefoot.kernels.triton.launch import launch, row_options
+from surefoot.kernels.types import Fault
 
 _EMPTY, _NOT_FINITE = tl.constexpr(int(Fault.EMPTY)), tl.constexpr(int(Fault.NOT_FINITE))
 

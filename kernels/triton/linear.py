@@ -6,10 +6,10 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from surefoot.kernels.interface import Masks, Norm, Projection
 from surefoot.kernels.quantization import GROUP, Quantized, quantize
 from surefoot.kernels.triton.arithmetic import dot, narrow, program
 from surefoot.kernels.triton.launch import launch, tile, tiles, unspilt
+from surefoot.kernels.types import Masks, Norm, Projection
 
 _ALIGNMENT = 16  # outputs; cuBLAS's fast kernels want aligned rows, and a vocabulary may be odd
 

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from surefoot.kernels.interface import Bias, Masks, Penalties
 from surefoot.kernels.triton.arithmetic import INF, normaliser, program
 from surefoot.kernels.triton.launch import launch, row_options, tiles
+from surefoot.kernels.types import Bias, Masks, Penalties
 
 
 @triton.jit

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from surefoot.kernels.interface import Attention, AttentionSpec, Bias, Linear, Masks, Penalties, Projection
-from surefoot.kernels.reference import Kernels
+from surefoot.kernels.base import Kernels
 from surefoot.kernels.triton import draw, launch, tables, truncate, verify
 from surefoot.kernels.triton.attention import TritonAttention
 from surefoot.kernels.triton.linear import TritonLinear
 from surefoot.kernels.triton.logits import adjust, log_softmax
+from surefoot.kernels.types import Attention, AttentionSpec, Bias, Linear, Masks, Penalties, Projection
 
 
 class TritonKernels(Kernels):

@@ -7,10 +7,10 @@ import torch
 import triton
 import triton.language as tl
 
-from surefoot.kernels.interface import Case, Rule, Verdict
 from surefoot.kernels.triton.arithmetic import INF, normaliser, program
 from surefoot.kernels.triton.draw import draw_row, noise_key, uniform
 from surefoot.kernels.triton.launch import launch, row_options
+from surefoot.kernels.types import Case, Rule, Verdict
 
 _COUPLED, _BLOCK = tl.constexpr(int(Rule.COUPLED)), tl.constexpr(int(Rule.BLOCK))
 # What is noted for each place.

@@ -12,8 +12,8 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from surefoot.structured.backends.interface import ROOT, DeclinedError, Ebnf, Lark, Recognizer, Rules, Source
 from surefoot.structured.backends.notation import rust_leaf, written
-from surefoot.structured.bits import Mask, allows, set_bit
-from surefoot.structured.regular.regex import EMPTY, Regex, name
+from surefoot.structured.regex.regex import EMPTY, Regex, name
+from surefoot.structured.tokens.bitmask import Mask, allows, set_bit
 
 # Forcing would allow one tokenisation of text that has many, and so change the distribution.
 _NO_FORCING = '%llguidance {"no_forcing": true}'

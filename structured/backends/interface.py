@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from surefoot.structured.bits import Mask
-from surefoot.structured.regular.regex import Regex
+from surefoot.structured.regex.regex import Regex
+from surefoot.structured.tokens.bitmask import Mask
 
 ROOT = "start"
 

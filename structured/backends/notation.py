@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from surefoot.structured.regular.regex import Regex
+from surefoot.structured.regex.regex import Regex
 
 _LONGEST = 1 << 30  # the libraries count in 32 bits
 

@@ -9,8 +9,8 @@ import outlines_core
 
 from surefoot.structured.backends.interface import ROOT, DeclinedError, Recognizer, Rules, Source
 from surefoot.structured.backends.notation import rust_leaf, written
-from surefoot.structured.bits import Mask, mask_words
-from surefoot.structured.regular.regex import Regex
+from surefoot.structured.regex.regex import Regex
+from surefoot.structured.tokens.bitmask import Mask, mask_words
 
 
 class _Recognizer:

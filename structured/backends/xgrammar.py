@@ -15,8 +15,8 @@ from pydantic import ValidationError
 
 from surefoot.structured.backends.interface import ROOT, DeclinedError, Ebnf, Lark, Recognizer, Rules, Source
 from surefoot.structured.backends.notation import written
-from surefoot.structured.bits import Mask, mask_words
-from surefoot.structured.regular.regex import EMPTY, Ranges, Regex
+from surefoot.structured.regex.regex import EMPTY, Ranges, Regex
+from surefoot.structured.tokens.bitmask import Mask, mask_words
 
 _MOST_STATES = 1000
 

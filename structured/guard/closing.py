@@ -10,8 +10,8 @@ from typing import NamedTuple
 from surefoot.structured.guard.cursor import Cursor, Level, Phase, Reader
 from surefoot.structured.guard.frames import Frame, InArray, InObject, opened
 from surefoot.structured.json_schema.shapes import Scalar, Shape, Shapes
-from surefoot.structured.regular.regex import NOTHING, Regex, both, either, negation, plainest, within
-from surefoot.structured.regular.regex import text as literal
+from surefoot.structured.regex.regex import NOTHING, Regex, both, either, negation, plainest, within
+from surefoot.structured.regex.regex import text as literal
 
 _MOST_TRIES = 1000
 _STARTS_AND_MARKS = '"0123456789-tfn[]{},:'

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from surefoot.structured.guard.frames import Frame, InArray, InObject, opened
 from surefoot.structured.json_schema.shapes import ArrayShape, Item, ObjectShape, Scalar, Shapes
-from surefoot.structured.regular.json_text import WHITESPACE
-from surefoot.structured.regular.regex import NOTHING, Regex
+from surefoot.structured.regex.json_text import WHITESPACE
+from surefoot.structured.regex.regex import NOTHING, Regex
 
 _ENDS_BARE = WHITESPACE + ",]}"
 

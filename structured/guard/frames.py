@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from surefoot.structured.json_schema.shapes import ArrayShape, ObjectShape
-from surefoot.structured.regular.regex import Regex, both, either, negation, text
+from surefoot.structured.regex.regex import Regex, both, either, negation, text
 
 
 @functools.lru_cache(4096)

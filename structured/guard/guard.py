@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.structured.bits import Mask, packed, unpacked
 from surefoot.structured.guard.closing import Closer
 from surefoot.structured.guard.cursor import Cursor
 from surefoot.structured.guard.tokens import Labels
 from surefoot.structured.json_schema.shapes import Shapes
-from surefoot.structured.regular.json_text import without_max_length
-from surefoot.structured.speller import Speller
-from surefoot.structured.vocabulary import Vocabulary
+from surefoot.structured.regex.json_text import without_max_length
+from surefoot.structured.tokens.bitmask import Mask, packed, unpacked
+from surefoot.structured.tokens.minimal_tokenizer import Speller
+from surefoot.structured.tokens.vocabulary import Vocabulary
 
 _FEW_TOKENS = 48
 

@@ -8,8 +8,8 @@ from collections.abc import Hashable, Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.structured.bits import packed
-from surefoot.structured.regular.regex import Regex, partition
+from surefoot.structured.regex.regex import Regex, partition
+from surefoot.structured.tokens.bitmask import packed
 
 Labels = NDArray[np.int32]
 

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from surefoot.errors import GrammarError
 from surefoot.structured.json_schema.document import Place, UnenforceableError
-from surefoot.structured.regular import formats, patterns
-from surefoot.structured.regular.numbers import is_multiple
+from surefoot.structured.regex import formats, patterns
+from surefoot.structured.regex.numbers import is_multiple
 
 Kind = Literal["object", "array", "string", "number", "boolean", "null"]
 KINDS: tuple[Kind, ...] = ("object", "array", "string", "number", "boolean", "null")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from surefoot.structured.json_schema.shapes import ArrayShape, ObjectShape, Scalar, Shape, Shapes
-from surefoot.structured.regular.regex import Regex
+from surefoot.structured.regex.regex import Regex
 
 _MOST_LITERALS = 64
 

@@ -8,8 +8,8 @@ import functools
 from surefoot.structured.backends.interface import ROOT, Rules
 from surefoot.structured.json_schema.document import Schema
 from surefoot.structured.json_schema.shapes import ArrayShape, Entry, ObjectShape, Scalar, Shapes
-from surefoot.structured.regular.json_text import whitespace
-from surefoot.structured.regular.regex import EMPTY, NOTHING, Regex, either, name, optional, repeat, seq, text
+from surefoot.structured.regex.json_text import whitespace
+from surefoot.structured.regex.regex import EMPTY, NOTHING, Regex, either, name, optional, repeat, seq, text
 
 
 def json_rules(schema: Schema, shapes: Shapes, max_whitespace: int) -> Rules:

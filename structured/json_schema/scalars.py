@@ -6,10 +6,10 @@ from itertools import pairwise
 from surefoot.structured.json_schema.atoms import Applied, Facet, Listed, Test, pattern_error
 from surefoot.structured.json_schema.document import Place, UnenforceableError
 from surefoot.structured.json_schema.shapes import Scalar
-from surefoot.structured.regular import patterns
-from surefoot.structured.regular.formats import format_regex
-from surefoot.structured.regular.json_text import is_tractable
-from surefoot.structured.regular.numbers import (
+from surefoot.structured.regex import patterns
+from surefoot.structured.regex.formats import format_regex
+from surefoot.structured.regex.json_text import is_tractable
+from surefoot.structured.regex.numbers import (
     Bound,
     Form,
     Multiples,
@@ -18,7 +18,7 @@ from surefoot.structured.regular.numbers import (
     is_multiple,
     number_regex,
 )
-from surefoot.structured.regular.regex import ANY_CHARACTER, NOTHING, Regex, both, either, negation, repeat, text
+from surefoot.structured.regex.regex import ANY_CHARACTER, NOTHING, Regex, both, either, negation, repeat, text
 
 Narrow = Callable[[Place, str, str], None]
 """Reports that a keyword was narrowed, and why."""

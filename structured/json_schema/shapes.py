@@ -6,8 +6,8 @@ Values are numbered, 0 being the whole reply, and shapes refer to them by number
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from surefoot.structured.regular.numbers import Multiples
-from surefoot.structured.regular.regex import Regex
+from surefoot.structured.regex.numbers import Multiples
+from surefoot.structured.regex.regex import Regex
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,9 @@ from surefoot.structured.json_schema.logic import Logic, opposite
 from surefoot.structured.json_schema.scalars import number_shapes, string_regex
 from surefoot.structured.json_schema.shapes import ArrayShape, Entry, Item, ObjectShape, Scalar, Shape, Shapes
 from surefoot.structured.notes import SchemaNote
-from surefoot.structured.regular import formats, patterns
-from surefoot.structured.regular.json_text import is_tractable, quoted
-from surefoot.structured.regular.regex import ANYTHING, NOTHING, Regex, both, either, negation, text
+from surefoot.structured.regex import formats, patterns
+from surefoot.structured.regex.json_text import is_tractable, quoted
+from surefoot.structured.regex.regex import ANYTHING, NOTHING, Regex, both, either, negation, text
 
 _MOST_QUOTAS = 4
 _MOST_KEY_GROUPS = 128

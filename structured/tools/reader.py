@@ -6,7 +6,7 @@ from enum import Enum, auto
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from surefoot.structured.marker import scan_for
+from surefoot.structured.reasoning_end import scan_for
 from surefoot.structured.roles import Role, Scanner
 
 _LEADS = ("", " ", "\n", "\n\n")

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot.structured.bits import Mask, mask_words, set_bit
 from surefoot.structured.matcher import Matcher
+from surefoot.structured.tokens.bitmask import Mask, mask_words, set_bit
 from surefoot.structured.tools.reader import Part, Phase, Reader
 from surefoot.structured.tools.tokens import CallTokens
 

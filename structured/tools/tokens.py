@@ -5,11 +5,11 @@ from collections import defaultdict
 
 import numpy as np
 
-from surefoot.structured.bits import Mask, packed
-from surefoot.structured.marker import Marker
+from surefoot.structured.reasoning_end import Marker
 from surefoot.structured.roles import Scanner
+from surefoot.structured.tokens.bitmask import Mask, packed
+from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.tools.reader import Reader, starting_with
-from surefoot.structured.vocabulary import Vocabulary
 
 
 class CallTokens:

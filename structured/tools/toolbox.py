@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from surefoot.errors import GrammarError
-from surefoot.structured.compiled import Compiled
+from surefoot.structured.compile.compiled import Compiled
 from surefoot.structured.constraint import Constraint, Job
 from surefoot.structured.matcher import Calls, Matcher, Terms
 from surefoot.structured.tools.parser import CallParser

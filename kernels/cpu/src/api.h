@@ -1,4 +1,4 @@
-/* The whole C interface. kernels/cpu/bindings.py mirrors it for ctypes; kernels/reference.py says what each op means.
+/* The whole C interface. kernels/cpu/bindings.py mirrors it for ctypes; kernels/base.py says what each op means.
  *
  * Arrays are dense and row-major. Activations are float and indices are int64_t. Every result for a row is
  * independent of the other rows and of `threads`. Functions that return int return 1 when out of memory, else 0. */

@@ -1,0 +1,1 @@
+"""The engine's loop: the scheduler, the sequences, and their outputs."""

@@ -1,0 +1,1 @@
+"""EAGLE heads: their checkpoints and their network."""

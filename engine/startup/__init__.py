@@ -1,0 +1,1 @@
+"""Builds an engine: loads the models and sizes the KV cache."""

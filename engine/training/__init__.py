@@ -1,0 +1,1 @@
+"""`surefoot train-head`: records the target's replies and trains a head on them."""

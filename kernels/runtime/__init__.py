@@ -1,0 +1,1 @@
+"""Gets work to the device: inputs, copies, launches and CUDA graphs."""

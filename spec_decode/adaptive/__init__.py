@@ -1,0 +1,1 @@
+"""Chooses the draft length from measured acceptance rates and step times."""

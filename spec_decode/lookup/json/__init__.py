@@ -1,0 +1,1 @@
+"""The lookup drafter for JSON replies."""

@@ -1,0 +1,1 @@
+"""Compiles constraints in worker processes, and caches the results."""

@@ -1,0 +1,207 @@
+"""One seed, one answer: how a request is run must never show in its tokens or logprobs."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from surefoot import LLM, SamplingParams
+from surefoot.engine.inputs.prompts import Encoded
+from tests.helpers import tiny
+
+GRAMMARS = [
+    {"json": tiny.SMALL_PET},
+    {"json_object": True},
+    {"json": tiny.PET, "on_length": "close"},
+    {"json": {"type": "array", "items": tiny.SMALL_PET, "uniqueItems": True}, "on_length": "close", "key_order": "any"},
+    {"json": {"type": "array", "items": {"type": "integer", "multipleOf": 3}}, "backend": "outlines"},
+    {"regex": "([a-e]{1,4} ){3,9}[0-9]+"},
+    {"choice": ["the cat sat", "the cat", "red"]},
+    {"grammar": 'root ::= "(" root* ")" | "a"'},
+]
+
+
+def shun_an_echo(logits, prefixes):
+    """Depends on the true prefix, drafts included."""
+    logits[torch.arange(len(logits)), prefixes.last(2)[:, 0]] -= 1.0 + prefixes.output_lengths % 3
+    return logits
+
+
+def random_request(rng, stem, vocab):
+    def ids(count):
+        return rng.sample(range(vocab), count)
+
+    options = {
+        "top_k": rng.choice([1, 5, 40]),
+        "top_p": rng.choice([0.3, 0.9]),
+        "min_p": 0.1,
+        "repetition_penalty": rng.choice([0.7, 1.4]),
+        "frequency_penalty": rng.uniform(-1, 2),
+        "presence_penalty": rng.uniform(-2, 2),
+        "logit_bias": {token: rng.uniform(-5, 7) for token in [tiny.EOS, *ids(5)]},
+        "allowed_token_ids": [tiny.EOS, *ids(rng.choice([4, 200]))],
+        "bad_words": ["a", "ab", "cat", "((", '":'],
+        "logits_processors": [shun_an_echo],
+        "min_tokens": rng.randint(1, 8),
+        "stop": ["e", "a ", '", '][rng.randint(0, 2) :],
+        "stop_token_ids": ids(6),
+        "ignore_eos": True,
+        "n": rng.randint(2, 3),
+        "logprobs": rng.randint(0, 5),
+        "prompt_logprobs": rng.randint(0, 2),
+        "logprobs_mode": "processed_logprobs",
+        "structured_outputs": rng.choice(GRAMMARS),
+        "thinking_token_budget": rng.randint(0, 6),
+        "speculation": False,
+        "cache_salt": rng.choice("ab"),
+    }
+    odds = {"logprobs": 0.7, "structured_outputs": 0.4, "speculation": 0.1, "thinking_token_budget": 0.1}
+    chosen = {name: value for name, value in options.items() if rng.random() < odds.get(name, 0.22)}
+    temperature = rng.choice([0.5, 1, 1.5] if "n" in chosen else [0, 0, 0.5, 1, 1.5])
+    params = SamplingParams(
+        temperature=temperature, seed=rng.randrange(99), max_tokens=rng.choice([8, 21, 56, 57]), **chosen
+    )
+    return stem[: rng.choice([0, 16, 33, 50])] + ids(rng.randint(1, 5)), params
+
+
+def answer(result):
+    return result.outputs, result.prompt_logprobs, result.error is None
+
+
+@pytest.fixture(scope="module")
+def short_drafter(tmp_path_factory, tokenizer):
+    """Other shapes than the target's, and a context that most replies outgrow."""
+    model = tiny.random_model(len(tokenizer), "qwen3", head_dim=8, num_hidden_layers=1, max_position_embeddings=48)
+    return tiny.save(tmp_path_factory.mktemp("short"), model, tokenizer)
+
+
+@pytest.mark.filterwarnings("ignore:prediction has no effect")
+def test_nothing_about_the_run_shows_in_the_answer(target, drafter, short_drafter, heads, tokenizer, monkeypatch):
+    seen, dtypes = Counter(), ["float32", "bfloat16", "float16"]
+    alone = {dtype: LLM(target, dtype=dtype, speculative_config="off", enable_prefix_caching=False) for dtype in dtypes}
+    for seed in range(46):
+        rng = random.Random(seed)
+        stem = [rng.randrange(len(tokenizer)) for _ in range(50)]
+        requests = [random_request(rng, stem, len(tokenizer)) for _ in range(8)]
+        dtype, length = rng.choice(dtypes), rng.choice([1, 2, 3, 5, 9])
+        torch.set_num_threads(1)
+        expected = [answer(alone[dtype].generate([prompt], params)[0]) for prompt, params in requests]
+        for (_, params), (outputs, *_) in zip(requests[:2], expected, strict=False):
+            params.prediction = outputs[0].text.replace("e", "a").replace("\ufffd", "?")[:100]
+
+        proposers = [
+            *({"method": method} for method in ("auto", "suffix")),
+            tiny.ngram(),
+            *(tiny.drafting(model) for model in (target, drafter, drafter, short_drafter)),
+            *(config for config, _ in heads.values()),
+        ]
+        choices = {"num_speculative_tokens": rng.choice([length, length, None]), "combine": rng.random() < 0.6}
+        llm = tiny.with_graphs(
+            target,
+            tiny.padding_only if seed % 2 == 0 else None,
+            dtype=dtype,
+            speculative_config="off" if seed == 45 else proposers[seed % len(proposers)] | choices,
+            max_num_seqs=rng.choice([1, 3, 16, 16]),
+            max_num_batched_tokens=rng.choice([length + 1, 11, 40, 512]),
+            enable_prefix_caching=rng.random() < 0.7,
+            num_kv_blocks=rng.choice([7, 8, 9, 200]),
+            max_model_len=112,
+            num_threads=rng.choice([1, 2, 3]),
+        )
+        llm._engine.depth = rng.choice([1, 1, 2, 3])
+        # Some runs leave drafts unread, with loose bounds, as a GPU does.
+        monkeypatch.setattr("surefoot.spec_decode.draft_builder.is_free_to_read", lambda _, seed=seed: seed % 4 > 0)
+        for _ in ("cold", "warm"):
+            order = rng.sample(range(8), 8)
+            results = llm.generate([requests[i][0] for i in order], [requests[i][1] for i in order])
+            for index, result in zip(order, results, strict=True):
+                assert answer(result) == expected[index], f"seed {seed}, {requests[index][1]!r}"
+                stats = result.speculation
+                seen.update(accepted=stats.accepted, rejected=stats.drafted - stats.accepted)
+                seen.update(stats.accepted_by_source)
+                seen.update(cached=result.num_cached_tokens, failed=result.error is not None)
+            assert tiny.is_empty(llm)
+        seen.update(preempted=llm._engine.scheduler.preemptions)
+    assert min(seen[event] for event in ("accepted", "rejected", "cached")) > 1000, seen
+    assert seen["preempted"] > 40, seen
+    assert min(seen[source] for source in ("grammar", "suffix", "prediction", "ngram", "model")) > 20, seen
+    assert seen["failed"] < 92, seen  # of 736: some options and grammars leave no token, and must fail alike
+
+
+@pytest.mark.parametrize(
+    ("depth", "method", "capture"),
+    [
+        (1, "draft_model", None),
+        (2, "draft_model", tiny.padding_only),
+        (2, "eagle3", tiny.padding_only),
+        (3, "auto", None),
+    ],
+)
+def test_late_results_aborts_stops_and_preemption_leave_the_answers_alone(
+    plain, target, drafter, heads, tokenizer, monkeypatch, depth, method, capture
+):
+    monkeypatch.setattr("surefoot.spec_decode.draft_builder.is_free_to_read", lambda _: depth == 1)
+    rng = random.Random(depth)
+    requests = [random_request(rng, list(range(50)), len(tokenizer)) for _ in range(32)]
+    speculative = {"draft_model": {"model": drafter}, "eagle3": heads["eagle3"][0], "auto": {}}[method]
+    sizes = {"num_kv_blocks": 9, "max_model_len": 112, "max_num_seqs": 5, "async_scheduling": depth > 1}
+    llm = tiny.with_graphs(target, capture, speculative_config=speculative | {"num_speculative_tokens": 5}, **sizes)
+    engine, events, collect = llm._engine, Counter(), llm._engine.runner.collect
+    engine.depth += depth > 2
+
+    def counting(launched, is_wanted):
+        events.update(late=bool(engine._in_flight), dropped=sum(not is_wanted(work) for work in launched.plan))
+        return collect(launched, is_wanted)
+
+    engine.runner.collect = counting
+    added = [engine.add(Encoded(None, prompt), params) for prompt, params in requests]
+    while engine.is_busy:
+        engine.step()
+        if engine.scheduler.running and rng.random() < 0.04:
+            engine.abort([rng.choice(engine.scheduler.running)])
+    assert engine.scheduler.preemptions > 0
+    assert (events["late"] > 50 and events["dropped"] > 5) if depth > 1 else not +events
+    reasons = Counter(reply.output.finish_reason for replies in added for reply in replies)
+    assert 0 < reasons["abort"] < 26
+    assert reasons["stop"] > 3
+    for replies, (prompt, params) in zip(added, requests, strict=True):
+        for reply, whole in zip(replies, plain.generate([prompt], params)[0].outputs, strict=True):
+            if reply.output.finish_reason == "abort":
+                assert reply.output.token_ids == whole.token_ids[: len(reply.output.token_ids)]
+            else:
+                assert reply.output == whole
+    assert tiny.is_empty(llm)
+
+
+def test_the_reference_path_gives_the_same_tokens(plain, target, drafter, tokenizer):
+    rng = random.Random(0)
+    prompts, params = zip(*(random_request(rng, list(range(50)), len(tokenizer)) for _ in range(16)), strict=True)
+    expected = [[output.token_ids for output in result.outputs] for result in plain.generate(prompts, params)]
+    for speculative in (tiny.drafting(drafter), tiny.ngram()):
+        llm = LLM(target, kernels="reference", speculative_config=speculative, max_num_batched_tokens=40)
+        assert [[output.token_ids for output in result.outputs] for result in llm.generate(prompts, params)] == expected
+
+
+@pytest.mark.real_model
+def test_smollm2_gives_one_answer():
+    system = [{"role": "system", "content": "You are a careful assistant who keeps every answer short and plain."}]
+    cases = [
+        ("Why is the sky blue?", {"temperature": 0}),
+        ("My cat Miso is 4. Describe her.", {"temperature": 0, "structured_outputs": {"json": tiny.PET}}),
+        ("Tell a story", {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.5}),
+        ("Invent a pet.", {"top_k": 40, "n": 2, "structured_outputs": {"json": tiny.SMALL_PET}}),
+    ]
+    chats = [system + tiny.user(text) for text, _ in cases]
+    params = [SamplingParams(seed=7, max_tokens=32, logprobs=2, **options) for _, options in cases]
+    alone = LLM(tiny.SMOL, speculative_config="off", enable_prefix_caching=False)
+    expected = [alone.chat(chat, own)[0].outputs for chat, own in zip(chats, params, strict=True)]
+
+    llm = LLM(tiny.SMOL, speculative_config=tiny.drafting(tiny.SMOL, 3), num_kv_blocks=8, max_model_len=128)
+    assert [result.outputs for result in llm.chat(chats, params)] == expected
+    assert llm._engine.scheduler.preemptions > 0
+    llm = LLM(tiny.SMOL, speculative_config=tiny.ngram(5), max_num_batched_tokens=13, num_threads=1)
+    for _ in ("cold", "warm"):
+        results = llm.chat(chats, params)
+        assert [result.outputs for result in results] == expected
+    assert all(result.num_cached_tokens >= 16 for result in results)

@@ -1,0 +1,154 @@
+import io
+import json
+import re
+import sys
+
+import jsonschema
+import pytest
+
+from surefoot import SamplingParams
+from surefoot.engine.cli.main import main
+from surefoot.engine.config import EngineConfig
+from tests.helpers import tiny
+
+
+@pytest.fixture
+def run(capfd):
+    def command(*arguments):
+        return main(["generate", *map(str, arguments)]), *capfd.readouterr()
+
+    return command
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_on_stdout_and_figures_on_stderr(run, tmp_path, target, drafter, encoding):
+    schema = tmp_path / "pet.json"
+    schema.write_text(json.dumps(tiny.SMALL_PET, indent=1, ensure_ascii=False), encoding=encoding, newline="\r\n")
+    common = target, "Describe her.", "--schema", schema, "--seed", 1, "--speculative-config"
+    status, out, err = run(*common, json.dumps(tiny.drafting(drafter)))
+    assert status == 0
+    jsonschema.validate(json.loads(out), tiny.SMALL_PET)
+    assert re.fullmatch(r"\d+ tokens, .* tok/s; accepted \d+ of \d+ drafts .* tokens a pass\n", err)
+    assert run(*common, "off")[1] == out
+
+
+def test_the_reply_is_streamed(target, monkeypatch):
+    class Recorder(io.StringIO):
+        def flush(self):
+            flushed.add(self.getvalue())
+
+    flushed = set()
+    monkeypatch.setattr(sys, "stdout", Recorder())
+    assert main(["generate", target, "hi", "--structured-outputs", '{"regex": "[é猫]{9}"}']) == 0
+    assert len(flushed) > 5
+    assert all(re.fullmatch("[é猫]*\n?", text) for text in flushed)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.toml", 'seed = 3\nmax-tokens = 4\nspeculative_config = {method = "ngram"}\nlogit_bias = {70 = 4}'),
+        ("a.yaml", "seed: 3\nmax_tokens: 4\nspeculative_config: off\nlogit_bias: {70: 4}"),
+        ("a.json", '{"seed": 3, "max_tokens": 4, "dtype": "float32", "logit_bias": {"70": 4}}'),
+    ],
+)
+def test_a_config_file_with_a_flag_over_it(run, tmp_path, target, plain, name, content):
+    (tmp_path / name).write_text(content)
+    expected = tiny.reply_of(plain.chat(tiny.user("hi"), SamplingParams(seed=3, max_tokens=9, logit_bias={70: 4})))
+    assert run(target, "hi", "--config", tmp_path / name, "--max-tokens", 9)[:2] == (0, expected.text + "\n")
+
+
+def test_a_raw_prompt_from_stdin_with_the_full_result(run, target, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("café".encode())))
+    result = json.loads(run(target, "-", "--raw", "--full-result", "--n", 2, "--logprobs", 1, "--max-tokens", 1)[1])
+    assert (result["prompt"], [len(output["logprobs"]) for output in result["outputs"]]) == ("café", [1, 1])
+
+
+def test_every_option_is_a_flag(capsys):
+    with pytest.raises(SystemExit):
+        main(["generate", "--help"])
+    flags = set(re.findall(r"--([a-z-]+)", capsys.readouterr().out))
+    options = {*SamplingParams.model_fields, *EngineConfig.model_fields} - {"logits_processors"}
+    assert {name.replace("_", "-") for name in options} <= flags
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["/no/such/model", "hi"], "cannot load the model"),
+        (["MODEL"], "required: PROMPT"),
+        (["MODEL", "~" * 300], "shorten the prompt"),
+        (["MODEL", "hi", "--temprature", "1"], "did you mean '--temperature'?"),
+        (["MODEL", "hi", "--top-p", "7"], "top_p cannot be '7'"),
+        (["MODEL", "hi", "--n", "2"], "add --full-result"),
+        (["MODEL", "hi", "--speculative-config", "{method: ngram}"], "give auto, off or a JSON object"),
+        (["MODEL", "hi", "--schema", "absent.json"], "cannot read the schema file 'absent.json'"),
+        (["MODEL", "hi", "--schema", "cut.json"], "is not valid JSON (Expecting value: line 1 column 9"),
+        (["MODEL", "hi", "--schema", "wrong.json"], "the schema is broken at #/type"),
+        (["MODEL", "hi", "--config", "wrong.json"], "unknown option 'type' in 'wrong.json'"),
+    ],
+)
+def test_bad_input_gets_one_line(run, tmp_path, monkeypatch, target, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cut.json").write_text('{"type":')
+    (tmp_path / "wrong.json").write_text('{"type": "objct"}')
+    status, out, err = run(*(target if word == "MODEL" else word for word in arguments))
+    assert (status, out) == (2, "")
+    assert re.fullmatch(f"surefoot: error: .*{re.escape(message)}.*\n", err)
+
+
+@pytest.mark.parametrize("cut", [("--max-tokens", 3), ("--stop", '"')])
+def test_unfinished_json_is_a_failure(run, target, cut):
+    status, _, err = run(target, "hi", "--structured-outputs", json.dumps({"json": tiny.PET}), *cut)
+    assert (status, "raise --max-tokens" in err) == (1, True)
+
+
+def test_a_closed_reply_is_valid_and_said_to_be_early(run, target):
+    constraint = json.dumps({"json": tiny.PET, "on_length": "close"})
+    status, out, err = run(target, "hi", "--structured-outputs", constraint, "--max-tokens", 20)
+    assert (status, json.loads(out).keys(), "closed early" in err) == (0, {"name", "age"}, True)
+
+
+@pytest.fixture
+def check(capfd, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def command(name, schema, *arguments, encoding="utf-8"):
+        (tmp_path / name).write_text(schema, encoding=encoding, newline="\r\n")
+        return main(["check-schema", name, *arguments]), *capfd.readouterr()
+
+    return command
+
+
+DAY = {"properties": {"on": {"enum": ["2024-01-02", "no", "12:30"]}}, "required": ["on"], "type": "object"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", json.dumps(DAY, indent=1)),
+        ("a.json", json.dumps({"type": "json_schema", "json_schema": {"name": "day", "schema": DAY}})),
+        ("a.json", json.dumps({"response_format": {"type": "json_schema", "json_schema": {"schema": DAY}}})),
+        ("a.yml", "type: object\nproperties:\n  on:\n    enum: [2024-01-02, no, 12:30]\nrequired: [on]\n"),
+    ],
+)
+def test_check_schema_reads_files_as_they_are_saved(check, tmp_path, target, name, content, encoding):
+    for at, value in enumerate(["2024-01-02", "no", "12:30", False]):
+        (tmp_path / f"{at}.json").write_text(json.dumps({"on": value}, indent=40))
+    status, out, err = check(name, content, *(f"{at}.json" for at in range(4)), "--model", target, encoding=encoding)
+    assert out.splitlines() == [
+        "backend: guidance",
+        "narrowed: 'additionalProperties' at #: it is missing, so only declared keys are generated",
+        *(f"{at}.json: admitted" for at in range(3)),
+        "3.json: not admitted",
+    ]
+    assert (status, "1 of 4 instances" in err) == (1, True)
+
+
+def test_check_schema_names_what_is_refused(check):
+    schema = json.dumps({"items": {"pattern": r"(a)\1"}})
+    status, out, err = check("a.json", schema)
+    assert (status, out, "'pattern' at #/items" in err) == (2, "", True)
+    status, out, _ = check("a.json", schema, "--structured-outputs", '{"strict": false}')
+    assert (status, "dropped: 'pattern' at #/items" in out) == (0, True)

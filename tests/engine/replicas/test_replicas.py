@@ -1,0 +1,145 @@
+"""Two replicas on a real local Ray."""
+
+import contextlib
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from ipaddress import ip_address
+from threading import Barrier
+
+import jsonschema
+import openai
+import psutil
+import pytest
+
+from surefoot.engine.cli.main import main
+from surefoot.engine.replicas.affinity import Affinity
+from tests import ON_GPU
+from tests.helpers import tiny
+from tests.helpers.serving import CHAT, ENDLESS, HELLO, Server, schema_format
+
+REPLICA = "x-surefoot-replica"
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+def replica_of(server, text, schema=None):
+    fields = {"response_format": schema_format(schema)} if schema else {}
+    create = server.client.chat.completions.with_raw_response.create
+    return create(model="tiny", messages=tiny.user(text), max_tokens=2, **fields).headers[REPLICA]
+
+
+def running(server):
+    """By replica."""
+    return {name.split("/")[1]: n for name, n in server.metrics().items() if name.startswith("num_requests_running/")}
+
+
+def serves_the_api(server, plain_server):
+    fields = {"response_format": schema_format(tiny.SMALL_PET), "max_tokens": 120}
+    [choice] = server.chat(**fields).choices  # streamed and whole
+    jsonschema.validate(json.loads(choice.message.content), tiny.SMALL_PET)
+    assert choice.message.content == plain_server.chat(**fields).choices[0].message.content
+    assert [model.id for model in server.client.models.list()] == ["tiny"]
+    assert server.refusal(CHAT, {**HELLO, "response_format": schema_format({"type": 3})})[0] == 400
+    with pytest.raises(openai.AuthenticationError):
+        server.client.with_options(api_key="wrong").models.list()
+    assert len({replica_of(server, f"question {i}", tiny.PET) for i in range(12)}) == 1
+    assert {replica_of(server, f"question {i}") for i in range(32)} == running(server).keys()
+
+
+def turns_away_what_it_has_no_room_for(server):
+    """Each replica takes three requests, and two more may wait."""
+    with ThreadPoolExecutor(5) as pool:  # a burst that is larger than the queue, but fits
+        assert set(pool.map(lambda _: server.call("/v1/models")[0], range(60))) == {200}
+    with contextlib.ExitStack() as stack:
+        for _ in range(6):
+            stack.enter_context(server.sending(CHAT, {**ENDLESS, "stream": True})).getresponse()
+        for _ in range(3):
+            stack.enter_context(server.sending(CHAT, ENDLESS))
+        eventually(lambda: list(running(server).values()) == [3, 3])
+        assert server.refusal(CHAT, HELLO)[0] == 429
+    eventually(lambda: list(running(server).values()) == [0, 0])
+
+
+def loses_only_a_dead_replicas_requests(server, victim):
+    names = {replica_of(server, f"question {i}"): f"question {i}" for i in range(32)}
+    has_begun, before = Barrier(5), set(names)
+
+    def read(text):
+        """Its replica, and how it ended. A stream is left open until the other replica's have failed."""
+        fields = {"messages": tiny.user(text), "stream": True, "extra_body": {"ignore_eos": True}}
+        with server.client.chat.completions.create(model="tiny", **fields) as stream:
+            name = stream.response.headers[REPLICA]
+            has_begun.wait(60)
+            try:
+                for _ in stream:
+                    if len(failures) == 2:
+                        return name, "goes on"
+            except openai.APIError as error:
+                failures.append(name)
+                return name, error.code
+        return name, "ended"
+
+    failures = []
+    with ThreadPoolExecutor(4) as pool:
+        streams = pool.map(read, [*names.values()] * 2)
+        has_begun.wait(60)
+        victim.kill()
+        endings = set(streams)
+    [survivor] = before - set(failures)
+    assert endings == {(failures[0], "replica_lost"), (survivor, "goes on")}
+    assert failures[0] not in {replica_of(server, text) for text in names.values()}
+    assert server.call("/health")[0] == 200
+    eventually(lambda: running(server).keys() - before and failures[0] not in running(server))
+    eventually(lambda: list(running(server).values()) == [0, 0])  # so the survivor has seen its clients hang up
+    [newcomer] = running(server).keys() - before
+    eventually(lambda: replica_of(server, str(time.time())) == newcomer)
+
+
+@pytest.mark.skipif(ON_GPU, reason="needs a GPU for each replica")
+def test_two_replicas(tmp_path, tokenizer, roomy, server):
+    """One test, as Ray is slow to start. The model is `roomy`, with a context that no reply has the time to fill."""
+    model = tiny.save(tmp_path, tiny.random_model(len(tokenizer), max_position_embeddings=1 << 17), tokenizer)
+    flags = ["--replicas", "2", "--speculative-config", json.dumps(tiny.drafting(roomy, 3))]
+    with Server(model, *flags, "--max-num-seqs", "3", "--max-queued-requests", "2", key="secret") as replicated:
+        serves_the_api(replicated, server)
+        turns_away_what_it_has_no_room_for(replicated)
+        family = psutil.Process(replicated.process.pid).children(recursive=True)
+        sockets = [each for process in family for each in process.net_connections()]
+        hosts = {ip_address(end.ip) for each in sockets for end in (each.laddr, each.raddr) if end}
+        assert {str(getattr(host, "ipv4_mapped", None) or host) for host in hosts} <= {"127.0.0.1", "::1"}
+        assert not any("dashboard.py" in " ".join(process.cmdline()) for process in family)
+
+        victim = next(process for process in family if "ServeReplica" in process.cmdline()[0])
+        loses_only_a_dead_replicas_requests(replicated, victim)
+        family = psutil.Process(replicated.process.pid).children(recursive=True)
+        replicated.process.terminate()
+        assert replicated.wait(60) == 0
+    eventually(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in family))
+
+
+def test_a_schema_in_heavy_use_is_spread_over_the_replicas():
+    affinity, body = Affinity(), json.dumps({**HELLO, "response_format": schema_format(tiny.PET)}).encode()
+    sessions = [affinity.session(body) for _ in range(6)]
+    marks = [session.__enter__() for session in sessions]
+    assert marks == [marks[0]] * 4 + [""] * 2
+    for session in sessions:
+        session.__exit__(None, None, None)
+    with affinity.session(body) as mark:
+        assert mark == marks[0] != ""
+
+
+@pytest.mark.parametrize("body", [b"", b"[]", b"\xff", b'{"messages": 3}', b'{"messages": {"a": 1}}', b"[" * 100_000])
+def test_a_broken_body_goes_to_any_replica(body):
+    with Affinity().session(body) as mark:
+        assert mark == ""
+
+
+def test_a_cluster_needs_replicas(target, capsys):
+    assert main(["serve", target, "--ray-address", "auto"]) == 2
+    assert "give --replicas too" in capsys.readouterr().err

@@ -1,0 +1,140 @@
+"""`AsyncLLM` against `LLM`."""
+
+import asyncio
+import contextlib
+import threading
+import time
+
+import pytest
+
+from surefoot import AsyncLLM, GenerationError, GrammarError, OptionError, SamplingParams, SurefootError
+from tests.helpers import tiny
+
+
+def slowly(logits, prefixes):
+    time.sleep(0.01)
+    return logits
+
+
+SLOW = SamplingParams(max_tokens=240, ignore_eos=True, logits_processors=[slowly], speculation=False)
+
+
+@pytest.fixture(scope="module")
+def llm(target, drafter):
+    with AsyncLLM(target, speculative_config=tiny.drafting(drafter, 3)) as started:
+        yield started
+
+
+async def collected(stream):
+    return [result async for result in stream]
+
+
+def gist(output):
+    return output.text, output.token_ids, output.finish_reason, output.stop_reason
+
+
+def test_streams_that_share_steps_end_as_the_library_does(llm, plain):
+    cases = [{"n": 2, "logprobs": 1}, {"stop": ["e", "at"]}, {"structured_outputs": {"json": tiny.SMALL_PET}}]
+    params, chat = [SamplingParams(seed=4, max_tokens=60, **case) for case in cases], tiny.user("the cat")
+
+    async def run():
+        return await asyncio.gather(*(collected(llm.chat(chat, p, deltas=d)) for p in params for d in (False, True)))
+
+    streams = asyncio.run(run())
+    for result, whole, pieces in zip(plain.chat([chat] * 3, params), streams[::2], streams[1::2], strict=True):
+        assert list(map(gist, whole[-1].outputs)) == list(map(gist, result.outputs))
+        assert [each.finished for each in whole] == [False] * (len(whole) - 1) + [True]
+        for at, output in enumerate(result.outputs):
+            assert all(output.text.startswith(each.outputs[at].text) for each in whole)
+            assert "".join(piece.outputs[at].text for piece in pieces) == output.text
+            assert [token for piece in pieces for token in piece.outputs[at].token_ids] == output.token_ids
+            assert pieces[-1].outputs[at].cumulative_logprob == pytest.approx(output.cumulative_logprob, abs=1e-2)
+
+
+@pytest.mark.parametrize("way", ["abort", "close", "cancel"])
+def test_a_stream_that_is_given_up_frees_its_blocks(llm, way):
+    async def run():
+        stream = llm.generate("the cat", SLOW, "mine")
+        first = await anext(stream)
+        with pytest.raises(OptionError, match="'mine' is in use"):
+            await anext(llm.generate("a", SLOW, "mine"))
+        if way == "abort":
+            await llm.abort("mine")
+            assert (await collected(stream))[-1].outputs[0].finish_reason == "abort"
+        elif way == "close":
+            await stream.aclose()
+        else:
+            task = asyncio.create_task(collected(stream))
+            await asyncio.sleep(0)
+            task.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await task
+        assert first.outputs[0].finish_reason is None  # what was yielded does not change
+        await collected(llm.generate("a", SamplingParams(max_tokens=1), "mine"))
+
+    asyncio.run(run())
+    pool = llm._background.engine.scheduler.pool
+    assert (llm._background.open_replies, pool.free) == (0, pool.size)
+
+
+def test_a_request_can_be_aborted_before_it_has_begun(llm):
+    async def run():
+        task = asyncio.create_task(collected(llm.generate("a", SLOW, "early")))
+        await asyncio.sleep(0)
+        await llm.abort("early")
+        return await task
+
+    assert asyncio.run(run())[-1].outputs[0].finish_reason == "abort"
+
+
+def test_requests_count_from_when_they_are_sent_even_in_a_long_step(llm):
+    in_step, may_go_on = threading.Event(), threading.Event()
+
+    def held(logits, prefixes):
+        in_step.set()
+        may_go_on.wait(60)
+        return logits
+
+    async def run():
+        first = asyncio.create_task(
+            collected(llm.generate("a", SamplingParams(max_tokens=1, logits_processors=[held])))
+        )
+        await asyncio.to_thread(in_step.wait)
+        second = asyncio.create_task(collected(llm.generate("a", SamplingParams(max_tokens=1, n=3), "second")))
+        await asyncio.sleep(0)
+        await llm._named["second"]
+        count = llm._background.open_replies
+        may_go_on.set()
+        await asyncio.gather(first, second)
+        return count
+
+    assert (asyncio.run(run()), llm._background.open_replies) == (4, 0)
+
+
+def test_a_failure_is_raised_in_its_own_stream_alone(llm):
+    def broken(logits, prefixes):
+        raise ValueError("broken")
+
+    async def run():
+        cases = [{"structured_outputs": {"regex": "(a"}}, {"logits_processors": [broken]}, {"ignore_eos": True}]
+        streams = (llm.generate("a", SamplingParams(max_tokens=9, **case)) for case in cases)
+        return await asyncio.gather(*map(collected, streams), return_exceptions=True)
+
+    refused, failed, good = asyncio.run(run())
+    assert (type(refused), type(failed), len(good[-1].outputs[0].token_ids)) == (GrammarError, GenerationError, 9)
+
+
+def test_closing_ends_open_streams_and_the_thread(target):
+    async def run():
+        async with AsyncLLM(target) as llm:
+            await anext(stream := llm.generate("a", SLOW))
+        with pytest.raises(GenerationError, match="closed"):
+            await collected(stream)
+        with pytest.raises(SurefootError, match="closed"):
+            await anext(llm.generate("a"))
+
+    before = set(threading.enumerate())
+    asyncio.run(run())
+    assert "surefoot-engine" not in {thread.name for thread in set(threading.enumerate()) - before}
+    with pytest.raises(SurefootError, match="nowhere"):
+        AsyncLLM("/nowhere")

@@ -1,0 +1,145 @@
+"""Steps on torch's meta device, whose tensors have no values: reading one, a shape that depends on one, or an op that
+mixes in a host tensor is an error there. It stands in for a GPU, where the same would stall or fail."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from surefoot import SamplingParams
+from surefoot.engine.inputs.prompts import Encoded
+from surefoot.engine.selfcheck.fake_graph import waits_for_device
+from surefoot.engine.startup import build
+from surefoot.kernels.runtime.memory import Download
+from surefoot.kernels.triton.launch import handled_by
+from tests.helpers import tiny
+
+COPIES = {torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default, torch.ops.aten.to.device}
+OPTIONS = {"top_k": 5, "frequency_penalty": 1, "min_tokens": 4, "bad_words": ["xyz"], "logit_bias": {3: 1}}
+
+
+class Watch(TorchDispatchMode):
+    """Fails on what would wait for the device. As a capture, it runs the stages anew for each replay, and fails unless
+    they issue the same ops on the same buffers as the first time."""
+
+    def __init__(self):
+        super().__init__()
+        self.trace, self.made, self.kernels, self.graphs = None, {}, Counter(), 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        devices = {x.device.type for x in tensors if x.ndim or self.trace is not None}
+        assert len(devices) <= 1 or op in COPIES, op
+        assert not ("meta" in devices and waits_for_device(op, args)), op
+        assert self.trace is None or "cpu" not in devices, op
+        result = op(*args, **kwargs or {})
+        self.note(op, (args, kwargs), result)
+        return result
+
+    def launch(self, launch):
+        assert all(x.is_meta and x.is_contiguous() for x in launch.arguments if isinstance(x, torch.Tensor))
+        self.kernels[launch.kernel.__name__] += 1
+        self.note(launch.kernel, tuple(launch)[1:], ())
+
+    def note(self, op, inputs, outputs):
+        def describe(x):
+            if not isinstance(x, torch.Tensor):
+                return repr(x)
+            storage = x.untyped_storage()._cdata
+            return self.made.get(storage, (storage,))[0], x.shape, x.stride(), x.storage_offset(), x.dtype
+
+        if self.trace is not None:
+            self.trace.append((op, [describe(x) for x in tree_leaves(inputs)]))
+            given = {x.untyped_storage()._cdata for x in tree_leaves(inputs) if isinstance(x, torch.Tensor)}
+            for x in (x for x in tree_leaves(outputs) if isinstance(x, torch.Tensor)):
+                if (storage := x.untyped_storage()._cdata) not in given:
+                    self.made[storage] = f"made by op {len(self.trace)}", x
+
+    def capture(self, function):
+        traces, self.graphs = [], self.graphs + 1
+
+        def replay():
+            self.trace, self.made = [], {}
+            outputs = function()
+            traces.append(self.trace)
+            self.trace = None
+            assert traces[-1] == traces[0] != []
+            return outputs
+
+        return replay
+
+
+@pytest.fixture
+def downloads(monkeypatch, tokenizer):
+    """Each copy to the host arrives as if the device had drafted and drawn the letter a."""
+    shapes, [letter] = [], tokenizer.encode("a")
+
+    def download(self, tensor):
+        shapes.append(tensor.shape)
+        self._host, self._arrived = torch.full(tensor.shape, letter), None
+        if tensor.ndim == 2 and tensor.dtype == torch.int64:
+            self._host[:, :3] = 0
+
+    monkeypatch.setattr(Download, "__init__", download)
+    monkeypatch.setattr(build, "pick_device", lambda *_: torch.device("meta"))
+    return shapes
+
+
+def start(target, watch, speculative, kernels, requests):
+    options = {"speculative_config": speculative, "kernels": kernels, "async_scheduling": True, "num_kv_blocks": 99}
+    engine = tiny.with_graphs(target, watch.capture, **options)._engine
+    replies = [engine.add(Encoded(None, [token] * 5), params)[0] for token, params in enumerate(requests)]
+    while len(engine.scheduler.waiting) < len(requests):
+        assert not engine.admit_arrivals()
+    return engine, replies
+
+
+@pytest.mark.parametrize("constraint", [None, {"regex": "a+"}])
+@pytest.mark.parametrize(
+    ("method", "rule", "kernels"),
+    [
+        ("draft_model", "block", "triton"),
+        ("draft_model", "rejection", "reference"),
+        ("eagle3", "coupled", "triton"),
+        ("ngram", "block", "triton"),
+    ],
+)
+def test_a_step_reads_only_its_results_and_repeats_its_ops(
+    target, drafter, heads, downloads, method, rule, kernels, constraint
+):
+    speculative = {"draft_model": {"model": drafter}, "eagle3": heads["eagle3"][0]}.get(method, {"method": method})
+    speculative = speculative | {"verification": rule, "num_speculative_tokens": 2, "combine": False}
+    watch, requests = Watch(), [SamplingParams(structured_outputs=constraint, **OPTIONS)] * 6
+    engine, replies = start(target, watch, speculative, kernels, requests)
+    launcher = engine.runner.rig.launcher
+    with watch, handled_by(watch.launch):
+        for _ in range(5):
+            engine.step()
+        graphs, replays = watch.graphs, launcher.replays
+        downloads.clear()
+        engine.step()
+        engine.abort(replies[:1])  # five sequences have the bucket of six
+        engine.step()
+    # Unconstrained: a graph to draft and one for the rest, and the results. Constrained: each is split at its masks,
+    # and each draft is copied too. The search for n-grams has no masks, so its graphs end at the copies.
+    assert downloads == 2 * ([(6, 6)] if constraint is None else [(6,), (6,), (6, 6)])
+    assert watch.graphs == graphs
+    assert launcher.replays - replays == 2 * (2 if constraint is None else 4 if method == "ngram" else 6)
+    assert bool(watch.kernels) == (kernels == "triton")
+
+
+def test_free_sources_logprobs_and_a_prefill_keep_to_the_device_too(target, drafter, downloads):
+    requests = [SamplingParams(temperature=0), SamplingParams(structured_outputs={"regex": "a+"}, **OPTIONS)]
+    watch = Watch()
+    engine, (free, constrained) = start(target, watch, tiny.drafting(drafter, 2), "triton", requests)
+    with watch, handled_by(watch.launch):
+        for _ in range(9):
+            engine.step()
+        # A constrained request waits for its own results, and the other does not wait with it.
+        assert len(free.output.token_ids) == 8 > len(constrained.output.token_ids) > 3
+        engine.add(Encoded(None, [7, 8]), SamplingParams(logprobs=2, prompt_logprobs=2))
+        engine.admit_arrivals()
+        engine.runner.launch(engine.scheduler.schedule())
+    assert watch.kernels["log_softmax_kernel"] == 2

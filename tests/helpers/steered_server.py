@@ -1,0 +1,43 @@
+"""The `surefoot` command, with a model that tests can steer through `cache_salt`.
+
+"say:TEXT" makes it write TEXT and stop, as far as the grammar lets it. "slow" slows each step, "nan" spoils the
+request's logits after three tokens, and "die" breaks the engine there.
+"""
+
+import sys
+import time
+
+from surefoot.engine.cli.main import main
+from surefoot.engine.core.sequence import Reply
+from surefoot.engine.inputs.processor import Intake
+from tests.helpers import tiny
+
+arrival, absorb = Intake.arrival, Reply.absorb
+
+
+def spoil(logits, prefixes):
+    return logits.masked_fill((prefixes.output_lengths >= 3)[:, None], float("nan"))
+
+
+def steered_arrival(intake, prompt, params):
+    salt = params.cache_salt or ""
+    if salt.startswith("say:"):
+        script = [*intake.tokenizer.encode(salt.removeprefix("say:"), add_special_tokens=False), tiny.EOS]
+        params = params.model_copy(update={"logits_processors": [tiny.following(script)]})
+    elif salt == "nan":
+        params = params.model_copy(update={"logits_processors": [spoil]})
+    return arrival(intake, prompt, params)
+
+
+def steered_absorb(reply, *arguments):
+    salt = reply.recipe.params.cache_salt
+    if salt == "die" and len(reply.output.token_ids) >= 3:
+        raise RuntimeError(reply.request.prompt)
+    if salt == "slow":
+        time.sleep(0.02)
+    absorb(reply, *arguments)
+
+
+if __name__ == "__main__":
+    Intake.arrival, Reply.absorb = steered_arrival, steered_absorb
+    sys.exit(main())

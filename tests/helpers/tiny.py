@@ -1,0 +1,110 @@
+"""What tests share about tiny models."""
+
+from functools import partial
+from unittest import mock
+
+import transformers
+from tokenizers import Tokenizer, decoders, models
+
+from surefoot import LLM
+from surefoot.engine.selfcheck import tiny_models
+from surefoot.engine.startup.build import start_engine
+
+EOS, blurred, byte_tokenizer, random_model, save = (
+    tiny_models.EOS,
+    tiny_models.blurred,
+    tiny_models.byte_tokenizer,
+    tiny_models.random_model,
+    tiny_models.save,
+)
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PET = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+# Every value is bounded, so even a random model finishes it.
+SMALL_PET = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "age": {"type": "integer", "minimum": 0, "maximum": 30},
+        "tags": {"type": "array", "items": {"enum": ["a", "b", "é"]}, "maxItems": 3},
+    },
+    "required": ["name", "age"],
+}
+
+
+def endless(depth=12):
+    """Unions that all overlap, so that each level multiplies the work of the next."""
+    levels = {
+        f"d{level}": {
+            "oneOf": [{"allOf": [{"$ref": f"#/$defs/d{level + 1}"}], "required": [f"{key}{level}"]} for key in "abc"]
+        }
+        for level in range(depth)
+    }
+    return {"json": {"$ref": "#/$defs/d0", "$defs": {**levels, f"d{depth}": {"type": "object"}}}}
+
+
+def letter_tokenizer():
+    """Four tokens: a, the end, b and c."""
+    core = Tokenizer(models.BPE({"a": 0, "</s>": EOS, "b": 2, "c": 3}, []))
+    core.decoder = decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+
+
+def with_graphs(model, capture, **options):
+    with mock.patch("surefoot.engine.llm.start_engine", partial(start_engine, capture=capture)):
+        return LLM(model, **options)
+
+
+def padding_only(function):
+    """A capture that runs the stages anew for each replay, which suits the compiled kernels too."""
+    return function
+
+
+def drafting(model, length=5, **more):
+    """With a length of None it tunes itself, and then seldom drafts for a model this small."""
+    return {"method": "draft_model", "model": model, "num_speculative_tokens": length, **more}
+
+
+def ngram(length=5, **more):
+    return {"method": "ngram", "num_speculative_tokens": length, "prompt_lookup_min": 1, **more}
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def reply_of(results):
+    [result] = results
+    [output] = result.outputs
+    return output
+
+
+def is_empty(llm):
+    scheduler = llm._engine.scheduler
+    return not llm._engine.is_busy and scheduler.pool.free == scheduler.pool.size
+
+
+def drafted_tokens(llm, round_, draft):
+    """For each sequence of a round, just after it was drafted."""
+    rig = llm._engine.runner.rig
+    ends = [(seat.slot, int(rig.state.lengths[seat.slot])) for seat in round_.seats]
+    return [
+        rig.state.tokens[slot, end : end + min(bound, int(rig.cuts[slot]))].tolist()
+        for (slot, end), bound in zip(ends, draft.bounds, strict=True)
+    ]
+
+
+def following(script):
+    """A logits processor under which the model writes these tokens."""
+
+    def processor(logits, prefixes):
+        for row, written in enumerate(prefixes.output_lengths.tolist()):
+            if written < len(script):
+                logits[row, script[written]] += 1000
+        return logits
+
+    return processor

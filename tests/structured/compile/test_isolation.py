@@ -1,0 +1,138 @@
+"""A constraint that is slow, crashes or breaks costs its own request and no other."""
+
+import os
+import signal
+import threading
+
+import psutil
+import pytest
+
+from surefoot import LLM, GenerationError, GrammarError, SamplingParams
+from surefoot.engine.inputs.prompts import Encoded
+from surefoot.structured import masks
+from surefoot.structured.backends import guidance
+from surefoot.structured.compile import compiler, worker
+from surefoot.structured.constraint import Constraint
+from surefoot.structured.matcher import Matcher, Terms
+from surefoot.structured.tokens.vocabulary import Vocabulary
+from tests.helpers import tiny
+
+
+@pytest.fixture
+def at_work(monkeypatch):
+    """The processes that are given the endless schema."""
+    processes, compile_ = [], worker.Worker.compile
+
+    def watched(self, job, *more):
+        if "d12" in job.text:
+            processes.append(self.process)
+        return compile_(self, job, *more)
+
+    monkeypatch.setattr(worker.Worker, "compile", watched)
+    return processes
+
+
+def test_a_slow_compile_is_stopped_while_others_stream(target, at_work):
+    engine = LLM(target, max_compile_seconds=4)._engine
+    [slow] = engine.add(Encoded(None, [5]), SamplingParams(structured_outputs=tiny.endless()))
+    [free] = engine.add(Encoded(None, [5]), SamplingParams(max_tokens=20, ignore_eos=True))
+    while not free.request.finished:
+        engine.step()
+    assert (len(free.output.token_ids), slow.output.finish_reason) == (20, None)
+    [pet] = engine.add(Encoded(None, [5]), SamplingParams(structured_outputs={"json": tiny.SMALL_PET}))
+    while engine.is_busy:
+        engine.step()
+    assert isinstance(slow.request.error, GrammarError)
+    assert "did not compile within 4 s" in str(slow.request.error)
+    assert not psutil.pid_exists(at_work[0].pid)
+    assert pet.output.finish_reason == "stop"
+
+
+def test_a_crash_in_the_compiler_ends_one_request(target, at_work):
+    llm = LLM(target, max_compile_seconds=600)
+    engine = llm._engine
+    [doomed] = engine.add(Encoded(None, [5]), SamplingParams(structured_outputs=tiny.endless()))
+    while not at_work:
+        engine.step()
+    os.kill(at_work[0].pid, signal.SIGSEGV)
+    while engine.is_busy:
+        engine.step()
+    assert "the grammar compiler crashed" in str(doomed.request.error)
+    assert tiny.reply_of(llm.generate("hi", SamplingParams(structured_outputs={"choice": ["fine"]}))).text == "fine"
+
+
+def test_a_request_can_be_aborted_while_it_compiles(target):
+    llm = LLM(target, max_compile_seconds=1)
+    replies = llm._engine.add(Encoded(None, [5]), SamplingParams(n=2, structured_outputs=tiny.endless()))
+    llm._engine.abort(replies)
+    assert tiny.is_empty(llm)
+    assert [reply.output.finish_reason for reply in replies] == ["abort"] * 2
+
+
+def test_a_library_that_gives_up_is_an_error_and_not_a_stop(target, monkeypatch):
+    llm, advance = LLM(target, speculative_config=tiny.ngram()), guidance._Recognizer.advance
+
+    def break_down(self, token):
+        is_legal = advance(self, token)
+        self._matcher.consume_token(0)  # it is illegal, and leaves llguidance in its error state
+        return is_legal
+
+    monkeypatch.setattr(guidance._Recognizer, "advance", break_down)
+    params = [
+        SamplingParams(structured_outputs={"regex": "[a-z]{9}", "backend": name}) for name in ("guidance", "xgrammar")
+    ]
+    broken, sound = llm.generate(["hi"] * 2, params)
+    assert isinstance(broken.error, GenerationError)
+    assert "the grammar failed after 1 tokens" in str(broken.error)
+    assert len(sound.outputs[0].text) == 9
+
+
+def test_a_dead_end_past_a_rejected_draft_leaves_no_mark():
+    vocabulary = Vocabulary([b"a", b"b", b"c"])
+    compiled = compiler.GrammarCompiler(vocabulary).submit(Constraint(regex="ax|bc").job, 10).result()
+    matcher = compiled.matcher(Terms((), vocabulary.speller()))
+    assert matcher.advance(0)
+    assert not matcher.position().mask.any()
+    matcher.rewind(1)
+    assert matcher.advance(1)
+    assert matcher.position().mask.tolist() == [0b100]
+
+
+def test_a_failure_to_start_a_matcher_is_that_requests_alone(plain, monkeypatch):
+    monkeypatch.setattr(Matcher, "begin", lambda *_: 1 / 0)
+    broken, free = plain.generate(
+        ["hi"] * 2, [SamplingParams(max_tokens=2, structured_outputs=c) for c in ({"regex": "a"}, None)]
+    )
+    assert (type(broken.error), free.error, free.finished) == (GrammarError, None, True)
+
+
+def test_the_cache_is_bounded_and_keeps_what_is_used(target, monkeypatch):
+    monkeypatch.setattr(compiler, "CACHE_ENTRIES", 3)
+    llm, compiled, compile_ = LLM(target), [], worker.Worker.compile
+    monkeypatch.setattr(
+        worker.Worker, "compile", lambda self, job, *more: compiled.append(job.text) or compile_(self, job, *more)
+    )
+    for letter in "aabacadab":
+        llm.generate("hi", SamplingParams(structured_outputs={"regex": letter}))
+    assert "".join(compiled) == "abcdb"
+
+
+def test_slow_masks_are_filled_side_by_side_with_the_same_result(speculating, monkeypatch):
+    params = SamplingParams(n=4, seed=1, max_tokens=30, structured_outputs={"json": tiny.PET, "on_length": "close"})
+    monkeypatch.setattr(masks, "_WORTH_A_THREAD", 1e9)
+    expected = speculating.generate("hi", params)[0].outputs
+    threads, position = set(), Matcher.position
+    monkeypatch.setattr(masks, "_WORTH_A_THREAD", -1)
+    monkeypatch.setattr(masks.torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(Matcher, "position", lambda self: threads.add(threading.get_ident()) or position(self))
+    assert speculating.generate("hi", params)[0].outputs == expected
+    assert len(threads - {threading.get_ident()}) == 2
+
+
+def test_closing_the_last_engine_ends_its_workers(target, monkeypatch):
+    monkeypatch.setattr(worker.Workers, "shared", worker.Workers)
+    before = set(psutil.Process().children())
+    with LLM(target) as llm:
+        llm.generate("hi", SamplingParams(structured_outputs={"regex": "a"}))
+        [started] = set(psutil.Process().children()) - before
+    assert not started.is_running()
