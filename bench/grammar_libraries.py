@@ -12,7 +12,7 @@ import xgrammar
 
 from surefoot.structured.constraint import Constraint
 from surefoot.structured.grammar import compiler_for
-from surefoot.structured.matcher import Terms
+from surefoot.structured.matcher import MatcherOptions
 from surefoot.structured.tokens.bitmask import Mask, mask_words
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
@@ -35,8 +35,10 @@ def surefoot(tokenizer: Any, **options: str) -> Compiler:
 
         def start() -> Stepper:
             budget = 8192 if job.closes else None
-            matcher = compiled.matcher(Terms([tokenizer.eos_token_id], compiled.vocabulary.speller(), budget))
-            return Stepper(lambda: matcher.position().mask, matcher.advance)
+            matcher = compiled.matcher(
+                MatcherOptions([tokenizer.eos_token_id], compiled.vocabulary.minimal_tokenizer(), budget)
+            )
+            return Stepper(lambda: matcher.compute_mask().mask, matcher.consume_token)
 
         return start
 

@@ -18,8 +18,8 @@ from surefoot.bench.machine import describe, seconds
 from surefoot.kernels.select import select_kernels
 from surefoot.kernels.types import Masks
 from surefoot.sampling import noise
-from surefoot.sampling.pipeline import LogitsPipeline, Needs, Rows
-from surefoot.sampling.state import Recipe, SlotState
+from surefoot.sampling.pipeline import LogitRows, LogitsPipeline, PipelineFlags
+from surefoot.sampling.state import SamplingMetadata, SlotState
 
 Sampler = Callable[[torch.Tensor], object]
 CPU = torch.device("cpu")
@@ -28,14 +28,16 @@ CPU = torch.device("cpu")
 def ours(params: SamplingParams, history: torch.Tensor, allowed: torch.Tensor) -> Sampler:
     (batch, length), vocab = history.shape, allowed.shape[1]
     kernels, state = select_kernels(CPU), SlotState(batch, length + 1, vocab, CPU)
-    recipes = [Recipe(params, seed=slot, prompt_length=length // 2, coupled=True) for slot in range(batch)]
-    for slot, recipe in enumerate(recipes):
-        state.admit(slot, history[slot].tolist(), recipe)
+    samplings = [SamplingMetadata(params, seed=slot, prompt_length=length // 2, coupled=True) for slot in range(batch)]
+    for slot, sampling in enumerate(samplings):
+        state.admit(slot, history[slot].tolist(), sampling)
     slots, pipeline = torch.arange(batch), LogitsPipeline(kernels, state)
     masks = Masks((allowed.view(batch, -1, 32) << torch.arange(32)).sum(2).int(), slots)
 
     def sample(logits: torch.Tensor) -> object:
-        scores = pipeline(logits, Rows(slots, torch.zeros_like(slots), masks), Needs.of(recipes, depth=0))
+        scores = pipeline(
+            logits, LogitRows(slots, torch.zeros_like(slots), masks), PipelineFlags.of(samplings, depth=0)
+        )
         return kernels.draw(scores, state.seeds[slots], noise.by_position(state.lengths[slots]), state.greedy[slots])
 
     return sample

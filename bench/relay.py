@@ -29,7 +29,7 @@ class Lap:
 class PausableLLM(LLM):
     @property
     def captures_graphs(self) -> bool:
-        return isinstance(self._open_engine().runner.rig.launcher, GraphLauncher)
+        return isinstance(self._open_engine().runner.device_state.launcher, GraphLauncher)
 
     def begin(self, jobs: Sequence[Job]) -> list[RequestOutput]:
         return [submit(self._open_engine(), job.row.messages, encode_chat, job.params)[0] for job in jobs]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from surefoot import LLM, RequestOutput, SamplingParams
-from surefoot.kernels.cpu.bindings import PAIRED, named_builds
+from surefoot.kernels.cpu.bindings import AVX512_BF16, named_builds
 from surefoot.workloads import read_workload
 
 
@@ -47,7 +47,7 @@ def main() -> None:
     with LLM(args.model) as llm:
         results = llm.chat([row.messages for row in rows], SamplingParams(temperature=0, max_tokens=64))
     exact = _logprobs(args.model, results, {})
-    for options in [{"quantization": "int8"}] + [{"kernels": PAIRED}] * (PAIRED in named_builds()):
+    for options in [{"quantization": "int8"}] + [{"kernels": AVX512_BF16}] * (AVX512_BF16 in named_builds()):
         near = _logprobs(args.model, results, options)
         divergence, agrees = (exact.exp() * (exact - near)).sum(1), exact.argmax(1) == near.argmax(1)
         print(

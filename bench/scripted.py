@@ -26,14 +26,14 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from surefoot import LLM, SamplingParams
 from surefoot.engine.cli.main import main as surefoot_command
 from surefoot.engine.models.decoder import Decoder
-from surefoot.engine.models.hidden_states import Listener
+from surefoot.engine.models.hidden_states import HiddenStateSink
 from surefoot.engine.selfcheck.generated import LLAMA_1B, LLAMA_8B, GeneratedCheckpoint
 from surefoot.engine.startup import build, model_loader, speculation
 from surefoot.kernels.runtime.memory import upload
 from surefoot.kernels.select import pick_device
 from surefoot.kernels.types import PagedBatch
-from surefoot.sampling.state import Recipe
-from surefoot.spec_decode.device_state import Rig
+from surefoot.sampling.state import SamplingMetadata
+from surefoot.spec_decode.device_state import DeviceState
 from surefoot.workloads import read_workload
 
 _MAX_TOKENS = 128  # as in surefoot bench
@@ -61,30 +61,30 @@ def scripted(recording: Path, target_width: int, agreement: float) -> Iterator[N
         def __init__(self, name: str, *_: object) -> None:
             super().__init__(Path(name), pick_device("auto"))
 
-    class ScriptedRig(Rig):
+    class ScriptedDeviceState(DeviceState):
         def __init__(self, *arguments: Any) -> None:
             super().__init__(*arguments)
             script = scripts[self.block_table] = torch.zeros_like(self.state.tokens)
             admit = self.state.admit
 
-            def admit_with_script(slot: int, tokens: Sequence[int], recipe: Recipe) -> None:
-                admit(slot, tokens, recipe)
-                prompt = tuple(tokens[: recipe.prompt_length])
+            def admit_with_script(slot: int, tokens: Sequence[int], sampling: SamplingMetadata) -> None:
+                admit(slot, tokens, sampling)
+                prompt = tuple(tokens[: sampling.prompt_length])
                 text = [*prompt, *replies.get(prompt, prompt)][: script.shape[1]]  # a warm-up repeats its prompt
                 script[slot, : len(text)] = upload(text, script.device)
 
             vars(self.state)["admit"] = admit_with_script
 
     class ScriptedDecoder(Decoder):
-        def forward(self, tokens: Tensor, batch: PagedBatch, listener: Listener | None = None) -> Tensor:
+        def forward(self, tokens: Tensor, batch: PagedBatch, sink: HiddenStateSink | None = None) -> Tensor:
             wanted = scripts[batch.block_table][batch.slots, batch.positions + 1]
             if self.width != target_width:
                 is_wrong = (wanted * 40_503 + batch.positions) * 2_654_435_761 % 2**32 >= agreement * 2**32
                 wanted = (wanted + is_wrong) % self.vocab_size
-            return super().forward(tokens, batch, listener).add(self.head.embed(wanted), alpha=_PULL)
+            return super().forward(tokens, batch, sink).add(self.head.embed(wanted), alpha=_PULL)
 
     with (
-        mock.patch.multiple(build, Checkpoint=Generated, Rig=ScriptedRig),
+        mock.patch.multiple(build, Checkpoint=Generated, DeviceState=ScriptedDeviceState),
         mock.patch.object(model_loader, "Decoder", ScriptedDecoder),
         mock.patch.object(speculation, "Checkpoint", Generated),
     ):

@@ -14,8 +14,8 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.config import EngineConfig
-from surefoot.engine.core.engine_thread import Background
-from surefoot.engine.core.output_stream import Delta, Feed
+from surefoot.engine.core.engine_thread import EngineThread
+from surefoot.engine.core.output_stream import Delta, OutputStream
 from surefoot.engine.inputs.prompts import Chat, Prompt, encode_chat, encode_prompt
 from surefoot.engine.llm import Encoder
 from surefoot.engine.outputs import CompletionOutput, RequestOutput
@@ -34,10 +34,10 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | Path, **options: Any) -> None:
-        background = Background(partial(start_engine, model, EngineConfig(**options)))
-        self._background: Background | None = background
+        background = EngineThread(partial(start_engine, model, EngineConfig(**options)))
+        self._background: EngineThread | None = background
         self._end_thread = weakref.finalize(self, background.close, _CLOSED)
-        self._named: dict[str, asyncio.Future[Feed]] = {}  # a request has its name before it has a feed
+        self._named: dict[str, asyncio.Future[OutputStream]] = {}  # a request has its name before it has a feed
 
     def __enter__(self) -> Self:
         return self
@@ -60,7 +60,7 @@ class AsyncLLM:
             torch.cuda.empty_cache()
 
     def get_tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._open().engine.intake.tokenizer
+        return self._open().engine.processor.tokenizer
 
     def generate(
         self,
@@ -93,7 +93,7 @@ class AsyncLLM:
             background = self._open()
             self._named[request_id].add_done_callback(lambda feed: background.abort(feed.result()))
 
-    def _open(self) -> Background:
+    def _open(self) -> EngineThread:
         if self._background is None:
             raise SurefootError(_CLOSED)
         return self._background
@@ -102,13 +102,15 @@ class AsyncLLM:
         self, prompt: Any, encode: Encoder, given: SamplingParams | None, name: str | None, only_new: bool
     ) -> AsyncGenerator[RequestOutput]:
         background, params = self._open(), SamplingParams() if given is None else given
-        intake = background.engine.intake
+        processor = background.engine.processor
         if name in self._named:
             raise OptionError(f"request_id {name!r} is in use; give each running request its own")
-        started: asyncio.Future[Feed] = asyncio.get_running_loop().create_future()
+        started: asyncio.Future[OutputStream] = asyncio.get_running_loop().create_future()
         self._named |= {} if name is None else {name: started}
         try:
-            arrival = await asyncio.to_thread(lambda: intake.arrival(encode(intake.tokenizer, prompt, params), params))
+            arrival = await asyncio.to_thread(
+                lambda: processor.process(encode(processor.tokenizer, prompt, params), params)
+            )
             with background.feed([arrival], is_streamed=True) as feed:
                 started.set_result(feed)
                 snapshots = _Snapshots(feed, only_new)
@@ -122,7 +124,7 @@ class AsyncLLM:
 class _Snapshots:
     """Results that the engine's thread does not go on changing."""
 
-    def __init__(self, feed: Feed, only_new: bool) -> None:
+    def __init__(self, feed: OutputStream, only_new: bool) -> None:
         self._replies, self._only_new = feed.replies, only_new
         self._outputs = [CompletionOutput(index) for index in range(len(feed.replies))]
 

@@ -18,8 +18,8 @@ from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.core.engine import Engine
-from surefoot.engine.core.sequence import Reply
-from surefoot.engine.inputs.prompts import Chat, Encoded, Prompt, encode_chat, encode_prompt
+from surefoot.engine.core.sequence import SequenceState
+from surefoot.engine.inputs.prompts import Chat, EncodedPrompt, Prompt, encode_chat, encode_prompt
 from surefoot.engine.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from surefoot.engine.startup.build import start_engine
 from surefoot.errors import GenerationError, OptionError, SurefootError, one_line
@@ -28,7 +28,7 @@ from surefoot.structured.json_schema.sources import is_type, type_adapter
 
 Model = TypeVar("Model")
 Params = SamplingParams | Sequence[SamplingParams] | None
-Encoder = Callable[[PreTrainedTokenizerBase, Any, Any], Encoded]
+Encoder = Callable[[PreTrainedTokenizerBase, Any, Any], EncodedPrompt]
 
 
 class LLM:
@@ -51,7 +51,7 @@ class LLM:
     def close(self) -> None:
         """Frees the weights and the cache."""
         with self._lock:
-            is_on_gpu = self._engine is not None and self._engine.runner.rig.state.device.type == "cuda"
+            is_on_gpu = self._engine is not None and self._engine.runner.device_state.state.device.type == "cuda"
             if self._engine is not None:
                 self._engine.close()
             self._engine = None
@@ -60,7 +60,7 @@ class LLM:
                 torch.cuda.empty_cache()
 
     def get_tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._open_engine().intake.tokenizer
+        return self._open_engine().processor.tokenizer
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool | None = None
@@ -172,7 +172,7 @@ class LLM:
                 f"there are {len(prompts)} prompts and {len(each)} sampling_params; give one, or one each"
             )
         results: list[RequestOutput] = []
-        replies: list[Reply] = []
+        replies: list[SequenceState] = []
         with self._lock:
             engine = self._open_engine()
             try:
@@ -196,10 +196,12 @@ def _starts_with(items: Sequence[object], kind: type) -> bool:
     return len(items) > 0 and isinstance(items[0], kind)
 
 
-def submit(engine: Engine, prompt: Any, encode: Encoder, params: SamplingParams) -> tuple[RequestOutput, list[Reply]]:
+def submit(
+    engine: Engine, prompt: Any, encode: Encoder, params: SamplingParams
+) -> tuple[RequestOutput, list[SequenceState]]:
     """The result fills in as the engine steps. One that is refused has its error already, and no replies."""
     try:
-        replies = engine.add(encode(engine.intake.tokenizer, prompt, params), params)
+        replies = engine.add(encode(engine.processor.tokenizer, prompt, params), params)
     except SurefootError as error:
         text, output = prompt if isinstance(prompt, str) else None, CompletionOutput(0, finish_reason="error")
         metrics = RequestMetrics(time.perf_counter())

@@ -15,7 +15,6 @@ from surefoot.kernels.types import (
     Attention,
     AttentionSpec,
     Bias,
-    Case,
     Fault,
     Layer,
     Linear,
@@ -23,13 +22,14 @@ from surefoot.kernels.types import (
     Penalties,
     Projection,
     Stack,
-    Verdict,
+    VerifyBatch,
+    VerifyResult,
 )
 
 
 class Kernels:
     name = "reference"
-    verify: Callable[[Case], Verdict] | None = None
+    verify: Callable[[VerifyBatch], VerifyResult] | None = None
     """Every verification rule at once, if a back end has that. The reference is spec_decode/verifier.py."""
 
     def __init__(self, device: torch.device) -> None:
@@ -100,13 +100,13 @@ class Kernels:
         scaled = torch.where(logits > 0, logits / repetition, logits * repetition)
         logits.copy_(torch.where(counts > 0, scaled - frequency * (counts >> 1) - presence * (counts > 1), logits))
 
-    def truncate(self, logits: Tensor, shaping: Tensor) -> None:
+    def truncate(self, logits: Tensor, truncation_params: Tensor) -> None:
         """Applies temperature, min-p, top-k and top-p in place, leaving the highest score at zero.
 
         shaping: [rows, 4] in that order. A row at temperature 0 is left alone, and top-k 0 keeps all.
         Each cut is a threshold, so tokens that tie with the last one kept are kept too.
         """
-        temperature, min_p, top_k, top_p = shaping.split([1, 1, 1, 1], dim=1)
+        temperature, min_p, top_k, top_p = truncation_params.split([1, 1, 1, 1], dim=1)
         top = logits.amax(1, keepdim=True)
         scores = (logits - top) / temperature
         ranked = scores.sort(descending=True).values
@@ -137,7 +137,7 @@ class Kernels:
         ]
         return torch.where(greedy[:, None], scores, noisy).argmax(1) * (faults == Fault.NONE), faults.byte()
 
-    def lay_out(
+    def prepare_inputs(
         self, table: Tensor, slots: Tensor, starts: Tensor, query_start: Tensor, rows: int, lookahead: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The token, the position and the slot of each row of a pass.

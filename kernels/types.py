@@ -65,15 +65,15 @@ class Rule(IntEnum):
     BLOCK = 2
 
 
-class Case(NamedTuple):
+class VerifyBatch(NamedTuple):
     """B drafts of up to K tokens, with the target's scores before each token and after the last."""
 
     scores: Tensor  # [rows, vocab], out of the logits pipeline
     rows: Tensor  # [B, K + 1] the row of scores that follows j drafts
     x: Tensor  # [B, K]
     lengths: Tensor  # [B]
-    laws: Tensor  # [laws, vocab] the distributions that drafts were drawn from
-    law_rows: Tensor  # [B, K] each draft's; 0 for one that was certain
+    draft_probs: Tensor  # [laws, vocab] the distributions that drafts were drawn from
+    draft_prob_rows: Tensor  # [B, K] each draft's; 0 for one that was certain
     rules: Tensor  # [B]
     rules_in_use: frozenset[Rule]
     seeds: Tensor  # [B]
@@ -82,7 +82,7 @@ class Case(NamedTuple):
     test_counters: Tensor  # [B, K] for the ratio tests
 
 
-class Verdict(NamedTuple):
+class VerifyResult(NamedTuple):
     accepted: Tensor  # [B] drafts kept
     token: Tensor  # [B] the token after them
     fault: Tensor  # [B] if it could not be drawn, why

@@ -17,7 +17,7 @@ MAX_PHRASE_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class Recipe:
+class SamplingMetadata:
     """One reply's sampling options, resolved to token ids."""
 
     params: SamplingParams
@@ -28,7 +28,7 @@ class Recipe:
     min_tokens: int = 0
     constrained: bool = False
     bad_words: Sequence[Sequence[int]] = ()
-    spared: list[int] = field(default_factory=list)  # the tokens of the reply so far that penalties do not count
+    exempt_tokens: list[int] = field(default_factory=list)  # the tokens of the reply so far that penalties do not count
     processor_errors: dict[int, Exception] = field(default_factory=dict)  # by the position that was being scored
 
     @cached_property
@@ -66,14 +66,14 @@ class SlotState:
 
         self.device = device
         self.vocab_size = vocab_size
-        self.spare = slots
+        self.pad_slot = slots
         self.tokens = table(torch.int64, max_length)
         self.lengths = table(torch.int64)
         self.prompt_lengths = table(torch.int64)
         self.seeds = table(torch.int64)
         self.greedy = table(torch.bool)
         self.coupled = table(torch.bool)
-        self.shaping = table(torch.float32, 4)  # as Kernels.truncate takes it
+        self.truncation_params = table(torch.float32, 4)  # as Kernels.truncate takes it
         self.penalties = table(torch.float32, 3)  # as Kernels.penalize takes it
         self.biased = table(torch.bool)
         self.min_lengths = table(torch.int64)
@@ -84,50 +84,52 @@ class SlotState:
         self.constrained = table(torch.bool)
         self.stop_ids = table(torch.int64, MAX_STOP_IDS)  # padded by repeating the first
         self.phrases = table(torch.int64, MAX_PHRASES, MAX_PHRASE_TOKENS)  # each last token first
-        self.admit(self.spare, [0], Recipe(SamplingParams(temperature=0), seed=0, prompt_length=1, coupled=True))
+        self.admit(
+            self.pad_slot, [0], SamplingMetadata(SamplingParams(temperature=0), seed=0, prompt_length=1, coupled=True)
+        )
 
-    def admit(self, slot: int, tokens: Sequence[int], recipe: Recipe) -> None:
+    def admit(self, slot: int, tokens: Sequence[int], sampling: SamplingMetadata) -> None:
         """`tokens` is the prompt, and after a preemption the reply so far too."""
-        params, device = recipe.params, self.device
+        params, device = sampling.params, self.device
         known = upload(tokens, device)
         self.tokens[slot, : len(tokens)] = known
         # Assigning a number to one element would wait for the device.
         self.lengths[slot].fill_(len(tokens))
-        self.prompt_lengths[slot].fill_(recipe.prompt_length)
-        self.seeds[slot].fill_(recipe.seed)
+        self.prompt_lengths[slot].fill_(sampling.prompt_length)
+        self.seeds[slot].fill_(sampling.seed)
         self.greedy[slot].fill_(greedy := params.temperature == 0)
-        self.coupled[slot].fill_(recipe.coupled)
+        self.coupled[slot].fill_(sampling.coupled)
         temperature = 0 if greedy else max(params.temperature, torch.finfo(torch.float32).tiny)
         top_k = params.top_k if 0 < params.top_k < self.vocab_size else 0
-        self.shaping[slot] = upload([temperature, params.min_p, top_k, params.top_p], device, torch.float32)
-        self.penalties[slot] = upload(recipe.penalties, device, torch.float32)
-        self.biased[slot].fill_(recipe.biased)
-        self.min_lengths[slot].fill_(recipe.min_tokens and recipe.prompt_length + recipe.min_tokens)
+        self.truncation_params[slot] = upload([temperature, params.min_p, top_k, params.top_p], device, torch.float32)
+        self.penalties[slot] = upload(sampling.penalties, device, torch.float32)
+        self.biased[slot].fill_(sampling.biased)
+        self.min_lengths[slot].fill_(sampling.min_tokens and sampling.prompt_length + sampling.min_tokens)
         self.phrase_lengths[slot] = 0
-        if recipe.penalized:
-            counts = self.counts[slot].zero_().index_fill_(0, known[: recipe.prompt_length], 1)
-            reply = known[recipe.prompt_length :]
+        if sampling.penalized:
+            counts = self.counts[slot].zero_().index_fill_(0, known[: sampling.prompt_length], 1)
+            reply = known[sampling.prompt_length :]
             counts.index_add_(0, reply, torch.full_like(reply, 2, dtype=torch.int32))
-            spared = upload(recipe.spared, device)
-            counts.index_add_(0, spared, torch.full_like(spared, -2, dtype=torch.int32))
-        if recipe.biased:
-            self.bias[slot] = upload(self._bias_of(recipe), device)
-        if recipe.min_tokens:
-            self.constrained[slot].fill_(recipe.constrained)
-            self.stop_ids[slot] = recipe.stop_ids[0]
-            self.stop_ids[slot, : len(recipe.stop_ids)] = upload(recipe.stop_ids, device)
-        if recipe.phrases:
-            padded = [[*reversed(phrase), *[0] * (MAX_PHRASE_TOKENS - len(phrase))] for phrase in recipe.phrases]
+            exempt_tokens = upload(sampling.exempt_tokens, device)
+            counts.index_add_(0, exempt_tokens, torch.full_like(exempt_tokens, -2, dtype=torch.int32))
+        if sampling.biased:
+            self.bias[slot] = upload(self._bias_of(sampling), device)
+        if sampling.min_tokens:
+            self.constrained[slot].fill_(sampling.constrained)
+            self.stop_ids[slot] = sampling.stop_ids[0]
+            self.stop_ids[slot, : len(sampling.stop_ids)] = upload(sampling.stop_ids, device)
+        if sampling.phrases:
+            padded = [[*reversed(phrase), *[0] * (MAX_PHRASE_TOKENS - len(phrase))] for phrase in sampling.phrases]
             self.phrases[slot, : len(padded)] = upload(padded, device)
-            self.phrase_lengths[slot, : len(padded)] = upload([len(p) for p in recipe.phrases], device)
+            self.phrase_lengths[slot, : len(padded)] = upload([len(p) for p in sampling.phrases], device)
 
-    def _bias_of(self, recipe: Recipe) -> Tensor:
+    def _bias_of(self, sampling: SamplingMetadata) -> Tensor:
         """Allowed ids, one-token bad words and logit_bias in one vector: -inf stays -inf whatever is added."""
-        allowed, logit_bias = recipe.params.allowed_token_ids, recipe.params.logit_bias or {}
+        allowed, logit_bias = sampling.params.allowed_token_ids, sampling.params.logit_bias or {}
         bias = torch.full((self.vocab_size,), -math.inf if allowed else 0.0, dtype=torch.float32)
         bias[allowed or []] = 0
         bias[list(logit_bias)] += torch.tensor(list(logit_bias.values()), dtype=torch.float32)
-        bias[[word[0] for word in recipe.bad_words if len(word) == 1]] = -math.inf
+        bias[[word[0] for word in sampling.bad_words if len(word) == 1]] = -math.inf
         return bias
 
     def stage(self, slots: Tensor, offsets: Tensor, drafts: Tensor) -> None:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from surefoot.errors import one_line
 from surefoot.spec_decode.adaptive.acceptance import Acceptance
-from surefoot.spec_decode.lookup.base import Guess, Guesser
+from surefoot.spec_decode.lookup.base import Guess, LookupDrafter
 from surefoot.spec_decode.proposer import Result, Round
-from surefoot.structured.matcher import Position
+from surefoot.structured.matcher import TokenMask
 from surefoot.structured.tokens.bitmask import allows
 
 _BANDS = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97, 0.995)
@@ -22,7 +22,7 @@ _FORM_MEMORY = 0.95
 class Track:
     """What is kept for a reply from one round to the next."""
 
-    guessers: Sequence[Guesser]
+    guessers: Sequence[LookupDrafter]
     acceptance: Acceptance  # shared with all replies that are sampled alike
     hits: float = 0.0  # of the drafter's, lately
     trials: float = 0.0
@@ -67,7 +67,7 @@ class Chain:
         self.is_open = True
         self.offer_gain = 0.0  # the most seconds that the tuner has reckoned an offer to save it
         self.guess: Candidate | None = None  # the free sources' best for the next token
-        self.position: Position | None = None  # what the grammar says of it, if the host has asked
+        self.position: TokenMask | None = None  # what the grammar says of it, if the host has asked
         self._masks, self._drafter_prior = round_.masks, drafter_prior
         self._bets: list[_Bet] = []
         self._tries: list[_Try] = []
@@ -151,7 +151,7 @@ class Chain:
         self.sources.append(candidate.source)
         self.length += 1
         self.chance *= candidate.chance
-        self.is_open = self.length < self.limit and candidate.token not in self.seat.reply.recipe.stop_ids
+        self.is_open = self.length < self.limit and candidate.token not in self.seat.reply.sampling.stop_ids
 
     def learn(self, result: Result) -> None:
         """The target has shown the true token at each offset up to the first rejection."""
@@ -163,7 +163,7 @@ class Chain:
             hit: float
             if offset < self.length and self.sources[offset] == offered.source:
                 hit = offset < result.accepted
-            elif offered.token is not None and self.seat.reply.recipe.coupled:
+            elif offered.token is not None and self.seat.reply.sampling.coupled:
                 hit = truth[offset] == offered.token
             else:  # a ratio test accepts more than the draws that happen to be equal
                 hit = offered.chance

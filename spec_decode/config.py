@@ -9,7 +9,7 @@ from surefoot.errors import OptionError
 from surefoot.options import Options
 
 RuleName = Literal["rejection", "block", "coupled"]
-FreeSource = Literal["grammar", "suffix"]
+LookupSource = Literal["grammar", "suffix"]
 
 MAX_DRAFTS = 64
 MAX_TUNED_DRAFTS = 16
@@ -36,7 +36,7 @@ class SpeculativeConfig(Options):
         return self.method in _MODEL_METHODS or (self.method is None and self.model is not None)
 
     @property
-    def free_sources(self) -> tuple[FreeSource, ...]:
+    def lookup_sources(self) -> tuple[LookupSource, ...]:
         if self.method in ("ngram", "suffix") and not self.combine:
             return ("suffix",) if self.method == "suffix" else ()
         return () if self.uses_model and self.combine is False else ("grammar", "suffix")
@@ -57,7 +57,7 @@ class SpeculativeConfig(Options):
         owners = {
             ("model", "revision"): ("draft_model, eagle or eagle3", self.uses_model),
             ("prompt_lookup_min", "prompt_lookup_max"): ("ngram", not self.uses_model and self.method != "suffix"),
-            ("suffix_history_tokens",): ("suffix", "suffix" in self.free_sources),
+            ("suffix_history_tokens",): ("suffix", "suffix" in self.lookup_sources),
             ("eagle_aux_hidden_state_layer_ids",): ("eagle3", self.method == "eagle3"),
             ("rope_theta",): ("eagle or eagle3", self.method in ("eagle", "eagle3")),
         }

@@ -8,9 +8,9 @@ from surefoot.kernels.runtime.memory import Stopwatch, is_free_to_read, upload
 from surefoot.spec_decode import draft_tokens
 from surefoot.spec_decode.adaptive.policy import Policy
 from surefoot.spec_decode.chain import Candidate, Chain
-from surefoot.spec_decode.device_state import Rig
+from surefoot.spec_decode.device_state import DeviceState
 from surefoot.spec_decode.drafters.base import Drafting
-from surefoot.spec_decode.proposer import NOBODY, Draft, Load, Review, Round
+from surefoot.spec_decode.proposer import PAD_INDEX, Draft, Load, Review, Round
 from surefoot.structured.tokens.bitmask import allows
 
 
@@ -25,8 +25,16 @@ class DraftBuilder:
     """Chains move at their own pace: each takes free guesses until it wants the drafter, and one pass then serves all
     that do."""
 
-    def __init__(self, round_: Round, rig: Rig, policy: Policy, drafting: Drafting, source: str) -> None:
-        self._round, self._rig, self._policy, self._drafting, self._source = round_, rig, policy, drafting, source
+    def __init__(
+        self, round_: Round, device_state: DeviceState, policy: Policy, drafting: Drafting, source: str
+    ) -> None:
+        self._round, self._device_state, self._policy, self._drafting, self._source = (
+            round_,
+            device_state,
+            policy,
+            drafting,
+            source,
+        )
         self.timings: list[Timing] = []
         self._queued: Timing | None = None
         self._unstaged: list[tuple[int, int, int]] = []  # slot, offset, token
@@ -72,8 +80,8 @@ class DraftBuilder:
 
     def _stage(self) -> None:
         if self._unstaged:
-            self._rig.launcher.flush()
-            self._rig.state.stage(*upload(self._unstaged, self._rig.state.device).unbind(1))
+            self._device_state.launcher.flush()
+            self._device_state.state.stage(*upload(self._unstaged, self._device_state.state.device).unbind(1))
             self._unstaged.clear()
 
     def _ask(self, chains: Sequence[Chain]) -> None:
@@ -82,39 +90,43 @@ class DraftBuilder:
         watched = {chain for chain in chains if self._is_watched(chain)}
         if not (chains := [chain for chain in chains if chain in watched or self._take(chain, None)]):
             return
-        rig, places = self._rig, {chain.owner: offsets[chain] for chain in chains}
+        device_state, places = self._device_state, {chain.owner: offsets[chain] for chain in chains}
         self._note_pass(places)
         self._stage()
         offer = self._drafting.offer(list(places), list(places.values()))
 
-        law_rows = [self._law_row_for(chain) for chain in chains]
-        unread = rig.padded(self._round, [NOBODY if chain in watched else chain.owner for chain in chains])
-        table = zip_longest(rig.slots(self._round, unread), [places.get(i, 0) for i in unread], law_rows, fillvalue=0)
-        handling = draft_tokens.Handling(len(watched) < len(chains), any(law_rows), bool(watched))
-        sight = rig.launcher.run(draft_tokens.keep, (rig, handling), offer, list(table), eager=offer.is_ready)
+        draft_prob_rows = [self._law_row_for(chain) for chain in chains]
+        unread = device_state.padded(self._round, [PAD_INDEX if chain in watched else chain.owner for chain in chains])
+        table = zip_longest(
+            device_state.slots(self._round, unread), [places.get(i, 0) for i in unread], draft_prob_rows, fillvalue=0
+        )
+        handling = draft_tokens.Handling(len(watched) < len(chains), any(draft_prob_rows), bool(watched))
+        sight = device_state.launcher.run(
+            draft_tokens.keep, (device_state, handling), offer, list(table), eager=offer.is_ready
+        )
         if any(map(self._round.masks.is_constrained, unread)):
             self._round.masks.push(sight.value.tokens, unread)
         seen = draft_tokens.read(sight.value) if watched else []
         self._close_timing()
         for row, chain in enumerate(chains):
-            if (chain not in watched or self._take(chain, seen[row])) and law_rows[row]:
-                self._law_rows[chain.owner, offsets[chain]] = law_rows[row]
+            if (chain not in watched or self._take(chain, seen[row])) and draft_prob_rows[row]:
+                self._law_rows[chain.owner, offsets[chain]] = draft_prob_rows[row]
 
     def _note_pass(self, places: dict[int, int]) -> None:
         guessed = sum(offset - self._asked_at.get(owner, -1) - 1 for owner, offset in places.items())
         rows = sum(max(1, self._drafting.backlog(owner)) for owner in places) + guessed
         self._asked_at |= places
-        self._queued = self._queued or Timing([], Stopwatch(self._rig.state.device))
+        self._queued = self._queued or Timing([], Stopwatch(self._device_state.state.device))
         self._queued.loads.append(Load(rows, len(places), guessed))
 
     def _close_timing(self) -> None:
-        if self._queued is not None and self._rig.launcher.is_idle:
+        if self._queued is not None and self._device_state.launcher.is_idle:
             self._queued.stopwatch.stop()
             self.timings.append(self._queued)
             self._queued = None
 
     def _law_row_for(self, chain: Chain) -> int:
-        if chain.seat.reply.recipe.coupled or not self._rig.capacity.drawn_drafts:
+        if chain.seat.reply.sampling.coupled or not self._device_state.capacity.drawn_drafts:
             return 0
         self._laws_written += 1
         return self._laws_written
@@ -123,7 +135,7 @@ class DraftBuilder:
         """Whether the host reads each offer as it is drawn. On a device that runs by itself that is a wait, which only
         a sequence that the host must follow anyway is worth."""
         is_followed = self._round.masks.is_constrained(chain.owner) and bool(chain.track.guessers)
-        return chain.is_known and (is_free_to_read(self._rig.state.device) or is_followed)
+        return chain.is_known and (is_free_to_read(self._device_state.state.device) or is_followed)
 
     def _take(self, chain: Chain, seen: draft_tokens.Seen | None) -> bool:
         """Whether the offer became the chain's next token."""
@@ -140,7 +152,7 @@ class DraftBuilder:
         return self._settle(chain, chosen) and chosen.source == self._source
 
     def _draft(self, chains: Sequence[Chain], review: Review) -> Draft:
-        self._rig.launcher.flush()
+        self._device_state.launcher.flush()
         self._close_timing()
         self._stage()
         bounds, sources = [0] * len(self._round.seats), [list[str]() for _ in self._round.seats]

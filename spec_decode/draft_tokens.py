@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from surefoot.kernels.runtime.memory import Download
-from surefoot.spec_decode.device_state import Rig
+from surefoot.spec_decode.device_state import DeviceState
 from surefoot.spec_decode.drafters.base import Offer
 
 
@@ -32,20 +32,20 @@ class Seen(NamedTuple):
     likeliest: int
 
 
-def keep(form: tuple[Rig, Handling], offer: Offer, places: Tensor) -> Sight:
+def keep(form: tuple[DeviceState, Handling], offer: Offer, places: Tensor) -> Sight:
     """A stage. `places` has, for each row, the slot and the offset to stage it at, and the row of laws for its q."""
-    (rig, handling), (slots, offsets, law_rows) = form, places.unbind(1)
+    (device_state, handling), (slots, offsets, draft_prob_rows) = form, places.unbind(1)
     if handling.is_taken_unread:
-        rig.state.stage(slots, offsets, offer.tokens)
-        cuts = rig.cuts[slots]
-        rig.cuts[slots] = torch.where(offer.is_valid, cuts, torch.minimum(cuts, offsets))
+        device_state.state.stage(slots, offsets, offer.tokens)
+        cuts = device_state.cuts[slots]
+        device_state.cuts[slots] = torch.where(offer.is_valid, cuts, torch.minimum(cuts, offsets))
     figures = [offer.tokens, offer.is_valid]
     if offer.scores is not None and (handling.has_laws or handling.is_read):
-        laws = offer.scores.softmax(1)
+        draft_probs = offer.scores.softmax(1)
         if handling.has_laws:
-            rig.laws.index_copy_(0, law_rows, laws)
+            device_state.draft_probs.index_copy_(0, draft_prob_rows, draft_probs)
         if handling.is_read:
-            figures += laws.max(1)
+            figures += draft_probs.max(1)
     return Sight(offer.tokens, torch.stack([part.double() for part in figures], 1) if handling.is_read else None)
 
 

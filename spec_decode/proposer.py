@@ -5,30 +5,30 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from surefoot.sampling.state import Recipe
+from surefoot.sampling.state import SamplingMetadata
 from surefoot.structured.masks import StepMasks
 from surefoot.structured.matcher import Matcher
 
-NOBODY = -1
+PAD_INDEX = -1
 """The owner of a dummy, which pads a batch to a shape that a graph has."""
 
 
-class Subject(Protocol):
+class SequenceView(Protocol):
     """A reply in progress, as a proposer sees it."""
 
     tokens: list[int]  # the prompt and the reply, as far as the host has read it
     max_length: int
-    recipe: Recipe
+    sampling: SamplingMetadata
     matcher: Matcher | None
     salt: bytes  # what it leaves behind may serve only replies with the same
-    computed: int  # positions that the target is known to have been through
-    draft_computed: int  # positions known to be in the drafter's own cache; the drafter keeps this up
+    num_computed_tokens: int  # positions that the target is known to have been through
+    num_draft_computed_tokens: int  # positions known to be in the drafter's own cache; the drafter keeps this up
 
 
-class Seat(NamedTuple):
+class BatchEntry(NamedTuple):
     """A reply's place in one step."""
 
-    reply: Subject
+    reply: SequenceView
     slot: int
     end_bound: int  # on its confirmed tokens, or in a prefill on those that this step reaches
     is_up_to_date: bool  # whether the host has all of its confirmed tokens, as it does if no step is in flight
@@ -46,7 +46,7 @@ class Load(NamedTuple):
 class Round:
     """The sequences that get a token in this step."""
 
-    seats: Sequence[Seat]
+    seats: Sequence[BatchEntry]
     limits: Sequence[int]  # most drafts for each; may be 0
     masks: StepMasks
     length_bound: int  # no slot in the step is longer, drafts included
@@ -69,7 +69,9 @@ class Draft:
     """A chain of guesses for each sequence of a round, as the host knows it. The tokens stay on the device."""
 
     bounds: Sequence[int]  # on the lengths; `Rig.cuts` may shorten them
-    law_rows: Mapping[tuple[int, int], int] = field(default_factory=dict)  # of `Rig.laws`, by place; others are certain
+    draft_prob_rows: Mapping[tuple[int, int], int] = field(
+        default_factory=dict
+    )  # of `Rig.draft_probs`, by place; others are certain
     sources: Sequence[Sequence[str]] = ()  # of each token, and of a last one that the grammar refused
     review: Review | None = None
 
@@ -83,7 +85,7 @@ class Proposer(ABC):
         what was drawn.
         """
 
-    def keep_pace(self, prefills: Sequence[Seat], length_bound: int) -> None:
+    def prefill(self, prefills: Sequence[BatchEntry], length_bound: int) -> None:
         """A chance to read prompts while the target does."""
         return
 

@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.types import Case, Rule, Verdict
+from surefoot.kernels.types import Rule, VerifyBatch, VerifyResult
 
 _SEQUENCES_AT_ONCE = 8  # comparing p and q takes several [sequences, drafts, vocab] tensors
 
 
 @dataclass(frozen=True)
-class Trial:
-    """The sequences of a `Case` that one rule judges."""
+class RuleBatch:
+    """The sequences of a `VerifyBatch` that one rule judges."""
 
     kernels: Kernels
     scores: Tensor  # [rows, vocab], out of the logits pipeline
@@ -55,7 +55,7 @@ def _at(values: Tensor, index: Tensor) -> Tensor:
     return values[torch.arange(len(index), device=index.device), index]
 
 
-def coupled(trial: Trial) -> Verdict:
+def coupled(trial: RuleBatch) -> VerifyResult:
     """Keeps a draft while it is the very token that the target draws, so the text does not depend on the drafter.
     A drafter that shares the target's Gumbel noise often agrees with it (Daliri et al., arXiv 2408.07978)."""
     # Rows are drawn where they lie, each with its sequence and offset, to spare a copy of the scores.
@@ -65,13 +65,13 @@ def coupled(trial: Trial) -> Verdict:
     tokens, faults = (drawn[trial.rows] for drawn in trial.draw(trial.scores, owners, offsets))
     agrees = (tokens[:, :-1] == trial.x) & (faults[:, :-1] == 0) & (trial.offsets[:-1] < trial.lengths[:, None])
     accepted = _leading(agrees)
-    return Verdict(accepted, _at(tokens, accepted), _at(faults, accepted))
+    return VerifyResult(accepted, _at(tokens, accepted), _at(faults, accepted))
 
 
-class _Odds:
+class _Probs:
     """p and q, laid side by side for the rules that compare them."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: RuleBatch) -> None:
         assert trial.q is not None
         self.trial, self.q = trial, trial.q
         x = trial.x[:, :, None]
@@ -81,7 +81,7 @@ class _Odds:
         self.drafted = (trial.offsets[:-1] < trial.lengths[:, None]) & ~self.p_x.isnan()
         self.lengths = _leading(self.drafted)
 
-    def conclude(self, accepted: Tensor, weight: Tensor) -> Verdict:
+    def conclude(self, accepted: Tensor, weight: Tensor) -> VerifyResult:
         """The next token: from p after a whole draft, and otherwise from the residual max(weight p - q, 0)."""
         trial, at = self.trial, accepted.clamp(max=self.p.shape[1] - 1)
         residual = (weight[:, None] * _at(self.p, at) - _at(self.q, at)).clamp(min=0)
@@ -89,20 +89,20 @@ class _Odds:
         rejected = (accepted < self.lengths) & (residual.amax(1) > 0)
         scores = torch.where(rejected[:, None], residual.log(), trial.scores[_at(trial.rows, accepted)])
         # A position's noise is safe here: only this draw reads it, and the position is then final.
-        return Verdict(accepted, *trial.draw(scores, torch.arange(len(at), device=at.device), accepted))
+        return VerifyResult(accepted, *trial.draw(scores, torch.arange(len(at), device=at.device), accepted))
 
 
-def rejection(trial: Trial) -> Verdict:
+def rejection(trial: RuleBatch) -> VerifyResult:
     """Accepts each token with probability min(1, p / q), until one fails (Leviathan et al., arXiv 2211.17192)."""
-    odds = _Odds(trial)
+    odds = _Probs(trial)
     accepted = _leading((trial.uniforms() * odds.q_x < odds.p_x) & odds.drafted)
     return odds.conclude(accepted, weight=torch.ones_like(odds.p_x[:, 0]))
 
 
-def block(trial: Trial) -> Verdict:
+def block(trial: RuleBatch) -> VerifyResult:
     """Judges every prefix of the draft and keeps the longest that passes, so a later token that the target likes
     can save an earlier one. On average it keeps at least as much as `rejection` (Sun et al., arXiv 2403.10444)."""
-    odds = _Odds(trial)
+    odds = _Probs(trial)
     chain = [torch.ones_like(odds.p_x[:, 0])]
     for ratio in (odds.p_x / odds.q_x).unbind(1):
         chain.append((chain[-1] * ratio).clamp(max=1))
@@ -115,26 +115,30 @@ def block(trial: Trial) -> Verdict:
     return odds.conclude(accepted, weight=_at(weights, accepted))
 
 
-RULES: dict[Rule, Callable[[Trial], Verdict]] = {Rule.COUPLED: coupled, Rule.REJECTION: rejection, Rule.BLOCK: block}
+RULES: dict[Rule, Callable[[RuleBatch], VerifyResult]] = {
+    Rule.COUPLED: coupled,
+    Rule.REJECTION: rejection,
+    Rule.BLOCK: block,
+}
 
 
-def _trial(kernels: Kernels, case: Case, chosen: Tensor | slice, rule: Rule) -> Trial:
+def _trial(kernels: Kernels, case: VerifyBatch, chosen: Tensor | slice, rule: Rule) -> RuleBatch:
     x, q = case.x[chosen], None
     if rule != Rule.COUPLED:
-        is_certain = case.law_rows[chosen, :, None] == 0
-        q = case.laws[case.law_rows[chosen]].masked_fill_(is_certain, 0)
+        is_certain = case.draft_prob_rows[chosen, :, None] == 0
+        q = case.draft_probs[case.draft_prob_rows[chosen]].masked_fill_(is_certain, 0)
         q.scatter_add_(2, x[:, :, None], is_certain.float())
     noise = (part[chosen] for part in (case.seeds, case.greedy, case.counters, case.test_counters))
-    return Trial(kernels, case.scores, case.rows[chosen], x, case.lengths[chosen], q, *noise)
+    return RuleBatch(kernels, case.scores, case.rows[chosen], x, case.lengths[chosen], q, *noise)
 
 
-def verify(kernels: Kernels, case: Case, users: Mapping[Rule, Tensor]) -> Verdict:
+def verify(kernels: Kernels, case: VerifyBatch, users: Mapping[Rule, Tensor]) -> VerifyResult:
     """`users` lists the sequences of each rule in use but the coupled one. A list may repeat its entries."""
     if kernels.verify is not None:
         return kernels.verify(case)
     if case.x.shape == (len(case.scores), 0):  # every rule comes to this, and a small model's step feels each op
         drawn = kernels.draw(case.scores, case.seeds, case.counters.flatten(), case.greedy)
-        return Verdict(case.lengths, *drawn)
+        return VerifyResult(case.lengths, *drawn)
     if len(case.rules_in_use) == 1 and len(case.x) <= _SEQUENCES_AT_ONCE:
         [rule] = case.rules_in_use
         return RULES[rule](_trial(kernels, case, slice(None), rule))

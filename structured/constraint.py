@@ -28,7 +28,7 @@ class JsonStyle(NamedTuple):
     max_digits: int
 
 
-class Job(NamedTuple):
+class CompileJob(NamedTuple):
     """All that compiling depends on."""
 
     kind: Kind
@@ -82,14 +82,14 @@ class Constraint(Options):
         return self.json_schema is not None or self.json_object is not None
 
     @cached_property
-    def job(self) -> Job:
+    def job(self) -> CompileJob:
         kind, text = self._kind_and_text()
         if len(text) > MAX_BYTES:
             raise GrammarError(f"the constraint has {len(text)} bytes, above the limit of {MAX_BYTES}; shorten it")
         style = JsonStyle(
             self.disable_additional_properties, self.key_order == "any", self.max_whitespace, self.max_digits
         )
-        return Job(kind, text, style, self.backend, self.strict, self.on_length == "close")
+        return CompileJob(kind, text, style, self.backend, self.strict, self.on_length == "close")
 
     def _kind_and_text(self) -> tuple[Kind, str]:
         if self.is_json:

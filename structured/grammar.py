@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from surefoot.errors import GrammarError, OptionError
-from surefoot.structured.compile.compiled import Compiled
+from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.compile.compiler import GrammarCompiler
 from surefoot.structured.constraint import MAX_COMPILE_SECONDS, read_constraint
-from surefoot.structured.matcher import Terms
+from surefoot.structured.matcher import MatcherOptions
 from surefoot.structured.notes import SchemaNote
 from surefoot.structured.tokens.bitmask import allows
 from surefoot.structured.tokens.vocabulary import Vocabulary
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Grammar:
     """What `compile_grammar` returns."""
 
-    def __init__(self, compiled: Compiled) -> None:
+    def __init__(self, compiled: CompiledGrammar) -> None:
         self._compiled = compiled
 
     @property
@@ -34,12 +34,14 @@ class Grammar:
 
     def admits(self, text: str) -> bool:
         """Whether the engine could generate exactly this text and stop, given room enough."""
-        speller = self._compiled.vocabulary.speller()
-        if (tokens := speller.tokens(text.encode(errors="surrogatepass"))) is None:
+        minimal_tokenizer = self._compiled.vocabulary.minimal_tokenizer()
+        if (tokens := minimal_tokenizer.tokens(text.encode(errors="surrogatepass"))) is None:
             return False
-        matcher = self._compiled.matcher(Terms(stop_ids=(), speller=speller))
-        is_admitted = all(allows(matcher.position().mask, token) and matcher.advance(token) for token in tokens)
-        is_admitted = is_admitted and matcher.position().may_stop
+        matcher = self._compiled.matcher(MatcherOptions(stop_ids=(), minimal_tokenizer=minimal_tokenizer))
+        is_admitted = all(
+            allows(matcher.compute_mask().mask, token) and matcher.consume_token(token) for token in tokens
+        )
+        is_admitted = is_admitted and matcher.compute_mask().may_stop
         if matcher.failure is not None:
             raise GrammarError(f"the grammar library gave up ({matcher.failure}); simplify the constraint")
         return is_admitted

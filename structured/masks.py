@@ -13,7 +13,7 @@ from torch import Tensor
 
 from surefoot.kernels.runtime.memory import Download
 from surefoot.kernels.types import Masks, Roles
-from surefoot.structured.matcher import Matcher, Position
+from surefoot.structured.matcher import Matcher, TokenMask
 from surefoot.structured.roles import Role
 from surefoot.structured.tokens.bitmask import allows, mask_words
 
@@ -38,7 +38,7 @@ class _Walk:
     def __init__(self, matcher: Matcher) -> None:
         self.matcher = matcher
         self.drafts: list[int] = []  # those that the host has
-        self.positions: list[Position] = []  # positions[j] is for the token after j drafts
+        self.positions: list[TokenMask] = []  # positions[j] is for the token after j drafts
         self.ended = False  # at a stop token or an illegal one; nothing after it can be kept
 
     def extend(self, depth: int) -> None:
@@ -47,11 +47,11 @@ class _Walk:
         while len(self.positions) <= depth and not self.ended:
             if self.positions:
                 draft = self.drafts[len(self.positions) - 1]
-                is_legal = draft not in matcher.terms.stop_ids and allows(self.positions[-1].mask, draft)
-                self.ended = not (is_legal and matcher.advance(draft))
+                is_legal = draft not in matcher.options.stop_ids and allows(self.positions[-1].mask, draft)
+                self.ended = not (is_legal and matcher.consume_token(draft))
             if not self.ended:
                 started = time.thread_time()
-                self.positions.append(matcher.position())
+                self.positions.append(matcher.compute_mask())
                 matcher.mask_seconds = time.thread_time() - started
                 matcher.all_mask_seconds += matcher.mask_seconds
                 matcher.masks += 1
@@ -75,7 +75,7 @@ class StepMasks:
 
     def __exit__(self, *_: object) -> None:
         for walk in self._walks.values():
-            walk.matcher.rewind(max(0, len(walk.positions) - 1))
+            walk.matcher.rollback(max(0, len(walk.positions) - 1))
 
     def push(self, drafts: Tensor, owners: Sequence[int]) -> None:
         """The next draft of each owner. One whose draft has ended may hold any token."""
@@ -89,7 +89,7 @@ class StepMasks:
     def is_constrained(self, owner: int) -> bool:
         return owner in self._walks
 
-    def reach(self, owner: int, offset: int) -> Position | None:
+    def reach(self, owner: int, offset: int) -> TokenMask | None:
         """Like `position`, for a constrained sequence's place whose mask has not been asked for yet."""
         self._walks[owner].extend(offset)
         return self.position(owner, offset)
@@ -97,7 +97,7 @@ class StepMasks:
     def has_ended(self, owner: int) -> bool:
         return owner in self._walks and self._walks[owner].ended
 
-    def position(self, owner: int, offset: int) -> Position | None:
+    def position(self, owner: int, offset: int) -> TokenMask | None:
         """For a place whose mask has been asked for. None if it has no constraint, or is past the end of its walk."""
         positions = self._walks[owner].positions if owner in self._walks else []
         return positions[offset] if offset < len(positions) else None
@@ -120,7 +120,7 @@ class StepMasks:
     def roles(self, places: Places, depth: int) -> Roles | None:
         """For places whose masks have been asked for. None if penalties spare nothing there."""
         matchers = (self._walks[owner].matcher for owner, _ in places if owner in self._walks)
-        if (matcher := next((matcher for matcher in matchers if matcher.terms.spares_structure), None)) is None:
+        if (matcher := next((matcher for matcher in matchers if matcher.options.exempts_structure), None)) is None:
             return None
         paths = [[self.position(owner, offset) for offset in range(depth + 1)] for owner, _ in places]
         roles = [[Role.FREE_TEXT if position is None else position.role for position in path] for path in paths]

@@ -11,7 +11,7 @@ def scan_for(marker: bytes, text: bytes) -> tuple[bytes, bytes | None]:
     return next((marker[:size] for size in sizes if text.endswith(marker[:size])), b""), None
 
 
-class Marker:
+class ReasoningEnd:
     def __init__(self, spelling: bytes, token_bytes: Sequence[bytes], tokens: Sequence[int]) -> None:
         """`tokens` is how the model would write it."""
         self.spelling = spelling

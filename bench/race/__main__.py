@@ -12,7 +12,7 @@ from surefoot.bench.race.events import EVENTS
 from surefoot.bench.race.heats import run_event
 from surefoot.bench.race.standings import Standing, standing
 from surefoot.errors import SurefootError
-from surefoot.kernels.cpu.bindings import PAIRED, named_builds
+from surefoot.kernels.cpu.bindings import AVX512_BF16, named_builds
 from surefoot.workloads import read_workload
 
 _HEADER = ["Work", "llama.cpp", "Surefoot", "Ratio", "With `avx512bf16`", "Aim", "Bound", "Share of it"]
@@ -32,7 +32,7 @@ def _cells(row: Standing) -> list[str]:
 def race(args: argparse.Namespace) -> None:
     events, rival = [EVENTS[name] for name in args.events], Rival(args.llama_server, args.gguf)
     workloads = {name: read_workload(args.workloads / f"{name}.jsonl") for event in events for name in event.rows}
-    has_bf16 = PAIRED in named_builds() and not args.no_bf16
+    has_bf16 = AVX512_BF16 in named_builds() and not args.no_bf16
     entrants = [commands(event, rival, [sys.executable, "-m", "surefoot"], has_bf16) for event in events]
     meter, standings, bandwidths, peaks = Meter(1 << 30), list[Standing](), list[float](), list[float]()
     print(describe(), "", f"| {' | '.join(_HEADER)} |", "|---" * len(_HEADER) + "|", sep="\n", flush=True)
@@ -63,7 +63,9 @@ def main() -> None:
     about = "a folder with extract.jsonl, calls.jsonl and chat.jsonl"
     parser.add_argument("--workloads", type=Path, required=True, help=about)
     parser.add_argument("--events", nargs="+", choices=EVENTS, default=list(EVENTS))
-    about = f"leave out llama.cpp's BF16 and Surefoot's {PAIRED}, which halves the time where the processor has them"
+    about = (
+        f"leave out llama.cpp's BF16 and Surefoot's {AVX512_BF16}, which halves the time where the processor has them"
+    )
     parser.add_argument("--no-bf16", action="store_true", help=about)
     parser.add_argument("--chart", type=Path, metavar="FILE.png")
     try:

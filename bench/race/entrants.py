@@ -15,9 +15,9 @@ import torch
 from surefoot.bench.race.events import Event, model_name
 from surefoot.bench.remote.client import Endpoint
 from surefoot.errors import GenerationError, OptionError
-from surefoot.kernels.cpu.bindings import PAIRED
+from surefoot.kernels.cpu.bindings import AVX512_BF16
 
-OURS, OURS_PAIRED = "Surefoot", f"Surefoot, {PAIRED}"
+OURS, OURS_PAIRED = "Surefoot", f"Surefoot, {AVX512_BF16}"
 _CONTEXT = 2048  # for each client
 
 
@@ -39,7 +39,7 @@ def commands(event: Event, rival: Rival, surefoot: Sequence[str], has_bf16: bool
     ours = [*surefoot, "serve", model_name(event.size), "--speculative-config", drafts, "--num-threads", threads]
     entrants = {OURS: ours + ["--quantization", "int8"] * event.is_int8}
     if has_bf16 and not event.is_int8:
-        entrants[OURS_PAIRED] = [*ours, "--kernels", PAIRED]
+        entrants[OURS_PAIRED] = [*ours, "--kernels", AVX512_BF16]
     shared = [str(rival.program), "--host", "127.0.0.1", "--threads", threads, "--parallel", str(event.clients)]
     shared += ["--ctx-size", str(_CONTEXT * event.clients)]
     if event.speculation == "135M":

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 
-class TextStream:
+class Detokenizer:
     """Releases text only when it is final: never part of a character, nor what may yet become a stop string."""
 
     def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 from concurrent import futures
 from typing import Any
 
-from surefoot.engine.core.pending_request import Arrival
+from surefoot.engine.core.pending_request import PendingRequest
 from surefoot.engine.core.scheduler import Scheduler
-from surefoot.engine.core.sequence import Reply
+from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.distributed.ranks import Ranks
-from surefoot.engine.inputs.processor import Intake
-from surefoot.engine.inputs.prompts import Encoded
-from surefoot.engine.worker.model_runner import Launched, Runner
+from surefoot.engine.inputs.processor import InputProcessor
+from surefoot.engine.inputs.prompts import EncodedPrompt
+from surefoot.engine.worker.model_runner import LaunchedStep, ModelRunner
 from surefoot.sampling.params import SamplingParams
 
 _IDLE_SECONDS = 0.02
@@ -20,18 +20,23 @@ _IDLE_SECONDS = 0.02
 
 class Engine:
     def __init__(
-        self, intake: Intake, scheduler: Scheduler[Reply], runner: Runner, depth: int, ranks: Ranks | None = None
+        self,
+        processor: InputProcessor,
+        scheduler: Scheduler[SequenceState],
+        runner: ModelRunner,
+        depth: int,
+        ranks: Ranks | None = None,
     ) -> None:
-        self.intake = intake
+        self.processor = processor
         self.scheduler = scheduler
         self.runner = runner
         self.ranks = ranks
         self.depth = depth
         """Steps launched before the oldest is read. More than one gains only on a device that runs by itself."""
-        self.on_finish: list[Callable[[Reply], None]] = []
+        self.on_finish: list[Callable[[SequenceState], None]] = []
         """Called with each reply that a step ends, while it still has its blocks."""
-        self._in_flight: deque[Launched] = deque()
-        self._arrivals: list[Arrival] = []
+        self._in_flight: deque[LaunchedStep] = deque()
+        self._arrivals: list[PendingRequest] = []
 
     def close(self) -> None:
         if self.ranks is not None:
@@ -46,24 +51,24 @@ class Engine:
         """Replies that have no slot yet, or have lost theirs."""
         return len(self.scheduler.waiting) + sum(len(arrival.replies) for arrival in self._arrivals)
 
-    def add(self, prompt: Encoded, params: SamplingParams) -> list[Reply]:
+    def add(self, prompt: EncodedPrompt, params: SamplingParams) -> list[SequenceState]:
         """Queues a request's replies. If it raises, the engine is as it was. A constraint compiles in the background,
         and one that is refused ends its replies in a later step."""
-        return self.enqueue(self.intake.arrival(prompt, params))
+        return self.enqueue(self.processor.process(prompt, params))
 
-    def enqueue(self, arrival: Arrival) -> list[Reply]:
-        """Unlike the engine, `intake` may be used from any thread."""
+    def enqueue(self, arrival: PendingRequest) -> list[SequenceState]:
+        """Unlike the engine, `processor` may be used from any thread."""
         self._arrivals.append(arrival)
         return list(arrival.replies)
 
-    def abort(self, replies: Iterable[Reply]) -> None:
+    def abort(self, replies: Iterable[SequenceState]) -> None:
         for reply in replies:
             self.scheduler.remove(reply)
             if reply.output.finish_reason is None:
                 reply.finish("abort")
         self._arrivals = [arrival for arrival in self._arrivals if not arrival.replies[0].request.finished]
 
-    def admit_arrivals(self) -> list[Reply]:
+    def admit_arrivals(self) -> list[SequenceState]:
         """Returns the replies that were refused. It waits for a grammar only if there is nothing else to do."""
         grammars: list[futures.Future[Any]] = [
             arrival.grammar for arrival in self._arrivals if arrival.grammar is not None
@@ -75,7 +80,7 @@ class Engine:
             if not arrival.is_ready:
                 self._arrivals.append(arrival)
                 continue
-            for reply in arrival.settle():
+            for reply in arrival.attach_matchers():
                 if reply.output.finish_reason is None:
                     self.scheduler.add(reply)
                 else:
@@ -85,9 +90,9 @@ class Engine:
     def _can_run_ahead(self) -> bool:
         """Not if most replies must wait for their own results, as they would then get only every other launch."""
         running = self.scheduler.running
-        return bool(running) and 2 * sum(r.in_lockstep and not r.is_prefilling for r in running) <= len(running)
+        return bool(running) and 2 * sum(r.needs_host_sync and not r.is_prefilling for r in running) <= len(running)
 
-    def step(self) -> list[Reply]:
+    def step(self) -> list[SequenceState]:
         """Returns the replies that moved on."""
         moved = self.admit_arrivals() if self._arrivals else []
         plan = self.scheduler.schedule() if not self._in_flight or self._can_run_ahead() else []
@@ -107,7 +112,7 @@ class Engine:
             reply = work.sequence
             if reply.output.index == 0:
                 reply.request.num_cached_tokens = reply.cached_tokens or 0
-            reply.absorb(outcome, work.is_prefill)
+            reply.append_outputs(outcome, work.is_prefill)
             self.scheduler.complete(work, outcome.accepted)
             if reply.output.finish_reason is not None:
                 for callback in self.on_finish:

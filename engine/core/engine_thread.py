@@ -14,41 +14,41 @@ from dataclasses import dataclass
 from functools import partial
 
 from surefoot.engine.core.engine import Engine
-from surefoot.engine.core.output_stream import Feed
-from surefoot.engine.core.pending_request import Arrival
-from surefoot.engine.core.sequence import Reply
+from surefoot.engine.core.output_stream import OutputStream
+from surefoot.engine.core.pending_request import PendingRequest
+from surefoot.engine.core.sequence import SequenceState
 from surefoot.errors import StoppedError, SurefootError, one_line
 
 
-class Watcher:
+class StatsLogger:
     """Is told of progress in the engine's thread, before the readers are."""
 
-    def moved(self, reply: Reply, tokens_before: int) -> None:
+    def moved(self, reply: SequenceState, tokens_before: int) -> None:
         """The reply has more tokens, or has ended in whatever way."""
 
-    def ended(self, replies: Sequence[Reply]) -> None:
+    def ended(self, replies: Sequence[SequenceState]) -> None:
         """All of a feed's replies have."""
 
 
 @dataclass
 class _Entry:
-    feed: Feed
+    feed: OutputStream
     place: int
     tokens: int = 0
 
 
-class Background:
+class EngineThread:
     def __init__(self, start: Callable[[], Engine], stream_interval: float = 0.0) -> None:
         """Returns once the engine has loaded. It loads in its own thread, so that only one has a team of workers.
 
         Readers are woken at most once in `stream_interval` seconds, except for a reply's first token and its end.
         """
-        self.watcher = Watcher()
+        self.watcher = StatsLogger()
         self.stopped: StoppedError | None = None
-        self._entries: dict[Reply, _Entry] = {}
+        self._entries: dict[SequenceState, _Entry] = {}
         self._sent = self._added = 0  # replies; each count has one writer at a time
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._to_wake: set[Feed] = set()
+        self._to_wake: set[OutputStream] = set()
         self._stream_interval, self._next_wake = stream_interval, 0.0
         self._door = threading.Lock()  # no command gets in behind the last one that is run
         loaded: Future[None] = Future()
@@ -61,9 +61,9 @@ class Background:
         return self._sent - self._added + len(self._entries)
 
     @contextlib.contextmanager
-    def feed(self, arrivals: Sequence[Arrival], is_streamed: bool) -> Iterator[Feed]:
+    def feed(self, arrivals: Sequence[PendingRequest], is_streamed: bool) -> Iterator[OutputStream]:
         """Queues the arrivals. Leaving the block aborts whatever has not finished."""
-        feed = Feed([reply for arrival in arrivals for reply in arrival.replies], is_streamed)
+        feed = OutputStream([reply for arrival in arrivals for reply in arrival.replies], is_streamed)
         if not self._send(partial(self._add, feed, arrivals), len(feed.replies)):
             raise StoppedError(str(self.stopped))
         try:
@@ -72,7 +72,7 @@ class Background:
             if feed.open:
                 self.abort(feed)
 
-    def abort(self, feed: Feed) -> None:
+    def abort(self, feed: OutputStream) -> None:
         """Its reader gets the finish reason "abort"."""
         self._send(partial(self._abort, feed))
 
@@ -128,7 +128,7 @@ class Background:
             self._next_wake = now + self._stream_interval
             self._wake()
 
-    def _add(self, feed: Feed, arrivals: Sequence[Arrival]) -> None:
+    def _add(self, feed: OutputStream, arrivals: Sequence[PendingRequest]) -> None:
         self._entries.update((reply, _Entry(feed, place)) for place, reply in enumerate(feed.replies))
         self._added += len(feed.replies)
         if self.stopped is not None:
@@ -137,12 +137,12 @@ class Background:
         for arrival in arrivals:
             self.engine.enqueue(arrival)
 
-    def _abort(self, feed: Feed) -> None:
+    def _abort(self, feed: OutputStream) -> None:
         if self.stopped is None:
             self.engine.abort(replies := [reply for reply in feed.replies if reply in self._entries])
             self._post(replies)
 
-    def _post(self, replies: Iterable[Reply]) -> None:
+    def _post(self, replies: Iterable[SequenceState]) -> None:
         for reply in replies:
             if (entry := self._entries.get(reply)) is None:
                 continue
@@ -162,7 +162,7 @@ class Background:
                 if feed.post(entry.place):
                     self._to_wake.add(feed)
 
-    def _fail(self, feed: Feed, error: SurefootError) -> None:
+    def _fail(self, feed: OutputStream, error: SurefootError) -> None:
         entries = [(reply, entry) for reply in feed.replies if (entry := self._entries.pop(reply, None))]
         if self.stopped is None:
             for reply, entry in entries:
@@ -178,7 +178,7 @@ class Background:
             self._fail(feed, StoppedError(why))
 
     def _wake(self) -> None:
-        by_loop: defaultdict[AbstractEventLoop, list[Feed]] = defaultdict(list)
+        by_loop: defaultdict[AbstractEventLoop, list[OutputStream]] = defaultdict(list)
         while self._to_wake:
             feed = self._to_wake.pop()
             by_loop[feed.loop].append(feed)
@@ -187,6 +187,6 @@ class Background:
                 loop.call_soon_threadsafe(_tell, feeds)
 
 
-def _tell(feeds: Iterable[Feed]) -> None:
+def _tell(feeds: Iterable[OutputStream]) -> None:
     for feed in feeds:
         feed.has_news.set()

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from surefoot.engine.core.sequence import Reply
+from surefoot.engine.core.sequence import SequenceState
 from surefoot.errors import SurefootError
 
 
@@ -19,10 +19,10 @@ class Delta(NamedTuple):
     is_last: bool
 
 
-class Feed:
+class OutputStream:
     """Replies that are read together. If one fails, all do. A reader that lags holds no more than their text."""
 
-    def __init__(self, replies: Sequence[Reply], is_streamed: bool) -> None:
+    def __init__(self, replies: Sequence[SequenceState], is_streamed: bool) -> None:
         """Unless `is_streamed`, each reply has one delta, and the reader gets them all at once."""
         self.replies, self.loop, self.has_news = replies, asyncio.get_running_loop(), asyncio.Event()
         self.error: SurefootError | None = None
@@ -43,7 +43,7 @@ class Feed:
         self.open -= is_last
         return self._is_streamed or not self.open
 
-    def __aiter__(self) -> "Feed":
+    def __aiter__(self) -> "OutputStream":
         return self
 
     async def __anext__(self) -> list[Delta]:

@@ -13,13 +13,13 @@ from surefoot.kernels.paging import BLOCK_SIZE, blocks_for
 
 
 @dataclass(eq=False, kw_only=True)
-class Sequence:
+class SchedulerSequence:
     """One reply, as the scheduler sees it."""
 
     tokens: list[int]  # the prompt, then the confirmed reply
     max_length: int
     max_drafts: int = 0
-    in_lockstep: bool = False  # a step needs the host to have read the one before, as a grammar does
+    needs_host_sync: bool = False  # a step needs the host to have read the one before, as a grammar does
     cache_scope: bytes | None = b""  # blocks are shared within a scope; None shares none
     keeps_cache: bool = True  # whether its shared blocks are worth memory once it has left
     unscored_from: int | None = None  # logits are wanted from this prompt position on, so it cannot come from cache
@@ -27,35 +27,35 @@ class Sequence:
     slot: int | None = None
     blocks: list[Block] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
-    computed: int = 0  # confirmed positions whose target KV is written
-    ahead: int = 0  # positions past those that steps in flight may add
+    num_computed_tokens: int = 0  # confirmed positions whose target KV is written
+    num_inflight_tokens: int = 0  # positions past those that steps in flight may add
     prefill_end: int = 0  # len(tokens) when it was admitted
-    draft_computed: int = 0  # positions known to have draft KV; the drafter moves it on
+    num_draft_computed_tokens: int = 0  # positions known to have draft KV; the drafter moves it on
     published: int = 0  # blocks offered to the prefix cache
     drafted_blocks: int = 0  # blocks known to have draft KV
-    announced: int = 0  # blocks that the device's table has
+    num_synced_blocks: int = 0  # blocks that the device's table has
     cached_tokens: int | None = None  # of the prompt, at its first admission
 
     @property
     def start_bound(self) -> int:
         """Where the next step starts: exactly during prefill, and at most afterwards."""
-        return self.computed + self.ahead
+        return self.num_computed_tokens + self.num_inflight_tokens
 
     @property
     def is_prefilling(self) -> bool:
         return self.start_bound < self.prefill_end
 
     @property
-    def unfed(self) -> int:
+    def num_uncomputed_tokens(self) -> int:
         """Confirmed tokens that the target will not have seen when the next step starts."""
         return max(1, self.prefill_end - self.start_bound)
 
 
-S = TypeVar("S", bound=Sequence)
+S = TypeVar("S", bound=SchedulerSequence)
 
 
 @dataclass
-class Work(Generic[S]):
+class ScheduledSequence(Generic[S]):
     """One sequence's share of a step: `size` confirmed tokens, starting `back` from its end, then drafts."""
 
     sequence: S
@@ -80,7 +80,7 @@ class Work(Generic[S]):
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerLimits:
     slots: int
     token_budget: int
     hash_lookahead: int = 0  # tokens past a block's end that its draft KV depends on, as an EAGLE head's does on one
@@ -89,7 +89,7 @@ class Limits:
 class Scheduler(Generic[S]):
     """First come, first served. When blocks run out, drafts go first and then the newest sequence, to be recomputed."""
 
-    def __init__(self, pool: BlockPool, limits: Limits) -> None:
+    def __init__(self, pool: BlockPool, limits: SchedulerLimits) -> None:
         self.pool = pool
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
@@ -110,13 +110,13 @@ class Scheduler(Generic[S]):
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def schedule(self) -> list[Work[S]]:
+    def schedule(self) -> list[ScheduledSequence[S]]:
         """Confirmed tokens get the budget and the blocks first, so that drafts never hold up a prefill."""
         self._budget = self._limits.token_budget
         sizes: dict[S, int] = {}
         preemptions = self.preemptions
         for sequence in self.running:  # preemption shortens the list from its end
-            waits = sequence.in_lockstep and sequence.ahead and not sequence.is_prefilling
+            waits = sequence.needs_host_sync and sequence.num_inflight_tokens and not sequence.is_prefilling
             if (
                 self._budget
                 and not waits
@@ -135,25 +135,30 @@ class Scheduler(Generic[S]):
             plan.append(self._assign(sequence, size, min(share, sequence.max_drafts)))
         return plan
 
-    def shorten(self, work: Work[S], drafts: int) -> None:
+    def shorten(self, work: ScheduledSequence[S], drafts: int) -> None:
         """Records that launched work has at most this many drafts, which tightens the next step's bounds."""
-        work.sequence.ahead -= work.drafts - drafts
+        work.sequence.num_inflight_tokens -= work.drafts - drafts
         work.drafts = drafts
 
-    def is_current(self, work: Work[S]) -> bool:
+    def is_current(self, work: ScheduledSequence[S]) -> bool:
         return self._generations[work.slot] == work.generation
 
-    def complete(self, work: Work[S], accepted: int) -> None:
+    def complete(self, work: ScheduledSequence[S], accepted: int) -> None:
         """Records current work, once its new tokens are in `sequence.tokens`. Rejected drafts are just not counted."""
         sequence = work.sequence
-        sequence.ahead -= work.size + work.drafts
-        sequence.computed = min(sequence.computed + work.size + accepted, len(sequence.tokens) - 1)
-        while sequence.cache_scope is not None and sequence.published < sequence.computed // BLOCK_SIZE:
+        sequence.num_inflight_tokens -= work.size + work.drafts
+        sequence.num_computed_tokens = min(
+            sequence.num_computed_tokens + work.size + accepted, len(sequence.tokens) - 1
+        )
+        while sequence.cache_scope is not None and sequence.published < sequence.num_computed_tokens // BLOCK_SIZE:
             self.pool.publish(
                 sequence.blocks[sequence.published], self._hash(sequence, sequence.published), sequence.keeps_cache
             )
             sequence.published += 1
-        while sequence.drafted_blocks < min(sequence.computed, sequence.draft_computed) // BLOCK_SIZE:
+        while (
+            sequence.drafted_blocks
+            < min(sequence.num_computed_tokens, sequence.num_draft_computed_tokens) // BLOCK_SIZE
+        ):
             sequence.blocks[sequence.drafted_blocks].has_draft_kv = True
             sequence.drafted_blocks += 1
 
@@ -188,12 +193,16 @@ class Scheduler(Generic[S]):
             self.pool.share(block)
         self.running.append(self.waiting.popleft())
         sequence.slot = self._free_slots.pop()
-        sequence.blocks, sequence.published, sequence.announced = hits, len(hits), 0
-        sequence.computed, sequence.ahead, sequence.prefill_end = len(hits) * BLOCK_SIZE, 0, len(sequence.tokens)
+        sequence.blocks, sequence.published, sequence.num_synced_blocks = hits, len(hits), 0
+        sequence.num_computed_tokens, sequence.num_inflight_tokens, sequence.prefill_end = (
+            len(hits) * BLOCK_SIZE,
+            0,
+            len(sequence.tokens),
+        )
         sequence.drafted_blocks = next((i for i, block in enumerate(hits) if not block.has_draft_kv), len(hits))
-        sequence.draft_computed = sequence.drafted_blocks * BLOCK_SIZE
+        sequence.num_draft_computed_tokens = sequence.drafted_blocks * BLOCK_SIZE
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
+            sequence.cached_tokens = sequence.num_computed_tokens
         self._grow(sequence, len(sequence.tokens))
         return True
 
@@ -220,24 +229,24 @@ class Scheduler(Generic[S]):
         sequence.slot, sequence.blocks = None, []
 
     def _take_tokens(self, sequence: S) -> int:
-        size = min(sequence.unfed, self._budget)
+        size = min(sequence.num_uncomputed_tokens, self._budget)
         self._grow(sequence, sequence.start_bound + size)
         self._budget -= size
         return size
 
-    def _assign(self, sequence: S, size: int, most_drafts: int) -> Work[S]:
+    def _assign(self, sequence: S, size: int, most_drafts: int) -> ScheduledSequence[S]:
         assert sequence.slot is not None
-        start, back, is_prefill = sequence.start_bound, sequence.unfed, sequence.is_prefilling
+        start, back, is_prefill = sequence.start_bound, sequence.num_uncomputed_tokens, sequence.is_prefilling
         room = (len(sequence.blocks) + self.pool.free) * BLOCK_SIZE
         drafts = min(most_drafts, room - start - 1, sequence.max_length - start - 2)
-        is_up_to_date = not sequence.ahead
+        is_up_to_date = not sequence.num_inflight_tokens
 
         self._grow(sequence, start + size + drafts)
-        new_blocks = sequence.announced, [block.id for block in sequence.blocks[sequence.announced :]]
-        sequence.announced = len(sequence.blocks)
-        sequence.ahead += size + drafts
+        new_blocks = sequence.num_synced_blocks, [block.id for block in sequence.blocks[sequence.num_synced_blocks :]]
+        sequence.num_synced_blocks = len(sequence.blocks)
+        sequence.num_inflight_tokens += size + drafts
         self._budget -= drafts
-        return Work(
+        return ScheduledSequence(
             sequence=sequence,
             slot=sequence.slot,
             generation=self._generations[sequence.slot],

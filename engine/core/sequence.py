@@ -6,23 +6,23 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from surefoot.engine.core import scheduler
-from surefoot.engine.core.detokenizer import TextStream
+from surefoot.engine.core.detokenizer import Detokenizer
 from surefoot.engine.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
 from surefoot.errors import GenerationError, one_line
 from surefoot.kernels.types import Fault
 from surefoot.sampling.logprobs import Ranked
-from surefoot.sampling.state import Recipe
+from surefoot.sampling.state import SamplingMetadata
 from surefoot.spec_decode.config import RuleName
 from surefoot.structured.matcher import Matcher
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
 
-class Judge(Protocol):
-    def objection(self, text: str) -> str | None: ...
+class Validator(Protocol):
+    def validate(self, text: str) -> str | None: ...
 
 
 @dataclass
-class Outcome:
+class StepOutput:
     """What one step gave one reply."""
 
     tokens: list[int] = field(default_factory=list)  # the accepted drafts, then one more unless there is a fault
@@ -35,27 +35,27 @@ class Outcome:
 
 
 @dataclass(eq=False, kw_only=True)
-class Reply(scheduler.Sequence):
+class SequenceState(scheduler.SchedulerSequence):
     request: RequestOutput
     output: CompletionOutput
-    recipe: Recipe
+    sampling: SamplingMetadata
     rule: RuleName
-    text: TextStream
-    thoughts: TextStream | None = None
+    text: Detokenizer
+    thoughts: Detokenizer | None = None
     vocabulary: Vocabulary
     salt: bytes = b""
     matcher: Matcher | None = None
-    judge: Judge | None = None
+    validator: Validator | None = None
     answer_start: str = ""  # the part of the constrained text that is in the prompt
     sources: list[str] = field(default_factory=list)  # of each token: an accepted draft's, or "target"
     thought_tokens: int = 0
     _was_steered: bool = False
 
-    def absorb(self, outcome: Outcome, is_prefill: bool) -> None:
+    def append_outputs(self, outcome: StepOutput, is_prefill: bool) -> None:
         request, output = self.request, self.output
         if self.unscored_from is not None and request.prompt_logprobs is not None:
             request.prompt_logprobs.extend(map(self._logprob_table, outcome.prompt_logprobs))
-            done = len(request.prompt_logprobs) == self.recipe.prompt_length
+            done = len(request.prompt_logprobs) == self.sampling.prompt_length
             self.unscored_from = None if done else len(request.prompt_logprobs) - 1
 
         kept = 0
@@ -69,9 +69,9 @@ class Reply(scheduler.Sequence):
             self._append(token)
             kept += 1
         if outcome.fault and output.finish_reason is None:
-            self._fail(self._explain(outcome.fault), self.recipe.processor_errors.get(len(self.tokens)))
+            self._fail(self._explain(outcome.fault), self.sampling.processor_errors.get(len(self.tokens)))
         if outcome.tokens:  # after a chunk of the prompt, they may be those of the next step, which is in flight
-            self.recipe.processor_errors.clear()
+            self.sampling.processor_errors.clear()
 
         if kept:
             request.metrics.last_token_time = time.perf_counter()
@@ -86,18 +86,20 @@ class Reply(scheduler.Sequence):
         output = self.output
         output.text, output.finish_reason, output.stop_reason = self.text.close(), reason, stop_reason
         # Only a stop token shows that the model, and the grammar, were done.
-        output.cut_short = self.recipe.constrained and (reason != "stop" or isinstance(stop_reason, str))
+        output.cut_short = self.sampling.constrained and (reason != "stop" or isinstance(stop_reason, str))
         if self.thoughts is not None:
             output.reasoning = self.thoughts.close()
 
     def _append(self, token: int) -> None:
-        params, matcher = self.recipe.params, self.matcher
+        params, matcher = self.sampling.params, self.matcher
         self.tokens.append(token)
         self.output.token_ids.append(token)
         is_hidden = params.skip_special_tokens and token in self.vocabulary.special_ids
         spelling = b"" if is_hidden else self.vocabulary.token_bytes[token]
-        if token in self.recipe.stop_ids:
-            self._stop_at(token, spelling if params.include_stop_str_in_output and not self.recipe.constrained else b"")
+        if token in self.sampling.stop_ids:
+            self._stop_at(
+                token, spelling if params.include_stop_str_in_output and not self.sampling.constrained else b""
+            )
             return
         if matcher is not None:
             if matcher.is_thinking and self.thoughts is not None:
@@ -105,9 +107,9 @@ class Reply(scheduler.Sequence):
                     self.thoughts.close()
                 self.thought_tokens += 1
                 spelling = matcher.answer_part(token) or b""
-            if matcher.is_spared(token):
-                self.recipe.spared.append(token)
-            if not matcher.advance(token):
+            if matcher.is_penalty_exempt(token):
+                self.sampling.exempt_tokens.append(token)
+            if not matcher.consume_token(token):
                 why = matcher.failure or f"it refused token {token}, which its own mask allowed"
                 self._fail(f"the grammar failed ({why}); simplify the constraint")
                 return
@@ -115,7 +117,7 @@ class Reply(scheduler.Sequence):
         if stop := self.text.push(spelling, may_stop):
             self.finish("stop", stop)
         elif len(self.tokens) >= self.max_length and (
-            matcher is None or matcher.terms.close_within is None or self._fits()
+            matcher is None or matcher.options.close_within is None or self._fits()
         ):
             self.finish("length")
 
@@ -125,19 +127,19 @@ class Reply(scheduler.Sequence):
             if self._was_steered:
                 self.finish("length")
             else:
-                self.finish("stop", token if token in self.recipe.params.stop_token_ids else None)
+                self.finish("stop", token if token in self.sampling.params.stop_token_ids else None)
 
     def _fits(self) -> bool:
         """Fails the reply if it does not. The grammar should make this check needless; it is what stands between a
         fault there and a silent one."""
-        objection = self.judge and self.judge.objection(self.answer_start + self.text.close())
+        objection = self.validator and self.validator.validate(self.answer_start + self.text.close())
         if objection:
             self._fail(f"the reply does not fit the schema ({objection}); simplify that part of the schema")
         return not objection
 
     def _explain(self, fault: Fault) -> str:
         where = f"after {len(self.output.token_ids)} tokens"
-        if error := self.recipe.processor_errors.get(len(self.tokens)):
+        if error := self.sampling.processor_errors.get(len(self.tokens)):
             return f"a logits processor raised {type(error).__name__} {where} ({one_line(error)}); correct it"
         if self.matcher is not None and self.matcher.failure is not None:
             return f"the grammar failed {where} ({self.matcher.failure}); simplify the constraint"

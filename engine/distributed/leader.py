@@ -24,7 +24,7 @@ def rank_devices(target: Checkpoint, size: int, first: torch.device) -> list[tor
     """Refuses a size that the model or the machine cannot take."""
     if not target.is_native:
         raise OptionError(
-            f"tensor_parallel_size is for {FAMILY_NAMES} models, and {target.why_borrowed}; leave it at 1"
+            f"tensor_parallel_size is for {FAMILY_NAMES} models, and {target.fallback_reason}; leave it at 1"
         )
     if (heads := target.architecture.heads) % size:
         sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)

@@ -12,20 +12,20 @@ from functools import cached_property
 from transformers import LogitsProcessor, PreTrainedTokenizerBase
 
 from surefoot.engine.config import EngineConfig
-from surefoot.engine.core.detokenizer import TextStream
-from surefoot.engine.core.pending_request import Arrival
-from surefoot.engine.core.sequence import Reply
-from surefoot.engine.inputs.prompts import Encoded
+from surefoot.engine.core.detokenizer import Detokenizer
+from surefoot.engine.core.pending_request import PendingRequest
+from surefoot.engine.core.sequence import SequenceState
+from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from surefoot.errors import GrammarError, OptionError, PromptError
 from surefoot.sampling.noise import sample_seed
 from surefoot.sampling.params import SamplingParams
-from surefoot.sampling.state import MAX_PHRASE_TOKENS, MAX_PHRASES, MAX_STOP_IDS, Recipe
+from surefoot.sampling.state import MAX_PHRASE_TOKENS, MAX_PHRASES, MAX_STOP_IDS, SamplingMetadata
 from surefoot.spec_decode.config import RuleName
-from surefoot.structured.compile.compiled import Compiled
+from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.compile.compiler import GrammarCompiler
 from surefoot.structured.constraint import Constraint
-from surefoot.structured.reasoning_end import Marker
+from surefoot.structured.reasoning_end import ReasoningEnd
 from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.tools.toolbox import CompiledTools
 
@@ -36,7 +36,7 @@ def _digest(salt: str) -> bytes:
 
 
 @dataclass(frozen=True)
-class Intake:
+class InputProcessor:
     config: EngineConfig
     tokenizer: PreTrainedTokenizerBase
     vocabulary: Vocabulary
@@ -48,7 +48,7 @@ class Intake:
     def compiler(self) -> GrammarCompiler:
         return GrammarCompiler(self.vocabulary)
 
-    def arrival(self, prompt: Encoded, given: SamplingParams) -> Arrival:
+    def process(self, prompt: EncodedPrompt, given: SamplingParams) -> PendingRequest:
         request = RequestOutput(prompt.text, prompt.token_ids, [], RequestMetrics(time.perf_counter()))
         params = self._resolved(given)
         length = len(prompt.token_ids)
@@ -68,17 +68,17 @@ class Intake:
             CompletionOutput(i, logprobs=None if params.logprobs is None else []) for i in range(params.n)
         ]
         replies = [
-            Reply(
+            SequenceState(
                 tokens=list(prompt.token_ids),
                 max_length=min(self.max_model_len, length + (params.max_tokens or self.max_model_len)),
                 max_drafts=self.draft_length if params.speculation else 0,
-                in_lockstep=bool(constrained or marker or params.logits_processors or self._drafts_on_host(params)),
+                needs_host_sync=bool(constrained or marker or params.logits_processors or self._drafts_on_host(params)),
                 cache_scope=scope,
                 keeps_cache=self.config.enable_prefix_caching,
                 unscored_from=0 if params.prompt_logprobs is not None and output.index == 0 else None,
                 request=request,
                 output=output,
-                recipe=Recipe(
+                sampling=SamplingMetadata(
                     params=params,
                     seed=sample_seed(params.seed if params.is_seeded else None, output.index),
                     prompt_length=length,
@@ -89,18 +89,18 @@ class Intake:
                     bad_words=bad_words,
                 ),
                 rule=rule,
-                text=TextStream(params.stop, params.include_stop_str_in_output),
-                thoughts=TextStream([marker.spelling.decode(errors="replace")], keep_stop=False) if marker else None,
+                text=Detokenizer(params.stop, params.include_stop_str_in_output),
+                thoughts=Detokenizer([marker.spelling.decode(errors="replace")], keep_stop=False) if marker else None,
                 vocabulary=self.vocabulary,
                 salt=salt,
             )
             for output in request.outputs
         ]
-        return Arrival(replies, constraint, self._grammar(prompt, constraint), marker, prompt.continued)
+        return PendingRequest(replies, constraint, self._grammar(prompt, constraint), marker, prompt.continued)
 
     def _grammar(
-        self, prompt: Encoded, constraint: Constraint | None
-    ) -> Future[Compiled] | Future[CompiledTools] | None:
+        self, prompt: EncodedPrompt, constraint: Constraint | None
+    ) -> Future[CompiledGrammar] | Future[CompiledTools] | None:
         job, seconds = constraint.job if constraint else None, self.config.max_compile_seconds
         if prompt.toolbox is None:
             return self.compiler.submit(job, seconds) if job else None
@@ -108,7 +108,7 @@ class Intake:
             raise OptionError('on_length="close" cannot close a tool call; leave it out, or set tool_choice to "none"')
         return self.compiler.submit_tools(prompt.toolbox, job, seconds)
 
-    def _marker(self, prompt: Encoded, params: SamplingParams) -> Marker | None:
+    def _marker(self, prompt: EncodedPrompt, params: SamplingParams) -> ReasoningEnd | None:
         """None if the reply does not start by thinking, as when the chat template has already closed the thoughts."""
         if params.reasoning_end is None and params.thinking_token_budget is None:
             return None
@@ -117,13 +117,13 @@ class Intake:
         before = b"".join(spellings[token] for token in prompt.token_ids).removesuffix(prompt.continued.encode())
         if before.rstrip().endswith(spelling.rstrip() or spelling):
             return None
-        tokens = self.vocabulary.speller().tokens(spelling)
+        tokens = self.vocabulary.minimal_tokenizer().tokens(spelling)
         with contextlib.suppress(TypeError, IndexError):  # the tokenizer's own way is better, if it spells the same
             own = self.tokenizer.encode(text, add_special_tokens=False)
             tokens = own if b"".join(spellings[token] for token in own) == spelling else tokens
         if tokens is None:
             raise OptionError(f"the model has no tokens for reasoning_end {text!r}; give the marker that it writes")
-        return Marker(spelling, spellings, tokens)
+        return ReasoningEnd(spelling, spellings, tokens)
 
     def _resolved(self, given: SamplingParams) -> SamplingParams:
         """A checked copy with the engine's defaults filled in, safe from later changes to the original."""

@@ -20,22 +20,22 @@ Chat = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedPrompt:
     text: str | None
     token_ids: list[int]
     continued: str = ""  # the start of the reply, if the prompt ends with it
     toolbox: Toolbox | None = None  # the tools that the reply may call
 
 
-def encode_text(tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool) -> Encoded:
+def encode_text(tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool) -> EncodedPrompt:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise PromptError(f"the prompt is not valid Unicode at character {error.start}; give it as UTF-8") from None
-    return Encoded(text, tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+    return EncodedPrompt(text, tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
 
-def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: Any, params: Any) -> Encoded:
+def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: Any, params: Any) -> EncodedPrompt:
     if isinstance(prompt, Mapping) and list(prompt) in (["prompt"], ["prompt_token_ids"]):
         [prompt] = prompt.values()
     if isinstance(prompt, str):
@@ -44,7 +44,7 @@ def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: Any, params: Any) 
         raise PromptError("show_schema cannot add to a prompt of token ids; give text, or put the schema in yourself")
     try:
         if not isinstance(prompt, bytes | Mapping):
-            return Encoded(None, [operator.index(token) for token in prompt])
+            return EncodedPrompt(None, [operator.index(token) for token in prompt])
     except TypeError:
         pass
     raise PromptError(f"{reprlib.repr(prompt)} is not a prompt; give text or token ids, or pass messages to chat")
@@ -84,7 +84,7 @@ def encode_chat(
     template_options: Mapping[str, Any] | None = None,
     continues: bool = False,
     opens_reply: bool = True,
-) -> Encoded:
+) -> EncodedPrompt:
     messages = _messages(chat)
     if not tokenizer.chat_template:
         raise PromptError("the model has no chat template; use generate (--raw in the command) or an instruct model")

@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from surefoot.engine.models.hidden_states import Listener
+from surefoot.engine.models.hidden_states import HiddenStateSink
 from surefoot.kernels.types import Linear, Masks, Norm, PagedBatch
 
 
@@ -25,7 +25,7 @@ class LanguageModel(Protocol):
 
     def allocate_cache(self, num_blocks: int) -> None: ...
 
-    def forward(self, tokens: Tensor, batch: PagedBatch, listener: Listener | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, batch: PagedBatch, sink: HiddenStateSink | None = None) -> Tensor:
         """[tokens] -> [tokens, width]"""
 
     def logits(self, hidden: Tensor, wanted: Masks | None = None) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from surefoot.engine.models.hidden_states import Listener
+from surefoot.engine.models.hidden_states import HiddenStateSink
 from surefoot.engine.models.layers import LayerReader, Layers
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.kernels.base import Kernels
@@ -55,13 +55,13 @@ class Decoder:
     def allocate_cache(self, num_blocks: int) -> None:
         self._layers.allocate_cache(num_blocks)
 
-    def forward(self, tokens: Tensor, batch: PagedBatch, listener: Listener | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, batch: PagedBatch, sink: HiddenStateSink | None = None) -> Tensor:
         """[tokens] -> [tokens, hidden], before the final norm."""
         depth, states = self._depth, {0: self.embedding.embed(tokens)}
-        for first, end in pairwise(sorted({0, *(listener.taps if listener else ()), depth})):
+        for first, end in pairwise(sorted({0, *(sink.taps if sink else ()), depth})):
             states[end] = self._layers(states[first], batch, first, end)
-        if listener is not None:
-            listener.note([states[boundary] for boundary in listener.taps], batch)
+        if sink is not None:
+            sink.write([states[boundary] for boundary in sink.taps], batch)
         return states[depth]
 
     def logits(self, hidden: Tensor, wanted: Masks | None = None) -> Tensor:

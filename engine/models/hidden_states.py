@@ -11,15 +11,15 @@ from surefoot.kernels.runtime.memory import lazy_zeros
 from surefoot.kernels.types import PagedBatch
 
 
-class Listener(Protocol):
+class HiddenStateSink(Protocol):
     taps: Sequence[int]
     """Boundaries of the target: k is the residual stream entering layer k, and its depth is what leaves the last."""
 
-    def note(self, tapped: Sequence[Tensor], batch: PagedBatch) -> None:
+    def write(self, tapped: Sequence[Tensor], batch: PagedBatch) -> None:
         """Takes one [tokens, hidden] for each tap, in every pass of the target."""
 
 
-class PagedFeatures:
+class PagedHiddenStates:
     """One vector for each position. A block that the prefix cache lends brings its vectors with it, and those of a
     rejected draft are overwritten."""
 

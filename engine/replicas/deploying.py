@@ -21,8 +21,8 @@ from surefoot.engine.replicas.front import Front
 from surefoot.engine.replicas.metrics_board import MetricsBoard
 from surefoot.engine.replicas.replica import Order, Replica
 from surefoot.engine.server.config import OPEN_PATHS, ServerConfig
-from surefoot.engine.server.guard import Guard
 from surefoot.engine.server.listening import run_app
+from surefoot.engine.server.request_limits import RequestLimitsMiddleware
 from surefoot.errors import GenerationError, OptionError, SurefootError, one_line
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
@@ -53,7 +53,7 @@ def serve_replicas(
             handle = _deploy(name, order, board, count, threads, gpus)
             capacity = count * order.engine.max_num_seqs + config.max_queued_requests
             front = Front(handle, board, partial(_running_replicas, name), capacity)
-            run_app(Guard(front, config, OPEN_PATHS), config, listener, front.stop)
+            run_app(RequestLimitsMiddleware(front, config, OPEN_PATHS), config, listener, front.stop)
         finally:
             if not is_local:
                 serve.delete(name)

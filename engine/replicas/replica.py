@@ -32,13 +32,13 @@ class Replica:
             keep_replica_on_loopback()
         with collector_paused():
             # Imported here, as the front and Ray's controller need this class but not torch.
-            from surefoot.engine.core.engine_thread import Background
+            from surefoot.engine.core.engine_thread import EngineThread
             from surefoot.engine.server.app import make_app
             from surefoot.engine.server.serving import warm_up
             from surefoot.engine.startup.build import start_engine
 
             start = partial(start_engine, order.model, order.engine, neighbours=max(1, order.local_replicas))
-            self._background = Background(start, order.server.stream_interval_seconds)
+            self._background = EngineThread(start, order.server.stream_interval_seconds)
             warm_up(self._background, order.defaults)
             self._app = make_app(self._background, str(order.server.served_model_name), order.defaults, order.server)
             self._name = serve.get_replica_context().replica_id.unique_id

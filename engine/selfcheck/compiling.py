@@ -21,7 +21,17 @@ from surefoot.kernels import triton as package
 from surefoot.kernels.triton.launch import Launch, handled_by
 from surefoot.kernels.triton.ops import TritonKernels
 from surefoot.kernels.triton.verify import verify
-from surefoot.kernels.types import AttentionSpec, Bias, Case, Masks, Norm, PagedBatch, Penalties, Projection, Rule
+from surefoot.kernels.types import (
+    AttentionSpec,
+    Bias,
+    Masks,
+    Norm,
+    PagedBatch,
+    Penalties,
+    Projection,
+    Rule,
+    VerifyBatch,
+)
 from surefoot.structured.tokens.bitmask import mask_words
 
 _META = torch.device("meta")
@@ -69,8 +79,8 @@ def _run_logits(vocab: int, kernels: TritonKernels) -> None:
     kernels.truncate(logits, logits)
     kernels.log_softmax(logits)
     kernels.draw(logits, ids, ids, flags)
-    verify(Case(logits, table, table, ids, logits, table, ids, frozenset(Rule), ids, flags, table, table))
-    kernels.lay_out(table, ids, ids, ids, 8, 0)
+    verify(VerifyBatch(logits, table, table, ids, logits, table, ids, frozenset(Rule), ids, flags, table, table))
+    kernels.prepare_inputs(table, ids, ids, ids, 8, 0)
     kernels.commit(table, ids, ids, table, ids, None)
     kernels.commit(table, ids, ids, table, ids, (counts, flags))
     kernels.find_ngram(table, ids, ids, 8, 2, 5)

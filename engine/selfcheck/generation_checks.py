@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.core.engine import Engine
-from surefoot.engine.inputs.prompts import Encoded
+from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.outputs import RequestOutput
 from surefoot.engine.selfcheck import tiny_models
 from surefoot.engine.selfcheck.checks import Check, expect
@@ -39,7 +39,9 @@ PROPOSERS = ("ngram", "suffix", "auto", "draft_model", "eagle", "eagle3")
 
 
 def generate(engine: Engine, requests: Sequence[Request]) -> list[RequestOutput]:
-    results = [engine.add(Encoded(None, prompt), SamplingParams(**options))[0].request for prompt, options in requests]
+    results = [
+        engine.add(EncodedPrompt(None, prompt), SamplingParams(**options))[0].request for prompt, options in requests
+    ]
     while engine.is_busy:
         engine.step()
     for result in results:
@@ -129,7 +131,7 @@ class Generations:
         drafting = {"verification": rule, "combine": rule == "coupled"}
         engine = self._engine(method, drafting, enforce_eager=False, enable_prefix_caching=False, **options)
         expected = generate(self._engine(method, drafting, enable_prefix_caching=False, **options), self._requests)
-        launcher = engine.runner.rig.launcher
+        launcher = engine.runner.device_state.launcher
         assert isinstance(launcher, GraphLauncher)
         for _ in range(2):
             _expect_same(generate(engine, self._requests), expected)

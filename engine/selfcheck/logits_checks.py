@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from surefoot.engine.selfcheck.checks import Check, expect
 from surefoot.engine.selfcheck.layer_checks import REFERENCE
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.types import Bias, Case, Masks, Penalties, Rule, Verdict
+from surefoot.kernels.types import Bias, Masks, Penalties, Rule, VerifyBatch, VerifyResult
 from surefoot.spec_decode.verifier import verify
 from surefoot.structured.tokens.bitmask import mask_words
 
@@ -95,22 +95,22 @@ def _draw(kernels: Kernels, vocab: int, rows: int) -> None:
     _assert_same(ours, theirs)
 
 
-def random_case(vocab: int, bounds: Sequence[int], rules: Sequence[Rule]) -> Case:
+def random_case(vocab: int, bounds: Sequence[int], rules: Sequence[Rule]) -> VerifyBatch:
     """Drafts that the target often accepts. A third are certain, and some are cut short of their bounds."""
     count, width, firsts = len(bounds), max(bounds, default=0), [0, *accumulate(bound + 1 for bound in bounds)]
     offsets, lengths = torch.arange(width + 1), torch.tensor(bounds, dtype=torch.int64)
     rows = torch.tensor(firsts)[:-1, None] + offsets.minimum(lengths[:, None])
     scores = torch.randn(firsts[-1], vocab) * 4
-    laws = torch.cat([torch.full((1, vocab), math.nan), (scores + torch.randn_like(scores)).softmax(1)])
-    law_rows = (rows[:, :-1] + 1) * (torch.rand(count, width) < 0.7)
-    drawn = torch.multinomial(laws[1:], 1)[:, 0] if count else lengths
-    return Case(
+    draft_probs = torch.cat([torch.full((1, vocab), math.nan), (scores + torch.randn_like(scores)).softmax(1)])
+    draft_prob_rows = (rows[:, :-1] + 1) * (torch.rand(count, width) < 0.7)
+    drawn = torch.multinomial(draft_probs[1:], 1)[:, 0] if count else lengths
+    return VerifyBatch(
         scores=scores,
         rows=rows,
-        x=torch.where(law_rows > 0, drawn[rows[:, :-1]], scores.argmax(1)[rows[:, :-1]]),
+        x=torch.where(draft_prob_rows > 0, drawn[rows[:, :-1]], scores.argmax(1)[rows[:, :-1]]),
         lengths=(lengths - (torch.arange(count) % 5 == 4).long()).clamp(min=0),
-        laws=laws,
-        law_rows=law_rows,
+        draft_probs=draft_probs,
+        draft_prob_rows=draft_prob_rows,
         rules=torch.tensor(rules, dtype=torch.int64),
         rules_in_use=frozenset(rules),
         seeds=torch.randint(-(2**63), 2**63 - 1, (count,)),
@@ -122,7 +122,7 @@ def random_case(vocab: int, bounds: Sequence[int], rules: Sequence[Rule]) -> Cas
     )
 
 
-def users_of(case: Case) -> dict[Rule, Tensor]:
+def users_of(case: VerifyBatch) -> dict[Rule, Tensor]:
     return {rule: (case.rules == rule).nonzero()[:, 0] for rule in case.rules_in_use - {Rule.COUPLED}}
 
 
@@ -131,7 +131,7 @@ def _verify(kernels: Kernels, vocab: int, count: int) -> None:
     case = random_case(vocab, bounds, [Rule(2 - i % 3) if bound else Rule.COUPLED for i, bound in enumerate(bounds)])
     case.scores[9::17], case.scores[14::23, 0] = -math.inf, math.nan
     own = copied(case, kernels.device)
-    ours: Verdict = copied(verify(kernels, own, users_of(own)), REFERENCE.device)
+    ours: VerifyResult = copied(verify(kernels, own, users_of(own)), REFERENCE.device)
     _assert_same(ours, verify(REFERENCE, case, users_of(case)))
     if count > 9:
         expect((ours.accepted < case.lengths).any() and (ours.accepted > 1).any(), "acceptances and rejections")

@@ -14,7 +14,7 @@ import transformers
 
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.core.engine import Engine
-from surefoot.engine.inputs.prompts import Encoded
+from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.selfcheck import tiny_models
 from surefoot.engine.selfcheck.checks import Check, Skipped
 from surefoot.engine.selfcheck.generated import GeneratedCheckpoint, transformers_model, weight_shapes
@@ -28,9 +28,9 @@ from surefoot.kernels.runtime.memory import Stopwatch
 from surefoot.kernels.select import select_kernels
 from surefoot.kernels.types import Masks, Rule
 from surefoot.sampling.params import SamplingParams
-from surefoot.sampling.pipeline import Needs, Rows
-from surefoot.sampling.state import Recipe
-from surefoot.spec_decode.device_state import Capacity, Rig
+from surefoot.sampling.pipeline import LogitRows, PipelineFlags
+from surefoot.sampling.state import SamplingMetadata
+from surefoot.spec_decode.device_state import Capacity, DeviceState
 from surefoot.spec_decode.verifier import verify
 
 _BATCHES = (1, 8, 64)
@@ -113,7 +113,7 @@ class Timings:
         engine: Engine = self._only("ours", self._start)
         params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=256 - _PROMPT)
         prompts = torch.randint(self._config.vocab_size, (batch, _PROMPT)).tolist()
-        replies = [reply for prompt in prompts for reply in engine.add(Encoded(None, prompt), params)]
+        replies = [reply for prompt in prompts for reply in engine.add(EncodedPrompt(None, prompt), params)]
         while not all(reply.output.token_ids or reply.output.finish_reason for reply in replies):
             engine.step()
         figures = self._rate(batch, self._step_seconds(engine.step)) + self._idleness(engine.step)
@@ -156,21 +156,23 @@ class Timings:
         self._loaded.clear()
         gc.collect()
         device, vocab = self._device, self._config.vocab_size
-        rig = Rig(select_kernels(device, choice), Launcher(device), Capacity(_SEQUENCES, 512, vocab, 0))
+        device_state = DeviceState(
+            select_kernels(device, choice), Launcher(device), Capacity(_SEQUENCES, 512, vocab, 0)
+        )
         params = SamplingParams(temperature=0.8, top_k=50, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.3)
-        recipe = Recipe(params, seed=0, prompt_length=128, coupled=rule == Rule.COUPLED)
+        sampling = SamplingMetadata(params, seed=0, prompt_length=128, coupled=rule == Rule.COUPLED)
         for slot in range(_SEQUENCES):
-            rig.state.admit(slot, torch.randint(vocab, (256,)).tolist(), recipe)
+            device_state.state.admit(slot, torch.randint(vocab, (256,)).tolist(), sampling)
         case = random_case(vocab, [_DRAFTS] * _SEQUENCES, [rule] * _SEQUENCES)
         case = copied(case._replace(greedy=torch.zeros_like(case.greedy)), device)
         row = torch.arange(len(case.scores))
         masks = Masks(random_words(len(row), vocab) | random_words(len(row), vocab), row)
-        rows = copied(Rows(row // (_DRAFTS + 1), row % (_DRAFTS + 1), masks), device)
-        logits, needs, users = case.scores.clone(), Needs.of([recipe], _DRAFTS), users_of(case)
+        rows = copied(LogitRows(row // (_DRAFTS + 1), row % (_DRAFTS + 1), masks), device)
+        logits, needs, users = case.scores.clone(), PipelineFlags.of([sampling], _DRAFTS), users_of(case)
 
         def path() -> list[Any]:
-            rig.pipeline(case.scores, rows, needs)
-            return [verify(rig.kernels, case, users)]
+            device_state.pipeline(case.scores, rows, needs)
+            return [verify(device_state.kernels, case, users)]
 
         path()
         action = CudaCapture()(path) if device.type == "cuda" else path

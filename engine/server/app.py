@@ -14,12 +14,12 @@ from pydantic import Discriminator, Tag
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from surefoot.engine.core.engine_thread import Background
+from surefoot.engine.core.engine_thread import EngineThread
 from surefoot.engine.server.config import OPEN_PATHS, ServerConfig
 from surefoot.engine.server.errors import ApiError, api_error, json_response
-from surefoot.engine.server.generation import Gate, GenerationResponse
-from surefoot.engine.server.guard import Guard
+from surefoot.engine.server.generation import AdmissionControl, GenerationResponse
 from surefoot.engine.server.metrics import Metrics
+from surefoot.engine.server.request_limits import RequestLimitsMiddleware
 from surefoot.engine.server.requests import (
     ChatRequest,
     CompletionRequest,
@@ -48,13 +48,13 @@ Tokenize = Annotated[
 ]
 
 
-def make_app(background: Background, name: str, defaults: Mapping[str, Any], config: ServerConfig) -> ASGIApp:
+def make_app(background: EngineThread, name: str, defaults: Mapping[str, Any], config: ServerConfig) -> ASGIApp:
     # FastAPI's own documentation pages load their scripts from other hosts.
     app = FastAPI(title="Surefoot", version=version("surefoot"), docs_url=None, redoc_url=None, responses=_ERRORS)
     metrics = background.watcher = Metrics(background.engine, name)
     gate, service = (
-        Gate(background, metrics, config.max_queued_requests),
-        Service(background.engine.intake, name, defaults),
+        AdmissionControl(background, metrics, config.max_queued_requests),
+        Service(background.engine.processor, name, defaults),
     )
     _add_model_routes(app, gate, service)
 
@@ -72,12 +72,12 @@ def make_app(background: Background, name: str, defaults: Mapping[str, Any], con
         app.add_api_route(path, _static(file, media_type), include_in_schema=False)
     for kind in (ApiError, SurefootError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _error_response)
-    return Guard(app, config, OPEN_PATHS)
+    return RequestLimitsMiddleware(app, config, OPEN_PATHS)
 
 
-def _add_model_routes(app: FastAPI, gate: Gate, service: Service) -> None:
+def _add_model_routes(app: FastAPI, gate: AdmissionControl, service: Service) -> None:
     card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "surefoot"}
-    card["max_model_len"] = service.intake.max_model_len
+    card["max_model_len"] = service.processor.max_model_len
 
     def check(model: str | None) -> None:
         if model not in (None, "", service.name):

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from surefoot.engine.inputs.prompts import Encoded, encode_chat
+from surefoot.engine.inputs.prompts import EncodedPrompt, encode_chat
 from surefoot.engine.server.call_format import OWN_FORMAT, template_format
 from surefoot.engine.server.requests import AllowedTools, Conversation, Json, Message, NamedTool, ToolCall, text_of
 from surefoot.errors import OptionError, PromptError
@@ -33,7 +33,7 @@ class Chats:
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
         self._takes_system = self._shows_system_messages()
 
-    def encode(self, body: Conversation, params: SamplingParams | None) -> Encoded:
+    def encode(self, body: Conversation, params: SamplingParams | None) -> EncodedPrompt:
         # These would reach transformers rather than the template, and one of them is a program to run.
         for name in self._reserved.intersection(body.chat_template_kwargs):
             raise OptionError(f"chat_template_kwargs cannot set {name!r}; leave it out")

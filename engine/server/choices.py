@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from surefoot.engine.core.output_stream import Delta
-from surefoot.engine.core.sequence import Reply
+from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.outputs import Logprob
 from surefoot.engine.server.requests import CompletionRequest, Generation, Json
 from surefoot.structured.tools.parser import CallParser, CallPiece
@@ -43,11 +43,11 @@ class _Thoughts:
 
 
 class Choice(ABC):
-    def __init__(self, index: int, reply: Reply, body: Generation) -> None:
+    def __init__(self, index: int, reply: SequenceState, body: Generation) -> None:
         self.tokens = 0  # written so far
         self._index, self._reply, self._body, self._is_first = index, reply, body, True
         self._spellings = reply.vocabulary.token_bytes
-        self._thoughts = _Thoughts(reply.recipe.params.reasoning_end or "</think>")
+        self._thoughts = _Thoughts(reply.sampling.params.reasoning_end or "</think>")
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     @abstractmethod
@@ -74,11 +74,11 @@ class Choice(ABC):
 
     def _text_of(self, token: int) -> str:
         """A character goes with the token that completes it. A stop token has none."""
-        return "" if token in self._reply.recipe.stop_ids else self._characters.decode(self._spellings[token])
+        return "" if token in self._reply.sampling.stop_ids else self._characters.decode(self._spellings[token])
 
     def _finish_reason(self) -> str:
         """A stop string that cuts a constrained reply is not a normal stop: clients would take the text for valid."""
-        output, params = self._reply.output, self._reply.recipe.params
+        output, params = self._reply.output, self._reply.sampling.params
         return "length" if output.cut_short and params.structured_outputs else str(output.finish_reason)
 
 
@@ -112,7 +112,7 @@ class ChatChoice(Choice):
         return "tool_calls" if reason == "stop" and self._has_called else reason
 
     def _logprobs(self, delta: Delta) -> Json | None:
-        output, count = self._reply.output, self._reply.recipe.params.logprobs
+        output, count = self._reply.output, self._reply.sampling.params.logprobs
         if output.logprobs is None:
             return None
 
@@ -137,7 +137,7 @@ def _call(piece: CallPiece, names: Sequence[str], is_streamed: bool) -> Json:
 
 
 class CompletionChoice(Choice):
-    def __init__(self, index: int, reply: Reply, body: CompletionRequest, echo: str | None) -> None:
+    def __init__(self, index: int, reply: SequenceState, body: CompletionRequest, echo: str | None) -> None:
         super().__init__(index, reply, body)
         self._echo, self._shows_reply, self._offset = echo, body.max_tokens != 0, 0
         self._offsets = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -180,7 +180,7 @@ class CompletionChoice(Choice):
         }
 
 
-def prompt_logprobs(reply: Reply) -> list[Json | None]:
+def prompt_logprobs(reply: SequenceState) -> list[Json | None]:
     """As vLLM has them."""
     return [
         {str(token): vars(e) | {"logprob": finite(e.logprob)} for token, e in table.items()} if table else None

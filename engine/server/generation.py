@@ -8,13 +8,13 @@ from typing import TypeVar
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from surefoot.engine.core.engine_thread import Background
-from surefoot.engine.core.output_stream import Feed
+from surefoot.engine.core.engine_thread import EngineThread
+from surefoot.engine.core.output_stream import OutputStream
 from surefoot.engine.server.config import MAX_REPLIES
 from surefoot.engine.server.errors import api_error, queue_full
-from surefoot.engine.server.guard import BODY_BYTES
 from surefoot.engine.server.metrics import Metrics
-from surefoot.engine.server.replies import Job
+from surefoot.engine.server.replies import PreparedRequest
+from surefoot.engine.server.request_limits import BODY_BYTES
 from surefoot.errors import GrammarError, OptionError
 
 Result = TypeVar("Result")
@@ -27,12 +27,12 @@ _STREAM_HEADERS = [
 ]
 
 
-class Gate:
+class AdmissionControl:
     """Bounds the work that has been taken on."""
 
-    def __init__(self, background: Background, metrics: Metrics, max_queued: int) -> None:
+    def __init__(self, background: EngineThread, metrics: Metrics, max_queued: int) -> None:
         self.background, self.metrics = background, metrics
-        self._capacity = background.engine.intake.config.max_num_seqs + max_queued
+        self._capacity = background.engine.processor.config.max_num_seqs + max_queued
         self._preparing = 0
         self._threads = ThreadPoolExecutor(_WORKERS, "surefoot-intake")
         self._slow_lane = ThreadPoolExecutor(1, "surefoot-large-intake")
@@ -42,7 +42,7 @@ class Gate:
         if replies > MAX_REPLIES:
             raise OptionError(f"n times the number of prompts is {replies}; ask for at most {MAX_REPLIES} replies")
         # A grammar goes on compiling when its client has left, so those count too. One with tools holds two entries.
-        compiling = len(self.background.engine.intake.compiler.pending) - _WORKERS
+        compiling = len(self.background.engine.processor.compiler.pending) - _WORKERS
         if max(self._preparing + self.background.open_replies, compiling) >= self._capacity:
             self.metrics.turned_away.inc()
             raise queue_full()
@@ -63,7 +63,7 @@ class Gate:
 class GenerationResponse(Response):
     """Its status waits for the first token, so that a refusal is a plain 400 even to a client that streams."""
 
-    def __init__(self, gate: Gate, replies: int, make_job: Callable[[], Job]) -> None:
+    def __init__(self, gate: AdmissionControl, replies: int, make_job: Callable[[], PreparedRequest]) -> None:
         super().__init__()
         self._gate, self._replies, self._make_job = gate, replies, make_job
         self._has_started = False
@@ -99,7 +99,7 @@ class GenerationResponse(Response):
         else:
             await response(scope, receive, send)
 
-    async def _stream(self, job: Job, feed: Feed, send: Send) -> None:
+    async def _stream(self, job: PreparedRequest, feed: OutputStream, send: Send) -> None:
         async for deltas in feed:
             if not self._has_started:
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})

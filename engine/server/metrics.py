@@ -11,8 +11,8 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from surefoot.engine.core.engine import Engine
-from surefoot.engine.core.engine_thread import Watcher
-from surefoot.engine.core.sequence import Reply
+from surefoot.engine.core.engine_thread import StatsLogger
+from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.outputs import RequestOutput, SpeculationStats
 
 _PREFIX, _LABEL = "surefoot:", "model_name"
@@ -28,11 +28,11 @@ _PHASES = {
 }
 
 
-class Metrics(Watcher, Collector):
+class Metrics(StatsLogger, Collector):
     def __init__(self, engine: Engine, model: str) -> None:
         self.registry, self._engine, self._model = CollectorRegistry(), engine, model
         self._drafts, self._drafts_lock = SpeculationStats(), threading.Lock()
-        self._last_times: WeakKeyDictionary[Reply, float] = WeakKeyDictionary()
+        self._last_times: WeakKeyDictionary[SequenceState, float] = WeakKeyDictionary()
         scheduler, pool = engine.scheduler, engine.scheduler.pool
         self._gauge("num_requests_running", "Replies that have a slot.", lambda: len(scheduler.running))
         self._gauge("num_requests_waiting", "Replies that wait for a slot or a grammar.", lambda: engine.waiting)
@@ -59,7 +59,7 @@ class Metrics(Watcher, Collector):
         self._prompt_sizes = self._histogram("request_prompt_tokens", "Tokens in each prompt.", _TOKENS)
         self._reply_sizes = self._histogram("request_generation_tokens", "Tokens in each reply.", _TOKENS)
         compiling = self._histogram("grammar_compile_seconds", "Each compile of a grammar that was not cached.")
-        engine.intake.compiler.on_compiled.append(compiling.observe)
+        engine.processor.compiler.on_compiled.append(compiling.observe)
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
@@ -72,7 +72,7 @@ class Metrics(Watcher, Collector):
     def _histogram(self, name: str, about: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
         return Histogram(_PREFIX + name, about, [_LABEL], registry=self.registry, buckets=buckets).labels(self._model)
 
-    def moved(self, reply: Reply, tokens_before: int) -> None:
+    def moved(self, reply: SequenceState, tokens_before: int) -> None:
         request, output = reply.request, reply.output
         if len(output.token_ids) > tokens_before and (now := request.metrics.last_token_time) is not None:
             self._tokens.inc(len(output.token_ids) - tokens_before)
@@ -90,11 +90,11 @@ class Metrics(Watcher, Collector):
     def _count_prompt(self, request: RequestOutput, now: float) -> None:
         self._first_token.observe(now - request.metrics.arrival_time)
         self._prompt_tokens.inc(len(request.prompt_token_ids))
-        if self._engine.intake.config.enable_prefix_caching:
+        if self._engine.processor.config.enable_prefix_caching:
             self._cache_queries.inc(len(request.prompt_token_ids))
             self._cache_hits.inc(request.num_cached_tokens)
 
-    def ended(self, replies: Sequence[Reply]) -> None:
+    def ended(self, replies: Sequence[SequenceState]) -> None:
         for request in (reply.request for reply in replies if reply.output.index == 0):
             with self._drafts_lock:
                 self._drafts.add(request.speculation)
@@ -121,8 +121,8 @@ class Metrics(Watcher, Collector):
         with self._drafts_lock:
             stats.add(self._drafts)
         # Entry j is the passes that had at least j drafts.
-        reaching = [stats.target_passes, *stats.drafted_by_position, *[0] * (self._engine.intake.draft_length + 1)]
-        reaching = reaching[: self._engine.intake.draft_length + 2]
+        reaching = [stats.target_passes, *stats.drafted_by_position, *[0] * (self._engine.processor.draft_length + 1)]
+        reaching = reaching[: self._engine.processor.draft_length + 2]
         yield self._family("num_preemptions", "Replies that gave up their blocks.", self._engine.scheduler.preemptions)
         yield self._family("spec_decode_num_drafts", "Passes of the target that had drafts.", reaching[1])
         for kind, total, by_position, by_source in (

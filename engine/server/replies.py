@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from surefoot.engine.core.output_stream import Delta
-from surefoot.engine.core.pending_request import Arrival
+from surefoot.engine.core.pending_request import PendingRequest
 from surefoot.engine.outputs import SpeculationStats
 from surefoot.engine.server.choices import Choice, prompt_logprobs
 from surefoot.engine.server.requests import ChatRequest, Generation, Json
@@ -17,12 +17,12 @@ _MOST_ENTRIES_AT_ONCE = 4000  # tokens and logprobs, which take about 30 ms to w
 
 
 @dataclass
-class Job:
+class PreparedRequest:
     """A request that is ready for the engine."""
 
     body: Generation
     model: str
-    arrivals: Sequence[Arrival]
+    arrivals: Sequence[PendingRequest]
     choices: Sequence[Choice]  # one for each reply, n for each prompt
     _finished: int = field(default=0, init=False)
 
@@ -40,7 +40,7 @@ class Job:
     @property
     def is_streamed(self) -> bool:
         """A prompt's logprobs go first, and may not be whole until its replies are."""
-        return self.body.stream and self._replies[0].recipe.params.prompt_logprobs is None
+        return self.body.stream and self._replies[0].sampling.params.prompt_logprobs is None
 
     async def whole(self, deltas: Sequence[Delta]) -> str:
         return await self._written(deltas, lambda encode: encode(self._whole(deltas)))
@@ -54,10 +54,10 @@ class Job:
         """Off the event loop, if it would hold that up."""
         entries = 0
         for delta in deltas:
-            recipe = self._replies[delta.place].recipe
-            entries += (delta.tokens.stop - delta.tokens.start) * (1 + (recipe.params.logprobs or 0))
-            if recipe.params.prompt_logprobs is not None:
-                entries += recipe.prompt_length * (1 + recipe.params.prompt_logprobs)
+            sampling = self._replies[delta.place].sampling
+            entries += (delta.tokens.stop - delta.tokens.start) * (1 + (sampling.params.logprobs or 0))
+            if sampling.params.prompt_logprobs is not None:
+                entries += sampling.prompt_length * (1 + sampling.params.prompt_logprobs)
         return write(to_json) if entries <= _MOST_ENTRIES_AT_ONCE else await asyncio.to_thread(write, to_json_in_pieces)
 
     def _whole(self, deltas: Sequence[Delta]) -> Json:
@@ -91,7 +91,7 @@ class Job:
         return fields
 
     def _counts(self) -> Json:
-        prompt = sum(reply.recipe.prompt_length for reply in self._replies[:: self.body.n])
+        prompt = sum(reply.sampling.prompt_length for reply in self._replies[:: self.body.n])
         completion = sum(choice.tokens for choice in self.choices)
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from surefoot.engine.core.pending_request import Arrival
-from surefoot.engine.core.sequence import Reply
-from surefoot.engine.inputs.processor import Intake
-from surefoot.engine.inputs.prompts import Encoded, encode_prompt, encode_text, with_schema
+from surefoot.engine.core.pending_request import PendingRequest
+from surefoot.engine.core.sequence import SequenceState
+from surefoot.engine.inputs.processor import InputProcessor
+from surefoot.engine.inputs.prompts import EncodedPrompt, encode_prompt, encode_text, with_schema
 from surefoot.engine.server import sampling
 from surefoot.engine.server.chats import Chats
 from surefoot.engine.server.choices import ChatChoice, Choice, CompletionChoice
-from surefoot.engine.server.replies import Job
+from surefoot.engine.server.replies import PreparedRequest
 from surefoot.engine.server.requests import (
     ChatRequest,
     CompletionRequest,
@@ -31,16 +31,16 @@ def prompts_of(body: CompletionRequest) -> Sequence[Any]:
 
 
 class Service:
-    def __init__(self, intake: Intake, name: str, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, processor: InputProcessor, name: str, defaults: Mapping[str, Any]) -> None:
         """`defaults` are sampling options, for requests that leave them out."""
-        self.name, self.intake, self._defaults = name, intake, defaults
-        self._tokenizer, self._chats = intake.tokenizer, Chats(intake.tokenizer)
+        self.name, self.processor, self._defaults = name, processor, defaults
+        self._tokenizer, self._chats = processor.tokenizer, Chats(processor.tokenizer)
 
-    def chat(self, body: ChatRequest) -> Job:
+    def chat(self, body: ChatRequest) -> PreparedRequest:
         params = sampling.split(sampling.chat_params(body, self._defaults))
         return self._job(body, [self._chats.encode(body, params[0])], params, lambda at, r: ChatChoice(at, r, body))
 
-    def completion(self, body: CompletionRequest) -> Job:
+    def completion(self, body: CompletionRequest) -> PreparedRequest:
         params = sampling.split(sampling.completion_params(body, self._defaults))
         prompts = [
             encode_text(self._tokenizer, with_schema(prompt, params[0]), body.add_special_tokens)
@@ -49,7 +49,7 @@ class Service:
             for prompt in prompts_of(body)
         ]
 
-        def choice(index: int, reply: Reply) -> Choice:
+        def choice(index: int, reply: SequenceState) -> Choice:
             request = reply.request
             echo = (request.prompt or self._decoded(request.prompt_token_ids)) if body.echo else None
             return CompletionChoice(index, reply, body, echo)
@@ -59,20 +59,20 @@ class Service:
     def _job(
         self,
         body: Generation,
-        prompts: Sequence[Encoded],
+        prompts: Sequence[EncodedPrompt],
         params: Sequence[SamplingParams],
-        choice: Callable[[int, Reply], Choice],
-    ) -> Job:
-        arrivals: list[Arrival] = []
+        choice: Callable[[int, SequenceState], Choice],
+    ) -> PreparedRequest:
+        arrivals: list[PendingRequest] = []
         for prompt in prompts:
-            arrivals += (self.intake.arrival(self._truncated(prompt, body, each), each) for each in params)
+            arrivals += (self.processor.process(self._truncated(prompt, body, each), each) for each in params)
         replies = (reply for arrival in arrivals for reply in arrival.replies)
-        return Job(body, self.name, arrivals, [choice(index, reply) for index, reply in enumerate(replies)])
+        return PreparedRequest(body, self.name, arrivals, [choice(index, reply) for index, reply in enumerate(replies)])
 
-    def _truncated(self, prompt: Encoded, body: Generation, params: SamplingParams) -> Encoded:
+    def _truncated(self, prompt: EncodedPrompt, body: Generation, params: SamplingParams) -> EncodedPrompt:
         if (kept := body.truncate_prompt_tokens) == 0:
             raise OptionError("truncate_prompt_tokens cannot be 0; give a length, or -1 for as much as fits")
-        if kept == -1 and (kept := self.intake.max_model_len - (params.max_tokens or 1)) < 1:
+        if kept == -1 and (kept := self.processor.max_model_len - (params.max_tokens or 1)) < 1:
             raise OptionError("max_tokens fills the context, so truncate_prompt_tokens leaves no prompt; lower it")
         if kept is None or kept >= len(prompt.token_ids):
             return prompt
@@ -84,10 +84,15 @@ class Service:
         else:
             tokens = self._chats.encode(body, None).token_ids
         names = self._tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
-        return {"count": len(tokens), "max_model_len": self.intake.max_model_len, "tokens": tokens, "token_strs": names}
+        return {
+            "count": len(tokens),
+            "max_model_len": self.processor.max_model_len,
+            "tokens": tokens,
+            "token_strs": names,
+        }
 
     def detokenize(self, body: Detokenize) -> Json:
-        if (highest := max(body.tokens, default=0)) >= (size := self.intake.vocabulary.size):
+        if (highest := max(body.tokens, default=0)) >= (size := self.processor.vocabulary.size):
             raise PromptError(f"tokens has the id {highest}; use ids from 0 to {size - 1}")
         return {"prompt": self._decoded(body.tokens)}
 

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from surefoot.engine.config import EngineConfig
-from surefoot.engine.core.engine_thread import Background
-from surefoot.engine.inputs.prompts import Encoded
+from surefoot.engine.core.engine_thread import EngineThread
+from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.server.app import make_app
 from surefoot.engine.server.config import ServerConfig
 from surefoot.engine.server.listening import SHUTTING_DOWN, run_app
@@ -19,7 +19,7 @@ from surefoot.structured.constraint import MAX_COMPILE_SECONDS, Constraint
 def serve(
     model: str, engine: EngineConfig, defaults: Mapping[str, Any], config: ServerConfig, listener: socket.socket
 ) -> None:
-    background = Background(partial(start_engine, model, engine), config.stream_interval_seconds)
+    background = EngineThread(partial(start_engine, model, engine), config.stream_interval_seconds)
     try:
         warm_up(background, defaults)
         app = make_app(background, config.served_model_name or model, defaults, config)
@@ -28,9 +28,9 @@ def serve(
         background.close(SHUTTING_DOWN)
 
 
-def warm_up(background: Background, defaults: Mapping[str, Any]) -> None:
+def warm_up(background: EngineThread, defaults: Mapping[str, Any]) -> None:
     """Starts the grammar compiler, and refuses now the defaults that would fail every request."""
-    intake = background.engine.intake
-    intake.compiler.submit(Constraint(json_object=True).job, MAX_COMPILE_SECONDS).result()
-    if grammar := intake.arrival(Encoded(None, [0]), SamplingParams(**defaults)).grammar:
+    processor = background.engine.processor
+    processor.compiler.submit(Constraint(json_object=True).job, MAX_COMPILE_SECONDS).result()
+    if grammar := processor.process(EncodedPrompt(None, [0]), SamplingParams(**defaults)).grammar:
         grammar.result()

@@ -9,27 +9,27 @@ import torch
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.core.block_pool import BlockPool
 from surefoot.engine.core.engine import Engine
-from surefoot.engine.core.scheduler import Limits, Scheduler
+from surefoot.engine.core.scheduler import Scheduler, SchedulerLimits
 from surefoot.engine.distributed.leader import rank_devices
-from surefoot.engine.inputs.processor import Intake
+from surefoot.engine.inputs.processor import InputProcessor
 from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.models.eagle.checkpoint import HeadCheckpoint
 from surefoot.engine.models.eagle.network import EagleHead
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.startup import kv_sizing
 from surefoot.engine.startup.gc_pause import collector_paused
-from surefoot.engine.startup.model_loader import Loader, check_room
+from surefoot.engine.startup.model_loader import ModelLoader, check_room
 from surefoot.engine.startup.speculation import make_drafter, make_proposer, open_drafter
-from surefoot.engine.worker.model_runner import Runner
+from surefoot.engine.worker.model_runner import ModelRunner
 from surefoot.errors import ModelError, OptionError
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.cpu.bindings import PAIRED
+from surefoot.kernels.cpu.bindings import AVX512_BF16
 from surefoot.kernels.runtime.cuda_graphs import Capture, CudaCapture, GraphLauncher
 from surefoot.kernels.runtime.launcher import Launcher
 from surefoot.kernels.runtime.memory import made_current, short_of_memory
 from surefoot.kernels.select import pick_device, select_kernels
 from surefoot.spec_decode.config import MAX_TUNED_DRAFTS, SpeculativeConfig
-from surefoot.spec_decode.device_state import Capacity, Rig
+from surefoot.spec_decode.device_state import Capacity, DeviceState
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
 
@@ -64,8 +64,10 @@ def _start(
     on_failure: contextlib.ExitStack,
 ) -> Engine:
     speculative, device, budget = config.speculative_config, kernels.device, config.max_num_batched_tokens
-    if kernels.name == PAIRED and config.quantization:
-        raise OptionError(f"the {PAIRED} kernels need bfloat16 weights; remove quantization, or set kernels to auto")
+    if kernels.name == AVX512_BF16 and config.quantization:
+        raise OptionError(
+            f"the {AVX512_BF16} kernels need bfloat16 weights; remove quantization, or set kernels to auto"
+        )
     vocab_size, context = usable_vocab_size(target), _context_length(target, config)
     devices = rank_devices(target, config.tensor_parallel_size, device) if config.tensor_parallel_size > 1 else None
     draft_files = open_drafter(config, target, vocab_size)
@@ -77,7 +79,7 @@ def _start(
     held_before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
     with short_of_memory(ModelError, "loading the weights", "choose a smaller model or dtype"):
-        loader, as_int8 = Loader(kernels, config, vocab_size, context), config.quantization == "int8"
+        loader, as_int8 = ModelLoader(kernels, config, vocab_size, context), config.quantization == "int8"
         decoder, ranks = loader.sharded(target, as_int8, devices) if devices else (loader.whole(target, as_int8), None)
         if ranks is not None:
             on_failure.callback(ranks.close)
@@ -93,35 +95,37 @@ def _start(
         # A step has a mask for each row, and two that allow everything and nothing.
         launcher = Launcher(device) if capture is None else GraphLauncher(device, capture, context, budget + 2)
         drawn = 0 if network is None else min(budget, config.max_num_seqs * draft_length)
-        rig = Rig(kernels, launcher, Capacity(config.max_num_seqs, context, vocab_size, drawn))
+        device_state = DeviceState(kernels, launcher, Capacity(config.max_num_seqs, context, vocab_size, drawn))
         room = partial(kv_sizing.host_room, device, neighbours)
         if device.type == "cuda":
-            rehearsal = partial(kv_sizing.rehearse, decoder, network, rig, budget, draft_length)
+            rehearsal = partial(kv_sizing.profile_run, decoder, network, device_state, budget, draft_length)
             room = partial(
                 kv_sizing.gpu_room, config, device, held_before, rehearsal, ranks.least_free_bytes if ranks else None
             )
-        num_blocks = kv_sizing.count_blocks(config, rig, sum(each.block_bytes for each in networks), room)
+        num_blocks = kv_sizing.count_blocks(config, device_state, sum(each.block_bytes for each in networks), room)
     context = kv_sizing.fit_context(config, context, num_blocks)
     with short_of_memory(OptionError, "making the KV cache", "lower gpu_memory_utilization or kv_cache_memory_bytes"):
         for each in networks:
             each.allocate_cache(num_blocks + 1)
-    rig.block_table[rig.state.spare] = num_blocks
+    device_state.block_table[device_state.state.pad_slot] = num_blocks
 
     vocabulary, proposer = Vocabulary.of(target.tokenizer, vocab_size), None
     if speculative is not None:
-        drafter = make_drafter(speculative, network, rig, budget)
+        drafter = make_drafter(speculative, network, device_state, budget)
         size = 0 if draft_files is None else draft_files.weight_bytes / target.weight_bytes
         size *= 2.0 ** ((config.quantization == "int8") - drafts_in_int8)
         proposer = make_proposer(
-            speculative, drafter, size, rig, target.tokenizer, vocabulary, config.enable_prefix_caching
+            speculative, drafter, size, device_state, target.tokenizer, vocabulary, config.enable_prefix_caching
         )
     head = network if isinstance(network, EagleHead) else None
     eos_ids = frozenset(token for token in target.eos_ids if 0 <= token < vocab_size)
     runs_ahead = device.type == "cuda" if config.async_scheduling is None else config.async_scheduling
     engine = Engine(
-        Intake(config, target.tokenizer, vocabulary, eos_ids, context, draft_length),
-        Scheduler(BlockPool(num_blocks), Limits(config.max_num_seqs, budget, hash_lookahead=int(head is not None))),
-        Runner(decoder, rig, proposer, head),
+        InputProcessor(config, target.tokenizer, vocabulary, eos_ids, context, draft_length),
+        Scheduler(
+            BlockPool(num_blocks), SchedulerLimits(config.max_num_seqs, budget, hash_lookahead=int(head is not None))
+        ),
+        ModelRunner(decoder, device_state, proposer, head),
         depth=2 if runs_ahead else 1,
         ranks=ranks,
     )
@@ -132,11 +136,11 @@ def _start(
 
 def usable_vocab_size(checkpoint: Checkpoint) -> int:
     """Without the rows that only pad the model's tables."""
-    return min(checkpoint.outline.vocab_size, max(checkpoint.tokenizer.get_vocab().values()) + 1)
+    return min(checkpoint.dims.vocab_size, max(checkpoint.tokenizer.get_vocab().values()) + 1)
 
 
 def _context_length(target: Checkpoint, config: EngineConfig) -> int:
-    trained = target.outline.context_length
+    trained = target.dims.context_length
     if (config.max_model_len or 0) > trained:
         raise OptionError(f"max_model_len={config.max_model_len} is past the model's context; give at most {trained}")
     return config.max_model_len or trained

@@ -13,8 +13,8 @@ from surefoot.errors import OptionError
 from surefoot.kernels.paging import BLOCK_SIZE, blocks_for
 from surefoot.kernels.types import PagedBatch
 from surefoot.sampling.logprobs import RankedRows
-from surefoot.sampling.pipeline import Needs, Rows
-from surefoot.spec_decode.device_state import Rig
+from surefoot.sampling.pipeline import LogitRows, PipelineFlags
+from surefoot.spec_decode.device_state import DeviceState
 
 SMALLER_STEPS = "lower max_num_batched_tokens, max_num_seqs or max_model_len"
 _HOST_SHARE = 0.5  # of what is free once the weights are in; a CPU shares its memory with all else on the machine
@@ -23,16 +23,22 @@ _GRAPH_BYTES = 512 << 20  # for what the driver and the launcher keep for each g
 
 
 @torch.inference_mode()
-def rehearse(
-    target: LanguageModel, drafter: LanguageModel | EagleHead | None, rig: Rig, budget: int, draft_length: int
+def profile_run(
+    target: LanguageModel,
+    drafter: LanguageModel | EagleHead | None,
+    device_state: DeviceState,
+    budget: int,
+    draft_length: int,
 ) -> None:
     """The tensors of the largest step. Every slot's blocks are still block 0, so one block of cache will do."""
-    device, context = rig.state.device, rig.capacity.context_length
+    device, context = device_state.state.device, device_state.capacity.context_length
 
     def largest_pass(rows: int, length: int) -> tuple[torch.Tensor, PagedBatch]:
         sizes = [min(length, rows - first) for first in range(0, rows, length)]
-        slots = torch.full((len(sizes),), rig.state.spare, device=device)
-        batch = PagedBatch.of(rig.block_table, slots, torch.full_like(slots, length - sizes[0]), sizes, context)
+        slots = torch.full((len(sizes),), device_state.state.pad_slot, device=device)
+        batch = PagedBatch.of(
+            device_state.block_table, slots, torch.full_like(slots, length - sizes[0]), sizes, context
+        )
         return torch.zeros_like(batch.slots), batch
 
     target.allocate_cache(1)
@@ -45,10 +51,12 @@ def rehearse(
             drafter.forward(tokens, batch)
     tokens, batch = largest_pass(budget, context)
     hidden = target.forward(tokens, batch, drafter if isinstance(drafter, EagleHead) else None)
-    count = min(budget, rig.capacity.slots * (1 + draft_length))
+    count = min(budget, device_state.capacity.slots * (1 + draft_length))
     logits = target.logits(hidden[:count])
-    scores = rig.pipeline(logits.clone(), Rows(batch.slots[:count], tokens[:count]), Needs(shaping=True))
-    RankedRows(rig.kernels, torch.cat([logits, scores])[:count], tokens[:count], 1)
+    scores = device_state.pipeline(
+        logits.clone(), LogitRows(batch.slots[:count], tokens[:count]), PipelineFlags(truncate=True)
+    )
+    RankedRows(device_state.kernels, torch.cat([logits, scores])[:count], tokens[:count], 1)
 
 
 def gpu_room(
@@ -81,16 +89,16 @@ def host_room(device: torch.device, engines: int) -> int:
     return int(free_bytes(device) * _HOST_SHARE / engines)
 
 
-def count_blocks(config: EngineConfig, rig: Rig, block_bytes: int, room: Callable[[], int]) -> int:
+def count_blocks(config: EngineConfig, device_state: DeviceState, block_bytes: int, room: Callable[[], int]) -> int:
     if asked := config.kv_cache_memory_bytes or (config.num_kv_blocks or 0) * block_bytes:
-        free = free_bytes(rig.state.device)
+        free = free_bytes(device_state.state.device)
         if not block_bytes <= asked <= free:
             option = "num_kv_blocks" if config.num_kv_blocks else "kv_cache_memory_bytes"
             raise OptionError(
                 f"{option} asks for {asked} bytes; give from one block ({block_bytes}) to what is free ({free})"
             )
         return asked // block_bytes
-    return max(1, min(room() // block_bytes, config.max_num_seqs * blocks_for(rig.capacity.context_length)))
+    return max(1, min(room() // block_bytes, config.max_num_seqs * blocks_for(device_state.capacity.context_length)))
 
 
 def fit_context(config: EngineConfig, context: int, num_blocks: int) -> int:

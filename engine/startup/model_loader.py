@@ -17,7 +17,7 @@ from surefoot.engine.models.weights.model_files import ModelFiles
 from surefoot.engine.startup.free_memory import free_bytes
 from surefoot.errors import ModelError, OptionError
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.cpu.bindings import PAIRED
+from surefoot.kernels.cpu.bindings import AVX512_BF16
 
 
 def check_room(files: ModelFiles, widening: float, device: torch.device) -> None:
@@ -28,7 +28,7 @@ def check_room(files: ModelFiles, widening: float, device: torch.device) -> None
         )
 
 
-class Loader(NamedTuple):
+class ModelLoader(NamedTuple):
     kernels: Kernels
     config: EngineConfig
     vocab_size: int
@@ -36,12 +36,12 @@ class Loader(NamedTuple):
 
     def whole(self, checkpoint: Checkpoint, as_int8: bool, is_drafter: bool = False) -> LanguageModel:
         dtype = self._dtype(checkpoint, as_int8)
-        context = min(self.context_length, checkpoint.outline.context_length)
+        context = min(self.context_length, checkpoint.dims.context_length)
         if checkpoint.is_native:
             return Decoder(checkpoint, self.kernels, dtype, self.vocab_size, context, as_int8)
-        from surefoot.engine.models.transformers_backend.decoder import BorrowedDecoder  # late, as it takes seconds
+        from surefoot.engine.models.transformers_backend.decoder import TransformersDecoder  # late, as it takes seconds
 
-        model = BorrowedDecoder(checkpoint, self.kernels, dtype, self.vocab_size, context, as_int8)
+        model = TransformersDecoder(checkpoint, self.kernels, dtype, self.vocab_size, context, as_int8)
         if not (model.is_row_invariant or is_drafter):
             fault = f"the code of {checkpoint.name!r} rounds a token's sums differently in different batches"
             if self.config.batch_invariant:
@@ -74,7 +74,7 @@ class Loader(NamedTuple):
         """Refuses one that the kernels or the memory cannot take."""
         stored = checkpoint.stored_dtype
         dtype: torch.dtype = stored if self.config.dtype == "auto" else getattr(torch, self.config.dtype)
-        if self.kernels.name == PAIRED and dtype != torch.bfloat16 and not as_int8:
-            raise OptionError(f"the {PAIRED} kernels need bfloat16 weights; set dtype to that, or kernels to auto")
+        if self.kernels.name == AVX512_BF16 and dtype != torch.bfloat16 and not as_int8:
+            raise OptionError(f"the {AVX512_BF16} kernels need bfloat16 weights; set dtype to that, or kernels to auto")
         check_room(checkpoint, share * (1 if as_int8 else dtype.itemsize) / stored.itemsize, self.kernels.device)
         return dtype

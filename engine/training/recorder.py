@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from surefoot.engine.core.engine import Engine
-from surefoot.engine.core.sequence import Reply
-from surefoot.engine.inputs.prompts import Encoded, encode_chat
-from surefoot.engine.models.hidden_states import PagedFeatures
+from surefoot.engine.core.sequence import SequenceState
+from surefoot.engine.inputs.prompts import EncodedPrompt, encode_chat
+from surefoot.engine.models.hidden_states import PagedHiddenStates
 from surefoot.errors import SurefootError
 from surefoot.kernels.types import PagedBatch
 from surefoot.sampling.params import SamplingParams
@@ -36,20 +36,20 @@ class Recorder(Generic[Key]):
         self.taps = taps
         self._engine = engine
         self._max_tokens = max_tokens
-        self._open: dict[Reply, _Open[Key]] = {}
-        device, blocks = engine.runner.rig.state.device, engine.scheduler.pool.size + 1  # with the spare
-        self._features = PagedFeatures(blocks, len(taps) * hidden_size, torch.bfloat16, device)
-        engine.runner.listener = self
+        self._open: dict[SequenceState, _Open[Key]] = {}
+        device, blocks = engine.runner.device_state.state.device, engine.scheduler.pool.size + 1  # with the spare
+        self._features = PagedHiddenStates(blocks, len(taps) * hidden_size, torch.bfloat16, device)
+        engine.runner.sink = self
         engine.on_finish.append(self._keep_features)
 
-    def note(self, tapped: Sequence[Tensor], batch: PagedBatch) -> None:
+    def write(self, tapped: Sequence[Tensor], batch: PagedBatch) -> None:
         self._features.write(torch.cat(list(tapped), dim=1), batch)
 
     def record(self, rows: Iterator[tuple[Key, Row]]) -> Iterator[tuple[Key, Example | SurefootError]]:
         """A row is taken only when there is room for it, so `rows` may end at a deadline."""
         engine = self._engine
         while True:
-            while len(self._open) < engine.intake.config.max_num_seqs:
+            while len(self._open) < engine.processor.config.max_num_seqs:
                 if (entry := next(rows, None)) is None:
                     break
                 try:
@@ -71,14 +71,14 @@ class Recorder(Generic[Key]):
             logprobs_mode="processed_logprobs",
             structured_outputs=None if row.schema is None else {"json": row.schema},
         )
-        [reply] = self._engine.add(encode_chat(self._engine.intake.tokenizer, row.messages, params), params)
+        [reply] = self._engine.add(encode_chat(self._engine.processor.tokenizer, row.messages, params), params)
         self._open[reply] = _Open(key)
 
-    def _keep_features(self, reply: Reply) -> None:
+    def _keep_features(self, reply: SequenceState) -> None:
         features = self._features.blocks[[block.id for block in reply.blocks]].flatten(0, 1)
         self._open[reply].features = features[: len(reply.tokens) - 1].unflatten(1, (len(self.taps), -1)).cpu()
 
-    def _example(self, reply: Reply, opened: _Open[Key]) -> Example:
+    def _example(self, reply: SequenceState, opened: _Open[Key]) -> Example:
         assert opened.features is not None
         assert reply.output.logprobs is not None
         ranked = [sorted(table.items(), key=lambda entry: entry[1].rank) for table in reply.output.logprobs]
@@ -98,13 +98,13 @@ class Recorder(Generic[Key]):
             mask_of=torch.tensor(mask_of),
         )
 
-    def _masks_along(self, reply: Reply) -> Iterator[bytes]:
+    def _masks_along(self, reply: SequenceState) -> Iterator[bytes]:
         """The grammar's mask before each token, from a new matcher that walks the reply again."""
-        intake = self._engine.intake
-        prompt = Encoded(None, reply.request.prompt_token_ids)
-        [twin] = intake.arrival(prompt, reply.recipe.params).settle()
-        everything = b"\xff" * 4 * mask_words(intake.vocabulary.size)
+        processor = self._engine.processor
+        prompt = EncodedPrompt(None, reply.request.prompt_token_ids)
+        [twin] = processor.process(prompt, reply.sampling.params).attach_matchers()
+        everything = b"\xff" * 4 * mask_words(processor.vocabulary.size)
         for token in reply.output.token_ids:
-            yield everything if twin.matcher is None else twin.matcher.position().mask.tobytes()
-            if twin.matcher is not None and token not in reply.recipe.stop_ids:
-                twin.matcher.advance(token)
+            yield everything if twin.matcher is None else twin.matcher.compute_mask().mask.tobytes()
+            if twin.matcher is not None and token not in reply.sampling.stop_ids:
+                twin.matcher.consume_token(token)

@@ -50,7 +50,7 @@ def train_head(
     checkpoint = Checkpoint(model, config.revision, config.trust_remote_code)
     if not checkpoint.is_native:
         raise ModelError(
-            f"heads are trained for {FAMILY_NAMES} models, and {checkpoint.why_borrowed}; use a draft model"
+            f"heads are trained for {FAMILY_NAMES} models, and {checkpoint.fallback_reason}; use a draft model"
         )
     if not checkpoint.tokenizer.chat_template:
         raise ModelError(f"{model!r} has no chat template to put the prompts in; give an instruct model")

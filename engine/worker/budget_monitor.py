@@ -8,28 +8,34 @@ from torch import Tensor
 
 from surefoot.kernels.runtime.memory import Download, upload
 from surefoot.sampling import noise
-from surefoot.spec_decode.device_state import Rig
+from surefoot.spec_decode.device_state import DeviceState
 from surefoot.spec_decode.proposer import Round
 from surefoot.structured.masks import Places
 from surefoot.structured.tokens.bitmask import allows
 
 
-class Steering:
-    def __init__(self, rig: Rig, round_: Round, places: Places, depth: int) -> None:
+class BudgetMonitor:
+    def __init__(self, device_state: DeviceState, round_: Round, places: Places, depth: int) -> None:
         positions = (round_.masks.position(*place) for place in places)
         chosen = {row: p.mask for row, p in enumerate(positions) if p is not None and p.unsteered is not None}
-        self._rig, self._chosen, self.is_wanted = rig, list(chosen), bool(chosen)
+        self._device_state, self._chosen, self.is_wanted = device_state, list(chosen), bool(chosen)
         self._places, self._masks = [places[row] for row in chosen], list(chosen.values())
         if chosen:
-            self._rows, self._needs = rig.rows(round_, self._places, depth, unsteered=True)
+            self._rows, self._needs = device_state.rows(round_, self._places, depth, unsteered=True)
 
     def draw_freely(self, logits: Tensor) -> None:
         """`logits` are raw, and are left so."""
         if self.is_wanted:
-            rig, state, rows = self._rig, self._rig.state, self._rig.launcher.place(self._rows)
-            scores = rig.pipeline(logits.index_select(0, upload(self._chosen, state.device)), rows, self._needs)
+            device_state, state, rows = (
+                self._device_state,
+                self._device_state.state,
+                self._device_state.launcher.place(self._rows),
+            )
+            scores = device_state.pipeline(
+                logits.index_select(0, upload(self._chosen, state.device)), rows, self._needs
+            )
             counters = noise.by_position(state.lengths[rows.slots] + rows.offsets)
-            wishes, _ = rig.kernels.draw(scores, state.seeds[rows.slots], counters, state.greedy[rows.slots])
+            wishes, _ = device_state.kernels.draw(scores, state.seeds[rows.slots], counters, state.greedy[rows.slots])
             self._wishes = Download(wishes)
 
     def overruled(self) -> set[tuple[int, int]]:

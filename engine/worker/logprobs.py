@@ -6,8 +6,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from surefoot.engine.core.scheduler import Work
-from surefoot.engine.core.sequence import Reply
+from surefoot.engine.core.scheduler import ScheduledSequence
+from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.models.base import LanguageModel
 from surefoot.kernels.base import Kernels
 from surefoot.kernels.runtime.memory import upload
@@ -19,8 +19,8 @@ from surefoot.sampling.state import SlotState
 class ReplyLogprobs:
     """Keeps the rows of logits that were asked for, before or after the pipeline, until the tokens are known."""
 
-    def __init__(self, replies: Sequence[Reply], bounds: Sequence[int]) -> None:
-        self._params = {i: r.recipe.params for i, r in enumerate(replies) if r.recipe.params.logprobs is not None}
+    def __init__(self, replies: Sequence[SequenceState], bounds: Sequence[int]) -> None:
+        self._params = {i: r.sampling.params for i, r in enumerate(replies) if r.sampling.params.logprobs is not None}
         self._bounds = bounds
         self._kept: list[Tensor] = []
         self._places: dict[tuple[int, int], int] = {}  # (sequence, offset) -> row among those kept
@@ -56,12 +56,17 @@ class PromptLogprobs:
     """Scores the prompt tokens that follow the rows of one prefill chunk."""
 
     def __init__(
-        self, kernels: Kernels, model: LanguageModel, state: SlotState, work: Work[Reply], hidden: Tensor
+        self,
+        kernels: Kernels,
+        model: LanguageModel,
+        state: SlotState,
+        work: ScheduledSequence[SequenceState],
+        hidden: Tensor,
     ) -> None:
         reply, start = work.sequence, work.start_bound
-        self._top_count = reply.recipe.params.prompt_logprobs or 0
+        self._top_count = reply.sampling.params.prompt_logprobs or 0
         self._parts = []
-        end = min(start + work.size, reply.recipe.prompt_length - 1)
+        end = min(start + work.size, reply.sampling.prompt_length - 1)
         # After a preemption, rows that were scored before it run again.
         for first in range(max(start, reply.unscored_from or 0), end, ROWS_AT_ONCE):
             last = min(first + ROWS_AT_ONCE, end)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 PAIRS_CODE = 4
-PAIRED = "avx512bf16"
+AVX512_BF16 = "avx512bf16"
 """The AVX-512 build, multiplying bfloat16 weights by activations that are rounded to bfloat16."""
 
 
@@ -96,7 +96,9 @@ def runnable_builds() -> dict[str, ctypes.CDLL]:
 def named_builds() -> dict[str, ctypes.CDLL]:
     """With those that run only when they are asked for."""
     builds = runnable_builds()
-    return builds | ({PAIRED: builds["avx512"]} if "avx512" in builds and builds["avx512"].sf_cpu_has_bf16() else {})
+    return builds | (
+        {AVX512_BF16: builds["avx512"]} if "avx512" in builds and builds["avx512"].sf_cpu_has_bf16() else {}
+    )
 
 
 def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, int32, int64
 
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.cpu.bindings import PAIRED, address, check
+from surefoot.kernels.cpu.bindings import AVX512_BF16, address, check
 from surefoot.kernels.cpu.layers import CPU, CpuAttention, CpuLinear, CpuStack
 from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.kernels.types import Attention, AttentionSpec, Bias, Layer, Linear, Masks, Projection, Stack
@@ -20,7 +20,7 @@ class CpuKernels(Kernels):
         self._library = library
 
     def linear(self, projection: Projection, gate: Projection | None = None) -> Linear:
-        return CpuLinear(self._library, projection, gate, self.name == PAIRED)
+        return CpuLinear(self._library, projection, gate, self.name == AVX512_BF16)
 
     def attention(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> Attention:
         return CpuAttention(self._library, spec, num_blocks, dtype)
@@ -65,8 +65,12 @@ class CpuKernels(Kernels):
             torch.get_num_threads(),
         )
 
-    def truncate(self, logits: Tensor, shaping: Tensor) -> None:
-        check(self._library.sf_truncate(address(logits), *logits.shape, address(shaping), torch.get_num_threads()))
+    def truncate(self, logits: Tensor, truncation_params: Tensor) -> None:
+        check(
+            self._library.sf_truncate(
+                address(logits), *logits.shape, address(truncation_params), torch.get_num_threads()
+            )
+        )
 
     def log_softmax(self, scores: Tensor) -> Tensor:
         out = torch.empty_like(scores)

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from surefoot.errors import one_line
-from surefoot.kernels.runtime.launcher import Frame, Later, Launcher, T, map_leaves
+from surefoot.kernels.runtime.launcher import BatchShape, Deferred, Launcher, T, map_leaves
 from surefoot.kernels.runtime.memory import pinned_for
 
 Replay = Callable[[], list[Any]]
@@ -90,7 +90,7 @@ class _Call(NamedTuple):
 class _Program:
     """Queued calls, taken apart into what a graph is known by and the values that it is run on."""
 
-    def __init__(self, queue: Sequence[tuple[_Call, Later[Any]]], table_rows: int) -> None:
+    def __init__(self, queue: Sequence[tuple[_Call, Deferred[Any]]], table_rows: int) -> None:
         self.values: dict[_Buffer, Tensor] = {}
         self._places = {later: place for place, (_, later) in enumerate(queue)}
         self._table_rows, self._numbers, self._size = table_rows, [np.zeros(2, np.int64)], 2
@@ -101,9 +101,9 @@ class _Program:
         self.values[self.numbers] = torch.from_numpy(np.concatenate(self._numbers))
 
     def _describe(self, leaf: Any) -> _Buffer | _Numbers | _Result:
-        if isinstance(leaf, Later) and not leaf.is_ready:
+        if isinstance(leaf, Deferred) and not leaf.is_ready:
             return _Result(self._places[leaf])
-        if isinstance(leaf, Later):
+        if isinstance(leaf, Deferred):
             return self._buffer_for(leaf.value, len(leaf.value))
         if isinstance(leaf, Tensor) and leaf.dtype != torch.int64:
             return self._buffer_for(leaf, max(len(leaf), self._table_rows))
@@ -142,7 +142,7 @@ class GraphLauncher(Launcher):
         self.replays = 0
         self.failure: str | None = None  # why no more graphs are captured
         self._capture, self._context_length, self._table_rows = capture, context_length, table_rows
-        self._queue: list[tuple[_Call, Later[Any]]] = []
+        self._queue: list[tuple[_Call, Deferred[Any]]] = []
         self._buffers: dict[_Buffer, Tensor] = {}
         self._graphs: OrderedDict[tuple[_Call, ...], Replay] = OrderedDict()  # the longest unused first
         self._seen_once: set[tuple[_Call, ...]] = set()
@@ -155,18 +155,18 @@ class GraphLauncher(Launcher):
     def padding(self, count: int, among: int) -> int:
         return self.bucket(among) - count
 
-    def frame(self, sizes: Sequence[int], context_bound: int, eager: bool = False) -> Frame:
+    def frame(self, sizes: Sequence[int], context_bound: int, eager: bool = False) -> BatchShape:
         if eager:
-            self.novelties += 1
+            self.warmup_events += 1
             return super().frame(sizes, context_bound)
         longest = 1 + self.bucket(max(sizes) - 1)
         rows = min(len(sizes) * longest, max(_FREE_ROWS, -(-sum(sizes) // 32) * 32))
-        return Frame((longest,) * len(sizes), rows, self._context_length)
+        return BatchShape((longest,) * len(sizes), rows, self._context_length)
 
-    def run(self, stage: Callable[..., T], form: Hashable, *inputs: Any, eager: bool = False) -> Later[T]:
+    def run(self, stage: Callable[..., T], form: Hashable, *inputs: Any, eager: bool = False) -> Deferred[T]:
         if eager:
             return super().run(stage, form, *inputs)
-        later: Later[T] = Later(self.flush)
+        later: Deferred[T] = Deferred(self.flush)
         self._queue.append((_Call(stage, form, inputs), later))
         self.is_idle = False
         return later
@@ -197,7 +197,7 @@ class GraphLauncher(Launcher):
 
         if self.failure is not None:
             return execute()
-        self.novelties += 1
+        self.warmup_events += 1
         if calls not in self._seen_once:
             if len(self._seen_once) >= 16 * MOST_GRAPHS:
                 self._seen_once.clear()

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.runtime.launcher import Frame
+from surefoot.kernels.runtime.launcher import BatchShape
 from surefoot.kernels.types import PagedBatch
 
 
 @dataclass(frozen=True)
-class Feeder:
+class InputBuilder:
     """The last slot of both tables is spare. Padding goes there, and so to a block that no sequence has."""
 
     kernels: Kernels
@@ -18,9 +18,9 @@ class Feeder:
     block_table: Tensor  # [slots, blocks]
 
     def __call__(
-        self, frame: Frame, slots: Tensor, starts: Tensor, query_start: Tensor, lookahead: int = 0
+        self, frame: BatchShape, slots: Tensor, starts: Tensor, query_start: Tensor, lookahead: int = 0
     ) -> tuple[Tensor, PagedBatch]:
-        tokens, positions, row_slots = self.kernels.lay_out(
+        tokens, positions, row_slots = self.kernels.prepare_inputs(
             self.tokens, slots, starts, query_start, frame.rows, lookahead
         )
         return tokens, PagedBatch(

@@ -16,7 +16,7 @@ from surefoot.kernels.runtime.memory import upload
 T = TypeVar("T")
 
 
-class Frame(NamedTuple):
+class BatchShape(NamedTuple):
     """The shape of a forward pass."""
 
     bounds: tuple[int, ...]  # on each sequence's rows
@@ -24,7 +24,7 @@ class Frame(NamedTuple):
     context_bound: int
 
 
-class Later(Generic[T]):
+class Deferred(Generic[T]):
     """What a stage returns. It may be read, or else given to one later stage."""
 
     def __init__(self, flush: Callable[[], None]) -> None:
@@ -42,7 +42,7 @@ class Later(Generic[T]):
             self._flush()
         return self._values[0]
 
-    def resolve(self, value: T) -> "Later[T]":
+    def resolve(self, value: T) -> "Deferred[T]":
         self._values.append(value)
         return self
 
@@ -55,7 +55,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 class Launcher:
-    novelties = 0
+    warmup_events = 0
     """Grows whenever a pass is launched more slowly than usual, so that its time tells nothing of later ones."""
     is_idle = True
     """Whether everything that was given to `run` has been launched."""
@@ -71,22 +71,22 @@ class Launcher:
         """Dummies to add to `count` sequences out of a step's `among`."""
         return 0
 
-    def frame(self, sizes: Sequence[int], context_bound: int, eager: bool = False) -> Frame:
-        return Frame(tuple(sizes), sum(sizes), context_bound)
+    def frame(self, sizes: Sequence[int], context_bound: int, eager: bool = False) -> BatchShape:
+        return BatchShape(tuple(sizes), sum(sizes), context_bound)
 
-    def run(self, stage: Callable[..., T], form: Hashable, *inputs: Any, eager: bool = False) -> Later[T]:
-        """An input is a list of integers or of such lists, a host tensor, a `Later`, None, or a named tuple of these.
+    def run(self, stage: Callable[..., T], form: Hashable, *inputs: Any, eager: bool = False) -> Deferred[T]:
+        """An input is a list of integers or of such lists, a host tensor, a `Deferred`, None, or a named tuple of these.
         The stage gets them on the device. An int32 tensor is a table, and may arrive with more rows."""
         self.flush()
-        later: Later[T] = Later(self.flush)
+        later: Deferred[T] = Deferred(self.flush)
         return later.resolve(stage(form, *map(self.place, inputs)))
 
     def place(self, tree: Any) -> Any:
         """An input, on the device."""
         return map_leaves(self._placed, tree)
 
-    def _placed(self, leaf: Later[Any] | Tensor | Sequence[object]) -> Any:
-        return leaf.value if isinstance(leaf, Later) else upload(leaf, self.device)
+    def _placed(self, leaf: Deferred[Any] | Tensor | Sequence[object]) -> Any:
+        return leaf.value if isinstance(leaf, Deferred) else upload(leaf, self.device)
 
     def flush(self) -> None:
         """Launches what is queued."""

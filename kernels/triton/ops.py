@@ -35,8 +35,8 @@ class TritonKernels(Kernels):
         if masks or bias or penalties:
             adjust(logits, slots, masks, bias, penalties)
 
-    def truncate(self, logits: Tensor, shaping: Tensor) -> None:
-        truncate.truncate(logits, shaping)
+    def truncate(self, logits: Tensor, truncation_params: Tensor) -> None:
+        truncate.truncate(logits, truncation_params)
 
     def log_softmax(self, scores: Tensor) -> Tensor:
         return log_softmax(scores)
@@ -44,10 +44,10 @@ class TritonKernels(Kernels):
     def draw(self, scores: Tensor, seeds: Tensor, counters: Tensor, greedy: Tensor) -> tuple[Tensor, Tensor]:
         return draw.draw(scores, seeds, counters, greedy)
 
-    def lay_out(
+    def prepare_inputs(
         self, table: Tensor, slots: Tensor, starts: Tensor, query_start: Tensor, rows: int, lookahead: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        return tables.lay_out(table, slots, starts, query_start, rows, lookahead)
+        return tables.prepare_inputs(table, slots, starts, query_start, rows, lookahead)
 
     def commit(
         self,

@@ -10,7 +10,7 @@ from surefoot.kernels.triton.launch import launch, tiles
 
 
 @triton.jit(do_not_specialize=["table_width", "sequences", "rows", "spare_slot", "lookahead"])
-def lay_out_kernel(
+def prepare_inputs_kernel(
     tokens: tl.tensor,
     positions: tl.tensor,
     row_slots: tl.tensor,
@@ -88,12 +88,12 @@ def ngram_kernel(
     tl.store(found + sequence, tl.max(best) & 0x7FFFFFFF)
 
 
-def lay_out(
+def prepare_inputs(
     table: Tensor, slots: Tensor, starts: Tensor, query_start: Tensor, rows: int, lookahead: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     outputs = slots.new_empty(rows), slots.new_empty(rows), slots.new_empty(rows)
     inputs = table, table.shape[1], slots, starts, query_start, len(slots), rows, len(table) - 1, lookahead
-    launch(lay_out_kernel, (tiles(rows, 128),), *outputs, *inputs, LANES=128)
+    launch(prepare_inputs_kernel, (tiles(rows, 128),), *outputs, *inputs, LANES=128)
     return outputs
 
 

@@ -67,10 +67,14 @@ def _share(total: tl.tensor, top_p: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def truncate_kernel(
-    logits: tl.tensor, shaping: tl.tensor, scratch: tl.tensor, vocab: tl.tensor, LANES: tl.constexpr
+    logits: tl.tensor, truncation_params: tl.tensor, scratch: tl.tensor, vocab: tl.tensor, LANES: tl.constexpr
 ) -> None:
-    shaping += 4 * program(0)
-    temperature, top_k, top_p = tl.load(shaping), tl.load(shaping + 2).to(tl.int32), tl.load(shaping + 3)
+    truncation_params += 4 * program(0)
+    temperature, top_k, top_p = (
+        tl.load(truncation_params),
+        tl.load(truncation_params + 2).to(tl.int32),
+        tl.load(truncation_params + 3),
+    )
     if temperature == 0:
         return
     row, lanes = logits + program(0) * vocab, tl.arange(0, LANES)
@@ -79,7 +83,7 @@ def truncate_kernel(
     if tl.abs(top) == INF:
         return
 
-    floor = tl.log(tl.load(shaping + 1))
+    floor = tl.log(tl.load(truncation_params + 1))
     if (top_k > 0) | (top_p < 1):
         shortlist = scratch + program(0) * ((vocab + LANES - 1) // LANES * LANES) + lanes
         sizes, wanted = tl.full([LANES], 1, tl.int32), tl.full([], 0, tl.int64)
@@ -118,7 +122,7 @@ def truncate_kernel(
         tl.store(row + first + lanes, tl.where(scores < floor, -INF, scores), first + lanes < vocab)
 
 
-def truncate(logits: Tensor, shaping: Tensor) -> None:
+def truncate(logits: Tensor, truncation_params: Tensor) -> None:
     (rows, vocab), options = logits.shape, row_options(logits.shape[1])
     scratch = logits.new_empty((rows, tiles(vocab, options["LANES"]), options["LANES"]))
-    launch(truncate_kernel, (rows,), logits, shaping, scratch, vocab, **options)
+    launch(truncate_kernel, (rows,), logits, truncation_params, scratch, vocab, **options)

@@ -10,7 +10,7 @@ import triton.language as tl
 from surefoot.kernels.triton.arithmetic import INF, normaliser, program
 from surefoot.kernels.triton.draw import draw_row, noise_key, uniform
 from surefoot.kernels.triton.launch import launch, row_options
-from surefoot.kernels.types import Case, Rule, Verdict
+from surefoot.kernels.types import Rule, VerifyBatch, VerifyResult
 
 _COUPLED, _BLOCK = tl.constexpr(int(Rule.COUPLED)), tl.constexpr(int(Rule.BLOCK))
 # What is noted for each place.
@@ -22,7 +22,7 @@ _NOTES = tl.constexpr(5)
 def _residual(
     scores: tl.tensor,
     notes: tl.tensor,
-    laws: tl.tensor,
+    draft_probs: tl.tensor,
     law_row: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
@@ -31,7 +31,7 @@ def _residual(
 ) -> tl.tensor:
     """max(weight p - q, 0) at one place."""
     p = tl.exp(tl.load(scores + ids, ids < vocab, -INF) - tl.load(notes + _TOP)) / tl.load(notes + _TOTAL)
-    q = tl.load(laws + law_row * vocab + ids, ids < tl.where(law_row > 0, vocab, 0), 0.0)
+    q = tl.load(draft_probs + law_row * vocab + ids, ids < tl.where(law_row > 0, vocab, 0), 0.0)
     return tl.maximum(weight * p - tl.where((law_row == 0) & (ids == x), 1.0, q), 0.0)
 
 
@@ -47,8 +47,8 @@ def odds_kernel(
     rows: tl.tensor,
     drafts: tl.tensor,
     lengths: tl.tensor,
-    laws: tl.tensor,
-    law_rows: tl.tensor,
+    draft_probs: tl.tensor,
+    draft_prob_rows: tl.tensor,
     rules: tl.tensor,
     width: tl.tensor,
     vocab: tl.tensor,
@@ -60,11 +60,11 @@ def odds_kernel(
         place = sequence * width + offset
         own, x = scores + tl.load(rows + place + sequence) * vocab, tl.load(drafts + place)
         top, total = normaliser(own, vocab, LANES)
-        law_row = tl.load(law_rows + place)
+        law_row = tl.load(draft_prob_rows + place)
         tl.store(notes + place * _NOTES + _TOP, top)
         tl.store(notes + place * _NOTES + _TOTAL, total)
         tl.store(notes + place * _NOTES + _P_X, tl.exp(tl.load(own + x) - top) / total)
-        tl.store(notes + place * _NOTES + _Q_X, tl.load(laws + law_row * vocab + x, law_row > 0, 1.0))
+        tl.store(notes + place * _NOTES + _Q_X, tl.load(draft_probs + law_row * vocab + x, law_row > 0, 1.0))
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -74,8 +74,8 @@ def spare_kernel(
     rows: tl.tensor,
     drafts: tl.tensor,
     lengths: tl.tensor,
-    laws: tl.tensor,
-    law_rows: tl.tensor,
+    draft_probs: tl.tensor,
+    draft_prob_rows: tl.tensor,
     rules: tl.tensor,
     width: tl.tensor,
     vocab: tl.tensor,
@@ -87,10 +87,12 @@ def spare_kernel(
         place, weight = sequence * width + offset, tl.full([], 1, tl.float32)
         for earlier in range(offset):
             weight = _next_weight(weight, notes + (sequence * width + earlier) * _NOTES)
-        own, law_row = scores + tl.load(rows + place + sequence) * vocab, tl.load(law_rows + place)
+        own, law_row = scores + tl.load(rows + place + sequence) * vocab, tl.load(draft_prob_rows + place)
         x, sums = tl.load(drafts + place), tl.zeros([LANES], tl.float32)
         for first in range(0, vocab, LANES):
-            sums += _residual(own, notes + place * _NOTES, laws, law_row, x, weight, first + tl.arange(0, LANES), vocab)
+            sums += _residual(
+                own, notes + place * _NOTES, draft_probs, law_row, x, weight, first + tl.arange(0, LANES), vocab
+            )
         tl.store(notes + place * _NOTES + _SPARE, tl.sum(sums))
 
 
@@ -101,8 +103,8 @@ def ratio_kernel(
     rows: tl.tensor,
     drafts: tl.tensor,
     lengths: tl.tensor,
-    laws: tl.tensor,
-    law_rows: tl.tensor,
+    draft_probs: tl.tensor,
+    draft_prob_rows: tl.tensor,
     rules: tl.tensor,
     width: tl.tensor,
     vocab: tl.tensor,
@@ -138,11 +140,11 @@ def ratio_kernel(
     most = tl.zeros([LANES], tl.float32)
     if kept < length:
         place = first_place + kept
-        own, law_row = scores + tl.load(rows + place + sequence) * vocab, tl.load(law_rows + place)
+        own, law_row = scores + tl.load(rows + place + sequence) * vocab, tl.load(draft_prob_rows + place)
         x = tl.load(drafts + place)
         for first in range(0, vocab, LANES):
             ids = first + tl.arange(0, LANES)
-            residual = _residual(own, notes + place * _NOTES, laws, law_row, x, kept_weight, ids, vocab)
+            residual = _residual(own, notes + place * _NOTES, draft_probs, law_row, x, kept_weight, ids, vocab)
             tl.store(residuals + sequence * vocab + ids, tl.log(residual), ids < vocab)
             most = tl.maximum(most, residual)
     tl.store(accepted + sequence, kept)
@@ -206,7 +208,7 @@ def verdict_kernel(
     tl.store(fault + sequence, tl.load(faults + first_place + kept))
 
 
-def verify(case: Case) -> Verdict:
+def verify(case: VerifyBatch) -> VerifyResult:
     scores, lengths, rules = case.scores, case.lengths, case.rules
     (count, width), vocab = case.x.shape, scores.shape[1]
     options = row_options(vocab)
@@ -214,7 +216,7 @@ def verify(case: Case) -> Verdict:
     residuals = scores
     if case.rules_in_use - {Rule.COUPLED}:
         notes, residuals = scores.new_empty((count, width, _NOTES.value)), scores.new_empty((count, vocab))
-        odds = notes, scores, case.rows, case.x, lengths, case.laws, case.law_rows, rules, width, vocab
+        odds = notes, scores, case.rows, case.x, lengths, case.draft_probs, case.draft_prob_rows, rules, width, vocab
         launch(odds_kernel, (count, width), *odds, **options)
         if Rule.BLOCK in case.rules_in_use:
             launch(spare_kernel, (count, width - 1), *odds, **options)
@@ -229,6 +231,6 @@ def verify(case: Case) -> Verdict:
         *(accepted, has_residual, residuals, case.seeds, case.counters, case.greedy),
         **options,
     )
-    verdict = Verdict(accepted, token, faults.new_empty(count))
+    verdict = VerifyResult(accepted, token, faults.new_empty(count))
     launch(verdict_kernel, (count,), *verdict, drawn, faults, case.x, lengths, rules, width, num_warps=1)
     return verdict

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from surefoot.spec_decode.adaptive.cost_model import PassCost
 from surefoot.spec_decode.chain import Candidate, Chain
 from surefoot.spec_decode.drafters.base import Drafting
-from surefoot.spec_decode.proposer import Load, Result, Round, Subject
+from surefoot.spec_decode.proposer import Load, Result, Round, SequenceView
 
 _PROBE_SHARE = 0.01  # of the time
 _FIRST_TIMINGS = 3  # of the drafter, which are made on credit
@@ -58,22 +58,22 @@ class Tuner:
         self.drafts.add(drafts / count)
         self.accepted.add(sum(result.accepted for _, result in judged) / count)
         for chain, _ in judged:
-            self.offer_gains[chain.seat.reply.recipe.constrained].add(chain.offer_gain)
+            self.offer_gains[chain.seat.reply.sampling.constrained].add(chain.offer_gain)
         self.asks.add(sum(load.sequences for load in passes) / count)
         # By the model rather than the clock, to leave out backlogs; and a first round's set-up is no measure.
         asking = sum(self.drafter.seconds(load.sequences + load.drafts, *load[1:]) for load in passes)
         self.guessing_seconds.add(min(host_seconds / (drafts + count), 3 * self.guessing_seconds.value + 1e-4))
         self.drafting_seconds.add((asking + self.guessing_seconds.value * drafts) / count)
 
-    def repays(self, reply: Subject, backlog: int) -> bool:
+    def repays(self, reply: SequenceView, backlog: int) -> bool:
         """Whether the drafter should read a backlog, such as the prompt, which serves every round that is left."""
-        written, usual = len(reply.tokens) - reply.recipe.prompt_length, self.reply_length.value
+        written, usual = len(reply.tokens) - reply.sampling.prompt_length, self.reply_length.value
         left = min(reply.max_length - len(reply.tokens), max(usual - written, written / 2, usual / 4))
-        gain = self.offer_gains[reply.recipe.constrained].value * left / (1 + self.accepted.value)
+        gain = self.offer_gains[reply.sampling.constrained].value * left / (1 + self.accepted.value)
         return gain > backlog * self.drafter.row_seconds
 
 
-class Prices:
+class AdaptivePolicy:
     """The tuner's policy for one round."""
 
     def __init__(self, tuner: Tuner, round_: Round, chains: Sequence[Chain], drafting: Drafting) -> None:
@@ -145,7 +145,7 @@ class Prices:
 
     def keeps(self, chain: Chain, candidate: Candidate) -> bool:
         is_guess = chain.guess is not None and candidate.source == chain.guess.source
-        if is_guess and candidate.token in chain.seat.reply.recipe.stop_ids:
+        if is_guess and candidate.token in chain.seat.reply.sampling.stop_ids:
             return False  # the pass that would accept it draws it anyway
         if chain.chance * candidate.chance * self._worth > self._row(chain.length):
             if not is_guess:

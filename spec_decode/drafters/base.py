@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from surefoot.kernels.runtime.launcher import Later
-from surefoot.spec_decode.proposer import Result, Round, Seat
+from surefoot.kernels.runtime.launcher import Deferred
+from surefoot.spec_decode.proposer import BatchEntry, Result, Round
 
 
 class Offer(NamedTuple):
@@ -22,7 +22,7 @@ class Drafting(ABC):
     """A drafter at work on one round."""
 
     @abstractmethod
-    def offer(self, owners: Sequence[int], offsets: Sequence[int]) -> Later[Offer]:
+    def offer(self, owners: Sequence[int], offsets: Sequence[int]) -> Deferred[Offer]:
         """For each owner, the token after that many drafts. They are staged, and need not be this drafter's own."""
 
     def backlog(self, owner: int) -> int:
@@ -49,6 +49,6 @@ class Drafter(ABC):
     @abstractmethod
     def begin(self, round_: Round) -> Drafting: ...
 
-    def keep_pace(self, prefills: Sequence[Seat], length_bound: int) -> int:
+    def prefill(self, prefills: Sequence[BatchEntry], length_bound: int) -> int:
         """Reads along with the target's prefill, and returns how many rows that took."""
         return 0

@@ -8,7 +8,7 @@ from torch import Tensor
 from surefoot.kernels.types import PagedBatch
 from surefoot.spec_decode.drafters.autoregressive import Network, NetworkDrafter, NetworkDrafting
 from surefoot.spec_decode.drafters.base import Drafting
-from surefoot.spec_decode.proposer import Result, Round, Seat
+from surefoot.spec_decode.proposer import BatchEntry, Result, Round
 
 
 class DraftNetwork(Network, Protocol):
@@ -27,7 +27,7 @@ class ModelDrafter(NetworkDrafter):
     def read(self, tokens: Tensor, batch: PagedBatch) -> Tensor:
         return self.network.forward(tokens, batch)
 
-    def readable(self, seat: Seat) -> int:
+    def readable(self, seat: BatchEntry) -> int:
         return min(seat.end_bound, len(seat.reply.tokens) - 1)
 
 
@@ -39,4 +39,4 @@ class _ModelDrafting(NetworkDrafting):
     def settle(self, owner: int, result: Result) -> None:
         if owner in self._fed:
             reply = self._round.seats[owner].reply
-            reply.draft_computed = len(reply.tokens) + min(result.accepted, self._fed[owner])
+            reply.num_draft_computed_tokens = len(reply.tokens) + min(result.accepted, self._fed[owner])

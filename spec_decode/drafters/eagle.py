@@ -9,11 +9,11 @@ from typing import Protocol
 
 from torch import Tensor
 
-from surefoot.kernels.runtime.launcher import Frame
+from surefoot.kernels.runtime.launcher import BatchShape
 from surefoot.kernels.types import PagedBatch
 from surefoot.spec_decode.drafters.autoregressive import Network, NetworkDrafter, NetworkDrafting
 from surefoot.spec_decode.drafters.base import Drafting
-from surefoot.spec_decode.proposer import Round, Seat
+from surefoot.spec_decode.proposer import BatchEntry, Round
 
 
 class HeadNetwork(Network, Protocol):
@@ -36,13 +36,13 @@ class EagleDrafter(NetworkDrafter):
     def read(self, tokens: Tensor, batch: PagedBatch) -> Tensor:
         return self.network.forward(tokens, self.network.features(batch), batch)
 
-    def readable(self, seat: Seat) -> int:
-        return min(seat.reply.computed, len(seat.reply.tokens) - 2)
+    def readable(self, seat: BatchEntry) -> int:
+        return min(seat.reply.num_computed_tokens, len(seat.reply.tokens) - 2)
 
-    def read_draft(self, frame: Frame, slots: Tensor, offsets: Tensor, query_start: Tensor) -> None:
+    def read_draft(self, frame: BatchShape, slots: Tensor, offsets: Tensor, query_start: Tensor) -> None:
         """A stage."""
-        starts = self.rig.state.lengths[slots] + offsets - 1
-        tokens, batch = self.rig.feeder(frame, slots, starts, query_start, self.lookahead)
+        starts = self.device_state.state.lengths[slots] + offsets - 1
+        tokens, batch = self.device_state.input_builder(frame, slots, starts, query_start, self.lookahead)
         self.hidden[slots] = self.network.forward(tokens, self.network.feedback(self.hidden[slots]), batch)
 
 
@@ -57,8 +57,11 @@ class _EagleDrafting(NetworkDrafting):
             self._step(behind)
 
     def _step(self, owners: Sequence[int]) -> None:
-        launcher, padded = self._rig.launcher, self._rig.padded(self._round, owners)
-        frame, slots = launcher.frame([1] * len(padded), self._round.length_bound), self._rig.slots(self._round, padded)
+        launcher, padded = self._device_state.launcher, self._device_state.padded(self._round, owners)
+        frame, slots = (
+            launcher.frame([1] * len(padded), self._round.length_bound),
+            self._device_state.slots(self._round, padded),
+        )
         offsets = [self._fed.get(owner, 0) for owner in padded]
         launcher.run(self._drafter.read_draft, frame, slots, offsets, list(range(len(padded) + 1)))
         for owner in owners:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-from surefoot.structured.matcher import Position
+from surefoot.structured.matcher import TokenMask
 
 
 class Guess(NamedTuple):
@@ -15,9 +15,9 @@ class Guess(NamedTuple):
     """How often it is thought to be right until then."""
 
 
-class Guesser(Protocol):
+class LookupDrafter(Protocol):
     """Serves one reply, whose list of confirmed tokens it was given."""
 
-    def guesses(self, drafts: Sequence[int], position: Position | None) -> Iterable[Guess]:
+    def guesses(self, drafts: Sequence[int], position: TokenMask | None) -> Iterable[Guess]:
         """For the token after `drafts`, which are none at the start of a round and then grow. The reply's matcher,
         if it has one, is past them. Guesses that `position` forbids are dropped by the caller."""

@@ -9,7 +9,7 @@ from surefoot.structured.tokens.vocabulary import Vocabulary
 _LEAD = "\x01"
 
 
-class Spelling:
+class CanonicalTokenizer:
     def __init__(self, encode: Callable[[str], Sequence[int]], vocabulary: Vocabulary) -> None:
         self._encode, self._vocabulary = encode, vocabulary
         self.token_bytes = vocabulary.token_bytes
@@ -24,7 +24,7 @@ class Spelling:
             left -= len(spellings[tokens[first]])
         if b"".join(spellings[token] for token in tokens[first:]) == text:
             return tokens[first:]
-        return self._vocabulary.speller().tokens(text) or ()
+        return self._vocabulary.minimal_tokenizer().tokens(text) or ()
 
     def _first_token(self, text: bytes) -> int | None:
         return next(iter(self.tokens(text)), None)

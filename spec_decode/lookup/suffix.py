@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from surefoot.spec_decode.lookup.base import Guess
 from surefoot.spec_decode.lookup.suffix_index import LONGEST_MATCH, History, Sequel, SuffixIndex
-from surefoot.structured.matcher import Position
+from surefoot.structured.matcher import TokenMask
 
 _LENGTHS = (2, 3, 4, 6, 9, 16)
 _PRIORS = (0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9)
@@ -23,7 +23,7 @@ def _guess(sequel: Sequel, source: str, corpus: Hashable, trust: float) -> Guess
     return Guess(sequel.token, source, evidence, (1 - (1 - _PRIORS[band]) ** trust) * (1 + share) / 2)
 
 
-class SuffixGuesser:
+class SuffixDrafter:
     """Looks in the prompt and the reply so far, and in the earlier replies of its scope."""
 
     def __init__(
@@ -33,7 +33,7 @@ class SuffixGuesser:
         self._tokens, self._history, self._scope = tokens, history, scope
         self._index = SuffixIndex()
 
-    def guesses(self, drafts: Sequence[int], position: Position | None) -> Iterator[Guess]:
+    def guesses(self, drafts: Sequence[int], position: TokenMask | None) -> Iterator[Guess]:
         if not drafts:
             self._index.extend(self._tokens[len(self._index) :])
         ending = _ending(self._tokens, drafts)
@@ -45,12 +45,12 @@ class SuffixGuesser:
             yield _guess(sequel, "suffix", "earlier", trust=0.6)
 
 
-class PredictionGuesser:
+class PredictionDrafter:
     """Looks in the text that the user expects, and so finds its place again after a passage that differs."""
 
     def __init__(self, tokens: Sequence[int], prediction: SuffixIndex) -> None:
         self._tokens, self._index = tokens, prediction
 
-    def guesses(self, drafts: Sequence[int], position: Position | None) -> Iterator[Guess]:
+    def guesses(self, drafts: Sequence[int], position: TokenMask | None) -> Iterator[Guess]:
         if sequel := self._index.sequel(_ending(self._tokens, drafts)):
             yield _guess(sequel, "prediction", "prediction", trust=1.5)

@@ -69,12 +69,12 @@ class _Recognizer:
             set_bit(words, self._end, False)
         return words
 
-    def advance(self, token: int) -> bool:
+    def consume_token(self, token: int) -> bool:
         if is_allowed := self._matcher.try_consume_tokens([token]) == 1:
             self._tokens.append(token)
         return is_allowed
 
-    def rewind(self, count: int) -> None:
+    def rollback(self, count: int) -> None:
         del self._tokens[len(self._tokens) - count :]
         if not self._matcher.rollback(count):  # some Lark options rule it out
             self._rebuild()
@@ -108,7 +108,7 @@ class Guidance:
             recognizer = self.load(grammar)()
             recognizer.mask()
             for byte in sample.encode()[:_REHEARSED_BYTES]:
-                recognizer.advance(self._byte_ids.get(byte, 0))
+                recognizer.consume_token(self._byte_ids.get(byte, 0))
                 recognizer.mask()
         except RuntimeError as error:
             raise DeclinedError(error, terminal) from None

@@ -48,10 +48,10 @@ class Recognizer(Protocol):
     def mask(self) -> Mask:
         """A new one, with a bit past the vocabulary's last that says whether the text is complete."""
 
-    def advance(self, token: int) -> bool:
+    def consume_token(self, token: int) -> bool:
         """Moves past the token if the grammar allows it."""
 
-    def rewind(self, count: int) -> None: ...
+    def rollback(self, count: int) -> None: ...
 
 
 class Backend(Protocol):

@@ -24,13 +24,13 @@ class _Recognizer:
         self._guide.write_mask_into(words.ctypes.data, words.size, words.itemsize)
         return words
 
-    def advance(self, token: int) -> bool:
+    def consume_token(self, token: int) -> bool:
         if not self._guide.accepts_tokens([token]):
             return False
         self._guide.advance(token, return_tokens=False)
         return True
 
-    def rewind(self, count: int) -> None:
+    def rollback(self, count: int) -> None:
         self._guide.rollback_state(count)
 
 

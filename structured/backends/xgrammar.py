@@ -31,10 +31,10 @@ class _Recognizer:
         self._matcher.fill_next_token_bitmask(words.view(np.int32))
         return words
 
-    def advance(self, token: int) -> bool:
+    def consume_token(self, token: int) -> bool:
         return bool(self._matcher.accept_token(token))
 
-    def rewind(self, count: int) -> None:
+    def rollback(self, count: int) -> None:
         self._matcher.rollback(count)
 
 

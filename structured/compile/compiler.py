@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 from surefoot.errors import GrammarError, one_line
 from surefoot.structured.backends.interface import Backend
 from surefoot.structured.backends.select import make_backend
-from surefoot.structured.compile.compiled import Compiled
-from surefoot.structured.compile.pipeline import Blueprint
+from surefoot.structured.compile.compiled import CompiledGrammar
+from surefoot.structured.compile.pipeline import CompileResult
 from surefoot.structured.compile.worker import Workers
-from surefoot.structured.constraint import BackendName, Job
+from surefoot.structured.constraint import BackendName, CompileJob
 from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.tools.tokens import CallTokens
 from surefoot.structured.tools.toolbox import CompiledTools, Toolbox
@@ -38,12 +38,12 @@ class GrammarCompiler:
         self._threads = ThreadPoolExecutor(_AT_ONCE, "surefoot-grammar")
         self._tool_threads = ThreadPoolExecutor(_MOST_TOOLBOXES, "surefoot-tools")
         self._call_tokens = functools.lru_cache(4)(CallTokens)
-        self._cache: OrderedDict[Job, Future[Compiled]] = OrderedDict()
-        self._sizes: dict[Job, int] = {}
+        self._cache: OrderedDict[CompileJob, Future[CompiledGrammar]] = OrderedDict()
+        self._sizes: dict[CompileJob, int] = {}
         self._backends: dict[tuple[BackendName, bytes], Backend] = {}
         self._cache_lock, self._backend_lock = threading.Lock(), threading.Lock()
 
-    def submit(self, job: Job, seconds: float) -> Future[Compiled]:
+    def submit(self, job: CompileJob, seconds: float) -> Future[CompiledGrammar]:
         """The future raises `GrammarError`. Equal jobs share one."""
         with self._cache_lock:
             future = self._cache.get(job)
@@ -52,7 +52,7 @@ class GrammarCompiler:
             self._cache.move_to_end(job)
             return future
 
-    def submit_tools(self, toolbox: Toolbox, answer: Job | None, seconds: float) -> Future[CompiledTools]:
+    def submit_tools(self, toolbox: Toolbox, answer: CompileJob | None, seconds: float) -> Future[CompiledTools]:
         """`answer` constrains a reply that calls nothing. The schemas take turns, so that many keep nobody waiting."""
 
         def compile_all() -> CompiledTools:
@@ -67,7 +67,7 @@ class GrammarCompiler:
         future.add_done_callback(self.pending.discard)
         return future
 
-    def _account(self, job: Job, size: int) -> None:
+    def _account(self, job: CompileJob, size: int) -> None:
         """Records the size of a finished entry, and drops the least recently used ones that no longer fit."""
         with self._cache_lock:
             if job in self._cache:
@@ -75,14 +75,14 @@ class GrammarCompiler:
             while len(self._cache) > CACHE_ENTRIES or sum(self._sizes.values()) > CACHE_BYTES:
                 self._sizes.pop(self._cache.popitem(last=False)[0], None)
 
-    def _compile(self, job: Job, seconds: float) -> Compiled:
+    def _compile(self, job: CompileJob, seconds: float) -> CompiledGrammar:
         vocabulary = self._vocabulary.revealing(job.text) if job.kind == "structural_tag" else self._vocabulary
         message, started = b"", time.perf_counter()
         try:
             with self._workers.borrowed() as worker:
                 message = worker.compile(job, vocabulary, seconds)
-            blueprint: Blueprint = pickle.loads(message)
-            return Compiled(blueprint, vocabulary, self._backend(blueprint.backend, vocabulary))
+            blueprint: CompileResult = pickle.loads(message)
+            return CompiledGrammar(blueprint, vocabulary, self._backend(blueprint.backend, vocabulary))
         except GrammarError:
             raise
         except Exception as error:

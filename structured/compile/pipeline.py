@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from surefoot.errors import GrammarError, one_line
 from surefoot.structured.backends.interface import ROOT, Backend, DeclinedError, Ebnf, Lark, Rules, Source, Tags
 from surefoot.structured.backends.select import candidates
-from surefoot.structured.constraint import BackendName, Job
+from surefoot.structured.constraint import BackendName, CompileJob
 from surefoot.structured.json_schema.analysis import analyse
 from surefoot.structured.json_schema.outline import Outline, outline_of
 from surefoot.structured.json_schema.shapes import Shapes
@@ -17,7 +17,7 @@ from surefoot.structured.regex import patterns
 from surefoot.structured.regex.regex import EMPTY, Regex, either, name, text
 
 
-class Blueprint(NamedTuple):
+class CompileResult(NamedTuple):
     backend: BackendName
     compiled: Any
     notes: list[SchemaNote]
@@ -26,7 +26,7 @@ class Blueprint(NamedTuple):
     outline: Outline | None = None
 
 
-def draw_up(job: Job, backend_called: Callable[[BackendName], Backend]) -> Blueprint:
+def compile_constraint(job: CompileJob, backend_called: Callable[[BackendName], Backend]) -> CompileResult:
     def compiled(source: Source) -> tuple[BackendName, Any]:
         refusals = []
         for backend in candidates(source, job.backend):
@@ -40,16 +40,16 @@ def draw_up(job: Job, backend_called: Callable[[BackendName], Backend]) -> Bluep
         if job.kind == "json":
             schema, shapes, notes, built = analyse(job.text, job.style, job.strict, compiled)
             guarded = shapes if shapes.watched or job.closes else None
-            return Blueprint(*built, notes, (schema.document, schema.draft), guarded, outline_of(shapes))
+            return CompileResult(*built, notes, (schema.document, schema.draft), guarded, outline_of(shapes))
         notes = []
-        return Blueprint(*compiled(_source(job, notes)), notes)
+        return CompileResult(*compiled(_source(job, notes)), notes)
     except DeclinedError as error:
         if job.backend == "auto":
             raise GrammarError(f"the constraint does not compile ({error}); correct it") from None
         raise GrammarError(f"that backend cannot enforce the constraint ({error}); set backend to auto") from None
 
 
-def _source(job: Job, notes: list[SchemaNote]) -> Source:
+def _source(job: CompileJob, notes: list[SchemaNote]) -> Source:
     match job.kind:
         case "ebnf":
             return Ebnf(job.text)
@@ -93,7 +93,7 @@ def _tag_format(tag: Any) -> Any:
     )
 
 
-def _with_rules(part: Any, job: Job, notes: list[SchemaNote]) -> Any:
+def _with_rules(part: Any, job: CompileJob, notes: list[SchemaNote]) -> Any:
     if isinstance(part, list):
         return [_with_rules(inner, job, notes) for inner in part]
     if not isinstance(part, dict):

@@ -15,8 +15,8 @@ from typing import IO, Any, ClassVar
 from surefoot.errors import GrammarError, one_line
 from surefoot.structured.backends.interface import Backend
 from surefoot.structured.backends.select import make_backend
-from surefoot.structured.compile.pipeline import draw_up
-from surefoot.structured.constraint import BackendName, Job
+from surefoot.structured.compile.pipeline import compile_constraint
+from surefoot.structured.constraint import BackendName, CompileJob
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
 MEMORY_LIMIT = 4 << 30
@@ -49,7 +49,7 @@ class Worker:
     def is_usable(self) -> bool:
         return self._owner == os.getpid() and self.process.poll() is None
 
-    def compile(self, job: Job, vocabulary: Vocabulary, seconds: float) -> bytes:
+    def compile(self, job: CompileJob, vocabulary: Vocabulary, seconds: float) -> bytes:
         """A pickled `Blueprint`."""
         assert self.process.stdin is not None
         assert self.process.stdout is not None
@@ -102,12 +102,12 @@ class _Service:
         self._spellings: Sequence[bytes] = ()
         self._backends: dict[BackendName, Backend] = {}
 
-    def answer(self, job: Job, spellings: Sequence[bytes] | None, seconds: float) -> bytes | str:
+    def answer(self, job: CompileJob, spellings: Sequence[bytes] | None, seconds: float) -> bytes | str:
         if spellings is not None:
             self._spellings, self._backends = spellings, {}
         _kill_after(seconds)
         try:
-            return pickle.dumps(draw_up(job, self._backend))
+            return pickle.dumps(compile_constraint(job, self._backend))
         except GrammarError as error:
             return str(error)
         except MemoryError:

@@ -12,7 +12,7 @@ from surefoot.structured.guard.tokens import Labels
 from surefoot.structured.json_schema.shapes import Shapes
 from surefoot.structured.regex.json_text import without_max_length
 from surefoot.structured.tokens.bitmask import Mask, packed, unpacked
-from surefoot.structured.tokens.minimal_tokenizer import Speller
+from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
 _FEW_TOKENS = 48
@@ -25,11 +25,11 @@ class Progress(NamedTuple):
 
 
 class Budget(NamedTuple):
-    speller: Speller
+    minimal_tokenizer: MinimalTokenizer
     tokens: int  # left after the one being chosen
 
     def covers(self, text: bytes) -> bool:
-        return self.speller.fits(text, self.tokens)
+        return self.minimal_tokenizer.fits(text, self.tokens)
 
 
 class Guard:

@@ -32,7 +32,7 @@ def _may_be_in_format(name: str, value: object) -> bool:
     return not isinstance(value, str) or format_regex(name, wide=True).matches(value)
 
 
-class Judge:
+class SchemaValidator:
     def __init__(self, document: Any, draft: str) -> None:
         # With its `$schema`, a reference to the root would go back to jsonschema's own class.
         self._document = (
@@ -65,7 +65,7 @@ class Judge:
             raise TimeoutError
         return left
 
-    def objection(self, text: str) -> str | None:
+    def validate(self, text: str) -> str | None:
         """Why `text` does not fit the schema, if it does not."""
         self._deadline = time.monotonic() + SECONDS
         try:

@@ -7,7 +7,7 @@ _CHUNK = 128
 _LONGEST_TOKEN = 32  # longer ones are rare, and are done without
 
 
-class Speller:
+class MinimalTokenizer:
     """Text is cut into chunks from its end. That bounds the work, and what is left after a spelling's first token
     still takes one token fewer."""
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 from surefoot.structured.guard.tokens import TokenClasses
 from surefoot.structured.roles import role_masks
 from surefoot.structured.tokens.bitmask import Mask
-from surefoot.structured.tokens.minimal_tokenizer import Speller
+from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -22,7 +22,7 @@ class Vocabulary:
         self.size = len(token_bytes)
         self.token_bytes, self.special_ids = token_bytes, special_ids
         self._variant = functools.lru_cache(4)(functools.partial(Vocabulary, token_bytes))
-        self._spellers: dict[tuple[frozenset[int], frozenset[int] | None], Speller] = {}
+        self._spellers: dict[tuple[frozenset[int], frozenset[int] | None], MinimalTokenizer] = {}
 
     @classmethod
     def of(cls, tokenizer: "PreTrainedTokenizerBase", size: int) -> Self:
@@ -73,13 +73,15 @@ class Vocabulary:
     def _ids(self) -> dict[bytes, int]:
         return {spelling: token for token, spelling in enumerate(self.spellings) if spelling}
 
-    def speller(self, banned: frozenset[int] = frozenset(), allowed: frozenset[int] | None = None) -> Speller:
+    def minimal_tokenizer(
+        self, banned: frozenset[int] = frozenset(), allowed: frozenset[int] | None = None
+    ) -> MinimalTokenizer:
         key = banned, allowed
-        if (speller := self._spellers.get(key)) is None:
+        if (minimal_tokenizer := self._spellers.get(key)) is None:
             if len(self._spellers) >= 8:
                 self._spellers.clear()
-            speller = self._spellers[key] = Speller(self._ids, banned, allowed)
-        return speller
+            minimal_tokenizer = self._spellers[key] = MinimalTokenizer(self._ids, banned, allowed)
+        return minimal_tokenizer
 
 
 def _as_decoded(tokenizer: "PreTrainedTokenizerBase", token: int) -> bytes:

@@ -44,7 +44,7 @@ class Heads:
         return head if at and (head := self.ordered[at - 1]) in self.tools and text.startswith(head) else None
 
 
-class Phase(Enum):
+class CallPhase(Enum):
     TEXT = auto()  # free text, until the trigger
     UNDECIDED = auto()  # so far it could be a call or an answer
     ANSWER = auto()  # there will be no call
@@ -66,8 +66,14 @@ class Syntax:
         self.first = Heads({lead + form.opening + head: tool for head, tool in heads.items() for lead in leads})
         further = {form.joint + head: tool for head, tool in heads.items()} if form.joint and is_parallel else {}
         self.further = Heads(further, form.closing)
-        phase = Phase.HEAD if is_required else Phase.TEXT if form.trigger and answer is None else Phase.UNDECIDED
-        self.start = Reader(self, phase, self.first)
+        phase = (
+            CallPhase.HEAD
+            if is_required
+            else CallPhase.TEXT
+            if form.trigger and answer is None
+            else CallPhase.UNDECIDED
+        )
+        self.start = CallReader(self, phase, self.first)
 
 
 class Part(NamedTuple):
@@ -76,9 +82,9 @@ class Part(NamedTuple):
     is_new_call: bool = False
 
 
-class Reader(NamedTuple):
+class CallReader(NamedTuple):
     syntax: Syntax
-    phase: Phase
+    phase: CallPhase
     heads: Heads
     held: bytes = b""  # the start of the trigger or of a head
     tool: int | None = None
@@ -86,24 +92,24 @@ class Reader(NamedTuple):
 
     @property
     def is_calling(self) -> bool:
-        return self.phase in (Phase.HEAD, Phase.ARGUMENTS)
+        return self.phase in (CallPhase.HEAD, CallPhase.ARGUMENTS)
 
     @property
     def may_be_calling(self) -> bool:
-        return self.is_calling or (self.phase is Phase.UNDECIDED and bool(self.held.strip()))
+        return self.is_calling or (self.phase is CallPhase.UNDECIDED and bool(self.held.strip()))
 
     @property
     def has_closed_its_calls(self) -> bool:
         ending = self.heads.ending
-        return self.phase is Phase.HEAD and ending is not None and self.held.rstrip() == ending.rstrip()
+        return self.phase is CallPhase.HEAD and ending is not None and self.held.rstrip() == ending.rstrip()
 
     @property
     def role(self) -> Role:
-        if self.phase is Phase.ARGUMENTS or (self.phase is Phase.ANSWER and self.syntax.answers_in_json):
+        if self.phase is CallPhase.ARGUMENTS or (self.phase is CallPhase.ANSWER and self.syntax.answers_in_json):
             return self.json.role
-        return Role.STRUCTURE if self.phase is Phase.HEAD or self.syntax.answers_in_json else Role.FREE_TEXT
+        return Role.STRUCTURE if self.phase is CallPhase.HEAD or self.syntax.answers_in_json else Role.FREE_TEXT
 
-    def after(self, data: bytes, parts: list[Part] | None = None) -> "Reader":
+    def after(self, data: bytes, parts: list[Part] | None = None) -> "CallReader":
         """As `read`, for text that the grammar allows."""
         reader = self.read(data, [] if parts is None else parts)
         assert reader is not None
@@ -111,40 +117,42 @@ class Reader(NamedTuple):
 
     def read(self, data: bytes, parts: list[Part]) -> "Reader | None":
         """Adds to `parts` what is now certain. None if no call is written so; the arguments are not checked."""
-        reader: Reader | None = self
+        reader: CallReader | None = self
         while data and reader is not None:
-            if reader.phase is Phase.TEXT:
+            if reader.phase is CallPhase.TEXT:
                 reader, data = reader._text(data, parts)
-            elif reader.phase is Phase.ARGUMENTS:
+            elif reader.phase is CallPhase.ARGUMENTS:
                 reader, data = reader._arguments(data, parts)
-            elif reader.phase is Phase.ANSWER:
+            elif reader.phase is CallPhase.ANSWER:
                 parts.append(Part(None, data))
                 return reader._replace(json=reader.json.after(data)) if self.syntax.answers_in_json else reader
             else:
                 reader, data = reader._head(data, parts)
         return reader
 
-    def _text(self, data: bytes, parts: list[Part]) -> tuple["Reader", bytes]:
+    def _text(self, data: bytes, parts: list[Part]) -> tuple["CallReader", bytes]:
         trigger, text = self.syntax.trigger, self.held + data
         held, rest = scan_for(trigger, text)
         if content := text[: len(text) - (len(held) if rest is None else len(trigger + rest))]:
             parts.append(Part(None, content))
         if rest is None:
             return self._replace(held=held), b""
-        return self._replace(phase=Phase.HEAD, held=trigger), rest
+        return self._replace(phase=CallPhase.HEAD, held=trigger), rest
 
     def _head(self, data: bytes, parts: list[Part]) -> tuple["Reader | None", bytes]:
         text = self.held + data
         if (head := self.heads.start_of(text)) is not None:
             tool = self.heads.tools[head]
             parts.append(Part(tool, b"{", is_new_call=True))
-            inside = Reader(self.syntax, Phase.ARGUMENTS, self.syntax.further, b"", tool, Scanner().after(b"{"))
+            inside = CallReader(self.syntax, CallPhase.ARGUMENTS, self.syntax.further, b"", tool, Scanner().after(b"{"))
             return inside, text[len(head) :]
         if self.heads.may_start(text):
             return self._replace(held=text), b""
-        return self._replace(phase=Phase.ANSWER, held=b"") if self.phase is Phase.UNDECIDED else None, text
+        return self._replace(phase=CallPhase.ANSWER, held=b"") if self.phase is CallPhase.UNDECIDED else None, text
 
-    def _arguments(self, data: bytes, parts: list[Part]) -> tuple["Reader", bytes]:
+    def _arguments(self, data: bytes, parts: list[Part]) -> tuple["CallReader", bytes]:
         json, end = self.json.until_closed(data)
         parts.append(Part(self.tool, data[:end]))
-        return self._replace(json=json) if json.brackets else Reader(self.syntax, Phase.HEAD, self.heads), data[end:]
+        return self._replace(json=json) if json.brackets else CallReader(self.syntax, CallPhase.HEAD, self.heads), data[
+            end:
+        ]

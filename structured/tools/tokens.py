@@ -5,11 +5,11 @@ from collections import defaultdict
 
 import numpy as np
 
-from surefoot.structured.reasoning_end import Marker
+from surefoot.structured.reasoning_end import ReasoningEnd
 from surefoot.structured.roles import Scanner
 from surefoot.structured.tokens.bitmask import Mask, packed
 from surefoot.structured.tokens.vocabulary import Vocabulary
-from surefoot.structured.tools.reader import Reader, starting_with
+from surefoot.structured.tools.reader import CallReader, starting_with
 
 
 class CallTokens:
@@ -17,7 +17,7 @@ class CallTokens:
         spellings = vocabulary.spellings
         self.vocabulary = vocabulary
         self.text = packed(np.array([bool(spelling) for spelling in spellings]))
-        self.trigger = Marker(trigger, spellings, ()) if trigger else None
+        self.trigger = ReasoningEnd(trigger, spellings, ()) if trigger else None
         self._ids: defaultdict[bytes, list[int]] = defaultdict(list)
         for token, spelling in enumerate(spellings):
             self._ids[spelling].append(token)
@@ -25,7 +25,7 @@ class CallTokens:
         self._braced = {token: spelling for token, spelling in enumerate(spellings) if b"}" in spelling[:-1]}
         self.past_arguments = functools.lru_cache(256)(self._past_arguments)
 
-    def along_heads(self, reader: Reader) -> set[int]:
+    def along_heads(self, reader: CallReader) -> set[int]:
         """Those that spell more of a head, or all the rest of it and more."""
         held = reader.held
         rests = {head[len(held) :][: self._longest] for head in starting_with(held, reader.heads.ordered)} - {b""}

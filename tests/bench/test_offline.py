@@ -53,7 +53,7 @@ def timed_calls(monkeypatch):
     def recorded(llms, jobs):
         laps = relay.run_relay(llms, jobs)
         for label, llm in llms.items():
-            config = llm._engine.intake.config
+            config = llm._engine.processor.config
             spy.calls.append(SimpleNamespace(config=config, jobs=jobs))
             spy.tamper(config.speculative_config is not None, laps[label].results)
         return laps

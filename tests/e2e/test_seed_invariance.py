@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from surefoot import LLM, SamplingParams
-from surefoot.engine.inputs.prompts import Encoded
+from surefoot.engine.inputs.prompts import EncodedPrompt
 from tests.helpers import tiny
 
 GRAMMARS = [
@@ -155,7 +155,7 @@ def test_late_results_aborts_stops_and_preemption_leave_the_answers_alone(
         return collect(launched, is_wanted)
 
     engine.runner.collect = counting
-    added = [engine.add(Encoded(None, prompt), params) for prompt, params in requests]
+    added = [engine.add(EncodedPrompt(None, prompt), params) for prompt, params in requests]
     while engine.is_busy:
         engine.step()
         if engine.scheduler.running and rng.random() < 0.04:

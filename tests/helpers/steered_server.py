@@ -8,36 +8,36 @@ import sys
 import time
 
 from surefoot.engine.cli.main import main
-from surefoot.engine.core.sequence import Reply
-from surefoot.engine.inputs.processor import Intake
+from surefoot.engine.core.sequence import SequenceState
+from surefoot.engine.inputs.processor import InputProcessor
 from tests.helpers import tiny
 
-arrival, absorb = Intake.arrival, Reply.absorb
+process, append_outputs = InputProcessor.process, SequenceState.append_outputs
 
 
 def spoil(logits, prefixes):
     return logits.masked_fill((prefixes.output_lengths >= 3)[:, None], float("nan"))
 
 
-def steered_arrival(intake, prompt, params):
+def steered_process(processor, prompt, params):
     salt = params.cache_salt or ""
     if salt.startswith("say:"):
-        script = [*intake.tokenizer.encode(salt.removeprefix("say:"), add_special_tokens=False), tiny.EOS]
+        script = [*processor.tokenizer.encode(salt.removeprefix("say:"), add_special_tokens=False), tiny.EOS]
         params = params.model_copy(update={"logits_processors": [tiny.following(script)]})
     elif salt == "nan":
         params = params.model_copy(update={"logits_processors": [spoil]})
-    return arrival(intake, prompt, params)
+    return process(processor, prompt, params)
 
 
-def steered_absorb(reply, *arguments):
-    salt = reply.recipe.params.cache_salt
+def steered_append_outputs(reply, *arguments):
+    salt = reply.sampling.params.cache_salt
     if salt == "die" and len(reply.output.token_ids) >= 3:
         raise RuntimeError(reply.request.prompt)
     if salt == "slow":
         time.sleep(0.02)
-    absorb(reply, *arguments)
+    append_outputs(reply, *arguments)
 
 
 if __name__ == "__main__":
-    Intake.arrival, Reply.absorb = steered_arrival, steered_absorb
+    InputProcessor.process, SequenceState.append_outputs = steered_process, steered_append_outputs
     sys.exit(main())

@@ -90,10 +90,10 @@ def is_empty(llm):
 
 def drafted_tokens(llm, round_, draft):
     """For each sequence of a round, just after it was drafted."""
-    rig = llm._engine.runner.rig
-    ends = [(seat.slot, int(rig.state.lengths[seat.slot])) for seat in round_.seats]
+    device_state = llm._engine.runner.device_state
+    ends = [(seat.slot, int(device_state.state.lengths[seat.slot])) for seat in round_.seats]
     return [
-        rig.state.tokens[slot, end : end + min(bound, int(rig.cuts[slot]))].tolist()
+        device_state.state.tokens[slot, end : end + min(bound, int(device_state.cuts[slot]))].tolist()
         for (slot, end), bound in zip(ends, draft.bounds, strict=True)
     ]
 

@@ -9,7 +9,7 @@ from scipy import stats
 from torch.testing import assert_close
 
 from surefoot.kernels import noise
-from surefoot.kernels.cpu.bindings import PAIRED, named_builds, runnable_builds
+from surefoot.kernels.cpu.bindings import AVX512_BF16, named_builds, runnable_builds
 from surefoot.kernels.select import select_kernels
 from surefoot.kernels.types import AttentionSpec, Fault, Layer, Masks, Norm, PagedBatch, Projection
 
@@ -80,11 +80,11 @@ def test_int8_multiplies_by_the_nearest_weights_that_its_scales_allow(compiled, 
             assert ours(x[some], norm, residual[some]).equal(whole[some])
 
 
-@pytest.mark.skipif(PAIRED not in named_builds(), reason="the processor has no AVX512-BF16")
+@pytest.mark.skipif(AVX512_BF16 not in named_builds(), reason="the processor has no AVX512-BF16")
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 61), (128, 600)])
 def test_pairs_multiply_by_activations_that_are_rounded_to_bfloat16(outputs, inputs):
     parts = [Projection((torch.randn(outputs, inputs) / inputs**0.5).bfloat16(), torch.randn(outputs)) for _ in "ab"]
-    kernels, x = select_kernels(CPU, PAIRED), torch.randn(120, inputs)
+    kernels, x = select_kernels(CPU, AVX512_BF16), torch.randn(120, inputs)
     assert kernels.linear(parts[0]).embed(torch.arange(outputs)).equal(parts[0].weight.float())
     ours = kernels.linear(*parts)
     assert_close(ours(x), REFERENCE.linear(*parts)(x.bfloat16().float()), atol=2e-5, rtol=2e-5)

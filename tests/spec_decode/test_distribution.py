@@ -97,29 +97,29 @@ class Patchwork(Proposer):
     """A proposer that never looks at the grammar. Before each draw, the prefix decides whether it stops, copies a
     token, or samples from a fixed and lopsided q."""
 
-    def __init__(self, rig):
-        self.rig = rig
-        rig.laws = torch.zeros(1501, 4)
+    def __init__(self, device_state):
+        self.device_state = device_state
+        device_state.draft_probs = torch.zeros(1501, 4)
 
     def propose(self, round_):
-        state, limits, owners = self.rig.state, torch.tensor(round_.limits), range(len(round_.seats))
+        state, limits, owners = self.device_state.state, torch.tensor(round_.limits), range(len(round_.seats))
         slots = torch.tensor([seat.slot for seat in round_.seats])
         ends, lengths = state.lengths[slots], torch.zeros_like(slots)
-        last, law_rows = state.tokens[slots, ends - 1], {}
+        last, draft_prob_rows = state.tokens[slots, ends - 1], {}
         for offset in range(max(round_.limits)):
             choice = (last + ends + offset) % 5
             lengths += (lengths == offset) & (offset < limits) & (choice != 0)
             q = torch.where((choice == 1)[:, None], torch.eye(4)[last], torch.tensor([0.6, 0.1, 0.05, 0.25]))
             own = noise.by_round(noise.Stream.PROPOSAL, ends, torch.tensor(offset))
             counters = torch.where(state.coupled[slots], noise.by_position(ends + offset), own)
-            last, _ = self.rig.kernels.draw(q.log(), state.seeds[slots], counters, state.greedy[slots])
+            last, _ = self.device_state.kernels.draw(q.log(), state.seeds[slots], counters, state.greedy[slots])
             round_.masks.push(last, owners)
             state.stage(slots, offset, last)
-            self.rig.laws[1 + offset :: 3][: len(q)] = q
-            law_rows |= {(i, offset): 1 + offset + 3 * i for i in (choice != 1).nonzero().flatten().tolist()}
+            self.device_state.draft_probs[1 + offset :: 3][: len(q)] = q
+            draft_prob_rows |= {(i, offset): 1 + offset + 3 * i for i in (choice != 1).nonzero().flatten().tolist()}
         # The bounds are left loose, as they are on a device that the host does not wait for.
-        self.rig.cuts[slots] = lengths
-        return Draft(round_.limits, law_rows)
+        self.device_state.cuts[slots] = lengths
+        return Draft(round_.limits, draft_prob_rows)
 
 
 def engine_for(letters, proposer, rule):
@@ -139,7 +139,7 @@ def engine_for(letters, proposer, rule):
     }[proposer] | {"verification": rule}
     llm = LLM(target, speculative_config=speculative, max_num_seqs=500, max_num_batched_tokens=2000, max_model_len=16)
     if proposer == "patchwork":
-        llm._engine.runner.proposer = Patchwork(llm._engine.runner.rig)
+        llm._engine.runner.proposer = Patchwork(llm._engine.runner.device_state)
     if proposer == "tuned":  # prices at which some drafts pay and others do not
         tuner = llm._engine.runner.proposer.tuner
         tuner.clock = lambda load, seconds: None
@@ -198,13 +198,13 @@ def test_it_catches_a_draft_that_is_dropped_for_what_was_drawn(letters, monkeypa
 
 @pytest.mark.parametrize("rule", ["rejection", "block"])
 def test_it_catches_resampling_from_p(letters, monkeypatch, rule):
-    conclude = verifier._Odds.conclude
+    conclude = verifier._Probs.conclude
 
     def from_p(odds, accepted, weight):
         odds.q = torch.zeros_like(odds.q)
         return conclude(odds, accepted, weight)
 
-    monkeypatch.setattr(verifier._Odds, "conclude", from_p)
+    monkeypatch.setattr(verifier._Probs, "conclude", from_p)
     assert p_value(letters, engine_for(letters, "model", rule), {}) < FAILS
 
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, field_validator
 
 from surefoot import LLM, GenerationError, PromptError, SamplingParams
 from surefoot.structured.compile.worker import Worker
-from surefoot.structured.json_schema.validator import Judge
+from surefoot.structured.json_schema.validator import SchemaValidator
 from tests.helpers import tiny
 
 
@@ -164,12 +164,12 @@ def test_a_reply_that_slips_past_the_grammar_is_an_error(target, monkeypatch):
 
 
 def test_the_last_check_tells_formats_apart_and_gives_up_rather_than_stall():
-    formats = Judge({"oneOf": [{"format": "uri"}, {"format": "date-time"}]}, "draft-07")
-    assert (formats.objection('"a:b"'), bool(formats.objection('"b"'))) == (None, True)
+    formats = SchemaValidator({"oneOf": [{"format": "uri"}, {"format": "date-time"}]}, "draft-07")
+    assert (formats.validate('"a:b"'), bool(formats.validate('"b"'))) == (None, True)
     nodes = [{"properties": {"left": {"$ref": "#"}, "op": {"const": op}}, "required": ["op"]} for op in "+-*/"]
-    endless = Judge({"$schema": "https://json-schema.org/draft/2020-12/schema", "oneOf": nodes}, "2020-12")
-    assert endless.objection('{"left":' * 30 + "{}" + ',"op":"+"}' * 30) is None
-    assert endless.objection('{"left":{},"op":"+"}') is not None
+    endless = SchemaValidator({"$schema": "https://json-schema.org/draft/2020-12/schema", "oneOf": nodes}, "2020-12")
+    assert endless.validate('{"left":' * 30 + "{}" + ',"op":"+"}' * 30) is None
+    assert endless.validate('{"left":{},"op":"+"}') is not None
 
 
 def test_special_and_stop_tokens_stay_out_of_the_text(speculating, tokenizer):

@@ -13,7 +13,7 @@ _PACKAGING = re.compile(r"hf|meta|safetensors|b?fp?\d+|int\d|w\da\d+|\dbit|awq|g
 
 def check_made_for(name: str, config: HeadConfig, target: Checkpoint) -> None:
     """The fingerprint comes last, since it alone needs the target's weights."""
-    ours, theirs = config.layers, target.outline
+    ours, theirs = config.layers, target.dims
     width = config.target_hidden_size if config.fuses_taps else ours.hidden_size
     if width != theirs.hidden_size:
         cause = f"it reads states of width {width}, not {theirs.hidden_size}"
@@ -34,7 +34,7 @@ def check_made_for(name: str, config: HeadConfig, target: Checkpoint) -> None:
 
 
 def choose_taps(name: str, config: HeadConfig, target: Checkpoint, given: Sequence[int] | None) -> tuple[int, ...]:
-    depth = target.outline.depth
+    depth = target.dims.depth
     if not config.fuses_taps:
         if given is not None:
             raise ModelError(f"the head {name!r} reads only the target's final output; remove {TAPS_OPTION}")
@@ -60,7 +60,7 @@ def choose_taps(name: str, config: HeadConfig, target: Checkpoint, given: Sequen
 
 def _has_vocabulary_of(target: Checkpoint, size: int) -> bool:
     """A trainer may leave out the padding that follows the tokenizer's last token."""
-    padded = target.outline.vocab_size
+    padded = target.dims.vocab_size
     return size == padded or max(target.tokenizer.get_vocab().values()) < size < padded
 
 

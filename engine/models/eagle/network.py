@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.models.eagle.checkpoint import HeadCheckpoint
-from surefoot.engine.models.hidden_states import PagedFeatures
+from surefoot.engine.models.hidden_states import PagedHiddenStates
 from surefoot.engine.models.layers import LayerReader, kv_block_bytes
 from surefoot.errors import ModelError
 from surefoot.kernels.base import Kernels
@@ -60,12 +60,12 @@ class EagleHead:
         return kv_block_bytes(self._kernels, self._layers, self.dtype) + features
 
     def allocate_cache(self, num_blocks: int) -> None:
-        self._features = PagedFeatures(num_blocks, self.width, self._feature_dtype, self._kernels.device)
+        self._features = PagedHiddenStates(num_blocks, self.width, self._feature_dtype, self._kernels.device)
         self._attentions: list[Attention] = [
             self._kernels.attention(layer.attention_spec, num_blocks, self.dtype) for layer in self._layers
         ]
 
-    def note(self, tapped: Sequence[Tensor], batch: PagedBatch) -> None:
+    def write(self, tapped: Sequence[Tensor], batch: PagedBatch) -> None:
         """Keeps the feature of each position in a pass of the target."""
         self._features.write(self._reduce(tapped), batch)
 
@@ -154,7 +154,7 @@ class _Eagle3Join:
 
 def _embedding(checkpoint: HeadCheckpoint, target: LanguageModel, reader: LayerReader) -> Linear:
     shape, name = checkpoint.architecture, "embed_tokens.weight"
-    can_share = shape.hidden_size == checkpoint.target.outline.hidden_size
+    can_share = shape.hidden_size == checkpoint.target.dims.hidden_size
     if can_share and name not in checkpoint.weight_files:
         return target.embedding
     weight = checkpoint.tensor(name, shape.vocab_size, shape.hidden_size)[: target.vocab_size]
@@ -173,7 +173,7 @@ def _output_layer(
     if not kept.any():
         raise ModelError(f"the head {checkpoint.name!r} drafts no token that the tokenizer has; use another head")
     is_whole = ids[: target.vocab_size].equal(torch.arange(target.vocab_size))
-    can_share = is_whole and shape.hidden_size == checkpoint.target.outline.hidden_size
+    can_share = is_whole and shape.hidden_size == checkpoint.target.dims.hidden_size
     is_stored_alike = reader.as_int8 == target.is_int8 and checkpoint.target.is_native  # else it keeps its padding
     if can_share and name not in checkpoint.weight_files:
         theirs = checkpoint.target.head_weight()[: target.vocab_size]

@@ -11,22 +11,22 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from surefoot.engine.models.hidden_states import Listener
-from surefoot.engine.models.outline import cannot_run
+from surefoot.engine.models.dims import cannot_run
+from surefoot.engine.models.hidden_states import HiddenStateSink
 from surefoot.engine.models.transformers_backend.attention import IMPLEMENTATION, PagedCaches, Pass, UnfitError
 from surefoot.engine.models.transformers_backend.invariance import RowInvariance
 from surefoot.engine.models.transformers_backend.weights import pack
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.errors import ModelError, one_line
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.cpu.bindings import PAIRED
+from surefoot.kernels.cpu.bindings import AVX512_BF16
 from surefoot.kernels.types import Linear, Masks, Norm, PagedBatch
 
 _PROBE_TOKENS = 12  # within one block
 _TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1  # as a share of the logits' spread
 
 
-class BorrowedDecoder:
+class TransformersDecoder:
     """The constructor's arguments are `Decoder`'s."""
 
     final_norm: Norm | None = None
@@ -75,7 +75,9 @@ class BorrowedDecoder:
         if not self._caches.specs:
             raise UnfitError("its code does not use transformers' attention interface")
         self.width = states.shape[1]
-        rounds = self.dtype != torch.float32 and (kernels.device.type != "cpu" or kernels.name in (PAIRED, "triton"))
+        rounds = self.dtype != torch.float32 and (
+            kernels.device.type != "cpu" or kernels.name in (AVX512_BF16, "triton")
+        )
         error = (self.logits(states) - expected).norm() / (expected - expected.mean(1, keepdim=True)).norm()
         if not error <= (_ROUNDED_TOLERANCE if rounds else _TOLERANCE):
             raise UnfitError("its logits change when its tokens come through the paged cache")
@@ -97,17 +99,17 @@ class BorrowedDecoder:
         self._caches.allocate(num_blocks, self.dtype)
 
     @torch.inference_mode()
-    def forward(self, tokens: Tensor, batch: PagedBatch, listener: Listener | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, batch: PagedBatch, sink: HiddenStateSink | None = None) -> Tensor:
         with RowInvariance():
             output = self._body(
                 input_ids=tokens[None],
                 position_ids=batch.positions[None],
                 use_cache=False,
-                output_hidden_states=listener is not None,
+                output_hidden_states=sink is not None,
                 surefoot_pass=Pass(self._caches, batch, itertools.count()),
             )
-        if listener is not None:
-            listener.note([output.hidden_states[boundary][0].contiguous() for boundary in listener.taps], batch)
+        if sink is not None:
+            sink.write([output.hidden_states[boundary][0].contiguous() for boundary in sink.taps], batch)
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 

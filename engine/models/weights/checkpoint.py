@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
 from surefoot.engine.models.architecture import FAMILIES, Architecture, lacking_setting
-from surefoot.engine.models.outline import Outline, borrowed_outline, cannot_run, check_kind
+from surefoot.engine.models.dims import ModelDims, borrowed_outline, cannot_run, check_kind
 from surefoot.engine.models.weights.model_files import ModelFiles
 from surefoot.errors import ModelError, one_line
 
@@ -48,7 +48,7 @@ class Checkpoint(ModelFiles):
         )
 
     @cached_property
-    def why_borrowed(self) -> str | None:
+    def fallback_reason(self) -> str | None:
         """What makes it run on transformers' code rather than on our own decoder."""
         if (family := self._config.model_type) not in FAMILIES:
             return f"{self.name!r} has the model_type {family!r}"
@@ -59,7 +59,7 @@ class Checkpoint(ModelFiles):
 
     @property
     def is_native(self) -> bool:
-        return self.why_borrowed is None
+        return self.fallback_reason is None
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -68,11 +68,11 @@ class Checkpoint(ModelFiles):
         return Architecture.of(self.name, self._config)
 
     @cached_property
-    def outline(self) -> Outline:
+    def dims(self) -> ModelDims:
         if not self.is_native:
             return borrowed_outline(self.name, self.raw_config, self._config)
         shape = self.architecture
-        return Outline(shape.vocab_size, shape.hidden_size, len(shape.windows), shape.context_length)
+        return ModelDims(shape.vocab_size, shape.hidden_size, len(shape.windows), shape.context_length)
 
     @cached_property
     def eos_ids(self) -> frozenset[int]:
@@ -122,7 +122,7 @@ class Checkpoint(ModelFiles):
 
     def _token_table(self, name: str, twin: str) -> Tensor:
         """[vocab, hidden]. Of two tied tensors, a checkpoint may keep either."""
-        shape = self.outline
+        shape = self.dims
         is_left_out = self._config.tie_word_embeddings and name not in self.weight_files
         return self.tensor(twin if is_left_out else name, shape.vocab_size, shape.hidden_size)
 

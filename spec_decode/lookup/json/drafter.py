@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from surefoot.spec_decode.lookup.base import Guess
-from surefoot.spec_decode.lookup.canonical_tokenizer import Spelling
-from surefoot.spec_decode.lookup.json.cursor import Cursor, Layout, Phase
+from surefoot.spec_decode.lookup.canonical_tokenizer import CanonicalTokenizer
+from surefoot.spec_decode.lookup.json.cursor import CallPhase, Cursor, Layout
 from surefoot.spec_decode.lookup.json.forecast import forecast
 from surefoot.spec_decode.lookup.json.prompt_values import Piece, PromptValues
 from surefoot.structured.json_schema.outline import Outline
-from surefoot.structured.matcher import Matcher, Position
-from surefoot.structured.tools.reader import Part, Reader
-from surefoot.structured.tools.reader import Phase as CallPhase
+from surefoot.structured.matcher import Matcher, TokenMask
+from surefoot.structured.tools.reader import CallPhase as CallPhase
+from surefoot.structured.tools.reader import CallReader, Part
 
 _REACH = 5  # bytes; a token depends on the text after it, as far as a longer one might have reached
 
@@ -19,17 +19,19 @@ _REACH = 5  # bytes; a token depends on the text after it, as far as a longer on
 class _Place(NamedTuple):
     cursor: Cursor | None  # None outside JSON
     thinking: bytes | None  # the part of the reasoning marker that the text ends with; None once it has passed
-    reader: Reader | None  # if the reply may call tools
+    reader: CallReader | None  # if the reply may call tools
 
 
 def _start_of(outline: Outline | None) -> Cursor | None:
     return None if outline is None else Cursor(outline, Layout(), outline[0])
 
 
-class JsonGuesser:
-    def __init__(self, tokens: Sequence[int], prompt_length: int, matcher: Matcher, spelling: Spelling) -> None:
+class JsonDrafter:
+    def __init__(
+        self, tokens: Sequence[int], prompt_length: int, matcher: Matcher, spelling: CanonicalTokenizer
+    ) -> None:
         self._tokens, self._read, self._calls = tokens, prompt_length, matcher.calls
-        self._spelling, self._marker, self._bytes = spelling, matcher.terms.marker, matcher.vocabulary.token_bytes
+        self._spelling, self._marker, self._bytes = spelling, matcher.options.marker, matcher.vocabulary.token_bytes
         self._values = PromptValues(b"".join(matcher.vocabulary.spellings[t] or b"\n" for t in tokens[:prompt_length]))
         start = _Place(_start_of(matcher.outline), b"" if self._marker else None, self._calls and self._calls.start)
         self._places = [self._after(start, matcher.opening)]  # the confirmed text's, then one for each draft
@@ -73,9 +75,9 @@ class JsonGuesser:
         place = self._places[-1]
         if (cursor := self._cursor(place)) is None:
             return place.thinking is None
-        return cursor.phase is Phase.REST_OF_STRING and not cursor.value.literals
+        return cursor.phase is CallPhase.REST_OF_STRING and not cursor.value.literals
 
-    def guesses(self, drafts: Sequence[int], position: Position | None) -> Iterator[Guess]:
+    def guesses(self, drafts: Sequence[int], position: TokenMask | None) -> Iterator[Guess]:
         place = self._place(drafts)
         if (cursor := self._cursor(place)) is not None:
             for first in forecast(cursor, self._values):
@@ -88,7 +90,7 @@ class JsonGuesser:
         while len(text) < _REACH or pieces[-1].text[-1:] in b'" ':
             cursor = cursor.after(pieces[-1].text)
             if not ((following := forecast(cursor, self._values)) and following[0].text):
-                stand_in = b"0" if cursor.phase is Phase.VALUE else b"x" if cursor.frames or cursor.text else b""
+                stand_in = b"0" if cursor.phase is CallPhase.VALUE else b"x" if cursor.frames or cursor.text else b""
                 text += b"" if stand_in else ending
                 break
             pieces.append(following[0])

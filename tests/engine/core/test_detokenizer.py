@@ -7,7 +7,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from surefoot import LLM, SamplingParams
-from surefoot.engine.core.detokenizer import TextStream
+from surefoot.engine.core.detokenizer import Detokenizer
 from surefoot.structured.tokens.vocabulary import Vocabulary
 from tests.helpers import tiny
 
@@ -21,7 +21,7 @@ def test_streamed_text_is_the_text_up_to_the_first_stop():
         hits = [(end, end - len(stop)) for end in range(31) for stop in stops if text[:end].endswith(stop)]
         expected = text[: min(hits)[0 if keep else 1]] if hits else text
 
-        stream, raw, pieces = TextStream(stops, keep), text.encode(), []
+        stream, raw, pieces = Detokenizer(stops, keep), text.encode(), []
         while raw and not stream.push(raw[: (size := rng.randint(1, 7))], may_stop=True):
             raw = raw[size:]
             pieces.append(stream.take())
@@ -29,7 +29,7 @@ def test_streamed_text_is_the_text_up_to_the_first_stop():
 
 
 def test_stray_bytes_flow_and_half_a_character_is_dropped():
-    stream = TextStream([], keep_stop=False)
+    stream = Detokenizer([], keep_stop=False)
     for _ in range(300):
         stream.push(b"\x80", may_stop=True)
         assert stream.take() == "\ufffd"

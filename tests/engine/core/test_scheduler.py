@@ -6,7 +6,7 @@ from collections import Counter, deque
 import pytest
 
 from surefoot.engine.core.block_pool import BlockPool
-from surefoot.engine.core.scheduler import Limits, Scheduler, Sequence
+from surefoot.engine.core.scheduler import Scheduler, SchedulerLimits, SchedulerSequence
 from surefoot.kernels.paging import BLOCK_SIZE
 
 
@@ -30,8 +30,8 @@ class Device:
         sequence, lookahead = work.sequence, self.limits.hash_lookahead
         assert work.is_up_to_date <= (text == sequence.tokens)
         if work.drafts and self.rng.random() < 0.5:
-            self.forward(self.draft_kv, work.slot, text + drafts[:-1], sequence.draft_computed, lookahead)
-            sequence.draft_computed = len(sequence.tokens) - lookahead
+            self.forward(self.draft_kv, work.slot, text + drafts[:-1], sequence.num_draft_computed_tokens, lookahead)
+            sequence.num_draft_computed_tokens = len(sequence.tokens) - lookahead
 
     def run(self, work):
         slot = work.slot
@@ -53,12 +53,12 @@ class Device:
 
 def random_sequence(rng, stems, capacity):
     prompt = (rng.choice(stems)[: rng.randint(0, 70)] + [rng.randrange(2) for _ in range(3)])[: capacity - 1]
-    return Sequence(
+    return SchedulerSequence(
         tokens=prompt,
         max_length=min(capacity, len(prompt) + rng.randint(1, 90)),
         max_drafts=rng.choice([0, 1, 5, 20]),
         keeps_cache=rng.random() < 0.7,
-        in_lockstep=rng.random() < 0.3,
+        needs_host_sync=rng.random() < 0.3,
         cache_scope=rng.choice([b"", b"", b"other", None]),
     )
 
@@ -66,7 +66,7 @@ def random_sequence(rng, stems, capacity):
 def simulate(seed):
     rng = random.Random(seed)
     pool = BlockPool(rng.randint(2, 9))
-    limits = Limits(rng.randint(1, 5), rng.choice([1, 3, 16, 40, 200]), rng.randint(0, 1))
+    limits = SchedulerLimits(rng.randint(1, 5), rng.choice([1, 3, 16, 40, 200]), rng.randint(0, 1))
     scheduler, device, depth = Scheduler(pool, limits), Device(rng, limits), rng.randint(1, 3)
     stems = [[rng.randrange(2) for _ in range(70)] for _ in range(2)]
     everyone = [random_sequence(rng, stems, pool.size * BLOCK_SIZE) for _ in range(12)]
@@ -118,18 +118,18 @@ def run_step(scheduler):
 
 
 def test_prefill_is_chunked_beside_decoding_and_drafts_get_what_is_left():
-    scheduler = Scheduler(BlockPool(20), Limits(slots=2, token_budget=10))
-    scheduler.add(Sequence(tokens=[1], max_length=50, max_drafts=3))
+    scheduler = Scheduler(BlockPool(20), SchedulerLimits(slots=2, token_budget=10))
+    scheduler.add(SchedulerSequence(tokens=[1], max_length=50, max_drafts=3))
     run_step(scheduler)
-    scheduler.add(Sequence(tokens=[2] * 16, max_length=50, max_drafts=9))
+    scheduler.add(SchedulerSequence(tokens=[2] * 16, max_length=50, max_drafts=9))
     steps = [[(work.size, work.drafts) for work in run_step(scheduler)] for _ in range(3)]
     assert steps == [[(1, 0), (9, 0)], [(1, 2), (7, 0)], [(1, 3), (1, 5)]]
 
 
 def test_drafts_give_way_before_anyone_is_preempted():
-    scheduler = Scheduler(BlockPool(3), Limits(slots=2, token_budget=99))
+    scheduler = Scheduler(BlockPool(3), SchedulerLimits(slots=2, token_budget=99))
     for token in (1, 2):
-        scheduler.add(Sequence(tokens=[token] * 13, max_length=32, max_drafts=8))
+        scheduler.add(SchedulerSequence(tokens=[token] * 13, max_length=32, max_drafts=8))
     run_step(scheduler)
     assert [work.drafts for work in run_step(scheduler)] == [8, 2]
     assert scheduler.preemptions == 0
@@ -137,8 +137,8 @@ def test_drafts_give_way_before_anyone_is_preempted():
 
 @pytest.mark.parametrize(("lookahead", "reused"), [(0, 32), (1, 16)])
 def test_a_block_hash_can_cover_the_next_token(lookahead, reused):
-    scheduler = Scheduler(BlockPool(20), Limits(slots=2, token_budget=99, hash_lookahead=lookahead))
-    first, second = (Sequence(tokens=[0] * 32 + [last] * 3, max_length=50) for last in (1, 2))
+    scheduler = Scheduler(BlockPool(20), SchedulerLimits(slots=2, token_budget=99, hash_lookahead=lookahead))
+    first, second = (SchedulerSequence(tokens=[0] * 32 + [last] * 3, max_length=50) for last in (1, 2))
     for sequence in (first, second):
         scheduler.add(sequence)
         run_step(scheduler)

@@ -173,7 +173,7 @@ def test_copies_of_the_targets_weights_are_held_once(tmp_path, deep, layout, sha
 def test_features_past_float16_are_kept_and_counted(tmp_path, deep, dtype):
     _, head = deep.load(save_head(tmp_path, "eagle3", deep.model)[0], dtype=dtype)
     batch = batch_of([0, 0], [1, 1])
-    head.note([torch.full((2, 48), 1e6)] * 3, batch)
+    head.write([torch.full((2, 48), 1e6)] * 3, batch)
     features = head.features(batch)
     assert 65504 < features.abs().max() < torch.inf
     logits = head.logits(head.forward(torch.tensor([4, 5]), features, batch))

@@ -7,10 +7,10 @@ from torch.nn.functional import pad
 from torch.testing import assert_close
 
 from surefoot import LLM, OptionError, SamplingParams
-from surefoot.kernels.cpu.bindings import PAIRED, named_builds, runnable_builds
+from surefoot.kernels.cpu.bindings import AVX512_BF16, named_builds, runnable_builds
 from tests.helpers import tiny
 
-NEEDS_BF16 = pytest.mark.skipif(PAIRED not in named_builds(), reason="the processor has no AVX512-BF16")
+NEEDS_BF16 = pytest.mark.skipif(AVX512_BF16 not in named_builds(), reason="the processor has no AVX512-BF16")
 
 
 def rounded(weight):
@@ -45,7 +45,9 @@ def test_an_int8_model_is_transformers_with_rounded_weights(tmp_path, tokenizer,
         )
 
 
-@pytest.mark.parametrize("options", [{"quantization": "int8"}, pytest.param({"kernels": PAIRED}, marks=NEEDS_BF16)])
+@pytest.mark.parametrize(
+    "options", [{"quantization": "int8"}, pytest.param({"kernels": AVX512_BF16}, marks=NEEDS_BF16)]
+)
 def test_one_seed_still_gives_one_answer(target, drafter, heads, options):
     prompts, options = ["the cat sat on the mat " * 4, "red", "{"], options | {"dtype": "bfloat16"}
     cases = [{"logprobs": 2}, {"structured_outputs": {"json": tiny.SMALL_PET}}, {"temperature": 0}]
@@ -62,7 +64,7 @@ def test_a_drafter_is_int8_unless_told_otherwise(target, choice):
     llm = LLM(target, speculative_config=tiny.drafting(target, quantization=choice))
     runner, ids = llm._engine.runner, torch.arange(9)
     exact = runner.model.embedding.embed(ids)
-    is_int8 = choice == "int8" or (choice == "auto" and runner.rig.kernels.name != "portable")
+    is_int8 = choice == "int8" or (choice == "auto" and runner.device_state.kernels.name != "portable")
     assert runner.proposer.drafter.network.embedding.embed(ids).equal(rounded(exact) if is_int8 else exact)
 
 
@@ -78,20 +80,20 @@ def test_a_head_shares_the_output_layer_only_if_it_is_stored_as_asked(target, he
 
 
 def test_refusals(target):
-    with pytest.raises(OptionError, match="remove quantization" if PAIRED in named_builds() else "cannot run"):
-        LLM(target, kernels=PAIRED, dtype="bfloat16", quantization="int8")
+    with pytest.raises(OptionError, match="remove quantization" if AVX512_BF16 in named_builds() else "cannot run"):
+        LLM(target, kernels=AVX512_BF16, dtype="bfloat16", quantization="int8")
     with pytest.raises(OptionError, match="quantization cannot be 'awq'"):
         LLM(target, quantization="awq")
     with pytest.raises(OptionError, match="is for a drafter"):
         LLM(target, speculative_config={"method": "ngram", "quantization": "int8"})
-    with pytest.raises(OptionError, match="need bfloat16" if PAIRED in named_builds() else "cannot run"):
-        LLM(target, kernels=PAIRED)
+    with pytest.raises(OptionError, match="need bfloat16" if AVX512_BF16 in named_builds() else "cannot run"):
+        LLM(target, kernels=AVX512_BF16)
 
 
 @pytest.mark.real_model
 def test_smollm2_stays_near_its_16_bit_self():
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny.SMOL, dtype=torch.float32)
-    for options in [{"quantization": "int8"}] + [{"kernels": PAIRED}] * (PAIRED in named_builds()):
+    for options in [{"quantization": "int8"}] + [{"kernels": AVX512_BF16}] * (AVX512_BF16 in named_builds()):
         llm = LLM(tiny.SMOL, **options)
         tokens = llm.get_tokenizer().encode("The sky is blue because air scatters short waves of light more than long.")
         assert (prompt_logprobs(llm, tokens) - their_logprobs(model, tokens)).abs().mean() < 0.1

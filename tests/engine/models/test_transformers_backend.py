@@ -118,7 +118,7 @@ def test_an_eagle_head_drafts_as_it_does_for_a_native_twin(tmp_path, tokenizer, 
         [result] = llm.generate("the cat", SamplingParams(seed=1, temperature=2, max_tokens=60, ignore_eos=True))
         results.append((result.outputs[0].token_ids, result.speculation, type(llm._engine.runner.model).__name__))
     native, borrowed = results
-    assert borrowed == (*native[:2], "BorrowedDecoder")
+    assert borrowed == (*native[:2], "TransformersDecoder")
     assert native[1].accepted > 0
 
 

@@ -95,6 +95,6 @@ def test_graphs_are_bounded_in_number(target, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "MOST_GRAPHS", 2)
     llm = tiny.with_graphs(target, tiny.padding_only, speculative_config="off")
     llm.generate(["hi"] * 5, PARAMS)
-    launcher = llm._engine.runner.rig.launcher
+    launcher = llm._engine.runner.device_state.launcher
     assert len(launcher._graphs) == 2
     assert launcher.replays > 5

@@ -78,7 +78,7 @@ def test_on_a_gpu_the_cache_gets_what_a_rehearsal_leaves(target, drafter, heads,
     runner = LLM(target, speculative_config=speculative, max_model_len=100)._engine.runner
     gigabyte, rows, forward = 10**9, [], runner.model.forward
     runner.model.forward = lambda tokens, *rest: rows.append(len(tokens)) or forward(tokens, *rest)
-    runner.rig.block_table.zero_()
+    runner.device_state.block_table.zero_()
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 21 * gigabyte)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: (21 + 2 * len(rows[:1])) * gigabyte)
@@ -86,7 +86,9 @@ def test_on_a_gpu_the_cache_gets_what_a_rehearsal_leaves(target, drafter, heads,
 
     def room(free, **options):
         monkeypatch.setattr(kv_sizing, "free_bytes", lambda _: free * gigabyte)
-        rehearsal = partial(kv_sizing.rehearse, runner.model, runner.proposer.drafter.network, runner.rig, 512, 3)
+        rehearsal = partial(
+            kv_sizing.profile_run, runner.model, runner.proposer.drafter.network, runner.device_state, 512, 3
+        )
         return kv_sizing.gpu_room(EngineConfig(**options), None, 5 * gigabyte, rehearsal) / gigabyte
 
     assert room(59, enforce_eager=True) == 72 - 16 - 2

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from surefoot import SamplingParams
-from surefoot.engine.inputs.prompts import Encoded
+from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.selfcheck.fake_graph import waits_for_device
 from surefoot.engine.startup import build
 from surefoot.kernels.runtime.memory import Download
@@ -35,15 +35,15 @@ class Watch(TorchDispatchMode):
         assert not ("meta" in devices and waits_for_device(op, args)), op
         assert self.trace is None or "cpu" not in devices, op
         result = op(*args, **kwargs or {})
-        self.note(op, (args, kwargs), result)
+        self.write(op, (args, kwargs), result)
         return result
 
     def launch(self, launch):
         assert all(x.is_meta and x.is_contiguous() for x in launch.arguments if isinstance(x, torch.Tensor))
         self.kernels[launch.kernel.__name__] += 1
-        self.note(launch.kernel, tuple(launch)[1:], ())
+        self.write(launch.kernel, tuple(launch)[1:], ())
 
-    def note(self, op, inputs, outputs):
+    def write(self, op, inputs, outputs):
         def describe(x):
             if not isinstance(x, torch.Tensor):
                 return repr(x)
@@ -90,7 +90,7 @@ def downloads(monkeypatch, tokenizer):
 def start(target, watch, speculative, kernels, requests):
     options = {"speculative_config": speculative, "kernels": kernels, "async_scheduling": True, "num_kv_blocks": 99}
     engine = tiny.with_graphs(target, watch.capture, **options)._engine
-    replies = [engine.add(Encoded(None, [token] * 5), params)[0] for token, params in enumerate(requests)]
+    replies = [engine.add(EncodedPrompt(None, [token] * 5), params)[0] for token, params in enumerate(requests)]
     while len(engine.scheduler.waiting) < len(requests):
         assert not engine.admit_arrivals()
     return engine, replies
@@ -113,7 +113,7 @@ def test_a_step_reads_only_its_results_and_repeats_its_ops(
     speculative = speculative | {"verification": rule, "num_speculative_tokens": 2, "combine": False}
     watch, requests = Watch(), [SamplingParams(structured_outputs=constraint, **OPTIONS)] * 6
     engine, replies = start(target, watch, speculative, kernels, requests)
-    launcher = engine.runner.rig.launcher
+    launcher = engine.runner.device_state.launcher
     with watch, handled_by(watch.launch):
         for _ in range(5):
             engine.step()
@@ -139,7 +139,7 @@ def test_free_sources_logprobs_and_a_prefill_keep_to_the_device_too(target, draf
             engine.step()
         # A constrained request waits for its own results, and the other does not wait with it.
         assert len(free.output.token_ids) == 8 > len(constrained.output.token_ids) > 3
-        engine.add(Encoded(None, [7, 8]), SamplingParams(logprobs=2, prompt_logprobs=2))
+        engine.add(EncodedPrompt(None, [7, 8]), SamplingParams(logprobs=2, prompt_logprobs=2))
         engine.admit_arrivals()
         engine.runner.launch(engine.scheduler.schedule())
     assert watch.kernels["log_softmax_kernel"] == 2

@@ -20,7 +20,7 @@ def greedy(max_tokens=10, **options):
 def watched(llm):
     """A list that gets (confirmed text, draft, sources) for each draft that is made."""
     runner, seen = llm._engine.runner, []
-    propose, state = runner.proposer.propose, runner.rig.state
+    propose, state = runner.proposer.propose, runner.device_state.state
 
     def spying(round_):
         draft = propose(round_)

@@ -8,12 +8,12 @@ import psutil
 import pytest
 
 from surefoot import LLM, GenerationError, GrammarError, SamplingParams
-from surefoot.engine.inputs.prompts import Encoded
+from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.structured import masks
 from surefoot.structured.backends import guidance
 from surefoot.structured.compile import compiler, worker
 from surefoot.structured.constraint import Constraint
-from surefoot.structured.matcher import Matcher, Terms
+from surefoot.structured.matcher import Matcher, MatcherOptions
 from surefoot.structured.tokens.vocabulary import Vocabulary
 from tests.helpers import tiny
 
@@ -34,12 +34,12 @@ def at_work(monkeypatch):
 
 def test_a_slow_compile_is_stopped_while_others_stream(target, at_work):
     engine = LLM(target, max_compile_seconds=4)._engine
-    [slow] = engine.add(Encoded(None, [5]), SamplingParams(structured_outputs=tiny.endless()))
-    [free] = engine.add(Encoded(None, [5]), SamplingParams(max_tokens=20, ignore_eos=True))
+    [slow] = engine.add(EncodedPrompt(None, [5]), SamplingParams(structured_outputs=tiny.endless()))
+    [free] = engine.add(EncodedPrompt(None, [5]), SamplingParams(max_tokens=20, ignore_eos=True))
     while not free.request.finished:
         engine.step()
     assert (len(free.output.token_ids), slow.output.finish_reason) == (20, None)
-    [pet] = engine.add(Encoded(None, [5]), SamplingParams(structured_outputs={"json": tiny.SMALL_PET}))
+    [pet] = engine.add(EncodedPrompt(None, [5]), SamplingParams(structured_outputs={"json": tiny.SMALL_PET}))
     while engine.is_busy:
         engine.step()
     assert isinstance(slow.request.error, GrammarError)
@@ -51,7 +51,7 @@ def test_a_slow_compile_is_stopped_while_others_stream(target, at_work):
 def test_a_crash_in_the_compiler_ends_one_request(target, at_work):
     llm = LLM(target, max_compile_seconds=600)
     engine = llm._engine
-    [doomed] = engine.add(Encoded(None, [5]), SamplingParams(structured_outputs=tiny.endless()))
+    [doomed] = engine.add(EncodedPrompt(None, [5]), SamplingParams(structured_outputs=tiny.endless()))
     while not at_work:
         engine.step()
     os.kill(at_work[0].pid, signal.SIGSEGV)
@@ -63,21 +63,21 @@ def test_a_crash_in_the_compiler_ends_one_request(target, at_work):
 
 def test_a_request_can_be_aborted_while_it_compiles(target):
     llm = LLM(target, max_compile_seconds=1)
-    replies = llm._engine.add(Encoded(None, [5]), SamplingParams(n=2, structured_outputs=tiny.endless()))
+    replies = llm._engine.add(EncodedPrompt(None, [5]), SamplingParams(n=2, structured_outputs=tiny.endless()))
     llm._engine.abort(replies)
     assert tiny.is_empty(llm)
     assert [reply.output.finish_reason for reply in replies] == ["abort"] * 2
 
 
 def test_a_library_that_gives_up_is_an_error_and_not_a_stop(target, monkeypatch):
-    llm, advance = LLM(target, speculative_config=tiny.ngram()), guidance._Recognizer.advance
+    llm, advance = LLM(target, speculative_config=tiny.ngram()), guidance._Recognizer.consume_token
 
     def break_down(self, token):
         is_legal = advance(self, token)
         self._matcher.consume_token(0)  # it is illegal, and leaves llguidance in its error state
         return is_legal
 
-    monkeypatch.setattr(guidance._Recognizer, "advance", break_down)
+    monkeypatch.setattr(guidance._Recognizer, "consume_token", break_down)
     params = [
         SamplingParams(structured_outputs={"regex": "[a-z]{9}", "backend": name}) for name in ("guidance", "xgrammar")
     ]
@@ -90,12 +90,12 @@ def test_a_library_that_gives_up_is_an_error_and_not_a_stop(target, monkeypatch)
 def test_a_dead_end_past_a_rejected_draft_leaves_no_mark():
     vocabulary = Vocabulary([b"a", b"b", b"c"])
     compiled = compiler.GrammarCompiler(vocabulary).submit(Constraint(regex="ax|bc").job, 10).result()
-    matcher = compiled.matcher(Terms((), vocabulary.speller()))
-    assert matcher.advance(0)
-    assert not matcher.position().mask.any()
-    matcher.rewind(1)
-    assert matcher.advance(1)
-    assert matcher.position().mask.tolist() == [0b100]
+    matcher = compiled.matcher(MatcherOptions((), vocabulary.minimal_tokenizer()))
+    assert matcher.consume_token(0)
+    assert not matcher.compute_mask().mask.any()
+    matcher.rollback(1)
+    assert matcher.consume_token(1)
+    assert matcher.compute_mask().mask.tolist() == [0b100]
 
 
 def test_a_failure_to_start_a_matcher_is_that_requests_alone(plain, monkeypatch):
@@ -121,10 +121,10 @@ def test_slow_masks_are_filled_side_by_side_with_the_same_result(speculating, mo
     params = SamplingParams(n=4, seed=1, max_tokens=30, structured_outputs={"json": tiny.PET, "on_length": "close"})
     monkeypatch.setattr(masks, "_WORTH_A_THREAD", 1e9)
     expected = speculating.generate("hi", params)[0].outputs
-    threads, position = set(), Matcher.position
+    threads, position = set(), Matcher.compute_mask
     monkeypatch.setattr(masks, "_WORTH_A_THREAD", -1)
     monkeypatch.setattr(masks.torch, "get_num_threads", lambda: 2)
-    monkeypatch.setattr(Matcher, "position", lambda self: threads.add(threading.get_ident()) or position(self))
+    monkeypatch.setattr(Matcher, "compute_mask", lambda self: threads.add(threading.get_ident()) or position(self))
     assert speculating.generate("hi", params)[0].outputs == expected
     assert len(threads - {threading.get_ident()}) == 2
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from surefoot import GrammarError, compile_grammar
-from surefoot.structured.matcher import Terms
+from surefoot.structured.matcher import MatcherOptions
 from surefoot.structured.tokens.bitmask import unpacked
 from tests.helpers import random_schemas, tiny
 
@@ -29,20 +29,22 @@ def walk(rng, grammar, budget, end):
     """The text, or None if it goes on too long. Some tokens are taken back, as rejected drafts are."""
     compiled = grammar._compiled
     spellings = compiled.vocabulary.spellings
-    matcher = compiled.matcher(Terms([end], compiled.vocabulary.speller(frozenset([end])), close_within=budget))
+    matcher = compiled.matcher(
+        MatcherOptions([end], compiled.vocabulary.minimal_tokenizer(frozenset([end])), close_within=budget)
+    )
     matcher.begin("")
     tokens = []
     while len(tokens) < (budget or 80):
-        allowed = np.flatnonzero(unpacked(matcher.position().mask, len(spellings)))
+        allowed = np.flatnonzero(unpacked(matcher.compute_mask().mask, len(spellings)))
         text = b"".join(spellings[token] for token in tokens)
         assert len(allowed), f"dead end after {text}: {matcher.failure}"
         some = [int(allowed[rng.randrange(len(allowed))]) for _ in range(rng.choice([1, 30]))]
         token = max(some, key=lambda token: rng.random() + any(mark in spellings[token] for mark in b'"]},1a'))
         if end in allowed and (token == end or rng.random() < 0.5):
             return text.decode()
-        assert matcher.advance(token), (text, spellings[token])
+        assert matcher.consume_token(token), (text, spellings[token])
         if rng.random() < 0.1:
-            matcher.rewind(1)
+            matcher.rollback(1)
         else:
             tokens.append(token)
     return b"".join(spellings[token] for token in tokens).decode() if budget else None

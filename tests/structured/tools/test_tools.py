@@ -13,7 +13,7 @@ from surefoot.engine.server.chats import Chats
 from surefoot.engine.server.requests import Conversation
 from surefoot.structured.compile.compiler import GrammarCompiler
 from surefoot.structured.constraint import Constraint
-from surefoot.structured.matcher import Terms
+from surefoot.structured.matcher import MatcherOptions
 from surefoot.structured.tokens.bitmask import allows, unpacked
 from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.tools.parser import CallParser
@@ -69,19 +69,21 @@ def test_a_token_is_allowed_exactly_if_its_bytes_are_and_calls_are_valid(compile
 
     def fits(matcher, data):
         taken = 0
-        while taken < len(data) and matcher.advance(data[taken]):
+        while taken < len(data) and matcher.consume_token(data[taken]):
             taken += 1
-        matcher.rewind(taken)
+        matcher.rollback(taken)
         return taken == len(data)
 
     for walk in range(4):
-        by_byte, by_token = (each.matcher(Terms([0], each.vocabulary.speller())) for each in compiled)
+        by_byte, by_token = (
+            each.matcher(MatcherOptions([0], each.vocabulary.minimal_tokenizer())) for each in compiled
+        )
         text, script = b"", written(form, CALLS[:: 1 if walk % 2 else -1]).encode()
         while len(text) < 300:
-            mask, may_stop = by_token.position().mask, by_byte.position().may_stop
+            mask, may_stop = by_token.compute_mask().mask, by_byte.compute_mask().may_stop
             tokens = unpacked(mask, len(spellings)).nonzero()[0].tolist()
             assert tokens == [t for t, s in enumerate(spellings) if (fits(by_byte, s) if s else may_stop)], text
-            assert all(by_token.advance(token) and not by_token.rewind(1) for token in tokens if token)
+            assert all(by_token.consume_token(token) and not by_token.rollback(1) for token in tokens if token)
             if allows(mask, 0) and len(text) >= len(script):
                 break
             allowed = [token for token in tokens if token]
@@ -89,10 +91,10 @@ def test_a_token_is_allowed_exactly_if_its_bytes_are_and_calls_are_valid(compile
             if not allowed:
                 break
             token = rng.choice(scripted if scripted and (walk < 2 or len(text) < len(script) / 2) else allowed)
-            assert by_token.advance(token)
-            assert all(map(by_byte.advance, spellings[token]))
+            assert by_token.consume_token(token)
+            assert all(map(by_byte.consume_token, spellings[token]))
             text += spellings[token]
-        if allows(by_token.position().mask, 0):
+        if allows(by_token.compute_mask().mask, 0):
             content, calls = parsed(CallParser(toolbox.syntax(job)), [text.decode()])
             assert walk >= 2 or text == script
             assert calls or not is_required

@@ -14,7 +14,7 @@ from surefoot.engine.server.errors import ApiError
 BODY_BYTES = "surefoot.body_bytes"  # a key of the scope
 
 
-class Guard:
+class RequestLimitsMiddleware:
     def __init__(self, app: ASGIApp, config: ServerConfig, open_paths: Collection[str]) -> None:
         self._app, self._config, self._open_paths = app, config, open_paths
 

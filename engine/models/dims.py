@@ -12,7 +12,7 @@ _RECURRENT_LAYERS = ("mamba", "linear_attention", "conv", "hybrid", "recurrent")
 _RECURRENT = "it keeps a recurrent state, which cannot be paged, or wound back after a rejected draft"
 
 
-class Outline(NamedTuple):
+class ModelDims(NamedTuple):
     vocab_size: int
     hidden_size: int
     depth: int
@@ -36,12 +36,12 @@ def check_kind(name: str, raw_config: dict[str, Any], config: Any) -> None:
         raise ModelError(f"{name!r} is quantized, which is not supported; use its 16-bit or 32-bit original")
 
 
-def borrowed_outline(name: str, raw_config: dict[str, Any], config: Any) -> Outline:
+def borrowed_outline(name: str, raw_config: dict[str, Any], config: Any) -> ModelDims:
     """Of a model that transformers' code is to run."""
     text = config.get_text_config(decoder=True)
     if reason := _obstacle(config, text):
         raise cannot_run(name, raw_config, reason)
-    return Outline(text.vocab_size, text.hidden_size, text.num_hidden_layers, _steady_context(name, text))
+    return ModelDims(text.vocab_size, text.hidden_size, text.num_hidden_layers, _steady_context(name, text))
 
 
 def _obstacle(config: Any, text: Any) -> str | None:
