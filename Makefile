@@ -7,14 +7,19 @@ DEMO := $(BIN)/surefoot generate HuggingFaceTB/SmolLM2-360M-Instruct $(PROMPT) -
 # that are used, and must be let keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu lint install
+.PHONY: demo test test-quick test-gpu lint install
 
 demo: install
 	$(DEMO) --speculative-config '{"method": "draft_model", "model": "HuggingFaceTB/SmolLM2-135M-Instruct"}'
 
 # Most tests are bound by Python, so two processes of one thread beat one of two.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+
 test: install
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST)
+
+test-quick: install
+	$(PYTEST) -m "not slow and not real_model"
 
 test-gpu: install
 	SUREFOOT_TEST_GPU=1 $(BIN)/pytest

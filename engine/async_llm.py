@@ -60,7 +60,7 @@ class AsyncLLM:
             torch.cuda.empty_cache()
 
     def get_tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._open().engine.processor.tokenizer
+        return self._open().engine.tokenizer
 
     def generate(
         self,

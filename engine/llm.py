@@ -51,7 +51,7 @@ class LLM:
     def close(self) -> None:
         """Frees the weights and the cache."""
         with self._lock:
-            is_on_gpu = self._engine is not None and self._engine.runner.device_state.state.device.type == "cuda"
+            is_on_gpu = self._engine is not None and self._engine.device.type == "cuda"
             if self._engine is not None:
                 self._engine.close()
             self._engine = None
@@ -60,7 +60,7 @@ class LLM:
                 torch.cuda.empty_cache()
 
     def get_tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._open_engine().processor.tokenizer
+        return self._open_engine().tokenizer
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool | None = None
@@ -201,7 +201,7 @@ def submit(
 ) -> tuple[RequestOutput, list[SequenceState]]:
     """The result fills in as the engine steps. One that is refused has its error already, and no replies."""
     try:
-        replies = engine.add(encode(engine.processor.tokenizer, prompt, params), params)
+        replies = engine.add(encode(engine.tokenizer, prompt, params), params)
     except SurefootError as error:
         text, output = prompt if isinstance(prompt, str) else None, CompletionOutput(0, finish_reason="error")
         metrics = RequestMetrics(time.perf_counter())

@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
         engine = start_engine(args.model, config)
         gc.freeze()  # which also spares the collections at exit
     encode, prompt = (encode_prompt, text) if args.raw else (encode_chat, [{"role": "user", "content": text}])
-    reply = engine.add(encode(engine.processor.tokenizer, prompt, params), params)[0]
+    reply = engine.add(encode(engine.tokenizer, prompt, params), params)[0]
     while engine.is_busy:
         engine.step()
         if not args.full_result:

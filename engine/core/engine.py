@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent import futures
-from typing import Any
+from typing import Any, NamedTuple
 
 from surefoot.engine.core.pending_request import PendingRequest
 from surefoot.engine.core.scheduler import Scheduler
@@ -16,6 +16,13 @@ from surefoot.engine.worker.model_runner import LaunchedStep, ModelRunner
 from surefoot.sampling.params import SamplingParams
 
 _IDLE_SECONDS = 0.02
+
+
+class EngineStats(NamedTuple):
+    num_running: int  # sequences that have a slot
+    num_waiting: int  # sequences that wait for a slot or for their grammar
+    num_preemptions: int  # since the engine started
+    kv_cache_usage: float  # the share of blocks in use
 
 
 class Engine:
@@ -37,10 +44,23 @@ class Engine:
         """Called with each reply that a step ends, while it still has its blocks."""
         self._in_flight: deque[LaunchedStep] = deque()
         self._arrivals: list[PendingRequest] = []
+        self.config = processor.config
+        self.tokenizer = processor.tokenizer
+        self.max_model_len = processor.max_model_len
+        self.device = runner.device_state.kernels.device
 
     def close(self) -> None:
         if self.ranks is not None:
             self.ranks.close()
+
+    def stats(self) -> EngineStats:
+        pool = self.scheduler.pool
+        return EngineStats(
+            num_running=len(self.scheduler.running),
+            num_waiting=self.waiting,
+            num_preemptions=self.scheduler.preemptions,
+            kv_cache_usage=1 - pool.free / pool.size,
+        )
 
     @property
     def is_busy(self) -> bool:

@@ -32,7 +32,7 @@ class AdmissionControl:
 
     def __init__(self, background: EngineThread, metrics: Metrics, max_queued: int) -> None:
         self.background, self.metrics = background, metrics
-        self._capacity = background.engine.processor.config.max_num_seqs + max_queued
+        self._capacity = background.engine.config.max_num_seqs + max_queued
         self._preparing = 0
         self._threads = ThreadPoolExecutor(_WORKERS, "surefoot-intake")
         self._slow_lane = ThreadPoolExecutor(1, "surefoot-large-intake")

@@ -90,7 +90,7 @@ class Metrics(StatsLogger, Collector):
     def _count_prompt(self, request: RequestOutput, now: float) -> None:
         self._first_token.observe(now - request.metrics.arrival_time)
         self._prompt_tokens.inc(len(request.prompt_token_ids))
-        if self._engine.processor.config.enable_prefix_caching:
+        if self._engine.config.enable_prefix_caching:
             self._cache_queries.inc(len(request.prompt_token_ids))
             self._cache_hits.inc(request.num_cached_tokens)
 

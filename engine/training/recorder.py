@@ -37,7 +37,7 @@ class Recorder(Generic[Key]):
         self._engine = engine
         self._max_tokens = max_tokens
         self._open: dict[SequenceState, _Open[Key]] = {}
-        device, blocks = engine.runner.device_state.state.device, engine.scheduler.pool.size + 1  # with the spare
+        device, blocks = engine.device, engine.scheduler.pool.size + 1  # with the spare
         self._features = PagedHiddenStates(blocks, len(taps) * hidden_size, torch.bfloat16, device)
         engine.runner.sink = self
         engine.on_finish.append(self._keep_features)
@@ -49,7 +49,7 @@ class Recorder(Generic[Key]):
         """A row is taken only when there is room for it, so `rows` may end at a deadline."""
         engine = self._engine
         while True:
-            while len(self._open) < engine.processor.config.max_num_seqs:
+            while len(self._open) < engine.config.max_num_seqs:
                 if (entry := next(rows, None)) is None:
                     break
                 try:
@@ -71,7 +71,7 @@ class Recorder(Generic[Key]):
             logprobs_mode="processed_logprobs",
             structured_outputs=None if row.schema is None else {"json": row.schema},
         )
-        [reply] = self._engine.add(encode_chat(self._engine.processor.tokenizer, row.messages, params), params)
+        [reply] = self._engine.add(encode_chat(self._engine.tokenizer, row.messages, params), params)
         self._open[reply] = _Open(key)
 
     def _keep_features(self, reply: SequenceState) -> None:

@@ -75,7 +75,7 @@ class Launcher:
         return BatchShape(tuple(sizes), sum(sizes), context_bound)
 
     def run(self, stage: Callable[..., T], form: Hashable, *inputs: Any, eager: bool = False) -> Deferred[T]:
-        """An input is a list of integers or of such lists, a host tensor, a `Deferred`, None, or a named tuple of these.
+        """An input is a list of integers or of lists, a host tensor, a `Deferred`, None, or a named tuple of these.
         The stage gets them on the device. An int32 tensor is a table, and may arrive with more rows."""
         self.flush()
         later: Deferred[T] = Deferred(self.flush)

@@ -115,7 +115,7 @@ class CallReader(NamedTuple):
         assert reader is not None
         return reader
 
-    def read(self, data: bytes, parts: list[Part]) -> "Reader | None":
+    def read(self, data: bytes, parts: list[Part]) -> "CallReader | None":
         """Adds to `parts` what is now certain. None if no call is written so; the arguments are not checked."""
         reader: CallReader | None = self
         while data and reader is not None:
@@ -139,7 +139,7 @@ class CallReader(NamedTuple):
             return self._replace(held=held), b""
         return self._replace(phase=CallPhase.HEAD, held=trigger), rest
 
-    def _head(self, data: bytes, parts: list[Part]) -> tuple["Reader | None", bytes]:
+    def _head(self, data: bytes, parts: list[Part]) -> tuple["CallReader | None", bytes]:
         text = self.held + data
         if (head := self.heads.start_of(text)) is not None:
             tool = self.heads.tools[head]

@@ -15,7 +15,7 @@ from surefoot.bench.table import render
 from surefoot.engine.cli.main import main
 from surefoot.engine.outputs import RequestMetrics, SpeculationStats
 from surefoot.workloads import Row
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 ODD_CATEGORY = "$\\nosuch{$ \x1b[2J 猫"
 LONG = "the cat sat on the mat, " * 4
@@ -53,7 +53,7 @@ def timed_calls(monkeypatch):
     def recorded(llms, jobs):
         laps = relay.run_relay(llms, jobs)
         for label, llm in llms.items():
-            config = llm._engine.processor.config
+            config = internals.engine(llm).config
             spy.calls.append(SimpleNamespace(config=config, jobs=jobs))
             spy.tamper(config.speculative_config is not None, laps[label].results)
         return laps

@@ -16,7 +16,7 @@ from huggingface_hub import snapshot_download
 from pydantic import BaseModel
 
 from surefoot import LLM, GrammarError, SamplingParams
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 pytestmark = pytest.mark.real_model
 COPY = ("red green blue " * 8).strip()
@@ -139,7 +139,7 @@ def test_a_prompt_past_the_drafters_context_only_stops_its_drafts(plain, tmp_pat
     results = llm.generate(prompts, params)
     assert [result.outputs for result in results] == [result.outputs for result in plain.generate(prompts, params)]
     assert [result.speculation.drafted for result in results] == [3, 0, 0]
-    assert llm._engine.scheduler.preemptions > 0
+    assert internals.scheduler(llm).preemptions > 0
     assert tiny.is_empty(llm)
 
 

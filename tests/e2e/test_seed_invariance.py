@@ -8,7 +8,7 @@ import torch
 
 from surefoot import LLM, SamplingParams
 from surefoot.engine.inputs.prompts import EncodedPrompt
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 GRAMMARS = [
     {"json": tiny.SMALL_PET},
@@ -109,7 +109,7 @@ def test_nothing_about_the_run_shows_in_the_answer(target, drafter, short_drafte
             max_model_len=112,
             num_threads=rng.choice([1, 2, 3]),
         )
-        llm._engine.depth = rng.choice([1, 1, 2, 3])
+        internals.engine(llm).depth = rng.choice([1, 1, 2, 3])
         # Some runs leave drafts unread, with loose bounds, as a GPU does.
         monkeypatch.setattr("surefoot.spec_decode.draft_builder.is_free_to_read", lambda _, seed=seed: seed % 4 > 0)
         for _ in ("cold", "warm"):
@@ -122,7 +122,7 @@ def test_nothing_about_the_run_shows_in_the_answer(target, drafter, short_drafte
                 seen.update(stats.accepted_by_source)
                 seen.update(cached=result.num_cached_tokens, failed=result.error is not None)
             assert tiny.is_empty(llm)
-        seen.update(preempted=llm._engine.scheduler.preemptions)
+        seen.update(preempted=internals.scheduler(llm).preemptions)
     assert min(seen[event] for event in ("accepted", "rejected", "cached")) > 1000, seen
     assert seen["preempted"] > 40, seen
     assert min(seen[source] for source in ("grammar", "suffix", "prediction", "ngram", "model")) > 20, seen
@@ -147,7 +147,7 @@ def test_late_results_aborts_stops_and_preemption_leave_the_answers_alone(
     speculative = {"draft_model": {"model": drafter}, "eagle3": heads["eagle3"][0], "auto": {}}[method]
     sizes = {"num_kv_blocks": 9, "max_model_len": 112, "max_num_seqs": 5, "async_scheduling": depth > 1}
     llm = tiny.with_graphs(target, capture, speculative_config=speculative | {"num_speculative_tokens": 5}, **sizes)
-    engine, events, collect = llm._engine, Counter(), llm._engine.runner.collect
+    engine, events, collect = internals.engine(llm), Counter(), internals.runner(llm).collect
     engine.depth += depth > 2
 
     def counting(launched, is_wanted):
@@ -199,7 +199,7 @@ def test_smollm2_gives_one_answer():
 
     llm = LLM(tiny.SMOL, speculative_config=tiny.drafting(tiny.SMOL, 3), num_kv_blocks=8, max_model_len=128)
     assert [result.outputs for result in llm.chat(chats, params)] == expected
-    assert llm._engine.scheduler.preemptions > 0
+    assert internals.scheduler(llm).preemptions > 0
     llm = LLM(tiny.SMOL, speculative_config=tiny.ngram(5), max_num_batched_tokens=13, num_threads=1)
     for _ in ("cold", "warm"):
         results = llm.chat(chats, params)

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from surefoot import AsyncLLM, GenerationError, GrammarError, OptionError, SamplingParams, SurefootError
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 
 def slowly(logits, prefixes):
@@ -73,8 +73,8 @@ def test_a_stream_that_is_given_up_frees_its_blocks(llm, way):
         await collected(llm.generate("a", SamplingParams(max_tokens=1), "mine"))
 
     asyncio.run(run())
-    pool = llm._background.engine.scheduler.pool
-    assert (llm._background.open_replies, pool.free) == (0, pool.size)
+    pool = internals.scheduler(llm).pool
+    assert (internals.engine_thread(llm).open_replies, pool.free) == (0, pool.size)
 
 
 def test_a_request_can_be_aborted_before_it_has_begun(llm):
@@ -103,12 +103,12 @@ def test_requests_count_from_when_they_are_sent_even_in_a_long_step(llm):
         second = asyncio.create_task(collected(llm.generate("a", SamplingParams(max_tokens=1, n=3), "second")))
         await asyncio.sleep(0)
         await llm._named["second"]
-        count = llm._background.open_replies
+        count = internals.engine_thread(llm).open_replies
         may_go_on.set()
         await asyncio.gather(first, second)
         return count
 
-    assert (asyncio.run(run()), llm._background.open_replies) == (4, 0)
+    assert (asyncio.run(run()), internals.engine_thread(llm).open_replies) == (4, 0)
 
 
 def test_a_failure_is_raised_in_its_own_stream_alone(llm):

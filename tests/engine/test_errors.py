@@ -17,7 +17,7 @@ from surefoot import LLM, GrammarError, ModelError, OptionError, PromptError, Sa
 from surefoot.engine.models.weights import model_files
 from surefoot.engine.startup import model_loader
 from surefoot.kernels import select
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 
 @contextmanager
@@ -194,7 +194,7 @@ def test_close_frees_the_model(target):
     try:
         with LLM(target) as llm:
             results = llm.generate(["hi", ""], SamplingParams(max_tokens=3))
-            model = weakref.ref(llm._engine.runner.model)
+            model = weakref.ref(internals.target_model(llm))
         assert model() is None
     finally:
         gc.enable()

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 from surefoot import LLM
 from surefoot.engine.selfcheck import tiny_models
 from surefoot.engine.startup.build import start_engine
+from tests.helpers import internals
 
 EOS, blurred, byte_tokenizer, random_model, save = (
     tiny_models.EOS,
@@ -84,13 +85,13 @@ def reply_of(results):
 
 
 def is_empty(llm):
-    scheduler = llm._engine.scheduler
-    return not llm._engine.is_busy and scheduler.pool.free == scheduler.pool.size
+    scheduler = internals.scheduler(llm)
+    return not internals.engine(llm).is_busy and scheduler.pool.free == scheduler.pool.size
 
 
 def drafted_tokens(llm, round_, draft):
     """For each sequence of a round, just after it was drafted."""
-    device_state = llm._engine.runner.device_state
+    device_state = internals.device_state(llm)
     ends = [(seat.slot, int(device_state.state.lengths[seat.slot])) for seat in round_.seats]
     return [
         device_state.state.tokens[slot, end : end + min(bound, int(device_state.cuts[slot]))].tolist()

@@ -8,7 +8,7 @@ import transformers as hf
 from torch.testing import assert_close
 
 from surefoot import LLM, GenerationError, SamplingParams, TransformersProcessor
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 PROMPT = list(range(60, 80))
 
@@ -145,10 +145,10 @@ def test_n_replies_share_the_prompts_blocks(target, caching):
     llm = LLM(target, enable_prefix_caching=caching)
     [result] = llm.generate(list(range(10, 171)), SamplingParams(n=6, seed=1, max_tokens=10, ignore_eos=True))
     assert len({tuple(output.token_ids) for output in result.outputs}) == 6
-    assert llm._engine.scheduler.pool.touched == 10 + 6
+    assert internals.scheduler(llm).pool.touched == 10 + 6
     assert llm.generate(list(range(10, 171)), SamplingParams(max_tokens=1))[0].num_cached_tokens == 160 * caching
     llm.generate(list(range(20, 181)), SamplingParams(n=6, max_tokens=10))
-    assert llm._engine.scheduler.pool.touched <= 16 + 10 * caching
+    assert internals.scheduler(llm).pool.touched <= 16 + 10 * caching
 
 
 def test_unseeded_requests_are_independent(llm):

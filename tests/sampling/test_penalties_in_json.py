@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from surefoot import LLM, SamplingParams
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 WORD = {"enum": ["name", "a", 'a"b', "the cat"]}
 LIST = {
@@ -41,7 +41,7 @@ def test_each_position_is_penalised_by_the_value_tokens_before_it(target, drafte
         target, speculative_config=tiny.drafting(drafter, 4), max_logprobs=-1, num_kv_blocks=14, max_model_len=200
     )
     [result] = llm.generate("hi", SamplingParams(seed=1, n=5, frequency_penalty=0.5, presence_penalty=0.25, **options))
-    assert llm._engine.scheduler.preemptions > 0
+    assert internals.scheduler(llm).preemptions > 0
     penalised = 0
     for output in result.outputs:
         assert len(json.loads(output.text)) == 3

@@ -20,7 +20,7 @@ from surefoot.sampling import noise
 from surefoot.spec_decode import verifier
 from surefoot.spec_decode.adaptive.policy import FixedLength
 from surefoot.spec_decode.proposer import Draft, Proposer
-from tests.helpers import eagle_oracle, tiny
+from tests.helpers import eagle_oracle, internals, tiny
 
 PROMPT, LENGTH, SAMPLES, LETTERS = [0, 2], 5, 10_000, "a$bc"
 PROPOSER_SAMPLES = 4_000  # a proposer's fault is plainer than a rule's; a test below plants one
@@ -139,9 +139,9 @@ def engine_for(letters, proposer, rule):
     }[proposer] | {"verification": rule}
     llm = LLM(target, speculative_config=speculative, max_num_seqs=500, max_num_batched_tokens=2000, max_model_len=16)
     if proposer == "patchwork":
-        llm._engine.runner.proposer = Patchwork(llm._engine.runner.device_state)
+        internals.runner(llm).proposer = Patchwork(internals.device_state(llm))
     if proposer == "tuned":  # prices at which some drafts pay and others do not
-        tuner = llm._engine.runner.proposer.tuner
+        tuner = internals.proposer(llm).tuner
         tuner.clock = lambda load, seconds: None
         tuner.target.seconds = lambda rows, sequences, drafts=0: sequences + 0.1 * drafts
         tuner.drafter.seconds = lambda rows, sequences, drafts=0: 0.02 * rows

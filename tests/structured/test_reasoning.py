@@ -8,7 +8,7 @@ import torch
 
 from surefoot import LLM, SamplingParams
 from surefoot.spec_decode.proposer import Draft, Proposer
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 END = "</think>"
 
@@ -44,7 +44,7 @@ def test_the_marker_may_end_anywhere_in_a_window_or_a_token(straddling, thought,
         logits_processors=[tiny.following(script)], structured_outputs={"json": tiny.SMALL_PET}, **options
     )
     expected = tiny.reply_of(llm.generate("hi", params.model_copy(update={"speculation": False})))
-    llm._engine.runner.proposer = Scripted(llm._engine.runner.device_state.state, script)
+    internals.runner(llm).proposer = Scripted(internals.device_state(llm).state, script)
     [result] = llm.generate("hi", params)
     assert result.outputs == [expected]
     assert result.speculation.accepted >= 4

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 from surefoot.spec_decode.lookup.base import Guess
 from surefoot.spec_decode.lookup.canonical_tokenizer import CanonicalTokenizer
-from surefoot.spec_decode.lookup.json.cursor import CallPhase, Cursor, Layout
+from surefoot.spec_decode.lookup.json.cursor import Cursor, Layout, Phase
 from surefoot.spec_decode.lookup.json.forecast import forecast
 from surefoot.spec_decode.lookup.json.prompt_values import Piece, PromptValues
 from surefoot.structured.json_schema.outline import Outline
 from surefoot.structured.matcher import Matcher, TokenMask
-from surefoot.structured.tools.reader import CallPhase as CallPhase
-from surefoot.structured.tools.reader import CallReader, Part
+from surefoot.structured.tools.reader import CallPhase, CallReader, Part
 
 _REACH = 5  # bytes; a token depends on the text after it, as far as a longer one might have reached
 
@@ -75,7 +74,7 @@ class JsonDrafter:
         place = self._places[-1]
         if (cursor := self._cursor(place)) is None:
             return place.thinking is None
-        return cursor.phase is CallPhase.REST_OF_STRING and not cursor.value.literals
+        return cursor.phase is Phase.REST_OF_STRING and not cursor.value.literals
 
     def guesses(self, drafts: Sequence[int], position: TokenMask | None) -> Iterator[Guess]:
         place = self._place(drafts)
@@ -90,7 +89,7 @@ class JsonDrafter:
         while len(text) < _REACH or pieces[-1].text[-1:] in b'" ':
             cursor = cursor.after(pieces[-1].text)
             if not ((following := forecast(cursor, self._values)) and following[0].text):
-                stand_in = b"0" if cursor.phase is CallPhase.VALUE else b"x" if cursor.frames or cursor.text else b""
+                stand_in = b"0" if cursor.phase is Phase.VALUE else b"x" if cursor.frames or cursor.text else b""
                 text += b"" if stand_in else ending
                 break
             pieces.append(following[0])

@@ -4,14 +4,14 @@ import pytest
 
 from surefoot import LLM, GenerationError, SamplingParams
 from surefoot.engine.inputs.prompts import EncodedPrompt
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 FREE = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
 CONSTRAINED = SamplingParams(temperature=0, max_tokens=40, structured_outputs={"regex": "[0-9]{50}"})
 
 
 def tokens_after_twenty_steps(target, requests):
-    engine = LLM(target, speculative_config="off", async_scheduling=True)._engine
+    engine = internals.engine(LLM(target, speculative_config="off", async_scheduling=True))
     replies = [engine.add(EncodedPrompt(None, [token] * 3), params)[0] for token, params in enumerate(requests)]
     while len(engine.scheduler.waiting) < len(requests):
         engine.admit_arrivals()
@@ -34,7 +34,7 @@ def test_a_suffix_source_that_was_asked_for_still_drafts(target, key):
 
 def test_drafts_that_were_not_made_do_not_loosen_the_next_bound(target):
     speculative = {"method": "suffix", "num_speculative_tokens": 9}
-    engine = LLM(target, speculative_config=speculative, async_scheduling=True)._engine
+    engine = internals.engine(LLM(target, speculative_config=speculative, async_scheduling=True))
     [reply] = engine.add(EncodedPrompt(None, [1, 2, 3]), SamplingParams(seed=0, allowed_token_ids=range(50, 250)))
     engine.add(EncodedPrompt(None, [4]), SamplingParams(speculation=False, ignore_eos=True, max_tokens=20))
     aheads = set()

@@ -19,7 +19,7 @@ from surefoot.engine.distributed.group import Group
 from surefoot.engine.distributed.ranks import Ranks
 from tests import ON_GPU
 from tests.engine.models.test_decoder import our_logits
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 pytestmark = pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 3, reason="needs a GPU for each rank")
 
@@ -38,7 +38,7 @@ def texts(llm, params):
 def test_two_ranks_give_one_ranks_output(target, drafter, plain, monkeypatch):
     options = {"speculative_config": tiny.drafting(drafter, 3), "max_num_batched_tokens": 16}
     with LLM(target, tensor_parallel_size=2, **options) as llm:
-        [follower] = followers(llm._engine)
+        [follower] = followers(internals.engine(llm))
         params = SamplingParams(temperature=0, max_tokens=120, structured_outputs={"json": tiny.SMALL_PET})
         results = llm.generate(PROMPTS, params)
         assert [result.outputs[0].text for result in results] == texts(plain, params)
@@ -47,8 +47,8 @@ def test_two_ranks_give_one_ranks_output(target, drafter, plain, monkeypatch):
             assert result.speculation.accepted_by_source["model"] > 0
 
         [whole, _], [half, _] = (
-            plain._engine.runner.model._layers._layers,
-            llm._engine.runner.model._layers._own._layers,
+            internals.target_model(plain)._layers._layers,
+            internals.target_model(llm)._layers._own._layers,
         )
         assert (2 * half.qkv._outputs, 2 * half.gated_up._outputs) == (whole.qkv._outputs, whole.gated_up._outputs)
 
@@ -76,7 +76,7 @@ def test_three_ranks_that_divide_nothing_but_the_heads_and_the_death_of_one(tmp_
     assert_close(logits, model(tokens[None]).logits[0], atol=2e-4, rtol=0)
     assert our_logits(llm, tokens, 7).equal(logits)
 
-    survivor, victim = followers(llm._engine)
+    survivor, victim = followers(internals.engine(llm))
 
     def kill(logits, prefixes):
         if prefixes.output_lengths.max() == 3:
@@ -101,9 +101,9 @@ def test_a_head_drafts_across_ranks_and_an_idle_engine_learns_of_a_death(target,
         result = asyncio.run(last(llm))
         assert result.outputs[0].token_ids == tiny.reply_of(plain.generate("the cat", params)).token_ids
         assert result.speculation.drafted_by_source["model"] > 0
-        followers(llm._background.engine)[0].kill()
-        llm._background._thread.join(60)
-        assert "rank 1 died" in str(llm._background.stopped)  # which /health reports
+        followers(internals.engine(llm))[0].kill()
+        internals.engine_thread(llm)._thread.join(60)
+        assert "rank 1 died" in str(internals.engine_thread(llm).stopped)  # which /health reports
         with pytest.raises(GenerationError, match="rank 1 died"):
             asyncio.run(last(llm))
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from surefoot import LLM, SamplingParams
 from surefoot.kernels.cpu.bindings import runnable_builds
 from surefoot.kernels.types import PagedBatch
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
@@ -31,7 +31,7 @@ FAMILIES = {
 
 
 def our_logits(llm, tokens, chunk):
-    model, table, logits = llm._engine.runner.model, torch.arange(15, -1, -1)[None], []
+    model, table, logits = internals.target_model(llm), torch.arange(15, -1, -1)[None], []
     for start in range(0, len(tokens), chunk):
         piece = tokens[start : start + chunk]
         batch = PagedBatch.of(table, torch.tensor([0]), torch.tensor([start]), [len(piece)], len(tokens))
@@ -61,7 +61,7 @@ def test_16_bit_checkpoints_stay_16_bit(tmp_path, tokenizer, dtype, tolerance):
     narrow, wide = LLM(folder), LLM(folder, dtype="float32")
     assert_close(our_logits(wide, tokens, 60), expected, atol=2e-4, rtol=0)
     assert 0 < (our_logits(narrow, tokens, 60) - expected).abs().mean() < tolerance  # only the cache is rounded
-    assert narrow._engine.runner.model.block_bytes * 2 == wide._engine.runner.model.block_bytes
+    assert internals.target_model(narrow).block_bytes * 2 == internals.target_model(wide).block_bytes
 
 
 @pytest.mark.real_model

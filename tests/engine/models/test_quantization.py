@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from surefoot import LLM, OptionError, SamplingParams
 from surefoot.kernels.cpu.bindings import AVX512_BF16, named_builds, runnable_builds
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 NEEDS_BF16 = pytest.mark.skipif(AVX512_BF16 not in named_builds(), reason="the processor has no AVX512-BF16")
 
@@ -62,7 +62,7 @@ def test_one_seed_still_gives_one_answer(target, drafter, heads, options):
 @pytest.mark.parametrize("choice", ["auto", "int8", "none"])
 def test_a_drafter_is_int8_unless_told_otherwise(target, choice):
     llm = LLM(target, speculative_config=tiny.drafting(target, quantization=choice))
-    runner, ids = llm._engine.runner, torch.arange(9)
+    runner, ids = internals.runner(llm), torch.arange(9)
     exact = runner.model.embedding.embed(ids)
     is_int8 = choice == "int8" or (choice == "auto" and runner.device_state.kernels.name != "portable")
     assert runner.proposer.drafter.network.embedding.embed(ids).equal(rounded(exact) if is_int8 else exact)
@@ -72,9 +72,9 @@ def test_a_drafter_is_int8_unless_told_otherwise(target, choice):
 @pytest.mark.parametrize("choice", ["none", "int8"])
 def test_a_head_shares_the_output_layer_only_if_it_is_stored_as_asked(target, heads, quantization, choice):
     config = heads["eagle"][0] | {"quantization": choice}
-    runner = LLM(target, quantization=quantization, speculative_config=config)._engine.runner
+    runner = internals.runner(LLM(target, quantization=quantization, speculative_config=config))
     ids, output = torch.arange(9), runner.proposer.drafter.network._output
-    exact = LLM(target)._engine.runner.model.head.embed(ids)
+    exact = internals.target_model(LLM(target)).head.embed(ids)
     assert output.embed(ids).equal(rounded(exact) if choice == "int8" else exact)
     assert (output is runner.model.head) == ((quantization or "none") == choice)
 

@@ -14,7 +14,7 @@ from surefoot.engine.cli.main import main
 from surefoot.engine.selfcheck import tiny_models
 from tests import ON_GPU
 from tests.engine.models.test_decoder import our_logits
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="there the tests ask for batch_invariant, which these models refuse")
 
@@ -116,7 +116,7 @@ def test_an_eagle_head_drafts_as_it_does_for_a_native_twin(tmp_path, tokenizer, 
             head |= {"eagle_aux_hidden_state_layer_ids": [0, 1, 1]} if method == "eagle3" else {}
         llm = LLM(tiny.save(tmp_path / rope["rope_type"], model, tokenizer), speculative_config=head)
         [result] = llm.generate("the cat", SamplingParams(seed=1, temperature=2, max_tokens=60, ignore_eos=True))
-        results.append((result.outputs[0].token_ids, result.speculation, type(llm._engine.runner.model).__name__))
+        results.append((result.outputs[0].token_ids, result.speculation, type(internals.target_model(llm)).__name__))
     native, borrowed = results
     assert borrowed == (*native[:2], "TransformersDecoder")
     assert native[1].accepted > 0

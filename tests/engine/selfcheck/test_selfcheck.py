@@ -11,7 +11,7 @@ from surefoot.engine.selfcheck.fake_graph import NotCapturable, tape
 from surefoot.kernels import select
 from surefoot.kernels.cpu.ops import CpuKernels
 from surefoot.kernels.runtime import cuda_graphs
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 
 def test_the_cpu_passes(capsys, monkeypatch):
@@ -95,6 +95,6 @@ def test_graphs_are_bounded_in_number(target, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "MOST_GRAPHS", 2)
     llm = tiny.with_graphs(target, tiny.padding_only, speculative_config="off")
     llm.generate(["hi"] * 5, PARAMS)
-    launcher = llm._engine.runner.device_state.launcher
+    launcher = internals.device_state(llm).launcher
     assert len(launcher._graphs) == 2
     assert launcher.replays > 5

@@ -15,6 +15,7 @@ from surefoot.engine.startup.free_memory import cgroup_headrooms
 from surefoot.kernels.cpu import layers
 from surefoot.kernels.reference import layers as reference_layers
 from surefoot.kernels.select import pick_device
+from tests.helpers import internals
 
 VERSION_2 = {
     "proc/self/cgroup": "0::/pod/app",
@@ -43,8 +44,8 @@ def test_cgroup_limits(tmp_path, files, expected):
 def test_the_cache_takes_half_of_free_memory_for_target_and_drafter(target, drafter, monkeypatch):
     block_bytes = (12 + 16) * 2 * 2 * 16 * 4  # a key and a value padded to 16, layers, KV heads, tokens, float32
     monkeypatch.setattr(kv_sizing, "free_bytes", lambda _: 400 * block_bytes)
-    assert LLM(target)._engine.scheduler.pool.size == 200
-    assert LLM(target, speculative_config={"model": drafter})._engine.scheduler.pool.size == 100
+    assert internals.scheduler(LLM(target)).pool.size == 200
+    assert internals.scheduler(LLM(target, speculative_config={"model": drafter})).pool.size == 100
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
@@ -75,7 +76,7 @@ def test_unused_cache_is_not_resident(target, kernels):
 @pytest.mark.parametrize("method", ["draft_model", "eagle3"])
 def test_on_a_gpu_the_cache_gets_what_a_rehearsal_leaves(target, drafter, heads, monkeypatch, method):
     speculative = {"model": drafter} if method == "draft_model" else heads[method][0]
-    runner = LLM(target, speculative_config=speculative, max_model_len=100)._engine.runner
+    runner = internals.runner(LLM(target, speculative_config=speculative, max_model_len=100))
     gigabyte, rows, forward = 10**9, [], runner.model.forward
     runner.model.forward = lambda tokens, *rest: rows.append(len(tokens)) or forward(tokens, *rest)
     runner.device_state.block_table.zero_()

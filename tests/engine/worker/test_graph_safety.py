@@ -14,7 +14,7 @@ from surefoot.engine.selfcheck.fake_graph import waits_for_device
 from surefoot.engine.startup import build
 from surefoot.kernels.runtime.memory import Download
 from surefoot.kernels.triton.launch import handled_by
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 COPIES = {torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default, torch.ops.aten.to.device}
 OPTIONS = {"top_k": 5, "frequency_penalty": 1, "min_tokens": 4, "bad_words": ["xyz"], "logit_bias": {3: 1}}
@@ -89,7 +89,7 @@ def downloads(monkeypatch, tokenizer):
 
 def start(target, watch, speculative, kernels, requests):
     options = {"speculative_config": speculative, "kernels": kernels, "async_scheduling": True, "num_kv_blocks": 99}
-    engine = tiny.with_graphs(target, watch.capture, **options)._engine
+    engine = internals.engine(tiny.with_graphs(target, watch.capture, **options))
     replies = [engine.add(EncodedPrompt(None, [token] * 5), params)[0] for token, params in enumerate(requests)]
     while len(engine.scheduler.waiting) < len(requests):
         assert not engine.admit_arrivals()

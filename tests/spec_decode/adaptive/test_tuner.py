@@ -7,7 +7,7 @@ import pytest
 from surefoot import LLM, SamplingParams
 from surefoot.spec_decode.adaptive.cost_model import PassCost
 from surefoot.spec_decode.proposer import Load
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 
 def cpu_seconds(rows):
@@ -18,7 +18,7 @@ def cpu_seconds(rows):
 class Simulated:
     def __init__(self, target, speculative, clients):
         self.llm = LLM(target, speculative_config=speculative, max_num_seqs=clients)
-        self.seconds, rng, runner = 0.0, random.Random(0), self.llm._engine.runner
+        self.seconds, rng, runner = 0.0, random.Random(0), internals.runner(self.llm)
         self._charge(runner.model, 1)
         if (proposer := runner.proposer) is not None:
             self._charge(proposer.drafter.network, 0.08)
@@ -87,7 +87,7 @@ def test_drafting_gives_way_to_a_crowd_and_comes_back(target, good):
 
 def test_probes_find_a_drafter_that_has_become_useful(target):
     simulated = Simulated(target, tiny.drafting(target, None, combine=False), 1)
-    network = simulated.llm._engine.runner.proposer.drafter.network
+    network = internals.draft_network(simulated.llm)
     logits = network.logits
     network.logits = lambda hidden, _wanted: logits(hidden).roll(1, 1)
     simulated.run(6)

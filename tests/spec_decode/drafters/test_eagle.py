@@ -7,7 +7,7 @@ import pytest
 
 from surefoot import LLM, ModelError, SamplingParams
 from surefoot.spec_decode.lookup.base import Guess
-from tests.helpers import eagle_oracle, tiny
+from tests.helpers import eagle_oracle, internals, tiny
 
 DRAFTS = 3
 UNROUNDED = {"quantization": "none"}  # as the oracle's weights are
@@ -19,7 +19,7 @@ def greedy(max_tokens=10, **options):
 
 def watched(llm):
     """A list that gets (confirmed text, draft, sources) for each draft that is made."""
-    runner, seen = llm._engine.runner, []
+    runner, seen = internals.runner(llm), []
     propose, state = runner.proposer.propose, runner.device_state.state
 
     def spying(round_):
@@ -58,10 +58,10 @@ def test_drafts_survive_chunks_prefix_hits_and_preemption(target, heads, method,
     llm = LLM(
         target, speculative_config=alone(config), max_num_batched_tokens=budget, num_kv_blocks=10, max_model_len=96
     )
-    llm._engine.depth, seen = depth, watched(llm)
+    internals.engine(llm).depth, seen = depth, watched(llm)
     llm.generate(prompts[0], greedy(speculation=False))  # leaves blocks that the head has not been through
     results = llm.generate(prompts, greedy(44))
-    assert llm._engine.scheduler.preemptions > 0
+    assert internals.scheduler(llm).preemptions > 0
     assert sum(result.num_cached_tokens for result in results) > 100
     assert len(seen) > 80
     assert all(draft == oracle.draft(text, len(draft)) for text, draft, _ in rng.sample(seen, 60))
@@ -92,7 +92,7 @@ def test_a_head_goes_on_from_another_sources_drafts(target, heads):
                 yield Guess(oracle.draft(self.tokens, 2)[len(drafts)], "suffix", object(), 1.0)
 
     llm = LLM(target, speculative_config=config | UNROUNDED | {"num_speculative_tokens": 4})
-    llm._engine.runner.proposer.guessers.for_reply = lambda reply: [EchoOfTheHead(reply)]
+    internals.proposer(llm).guessers.for_reply = lambda reply: [EchoOfTheHead(reply)]
     seen = watched(llm)
     llm.generate(list(range(2, 24)), greedy(12))
     assert Counter(tuple(sources) for *_, sources in seen)["suffix", "suffix", "model", "model"] >= 3

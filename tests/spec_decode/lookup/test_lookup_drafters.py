@@ -8,7 +8,7 @@ import pytest
 
 from surefoot import LLM, OptionError, SamplingParams
 from surefoot.spec_decode.lookup.suffix_index import LONGEST_MATCH, History, SuffixIndex
-from tests.helpers import random_schemas, tiny
+from tests.helpers import internals, random_schemas, tiny
 
 ORDER = {
     "type": "object",
@@ -79,7 +79,7 @@ def test_json_is_followed_past_thinking_and_from_a_continued_message(target):
 @pytest.mark.parametrize("method", ["auto", "ngram", "draft_model"])
 def test_no_illegal_draft_reaches_the_target(target, drafter, method):
     llm = engine(target, 6, method=method, combine=True, **({"model": drafter} if method == "draft_model" else {}))
-    proposer, checked = llm._engine.runner.proposer, []
+    proposer, checked = internals.runner(llm).proposer, []
     propose = proposer.propose
 
     def checking(round_):
@@ -105,7 +105,7 @@ def test_one_draft_takes_keys_copies_and_model_tokens_and_spares_the_model(targe
         llm = engine(target, **config, combine=combine)
         for salt in "abcdefgh":  # until it has learnt how sure each kind of guess is
             scripted(llm, PROMPT, json.dumps(value), structured_outputs={"json": ORDER}, cache_salt=salt)
-        network, passes = llm._engine.runner.proposer.drafter.network, []
+        network, passes = internals.draft_network(llm), []
         logits = network.logits
         network.logits = lambda *args, passes=passes, logits=logits: passes.append(1) or logits(*args)
         results[combine] = scripted(llm, PROMPT, json.dumps(value), structured_outputs={"json": ORDER}), len(passes)

@@ -15,7 +15,7 @@ from surefoot.structured.compile import compiler, worker
 from surefoot.structured.constraint import Constraint
 from surefoot.structured.matcher import Matcher, MatcherOptions
 from surefoot.structured.tokens.vocabulary import Vocabulary
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def at_work(monkeypatch):
 
 
 def test_a_slow_compile_is_stopped_while_others_stream(target, at_work):
-    engine = LLM(target, max_compile_seconds=4)._engine
+    engine = internals.engine(LLM(target, max_compile_seconds=4))
     [slow] = engine.add(EncodedPrompt(None, [5]), SamplingParams(structured_outputs=tiny.endless()))
     [free] = engine.add(EncodedPrompt(None, [5]), SamplingParams(max_tokens=20, ignore_eos=True))
     while not free.request.finished:
@@ -50,7 +50,7 @@ def test_a_slow_compile_is_stopped_while_others_stream(target, at_work):
 
 def test_a_crash_in_the_compiler_ends_one_request(target, at_work):
     llm = LLM(target, max_compile_seconds=600)
-    engine = llm._engine
+    engine = internals.engine(llm)
     [doomed] = engine.add(EncodedPrompt(None, [5]), SamplingParams(structured_outputs=tiny.endless()))
     while not at_work:
         engine.step()
@@ -63,8 +63,10 @@ def test_a_crash_in_the_compiler_ends_one_request(target, at_work):
 
 def test_a_request_can_be_aborted_while_it_compiles(target):
     llm = LLM(target, max_compile_seconds=1)
-    replies = llm._engine.add(EncodedPrompt(None, [5]), SamplingParams(n=2, structured_outputs=tiny.endless()))
-    llm._engine.abort(replies)
+    replies = internals.engine(llm).add(
+        EncodedPrompt(None, [5]), SamplingParams(n=2, structured_outputs=tiny.endless())
+    )
+    internals.engine(llm).abort(replies)
     assert tiny.is_empty(llm)
     assert [reply.output.finish_reason for reply in replies] == ["abort"] * 2
 
