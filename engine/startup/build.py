@@ -12,23 +12,20 @@ from surefoot.engine.core.engine import Engine
 from surefoot.engine.core.scheduler import Scheduler, SchedulerLimits
 from surefoot.engine.distributed.leader import rank_devices
 from surefoot.engine.inputs.processor import InputProcessor
-from surefoot.engine.models.base import LanguageModel
-from surefoot.engine.models.eagle.checkpoint import HeadCheckpoint
 from surefoot.engine.models.eagle.network import EagleHead
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.startup import kv_sizing
 from surefoot.engine.startup.gc_pause import collector_paused
-from surefoot.engine.startup.model_loader import ModelLoader, check_room
+from surefoot.engine.startup.model_loader import ModelLoader, check_quantization
 from surefoot.engine.startup.speculation import make_drafter, make_proposer, open_drafter
 from surefoot.engine.worker.model_runner import ModelRunner
 from surefoot.errors import ModelError, OptionError
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.cpu.bindings import AVX512_BF16
 from surefoot.kernels.runtime.cuda_graphs import Capture, CudaCapture, GraphLauncher
 from surefoot.kernels.runtime.launcher import Launcher
 from surefoot.kernels.runtime.memory import made_current, short_of_memory
 from surefoot.kernels.select import pick_device, select_kernels
-from surefoot.spec_decode.config import MAX_TUNED_DRAFTS, SpeculativeConfig
+from surefoot.spec_decode.config import MAX_TUNED_DRAFTS
 from surefoot.spec_decode.device_state import Capacity, DeviceState
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
@@ -64,10 +61,7 @@ def _start(
     on_failure: contextlib.ExitStack,
 ) -> Engine:
     speculative, device, budget = config.speculative_config, kernels.device, config.max_num_batched_tokens
-    if kernels.name == AVX512_BF16 and config.quantization:
-        raise OptionError(
-            f"the {AVX512_BF16} kernels need bfloat16 weights; remove quantization, or set kernels to auto"
-        )
+    check_quantization(kernels, config)
     vocab_size, context = usable_vocab_size(target), _context_length(target, config)
     devices = rank_devices(target, config.tensor_parallel_size, device) if config.tensor_parallel_size > 1 else None
     draft_files = open_drafter(config, target, vocab_size)
@@ -75,20 +69,14 @@ def _start(
     if devices or not all(files.is_native for files in (target, draft_files) if isinstance(files, Checkpoint)):
         capture = None
     draft_length = 0 if speculative is None else speculative.num_speculative_tokens or MAX_TUNED_DRAFTS
-    drafts_in_int8 = speculative is not None and _drafts_in_int8(speculative, config, kernels)
     held_before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
     with short_of_memory(ModelError, "loading the weights", "choose a smaller model or dtype"):
-        loader, as_int8 = ModelLoader(kernels, config, vocab_size, context), config.quantization == "int8"
-        decoder, ranks = loader.sharded(target, as_int8, devices) if devices else (loader.whole(target, as_int8), None)
+        loader = ModelLoader(kernels, config, vocab_size, context)
+        decoder, ranks = loader.load_target(target, devices)
         if ranks is not None:
             on_failure.callback(ranks.close)
-        network: LanguageModel | EagleHead | None = None
-        if isinstance(draft_files, HeadCheckpoint):
-            check_room(draft_files, 1, device)
-            network = EagleHead(draft_files, decoder, kernels, drafts_in_int8)
-        elif draft_files is not None:
-            network = loader.whole(draft_files, drafts_in_int8, is_drafter=True)
+        network = None if draft_files is None else loader.load_drafter(draft_files, decoder)
     networks = [decoder] if network is None else [decoder, network]
 
     with short_of_memory(OptionError, "trying the largest step", kv_sizing.SMALLER_STEPS):
@@ -112,8 +100,7 @@ def _start(
     vocabulary, proposer = Vocabulary.of(target.tokenizer, vocab_size), None
     if speculative is not None:
         drafter = make_drafter(speculative, network, device_state, budget)
-        size = 0 if draft_files is None else draft_files.weight_bytes / target.weight_bytes
-        size *= 2.0 ** ((config.quantization == "int8") - drafts_in_int8)
+        size = 0 if draft_files is None else loader.drafter_size_ratio(draft_files, target)
         proposer = make_proposer(
             speculative, drafter, size, device_state, target.tokenizer, vocabulary, config.enable_prefix_caching
         )
@@ -144,10 +131,3 @@ def _context_length(target: Checkpoint, config: EngineConfig) -> int:
     if (config.max_model_len or 0) > trained:
         raise OptionError(f"max_model_len={config.max_model_len} is past the model's context; give at most {trained}")
     return config.max_model_len or trained
-
-
-def _drafts_in_int8(speculative: SpeculativeConfig, config: EngineConfig, kernels: Kernels) -> bool:
-    """By default, where it is known to be faster, or where the target is."""
-    if speculative.quantization == "auto":
-        return kernels.name.startswith("avx") or config.quantization == "int8"
-    return speculative.quantization == "int8"

@@ -12,6 +12,8 @@ from surefoot.engine.distributed.ranks import Ranks
 from surefoot.engine.distributed.shard import Split
 from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.models.decoder import Decoder
+from surefoot.engine.models.eagle.checkpoint import HeadCheckpoint
+from surefoot.engine.models.eagle.network import EagleHead
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.model_files import ModelFiles
 from surefoot.engine.startup.free_memory import free_bytes
@@ -28,11 +30,43 @@ def check_room(files: ModelFiles, widening: float, device: torch.device) -> None
         )
 
 
+def check_quantization(kernels: Kernels, config: EngineConfig) -> None:
+    if kernels.name == AVX512_BF16 and config.quantization:
+        raise OptionError(
+            f"the {AVX512_BF16} kernels need bfloat16 weights; remove quantization, or set kernels to auto"
+        )
+
+
 class ModelLoader(NamedTuple):
     kernels: Kernels
     config: EngineConfig
     vocab_size: int
     context_length: int
+
+    def load_target(
+        self, target: Checkpoint, devices: Sequence[torch.device] | None
+    ) -> tuple[LanguageModel, Ranks | None]:
+        as_int8 = self.config.quantization == "int8"
+        return self.sharded(target, as_int8, devices) if devices else (self.whole(target, as_int8), None)
+
+    def load_drafter(self, files: Checkpoint | HeadCheckpoint, target: LanguageModel) -> LanguageModel | EagleHead:
+        if isinstance(files, HeadCheckpoint):
+            check_room(files, 1, self.kernels.device)
+            return EagleHead(files, target, self.kernels, self._drafts_in_int8)
+        return self.whole(files, self._drafts_in_int8, is_drafter=True)
+
+    def drafter_size_ratio(self, drafter: Checkpoint | HeadCheckpoint, target: Checkpoint) -> float:
+        """The drafter's weights as a share of the target's, once both are loaded."""
+        ratio = drafter.weight_bytes / target.weight_bytes
+        return ratio * 2.0 ** ((self.config.quantization == "int8") - self._drafts_in_int8)
+
+    @property
+    def _drafts_in_int8(self) -> bool:
+        """By default, where it is known to be faster, or where the target is."""
+        assert self.config.speculative_config is not None
+        if (choice := self.config.speculative_config.quantization) == "auto":
+            return self.kernels.name.startswith("avx") or self.config.quantization == "int8"
+        return choice == "int8"
 
     def whole(self, checkpoint: Checkpoint, as_int8: bool, is_drafter: bool = False) -> LanguageModel:
         dtype = self._dtype(checkpoint, as_int8)
