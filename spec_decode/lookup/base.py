@@ -1,4 +1,4 @@
-"""What a free source of drafts provides."""
+"""The interface of a lookup drafter."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple, Protocol
@@ -6,18 +6,31 @@ from typing import NamedTuple, Protocol
 from surefoot.structured.matcher import TokenMask
 
 
-class Guess(NamedTuple):
+class LookupToken(NamedTuple):
+    """A candidate for the next draft token."""
+
     token: int
     source: str
+    """The name under which the speculation statistics count the token."""
     evidence: Hashable
-    """What kind of guess this is, out of a bounded set. The engine learns how often each kind is right."""
+    """The kind of candidate, out of a bounded set. The engine learns an acceptance rate for each kind."""
     prior: float
-    """How often it is thought to be right until then."""
+    """The acceptance rate to assume for this kind until the engine has measured it."""
+
+
+Guess = LookupToken  # TEMPORARY ALIAS
 
 
 class LookupDrafter(Protocol):
-    """Serves one reply, whose list of confirmed tokens it was given."""
+    """Proposes draft tokens for one sequence. It is given the sequence's list of confirmed tokens, which the engine
+    goes on appending to."""
 
-    def guesses(self, drafts: Sequence[int], position: TokenMask | None) -> Iterable[Guess]:
-        """For the token after `drafts`, which are none at the start of a round and then grow. The reply's matcher,
-        if it has one, is past them. Guesses that `position` forbids are dropped by the caller."""
+    def lookup(self, draft_tokens: Sequence[int], mask: TokenMask | None) -> Iterable[LookupToken]:
+        """Yields candidates for the token that follows the confirmed tokens and `draft_tokens`.
+
+        `draft_tokens` is empty in a step's first call, and then grows. The sequence's matcher, if any, has already
+        consumed them, and `mask` is its mask for the next token. The caller drops candidates that `mask` forbids.
+        """
+
+    def guesses(self, draft_tokens: Sequence[int], mask: TokenMask | None) -> Iterable[LookupToken]:
+        """# TEMPORARY ALIAS"""

@@ -1,4 +1,4 @@
-"""Chooses each reply's guessers, and keeps what they share."""
+"""Chooses the lookup drafters for each sequence."""
 
 import functools
 from collections.abc import Collection
@@ -8,42 +8,63 @@ from surefoot.spec_decode.lookup.base import LookupDrafter
 from surefoot.spec_decode.lookup.canonical_tokenizer import CanonicalTokenizer
 from surefoot.spec_decode.lookup.forced import ForcedDrafter
 from surefoot.spec_decode.lookup.json.drafter import JsonDrafter
-from surefoot.spec_decode.lookup.suffix import LEAD_IN, PredictionDrafter, SuffixDrafter
+from surefoot.spec_decode.lookup.suffix import PredictionDrafter, SuffixDrafter
 from surefoot.spec_decode.lookup.suffix_index import History, SuffixIndex
 from surefoot.spec_decode.proposer import SequenceView
+from surefoot.structured.matcher import Matcher
+
+# A reply or a prediction is indexed after this many of its prompt's last tokens, so that its first token can be found.
+_PROMPT_TAIL_TOKENS = 8
+_PREDICTION_CACHE_SIZE = 4
 
 
 class LookupFactory:
-    def __init__(self, sources: Collection[LookupSource], spelling: CanonicalTokenizer, history: int) -> None:
-        """`history` is the most tokens of earlier replies to keep."""
-        self._sources, self._spelling = sources, spelling
-        self.history = History(history) if history and "suffix" in sources else None
-        self._predicted = functools.lru_cache(4)(self._index_of)  # a request's replies share one
+    """Builds each sequence's lookup drafters, and owns what they share: the tokenizer, the history of earlier replies
+    and the indexes of predictions."""
 
-    def _index_of(self, lead_in: tuple[int, ...], prediction: str) -> SuffixIndex:
-        index = SuffixIndex()
-        index.extend([*lead_in, *self._spelling.tokens(prediction.encode(errors="replace"))])
-        return index
+    def __init__(self, sources: Collection[LookupSource], tokenizer: CanonicalTokenizer, history_tokens: int) -> None:
+        """`history_tokens` is the most tokens of earlier replies to keep."""
+        self._sources = sources
+        self._tokenizer = tokenizer
+        self._history = History(history_tokens) if history_tokens and "suffix" in sources else None
+        # Cached, so that a request's `n` sequences share one index.
+        self._prediction_index = functools.lru_cache(_PREDICTION_CACHE_SIZE)(self._index_prediction)
 
-    def for_reply(self, reply: SequenceView) -> list[LookupDrafter]:
-        tokens, sampling, matcher = reply.tokens, reply.sampling, reply.matcher
-        guessers: list[LookupDrafter] = []
-        if "grammar" in self._sources and matcher is not None and (matcher.outline is not None or matcher.calls):
-            of_json = JsonDrafter(tokens, sampling.prompt_length, matcher, self._spelling)
-            guessers += [of_json, ForcedDrafter(matcher, self._spelling, of_json.is_blind)]
-        elif "grammar" in self._sources and matcher is not None:
-            guessers.append(ForcedDrafter(matcher, self._spelling))
+    def for_sequence(self, seq: SequenceView) -> list[LookupDrafter]:
+        drafters: list[LookupDrafter] = []
+        if "grammar" in self._sources and seq.matcher is not None:
+            drafters += self._grammar_drafters(seq, seq.matcher)
         if "suffix" in self._sources:
-            # An earlier reply with the same seed was made from this one's noise, which a ratio test must not see.
-            is_safe = sampling.coupled or not sampling.params.is_seeded
-            guessers.append(
-                SuffixDrafter(tokens, self.history if is_safe else None, reply.salt, self._spelling.token_bytes)
-            )
-        if sampling.params.prediction:
-            lead_in = tuple(tokens[: sampling.prompt_length][-LEAD_IN:])
-            guessers.append(PredictionDrafter(tokens, self._predicted(lead_in, sampling.params.prediction)))
-        return guessers
+            drafters.append(self._suffix_drafter(seq))
+        if prediction := seq.sampling.params.prediction:
+            prompt_tail = tuple(seq.tokens[: seq.sampling.prompt_length][-_PROMPT_TAIL_TOKENS:])
+            drafters.append(PredictionDrafter(seq.tokens, self._prediction_index(prompt_tail, prediction)))
+        return drafters
 
-    def remember(self, reply: SequenceView) -> None:
-        if self.history is not None and reply.sampling.params.speculation:
-            self.history.add(reply.tokens[max(0, reply.sampling.prompt_length - LEAD_IN) :], reply.salt)
+    def for_reply(self, seq: SequenceView) -> list[LookupDrafter]:  # TEMPORARY ALIAS
+        return self.for_sequence(seq)
+
+    def remember(self, seq: SequenceView) -> None:
+        """Adds a finished sequence's reply to the history, for later sequences with the same cache salt."""
+        if self._history is not None and seq.sampling.params.speculation:
+            start = max(0, seq.sampling.prompt_length - _PROMPT_TAIL_TOKENS)
+            self._history.add(seq.tokens[start:], seq.salt)
+
+    def _grammar_drafters(self, seq: SequenceView, matcher: Matcher) -> list[LookupDrafter]:
+        if matcher.outline is None and not matcher.calls:
+            return [ForcedDrafter(matcher, self._tokenizer)]
+        json_drafter = JsonDrafter(seq.tokens, seq.sampling.prompt_length, matcher, self._tokenizer)
+        # The order matters: `misses_forced_text` answers for the JSON drafter's latest lookup.
+        return [json_drafter, ForcedDrafter(matcher, self._tokenizer, json_drafter.misses_forced_text)]
+
+    def _suffix_drafter(self, seq: SequenceView) -> SuffixDrafter:
+        # An earlier reply with the same seed was sampled with this sequence's noise. A ratio test (block or rejection
+        # verification) is exact only if the draft is independent of that noise.
+        may_use_history = seq.sampling.coupled or not seq.sampling.params.is_seeded
+        history = self._history if may_use_history else None
+        return SuffixDrafter(seq.tokens, history, seq.salt, self._tokenizer.token_bytes)
+
+    def _index_prediction(self, prompt_tail: tuple[int, ...], prediction: str) -> SuffixIndex:
+        index = SuffixIndex()
+        index.extend([*prompt_tail, *self._tokenizer.tokens(prediction.encode(errors="replace"))])
+        return index

@@ -1,63 +1,106 @@
-"""Guesses from the masks alone, so for any grammar: text that it forces, the rest of a choice, and the end."""
+"""Jump-forward drafting: text that the grammar forces, the rest of a choice, and the stop token.
+
+It reads only the masks, so it works for any grammar.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from surefoot.spec_decode.lookup.base import Guess
+from surefoot.spec_decode.lookup.base import LookupToken
 from surefoot.spec_decode.lookup.canonical_tokenizer import CanonicalTokenizer
 from surefoot.structured.matcher import Matcher, TokenMask
 from surefoot.structured.tokens.bitmask import allows, members
 
-_FEW = 48  # words of a mask that have a bit set; with more, the grammar leaves the choice open
-_LOOK_AHEAD = 2  # tokens
+_MAX_NONZERO_WORDS = 48  # in a bitmask; with more, the grammar leaves the choice open
+_LOOKAHEAD_TOKENS = 2
+_MAX_STOP_TOKENS = 3  # to propose at once
+_MAX_CHOICES = 4  # larger numbers of choices share one kind of evidence
+
+_FORCED_STOP_PRIOR = 0.97
+_OPTIONAL_STOP_PRIOR = 0.1
+_FORCED_TOKEN_PRIOR = 0.95
+_LAST_FORCED_TOKEN_PRIOR = 0.8
 
 
 class ForcedDrafter:
+    """Proposes a token wherever the mask leaves few ways to go on, and the stop tokens wherever the reply may end."""
+
     def __init__(
-        self, matcher: Matcher, spelling: CanonicalTokenizer, reads_text: Callable[[], bool] = lambda: True
+        self, matcher: Matcher, tokenizer: CanonicalTokenizer, should_draft_text: Callable[[], bool] = lambda: True
     ) -> None:
-        """Where not `reads_text`, another guesser knows the text better, and this one guesses only the end."""
-        self._matcher, self._spelling, self._reads_text = matcher, spelling, reads_text
+        """Where `should_draft_text()` is false, another drafter knows the text better, and only stop tokens are
+        proposed."""
+        self._matcher = matcher
+        self._tokenizer = tokenizer
+        self._should_draft_text = should_draft_text
+        self._token_bytes = matcher.vocabulary.token_bytes
 
-    def guesses(self, drafts: Sequence[int], position: TokenMask | None) -> Iterator[Guess]:
-        reads_text = self._reads_text()
-        if position is None or not (reads_text or position.may_stop):
+    def lookup(self, draft_tokens: Sequence[int], mask: TokenMask | None) -> Iterator[LookupToken]:
+        drafts_text = self._should_draft_text()
+        if mask is None or not (drafts_text or mask.may_stop):
             return
-        branches = self._branches(position)
-        if position.may_stop:
-            for rank, token in enumerate(self._matcher.options.stop_ids[:3]):
-                yield Guess(token, "grammar", ("end", rank, branches == []), 0.97 if branches == [] else 0.1)
-        if branches and reads_text:
-            longest = max(branches, key=lambda token: len(self._matcher.vocabulary.token_bytes[token]))
-            text, is_open_ended = self._text_from(longest)
-            usual = self._spelling.first_token(text)
-            token = usual if usual is not None and allows(position.mask, usual) else longest
-            # A last token is in doubt: a longer one may take in the start of what follows the forced text.
-            is_last = is_open_ended and self._matcher.vocabulary.token_bytes[token] == text
-            ways = min(len(branches) + position.may_stop, 4)
-            yield Guess(token, "grammar", ("forced", ways, is_last), (0.8 if is_last else 0.95) / ways)
+        branches = self._branches(mask)
+        if mask.may_stop:
+            must_stop = branches == []
+            prior = _FORCED_STOP_PRIOR if must_stop else _OPTIONAL_STOP_PRIOR
+            for rank, token in enumerate(self._matcher.options.stop_ids[:_MAX_STOP_TOKENS]):
+                yield LookupToken(token, "grammar", ("end", rank, must_stop), prior)
+        if branches and drafts_text:
+            yield self._follow_longest_branch(branches, mask)
 
-    def _branches(self, position: TokenMask) -> list[int] | None:
-        """The allowed tokens that no longer one begins with, stop tokens aside. None if there are many."""
-        if np.count_nonzero(position.mask) > _FEW:
+    guesses = lookup  # TEMPORARY ALIAS
+
+    def _follow_longest_branch(self, branches: list[int], mask: TokenMask) -> LookupToken:
+        """Proposes the canonical first token of the text that starts with the longest branch."""
+        longest = max(branches, key=lambda token: len(self._token_bytes[token]))
+        text, ends_at_choice = self._forced_text(longest)
+        canonical = self._tokenizer.first_token(text)
+        token = canonical if canonical is not None and allows(mask.mask, canonical) else longest
+        # The last token of forced text is in doubt: the model may write a longer one that runs into what follows.
+        is_last = ends_at_choice and self._token_bytes[token] == text
+        prior = _LAST_FORCED_TOKEN_PRIOR if is_last else _FORCED_TOKEN_PRIOR
+        num_choices = min(len(branches) + 1 if mask.may_stop else len(branches), _MAX_CHOICES)
+        return LookupToken(token, "grammar", ("forced", num_choices, is_last), prior / num_choices)
+
+    def _branches(self, mask: TokenMask) -> list[int] | None:
+        """Returns one token for each different way to go on, or None if the mask allows many tokens.
+
+        Those are the allowed tokens that are not a prefix of another allowed token. Stop tokens are left out.
+        """
+        if np.count_nonzero(mask.mask) > _MAX_NONZERO_WORDS:
             return None
-        spellings, stop_ids = self._matcher.vocabulary.token_bytes, self._matcher.options.stop_ids
-        allowed = sorted((spellings[t], t) for t in members(position.mask) if t < len(spellings) and t not in stop_ids)
-        return [token for (own, token), (after, _) in pairwise([*allowed, (b"", 0)]) if not after.startswith(own)]
+        token_bytes = self._token_bytes
+        stop_ids = self._matcher.options.stop_ids
+        allowed = sorted(
+            (token_bytes[token], token)
+            for token in members(mask.mask)
+            if token < len(token_bytes) and token not in stop_ids
+        )
+        # In sorted order, a prefix comes just before a text that starts with it.
+        neighbours = pairwise([*allowed, (b"", 0)])
+        return [token for (text, token), (next_text, _) in neighbours if not next_text.startswith(text)]
 
-    def _text_from(self, token: int) -> tuple[bytes, bool]:
-        """The token's text and what is forced after it, and whether the grammar then leaves a choice."""
-        matcher, steps = self._matcher, 0
-        text, branches = matcher.vocabulary.token_bytes[token], None
+    def _forced_text(self, token: int) -> tuple[bytes, bool]:
+        """Returns the token's text with what the grammar forces after it, and whether a choice follows that.
+
+        Looks a few tokens ahead, and leaves the matcher where it was.
+        """
+        matcher = self._matcher
+        text = self._token_bytes[token]
+        branches = None
+        num_consumed = 0
         try:
-            while steps < _LOOK_AHEAD and matcher.consume_token(token):
-                steps += 1
-                if (branches := self._branches(matcher.compute_mask())) is None or len(branches) != 1:
+            for _ in range(_LOOKAHEAD_TOKENS):
+                if not matcher.consume_token(token):
+                    break
+                num_consumed += 1
+                branches = self._branches(matcher.compute_mask())
+                if branches is None or len(branches) != 1:
                     break
                 [token] = branches
-                text += matcher.vocabulary.token_bytes[token]
+                text += self._token_bytes[token]
         finally:
-            matcher.rollback(steps)
+            matcher.rollback(num_consumed)
         return text, branches is None or len(branches) > 1

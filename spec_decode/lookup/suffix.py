@@ -1,56 +1,81 @@
-"""Guesses that what followed the text's ending before will follow it again."""
+"""Suffix decoding and predicted outputs: both propose the token that followed an earlier match of the sequence's
+suffix."""
 
 from bisect import bisect_right
 from collections.abc import Hashable, Iterator, Sequence
 
-from surefoot.spec_decode.lookup.base import Guess
-from surefoot.spec_decode.lookup.suffix_index import LONGEST_MATCH, History, Sequel, SuffixIndex
+from surefoot.spec_decode.lookup.base import LookupToken
+from surefoot.spec_decode.lookup.suffix_index import MAX_MATCH_LENGTH, Continuation, History, SuffixIndex
 from surefoot.structured.matcher import TokenMask
 
-_LENGTHS = (2, 3, 4, 6, 9, 16)
-_PRIORS = (0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9)
-LEAD_IN = 8
-"""Tokens of a prompt's end that are indexed before a reply to it, so that the reply's very start can be found."""
+# Matches are put in buckets by length, and each bucket has a prior. The first is for a match of 1 token.
+_BUCKET_STARTS = (2, 3, 4, 6, 9, 16)
+_BUCKET_PRIORS = (0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9)
+_MAX_VOTES = 3  # larger numbers of votes share one kind of evidence
 
-
-def _ending(tokens: Sequence[int], drafts: Sequence[int]) -> list[int]:
-    return [*tokens[-LONGEST_MATCH:], *drafts][-LONGEST_MATCH:]
-
-
-def _guess(sequel: Sequel, source: str, corpus: Hashable, trust: float) -> Guess:
-    band, share = bisect_right(_LENGTHS, sequel.length), sequel.votes / sequel.total
-    evidence = corpus, band, min(sequel.votes, 3), share == 1
-    return Guess(sequel.token, source, evidence, (1 - (1 - _PRIORS[band]) ** trust) * (1 + share) / 2)
+# How far a match is trusted, by where it was found. A weight of 2 would count as two independent matches.
+_OWN_TEXT_WEIGHT = 1.0
+_OWN_PUNCTUATION_WEIGHT = 0.5
+_HISTORY_WEIGHT = 0.6
+_PREDICTION_WEIGHT = 1.5
 
 
 class SuffixDrafter:
-    """Looks in the prompt and the reply so far, and in the earlier replies of its scope."""
+    """Searches the prompt, the reply so far, and earlier replies with the same cache salt."""
 
     def __init__(
-        self, tokens: Sequence[int], history: History | None, scope: bytes, spellings: Sequence[bytes]
+        self, tokens: Sequence[int], history: History | None, salt: bytes, token_bytes: Sequence[bytes]
     ) -> None:
-        self._spellings = spellings
-        self._tokens, self._history, self._scope = tokens, history, scope
+        self._tokens = tokens
+        self._history = history
+        self._salt = salt
+        self._token_bytes = token_bytes
         self._index = SuffixIndex()
 
-    def guesses(self, drafts: Sequence[int], position: TokenMask | None) -> Iterator[Guess]:
-        if not drafts:
+    def lookup(self, draft_tokens: Sequence[int], mask: TokenMask | None) -> Iterator[LookupToken]:
+        if not draft_tokens:  # a new step: index the tokens confirmed since the last
             self._index.extend(self._tokens[len(self._index) :])
-        ending = _ending(self._tokens, drafts)
-        if sequel := self._index.sequel(ending):
-            # Under a grammar, a copy's punctuation is less to be trusted than its words.
-            is_mark = position is not None and not self._spellings[sequel.token].strip()[:1].isalnum()
-            yield _guess(sequel, "suffix", ("own", is_mark), trust=0.5 if is_mark else 1)
-        if self._history is not None and (sequel := self._history.sequel(ending, self._scope)):
-            yield _guess(sequel, "suffix", "earlier", trust=0.6)
+        suffix = _suffix(self._tokens, draft_tokens)
+        own = self._index.sequel(suffix)  # TEMPORARY ALIAS of `find`, which a test patches under this name
+        if own is not None:
+            # Under a grammar, copied punctuation is less reliable than copied words.
+            is_punctuation = mask is not None and not self._token_bytes[own.token].strip()[:1].isalnum()
+            weight = _OWN_PUNCTUATION_WEIGHT if is_punctuation else _OWN_TEXT_WEIGHT
+            yield _to_lookup_token(own, "suffix", ("own", is_punctuation), weight)
+        if self._history is not None:
+            earlier = self._history.find(suffix, self._salt)
+            if earlier is not None:
+                yield _to_lookup_token(earlier, "suffix", "earlier", _HISTORY_WEIGHT)
+
+    guesses = lookup  # TEMPORARY ALIAS
 
 
 class PredictionDrafter:
-    """Looks in the text that the user expects, and so finds its place again after a passage that differs."""
+    """Searches the request's `prediction`, the text that the user expects.
 
-    def __init__(self, tokens: Sequence[int], prediction: SuffixIndex) -> None:
-        self._tokens, self._index = tokens, prediction
+    It keeps no offset into the prediction, so it finds its place again after a passage that differs.
+    """
 
-    def guesses(self, drafts: Sequence[int], position: TokenMask | None) -> Iterator[Guess]:
-        if sequel := self._index.sequel(_ending(self._tokens, drafts)):
-            yield _guess(sequel, "prediction", "prediction", trust=1.5)
+    def __init__(self, tokens: Sequence[int], prediction_index: SuffixIndex) -> None:
+        self._tokens = tokens
+        self._index = prediction_index
+
+    def lookup(self, draft_tokens: Sequence[int], mask: TokenMask | None) -> Iterator[LookupToken]:
+        continuation = self._index.find(_suffix(self._tokens, draft_tokens))
+        if continuation is not None:
+            yield _to_lookup_token(continuation, "prediction", "prediction", _PREDICTION_WEIGHT)
+
+    guesses = lookup  # TEMPORARY ALIAS
+
+
+def _suffix(tokens: Sequence[int], draft_tokens: Sequence[int]) -> list[int]:
+    return [*tokens[-MAX_MATCH_LENGTH:], *draft_tokens][-MAX_MATCH_LENGTH:]
+
+
+def _to_lookup_token(continuation: Continuation, source: str, corpus: Hashable, weight: float) -> LookupToken:
+    """Rates a continuation by the length of its match, by how well the matches agree, and by the text searched."""
+    bucket = bisect_right(_BUCKET_STARTS, continuation.match_length)
+    vote_share = continuation.votes / continuation.total_votes
+    evidence = (corpus, bucket, min(continuation.votes, _MAX_VOTES), vote_share == 1)
+    prior_if_unanimous = 1 - (1 - _BUCKET_PRIORS[bucket]) ** weight
+    return LookupToken(continuation.token, source, evidence, prior_if_unanimous * (1 + vote_share) / 2)

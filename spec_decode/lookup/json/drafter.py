@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from surefoot.spec_decode.lookup.base import Guess
+from surefoot.spec_decode.lookup.base import LookupToken
 from surefoot.spec_decode.lookup.canonical_tokenizer import CanonicalTokenizer
 from surefoot.spec_decode.lookup.json.cursor import Cursor, Layout, Phase
 from surefoot.spec_decode.lookup.json.forecast import forecast
@@ -68,7 +68,7 @@ class JsonDrafter:
         is_in_json = place.reader is None or place.reader.phase in (CallPhase.ARGUMENTS, CallPhase.ANSWER)
         return place.cursor if is_in_json and place.thinking is None else None
 
-    def is_blind(self) -> bool:
+    def misses_forced_text(self) -> bool:
         """At the place that it last guessed for: between calls, or in a free string, where a pattern or format may
         force text that the outline does not know of."""
         place = self._places[-1]
@@ -76,14 +76,16 @@ class JsonDrafter:
             return place.thinking is None
         return cursor.phase is Phase.REST_OF_STRING and not cursor.value.literals
 
-    def guesses(self, drafts: Sequence[int], position: TokenMask | None) -> Iterator[Guess]:
-        place = self._place(drafts)
+    def lookup(self, draft_tokens: Sequence[int], mask: TokenMask | None) -> Iterator[LookupToken]:
+        place = self._place(draft_tokens)
         if (cursor := self._cursor(place)) is not None:
             for first in forecast(cursor, self._values):
                 if guess := self._guess(cursor, first, (place.reader and place.reader.heads.ending) or b""):
                     yield guess
 
-    def _guess(self, cursor: Cursor, first: Piece, ending: bytes) -> Guess | None:
+    guesses = lookup  # TEMPORARY ALIAS
+
+    def _guess(self, cursor: Cursor, first: Piece, ending: bytes) -> LookupToken | None:
         """`ending` is what follows the JSON."""
         pieces, text, stand_in = [first], first.text, b""
         while len(text) < _REACH or pieces[-1].text[-1:] in b'" ':
@@ -107,4 +109,4 @@ class JsonDrafter:
                 evidence.append(piece.evidence)
                 prior *= piece.prior
             left -= len(piece.text)
-        return Guess(token, first.source, tuple(evidence[:3]), prior)
+        return LookupToken(token, first.source, tuple(evidence[:3]), prior)
