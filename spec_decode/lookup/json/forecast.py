@@ -1,135 +1,185 @@
-"""What text is likely to come next in a JSON reply, by its schema, its layout so far and its prompt."""
+"""Predicts the next text of a JSON reply from its schema, its layout so far and its prompt.
 
-from surefoot.spec_decode.lookup.json.cursor import Cursor, Frame, Phase
-from surefoot.spec_decode.lookup.json.prompt_values import Piece, PromptValues
+Each rule gives a `Fragment` with a label as its evidence, so that the engine learns how often that rule is right.
+"""
+
+from collections.abc import Hashable
+
+from surefoot.spec_decode.lookup.json.fragment import Fragment
+from surefoot.spec_decode.lookup.json.prompt_values import PromptValues
+from surefoot.spec_decode.lookup.json.state import Container, Expect, JsonState
 from surefoot.structured.json_schema.outline import Key
 
-
-def forecast(cursor: Cursor, values: PromptValues) -> list[Piece]:
-    """The ways to go on, the likeliest first. None are known at the start of a free value, or at the end."""
-    match cursor.phase:
-        case Phase.COLON:
-            return [Piece(b":")]
-        case Phase.KEY:
-            return _before_key(cursor)
-        case Phase.REST_OF_KEY:
-            return _rest_of_key(cursor)
-        case Phase.VALUE:
-            return _before_value(cursor, values)
-        case Phase.COMMA:
-            return _after_value(cursor)
-    return _rest_of_value(cursor, values)
+_KEYWORDS = (b"true", b"false", b"null")
+# Larger counts share one kind of evidence.
+_MAX_LITERALS_COUNTED = 3
+_MAX_ITEMS_COUNTED = 4
 
 
-def _gap(cursor: Cursor, wanted: bytes, evidence: str, prior: float) -> list[Piece]:
-    """What is missing of the whitespace that is expected."""
-    rest = wanted[len(cursor.text) :] if wanted.startswith(cursor.text) else b""
-    return [Piece(rest, evidence, prior)] if rest else []
+def forecast(state: JsonState, values: PromptValues) -> list[Fragment]:
+    """Returns the ways to go on, the likeliest first. There are none at the start of a free value, or at the end."""
+    match state.expect:
+        case Expect.COLON:
+            return [Fragment(b":")]
+        case Expect.KEY:
+            return _before_key(state)
+        case Expect.REST_OF_KEY:
+            return _rest_of_key(state)
+        case Expect.VALUE:
+            return _before_value(state, values)
+        case Expect.COMMA:
+            return _after_value(state)
+    return _rest_of_value(state, values)
 
 
-def _before_member(cursor: Cursor) -> list[Piece]:
-    frame, layout = cursor.frames[-1], cursor.layout
-    line = b"\n" + layout.indent * len(cursor.frames)
-    if frame.breaks is not None:
-        return _gap(cursor, line if frame.breaks else layout.space, "the same gap", 0.98)
-    is_flat = frame.is_array and cursor.value.openers[:1] not in (b"{", b"[")
-    breaks = layout.breaks_arrays if is_flat else layout.breaks_objects
-    if len(cursor.frames) == 1 or cursor.text:  # a token that is only the bracket mostly ends its line
-        breaks = True
-    return _gap(cursor, line if breaks else b"", "first gap in an array" if is_flat else "first gap", 0.8)
+def _missing_whitespace(state: JsonState, expected: bytes) -> bytes:
+    """The part of `expected` that is not written yet. It is empty if the reply has written other whitespace."""
+    return expected[len(state.text) :] if expected.startswith(state.text) else b""
 
 
-def _keys_left(frame: Frame) -> list[Key]:
-    """Those after the last one written, then any required ones that it skipped."""
-    keys, written = frame.sketch.keys, set(frame.keys)
-    after = next((at + 1 for at, key in enumerate(keys) if frame.keys[-1:] == (key.spelling,)), 0)
-    return [key for key in (*keys[after:], *(k for k in keys[:after] if k.required)) if key.spelling not in written]
+def _whitespace(state: JsonState, expected: bytes, evidence: str, prior: float) -> list[Fragment]:
+    missing = _missing_whitespace(state, expected)
+    return [Fragment(missing, evidence, prior)] if missing else []
 
 
-def _before_key(cursor: Cursor) -> list[Piece]:
-    frame = cursor.frames[-1]
-    if not frame.members and not frame.sketch.keys and frame.sketch.openers and frame.sketch.other_value is None:
-        return [Piece(b"}")]
-    return _before_member(cursor) or [Piece(b'"')]
-
-
-def _rest_of_key(cursor: Cursor) -> list[Piece]:
-    fitting = [key for key in _keys_left(cursor.frames[-1]) if key.spelling.startswith(cursor.text)]
-    if not fitting:
-        return [Piece(b'"', "end of an unknown key", 0.4)] if len(cursor.text) > 1 else []
-    rest = fitting[0].spelling[len(cursor.text) :]
-    if fitting[0].required:
-        return [Piece(rest, "required key", 0.98)]
-    is_sure = len(fitting) == 1 or len(cursor.text) > 1
-    return [Piece(rest, ("optional key", is_sure), 0.96 if is_sure else 0.8)]
-
-
-def _before_value(cursor: Cursor, values: PromptValues) -> list[Piece]:
-    sketch, frames = cursor.value, cursor.frames
-    if frames and frames[-1].is_array:
-        gap = _before_member(cursor)
+def _whitespace_before_member(state: JsonState) -> list[Fragment]:
+    """A member is laid out like the one before it, and a first member like the first of the last such container."""
+    container = state.stack[-1]
+    layout = state.layout
+    new_line = b"\n" + layout.indent * len(state.stack)
+    if container.is_multiline is not None:
+        return _whitespace(state, new_line if container.is_multiline else layout.space, "the same gap", prior=0.98)
+    is_scalar_array = container.is_array and state.value_schema.openers[:1] not in (b"{", b"[")
+    if len(state.stack) == 1 or state.text:  # a token that is only the bracket mostly ends its line
+        is_multiline = True
     else:
-        gap = _gap(cursor, cursor.layout.space, "gap after a colon", 0.98) if frames else []
-    if gap:
-        return gap
-    is_only = len(sketch.openers) + bool(sketch.literals) == 1
-    if sketch.openers[:1] == b"0":
-        return [piece] if (piece := values.rest_of_number(b"", cursor.last_value)) else []
-    if sketch.openers[:1] == b"[":  # its token may take in the start of the first item
-        return [Piece(b"[", ("array", is_only), 0.8 if is_only else 0.5)]
-    if sketch.openers:
-        return [Piece(sketch.openers[:1])] if is_only else [Piece(sketch.openers[:1], "one of several types", 0.6)]
-    if sketch.literals and all(literal.startswith(b'"') for literal in sketch.literals):
-        return [Piece(b'"')]
-    return _rest_of_literal(b"", sketch.literals, values)
+        is_multiline = layout.multiline_arrays if is_scalar_array else layout.multiline_objects
+    evidence = "first gap in an array" if is_scalar_array else "first gap"
+    return _whitespace(state, new_line if is_multiline else b"", evidence, prior=0.8)
 
 
-def _rest_of_literal(text: bytes, literals: tuple[bytes, ...], values: PromptValues) -> list[Piece]:
-    fitting = [literal for literal in literals if literal.startswith(text) and literal != text]
-    if len(fitting) <= 1:
-        return [Piece(literal[len(text) :], "the only literal", 0.97) for literal in fitting]
-    if b"true" in fitting:  # a prompt that has these words is quoting a schema
-        return [Piece(b"true", "a boolean", 0.6)]
-    literal, is_named = values.likeliest(fitting)
-    return [Piece(literal[len(text) :], ("literal", is_named, min(len(fitting), 3)), 0.6 if is_named else 0.45)]
+def _keys_left(container: Container) -> list[Key]:
+    """The unwritten keys that the schema lists after the last one written, then any required ones that were skipped."""
+    keys = container.schema.keys
+    written = set(container.keys)
+    last_written = container.keys[-1] if container.keys else None
+    start = next((index + 1 for index, key in enumerate(keys) if key.spelling == last_written), 0)
+    earlier_required = [key for key in keys[:start] if key.required]
+    return [key for key in (*keys[start:], *earlier_required) if key.spelling not in written]
 
 
-def _rest_of_value(cursor: Cursor, values: PromptValues) -> list[Piece]:
-    text, literals = cursor.text, cursor.value.literals
-    if pieces := _rest_of_literal(text, literals or (b"true", b"false", b"null"), values):
-        return pieces
-    if cursor.phase is Phase.REST_OF_STRING:
-        in_array = bool(cursor.frames) and cursor.frames[-1].is_array
-        return values.rest_of_string(text[1:], in_array) if text[1:] else []
-    endings = _after_value(cursor._replace(text=b""))
+def _before_key(state: JsonState) -> list[Fragment]:
+    container = state.stack[-1]
+    schema = container.schema
+    # A schema with no openers is unknown, and may allow any key.
+    allows_no_keys = bool(schema.openers) and not schema.keys and schema.other_value is None
+    if allows_no_keys and not container.num_members:
+        return [Fragment(b"}")]
+    return _whitespace_before_member(state) or [Fragment(b'"')]
+
+
+def _rest_of_key(state: JsonState) -> list[Fragment]:
+    is_begun = len(state.text) > 1  # past the opening quote
+    matching = [key for key in _keys_left(state.stack[-1]) if key.spelling.startswith(state.text)]
+    if not matching:
+        return [Fragment(b'"', "end of an unknown key", prior=0.4)] if is_begun else []
+    rest = matching[0].spelling[len(state.text) :]
+    if matching[0].required:
+        return [Fragment(rest, "required key", prior=0.98)]
+    is_sure = len(matching) == 1 or is_begun
+    return [Fragment(rest, ("optional key", is_sure), prior=0.96 if is_sure else 0.8)]
+
+
+def _before_value(state: JsonState, values: PromptValues) -> list[Fragment]:
+    if state.stack:
+        if state.stack[-1].is_array:
+            whitespace = _whitespace_before_member(state)
+        else:
+            whitespace = _whitespace(state, state.layout.space, "gap after a colon", prior=0.98)
+        if whitespace:
+            return whitespace
+    schema = state.value_schema
+    opener = schema.openers[:1]
+    is_only_type = len(schema.openers) == 1 and not schema.literals
+    if opener == b"0":  # stands for any number
+        number = values.rest_of_number(b"", state.last_value)
+        return [] if number is None else [number]
+    if opener == b"[":  # never certain, since its token may run into the first item
+        return [Fragment(b"[", ("array", is_only_type), prior=0.8 if is_only_type else 0.5)]
+    if opener:
+        return [Fragment(opener) if is_only_type else Fragment(opener, "one of several types", prior=0.6)]
+    if schema.literals and all(literal.startswith(b'"') for literal in schema.literals):
+        return [Fragment(b'"')]
+    return _rest_of_literal(b"", schema.literals, values)
+
+
+def _rest_of_literal(text: bytes, literals: tuple[bytes, ...], values: PromptValues) -> list[Fragment]:
+    """Completes `text` to one of `literals`, preferring the one that the prompt mentions last."""
+    matching = [literal for literal in literals if literal.startswith(text) and literal != text]
+    if len(matching) <= 1:
+        return [Fragment(literal[len(text) :], "the only literal", prior=0.97) for literal in matching]
+    if b"true" in matching:  # the prompt is no guide: one that has these words is quoting a schema
+        return [Fragment(b"true", "a boolean", prior=0.6)]
+    literal, is_mentioned = values.last_mentioned(matching)
+    evidence = ("literal", is_mentioned, min(len(matching), _MAX_LITERALS_COUNTED))
+    return [Fragment(literal[len(text) :], evidence, prior=0.6 if is_mentioned else 0.45)]
+
+
+def _rest_of_value(state: JsonState, values: PromptValues) -> list[Fragment]:
+    text = state.text
+    literals = state.value_schema.literals
+    completions = _rest_of_literal(text, literals or _KEYWORDS, values)
+    if completions:
+        return completions
+    if state.expect is Expect.REST_OF_STRING:
+        contents = text[1:]
+        in_array = bool(state.stack) and state.stack[-1].is_array
+        return values.rest_of_string(contents, in_array) if contents else []
+
+    # An unquoted value has no closing quote. It ends with whatever follows a value.
+    endings = _after_value(state._replace(text=b""))
     if text in literals or text[:1].isalpha():
         return endings
-    piece = values.rest_of_number(text, cursor.last_value) or Piece(b"", "end of a number of its own", 0.4)
-    if piece.text:
-        return [piece]
-    return [Piece(end.text, (piece.evidence, end.evidence), piece.prior * end.prior) for end in endings]
+    number = values.rest_of_number(text, state.last_value) or Fragment(b"", "end of a number of its own", prior=0.4)
+    if number.text:
+        return [number]
+    return [Fragment(end.text, (number.evidence, end.evidence), prior=number.prior * end.prior) for end in endings]
 
 
-def _after_value(cursor: Cursor) -> list[Piece]:
-    if not cursor.frames:
+def _after_value(state: JsonState) -> list[Fragment]:
+    """Chooses between a comma and the closing bracket."""
+    if not state.stack:
         return []
-    frame, sketch = cursor.frames[-1], cursor.frames[-1].sketch
-    line = b"\n" + cursor.layout.indent * (len(cursor.frames) - 1) if frame.breaks else b""
-    close = (line[len(cursor.text) :] if line.startswith(cursor.text) else b"") + (b"]" if frame.is_array else b"}")
-    if cursor.text:
-        return [Piece(close, "bracket after a gap", 0.97)]
-    evidence: object
-    if frame.is_array:
-        if frame.members < sketch.least_items or frame.members == sketch.most_items:
-            return [Piece(b",") if frame.members < sketch.least_items else Piece(close, "full array", 0.97)]
-        evidence, chance = ("items", min(frame.members, 4)), 0.75 if frame.members == 1 else 0.55
-    elif left := _keys_left(frame):
-        if any(key.required for key in left):
-            return [Piece(b",")]
-        evidence, chance = "optional keys left", 0.8
-    elif sketch.keys and sketch.other_value is None:
-        return [Piece(close, "full object", 0.97)]
-    else:
-        evidence, chance = ("other keys", bool(sketch.keys)), 0.1 if sketch.keys else 0.65
-    pieces = [Piece(b",", ("more", evidence), chance), Piece(close, ("no more", evidence), 1 - chance)]
-    return pieces if chance > 0.5 else pieces[::-1]
+    container = state.stack[-1]
+    new_line = b"\n" + state.layout.indent * (len(state.stack) - 1) if container.is_multiline else b""
+    closing = _missing_whitespace(state, new_line) + (b"]" if container.is_array else b"}")
+    if state.text:  # whitespace seldom comes before a comma
+        return [Fragment(closing, "bracket after a gap", prior=0.97)]
+    return _after_item(container, closing) if container.is_array else _after_property(container, closing)
+
+
+def _after_item(array: Container, closing: bytes) -> list[Fragment]:
+    if array.num_members < array.schema.least_items:
+        return [Fragment(b",")]
+    if array.num_members == array.schema.most_items:
+        return [Fragment(closing, "full array", prior=0.97)]
+    evidence = ("items", min(array.num_members, _MAX_ITEMS_COUNTED))
+    return _comma_or_closing(closing, evidence, comma_prior=0.75 if array.num_members == 1 else 0.55)
+
+
+def _after_property(container: Container, closing: bytes) -> list[Fragment]:
+    keys_left = _keys_left(container)
+    if any(key.required for key in keys_left):
+        return [Fragment(b",")]
+    if keys_left:
+        return _comma_or_closing(closing, "optional keys left", comma_prior=0.8)
+    has_named_keys = bool(container.schema.keys)
+    if has_named_keys and container.schema.other_value is None:
+        return [Fragment(closing, "full object", prior=0.97)]
+    return _comma_or_closing(closing, ("other keys", has_named_keys), comma_prior=0.1 if has_named_keys else 0.65)
+
+
+def _comma_or_closing(closing: bytes, evidence: Hashable, comma_prior: float) -> list[Fragment]:
+    more = Fragment(b",", ("more", evidence), comma_prior)
+    no_more = Fragment(closing, ("no more", evidence), 1 - comma_prior)
+    return [more, no_more] if comma_prior > 0.5 else [no_more, more]

@@ -1,85 +1,102 @@
-"""Guesses a JSON value from the prompt. It compares bytes, because a word has other tokens after a quote than after
-a space, and it knows that a copy may end where a phrase does."""
+"""Predicts a JSON value by copying it from the prompt.
+
+Unlike the suffix drafter, it compares bytes, because a word has other tokens after a quote than after a space. It
+also knows that a copied value may end where a phrase of the prompt does.
+"""
 
 import re
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-_SEARCHED = 16_384  # bytes, from the end of the prompt
-_TRIES = 8
-_WORD = rb"[^\x00-/:-@[-`{-\x7f]"
-# What may follow a copy so far, with the chance that the value takes it in.
-_SEQUELS = {
-    "word": (_WORD + b"+", 0.9),
-    "joined": (rb"[-_/:@.,'+&]+" + _WORD + b"+", 0.85),
-    "name": (rb" [A-Z0-9]" + _WORD + b"*", 0.75),
+from surefoot.spec_decode.lookup.json.fragment import Fragment
+
+_MAX_PROMPT_BYTES = 16_384  # to search, from the end of the prompt
+_MAX_OCCURRENCES = 8  # to try, for one that begins a word
+_MIN_RELIABLE_BYTES = 3  # a shorter string may match the prompt by chance
+_MAX_DIGITS_COUNTED = 2  # longer numbers share one kind of evidence
+
+_WORD_BYTE = rb"[^\x00-/:-@[-`{-\x7f]"  # a letter, a digit, or any byte outside ASCII
+# What may follow the copied text in the prompt, and the chance that the value includes it. The first match counts.
+_EXTENSIONS = {
+    "word": (_WORD_BYTE + b"+", 0.9),
+    "joined": (rb"[-_/:@.,'+&]+" + _WORD_BYTE + b"+", 0.85),
+    "name": (rb" [A-Z0-9]" + _WORD_BYTE + b"*", 0.75),
     "filler": (rb" (?:and|or|in|on|at|to|for|from|with|is|are|was|the|that|as|by|of|if)\b", 0.3),
-    "next word": (rb" [(&]?" + _WORD + b"+", 0.55),
-    "comma": (rb"[,;:] " + _WORD + b"+", 0.3),
-    "sentence": (rb"[.?!] " + _WORD + b"+", 0.1),
+    "next word": (rb" [(&]?" + _WORD_BYTE + b"+", 0.55),
+    "comma": (rb"[,;:] " + _WORD_BYTE + b"+", 0.3),
+    "sentence": (rb"[.?!] " + _WORD_BYTE + b"+", 0.1),
     "mark": (rb'[^"\\\x00-\x1f]', 0.15),
 }
-_SEQUEL = re.compile(b"|".join(b"(%s)" % pattern for pattern, _ in _SEQUELS.values()))
-_KINDS = list(_SEQUELS)
-_IN_WORD = re.compile(_WORD)
-_NUMBER = re.compile(rb"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?")
-
-
-class Piece(NamedTuple):
-    """Text that may come next."""
-
-    text: bytes
-    evidence: Hashable = None  # None if it is certain, given what comes before
-    prior: float = 1.0
-    source: str = "grammar"
+_EXTENSION_KINDS = list(_EXTENSIONS)
+_EXTENSION_PATTERN = re.compile(b"|".join(b"(%s)" % pattern for pattern, _ in _EXTENSIONS.values()))  # a group a kind
+_WORD_BYTE_PATTERN = re.compile(_WORD_BYTE)
+_NUMBER_PATTERN = re.compile(rb"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?")
 
 
 class PromptValues:
-    def __init__(self, prompt: bytes) -> None:
-        self._prompt = prompt[-_SEARCHED:]
-        self._lowered = self._prompt.lower()
-        self._numbers = [(found.start(), found[0].replace(b",", b"")) for found in _NUMBER.finditer(self._prompt)]
+    """Searches one prompt for strings, numbers and enum members."""
 
-    def _last_copy(self, text: bytes) -> int | None:
-        """Where the last copy that begins a word ends. One in the same case comes first."""
-        for prompt, wanted in ((self._prompt, text), (self._lowered, text.lower())):
+    def __init__(self, prompt: bytes) -> None:
+        self._prompt = prompt[-_MAX_PROMPT_BYTES:]
+        self._lowercase_prompt = self._prompt.lower()
+        # Each number's offset, and its text without thousands separators.
+        self._numbers = [
+            (match.start(), match[0].replace(b",", b"")) for match in _NUMBER_PATTERN.finditer(self._prompt)
+        ]
+
+    def rest_of_string(self, contents: bytes, in_array: bool) -> list[Fragment]:
+        """Returns the ways to go on from a string's `contents` so far, the likeliest first: to copy more, or to end."""
+        end = self._end_of_last_occurrence(contents)
+        if end is None:
+            return [Fragment(b'"', "end of a string of its own", prior=0.3)]
+        extension = _EXTENSION_PATTERN.match(self._prompt, end)
+        if extension is None or extension.lastindex is None:
+            return [Fragment(b'"', "end of a copied line", prior=0.85)]
+        kind = _EXTENSION_KINDS[extension.lastindex - 1]
+        _, extend_chance = _EXTENSIONS[kind]
+        is_reliable = len(contents) >= _MIN_RELIABLE_BYTES
+        copy_chance = 1 if is_reliable else 0.7  # that the string is a copy at all
+        evidence = (kind, is_reliable, in_array)
+        extend = Fragment(extension[0], ("copy", evidence), prior=copy_chance * extend_chance, source="suffix")
+        close = Fragment(b'"', ("end of a copy", evidence), prior=copy_chance * (1 - extend_chance) * 0.9)
+        return [extend, close] if extend_chance > 0.5 else [close, extend]
+
+    def rest_of_number(self, text: bytes, last_value: bytes) -> Fragment | None:
+        """Completes `text` to a number of the prompt. Values mostly come in the prompt's order, so the first number
+        after `last_value` is preferred.
+
+        An empty fragment means that the number is complete. None means that the prompt has no likely number.
+        """
+        last_value_end = self._end_of_last_occurrence(last_value) if last_value else None
+        matching = [(start, number) for start, number in self._numbers if number.startswith(text)]
+        later = [number for start, number in matching if last_value_end is not None and start >= last_value_end]
+        if later:
+            number = later[0]
+        elif text and matching:
+            _, number = matching[-1]
+        else:
+            return None
+        is_unique = all(other == number for _, other in matching)
+        is_complete = number == text
+        evidence = ("number", min(len(text), _MAX_DIGITS_COUNTED), bool(later), is_unique, is_complete)
+        prior_once_begun = 0.9 if is_unique else 0.75
+        prior = prior_once_begun if text else 0.5
+        return Fragment(number[len(text) :], evidence, prior, "grammar" if is_complete else "suffix")
+
+    def last_mentioned(self, literals: Sequence[bytes]) -> tuple[bytes, bool]:
+        """Returns the literal that the prompt mentions last, or else the first, and whether it mentions any."""
+        ends = [self._end_of_last_occurrence(literal.strip(b'"')) or -1 for literal in literals]
+        last_end = max(ends)
+        return literals[ends.index(last_end)], last_end >= 0
+
+    def _end_of_last_occurrence(self, text: bytes) -> int | None:
+        """Finds the last occurrence of `text` that begins a word. Case is ignored only if there is no exact match."""
+        for prompt, wanted in ((self._prompt, text), (self._lowercase_prompt, text.lower())):
             end = len(prompt)
-            for _ in range(_TRIES):
-                if (start := prompt.rfind(wanted, 0, end)) < 0:
+            for _ in range(_MAX_OCCURRENCES):
+                start = prompt.rfind(wanted, 0, end)
+                if start < 0:
                     break
-                if not (start and _IN_WORD.match(prompt, start - 1)):
+                if start == 0 or not _WORD_BYTE_PATTERN.match(prompt, start - 1):
                     return start + len(text)
                 end = start + len(text) - 1
         return None
-
-    def rest_of_string(self, text: bytes, in_array: bool) -> list[Piece]:
-        """`text` is its contents so far."""
-        if (end := self._last_copy(text)) is None:
-            return [Piece(b'"', "end of a string of its own", 0.3)]
-        if (found := _SEQUEL.match(self._prompt, end)) is None or found.lastindex is None:
-            return [Piece(b'"', "end of a copied line", 0.85)]
-        kind = _KINDS[found.lastindex - 1]
-        chance, evidence = _SEQUELS[kind][1], (kind, len(text) > 2, in_array)
-        sure = 1 if len(text) > 2 else 0.7
-        more = Piece(found[0], ("copy", evidence), sure * chance, "suffix")
-        close = Piece(b'"', ("end of a copy", evidence), sure * (1 - chance) * 0.9)
-        return [more, close] if chance > 0.5 else [close, more]
-
-    def rest_of_number(self, text: bytes, last_value: bytes) -> Piece | None:
-        """Values mostly come in the prompt's order, so a number after the last value is preferred. An empty piece
-        says that the number is whole, and None that the prompt has none like it."""
-        anchor = self._last_copy(last_value) if last_value else None
-        fitting = [(start, number) for start, number in self._numbers if number.startswith(text)]
-        later = [number for start, number in fitting if anchor is not None and start >= anchor]
-        if not (later or (text and fitting)):
-            return None
-        number = later[0] if later else fitting[-1][1]
-        is_alone = all(other == number for _, other in fitting)
-        evidence = "number", min(len(text), 2), bool(later), is_alone, number == text
-        prior = 0.9 if is_alone and text else 0.75 if text else 0.5
-        return Piece(number[len(text) :], evidence, prior, "suffix" if number != text else "grammar")
-
-    def likeliest(self, literals: Sequence[bytes]) -> tuple[bytes, bool]:
-        """The literal that the prompt names last, and whether it names any."""
-        ends = [self._last_copy(literal.strip(b'"')) or -1 for literal in literals]
-        return literals[ends.index(max(ends))], max(ends) >= 0

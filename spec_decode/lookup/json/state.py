@@ -1,0 +1,159 @@
+"""An incremental JSON parser that tracks a reply's place in its schema, and the whitespace that the reply uses."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from surefoot.structured.json_schema.outline import Outline, Sketch
+
+_QUOTE = ord('"')
+_BACKSLASH = ord("\\")
+_COMMA = ord(",")
+_OPEN_BRACKET = ord("[")
+_WHITESPACE = b" \t\r\n"
+_ENDS_UNQUOTED = _WHITESPACE + b",]}"
+
+# Limits on `JsonState.text`. Past its limit, each new byte replaces the last.
+_MAX_FREE_TEXT_BYTES = 96  # of a free string, an unquoted value or whitespace
+_MAX_LITERAL_BYTES = 4096  # of a key, or of a string that the schema lists
+
+_ANY_VALUE = Sketch()
+
+
+class Expect(Enum):
+    """What comes next, whitespace aside."""
+
+    VALUE = auto()
+    KEY = auto()
+    COLON = auto()
+    COMMA = auto()  # or a closing bracket, or at the top level the end
+    REST_OF_KEY = auto()
+    REST_OF_STRING = auto()
+    REST_OF_UNQUOTED = auto()  # a number, true, false or null
+
+
+class Layout(NamedTuple):
+    """The reply's style of whitespace, as last seen."""
+
+    multiline_objects: bool = False  # whether members go on lines of their own
+    multiline_arrays: bool = False
+    indent: bytes = b"  "  # for one level
+    space: bytes = b" "  # after a colon, and after a comma within a line
+
+
+class Container(NamedTuple):
+    """An open object or array."""
+
+    schema: Sketch
+    is_array: bool
+    num_members: int = 0  # keys or items begun so far
+    keys: tuple[bytes, ...] = ()  # those written so far that the schema names, with their quotes
+    is_multiline: bool | None = None  # whether the latest member began a line; None until there is one
+
+
+class JsonState(NamedTuple):
+    """The parser's state after some text. It is immutable, so a rejected draft needs no rollback."""
+
+    outline: Outline
+    layout: Layout
+    value_schema: Sketch  # of the value that is being written, or that comes next
+    stack: tuple[Container, ...] = ()  # the outermost first
+    expect: Expect = Expect.VALUE
+    text: bytes = b""  # the key, value or whitespace that is being written, with any opening quote
+    last_value: bytes = b""  # the latest complete string or unquoted value, without quotes
+    is_escaped: bool = False  # whether a backslash escapes the next byte
+
+    def after(self, data: bytes) -> "JsonState":
+        """Returns the state after `data`. It checks nothing, so `data` must be text that the grammar allows."""
+        # One loop over local variables, because this runs several times for each draft token.
+        outline, layout, value_schema, stack, expect, text, last_value, is_escaped = self
+        for byte in data:
+            # Inside quotes.
+            if expect is Expect.REST_OF_KEY or expect is Expect.REST_OF_STRING:
+                is_free = expect is Expect.REST_OF_STRING and not value_schema.literals
+                text = text[: _MAX_FREE_TEXT_BYTES if is_free else _MAX_LITERAL_BYTES] + bytes([byte])
+                if byte == _QUOTE and not is_escaped:
+                    if expect is Expect.REST_OF_KEY:
+                        stack, value_schema = _record_key(outline, stack, text)
+                        expect = Expect.COLON
+                    else:
+                        last_value = text[1:-1]
+                        expect = Expect.COMMA
+                    text = b""
+                is_escaped = byte == _BACKSLASH and not is_escaped
+                continue
+
+            # Inside an unquoted value or whitespace.
+            if expect is Expect.REST_OF_UNQUOTED and byte in _ENDS_UNQUOTED:
+                last_value = text
+                text = b""
+                expect = Expect.COMMA
+            if expect is Expect.REST_OF_UNQUOTED or byte in _WHITESPACE:
+                text = text[:_MAX_FREE_TEXT_BYTES] + bytes([byte])
+                continue
+
+            # Punctuation, or the first byte of a key or a value.
+            whitespace = text
+            text = b""
+            if byte in b"]}":
+                stack = stack[:-1]
+                expect = Expect.COMMA
+            elif expect is Expect.COLON:
+                expect = Expect.VALUE
+            elif byte == _COMMA and stack:
+                expect, value_schema = _next_member(outline, stack[-1])
+            else:
+                if stack and (expect is Expect.KEY or stack[-1].is_array):
+                    stack, layout = _begin_member(stack, layout, whitespace)
+                elif stack and whitespace != layout.space and b"\n" not in whitespace:  # after a colon
+                    layout = layout._replace(space=whitespace)
+                if byte in b"[{":
+                    stack = (*stack, Container(value_schema, byte == _OPEN_BRACKET))
+                    expect, value_schema = _next_member(outline, stack[-1])
+                else:
+                    text = bytes([byte])
+                    if expect is Expect.KEY:
+                        expect = Expect.REST_OF_KEY
+                    else:
+                        expect = Expect.REST_OF_STRING if byte == _QUOTE else Expect.REST_OF_UNQUOTED
+        return JsonState(outline, layout, value_schema, stack, expect, text, last_value, is_escaped)
+
+
+def _next_member(outline: Outline, container: Container) -> tuple[Expect, Sketch]:
+    """Returns what starts the container's next member, and its schema. In an object that depends on the key."""
+    if not container.is_array:
+        return Expect.KEY, _ANY_VALUE
+    items = container.schema.items
+    if not items:
+        return Expect.VALUE, _ANY_VALUE
+    return Expect.VALUE, outline[items[min(container.num_members, len(items) - 1)]]
+
+
+def _record_key(
+    outline: Outline, stack: tuple[Container, ...], quoted_key: bytes
+) -> tuple[tuple[Container, ...], Sketch]:
+    """Notes a complete key in the innermost object. Returns the new stack, and the schema of the key's value."""
+    container = stack[-1]
+    for key in container.schema.keys:
+        if key.spelling == quoted_key:
+            container = container._replace(keys=(*container.keys, quoted_key))
+            return (*stack[:-1], container), outline[key.value]
+    other_value = container.schema.other_value
+    return stack, _ANY_VALUE if other_value is None else outline[other_value]
+
+
+def _begin_member(
+    stack: tuple[Container, ...], layout: Layout, whitespace: bytes
+) -> tuple[tuple[Container, ...], Layout]:
+    """Counts a new key or item, and learns the layout from the whitespace before a container's first."""
+    container = stack[-1]
+    is_multiline = b"\n" in whitespace
+    if not container.num_members:
+        if container.is_array:
+            layout = layout._replace(multiline_arrays=is_multiline)
+        else:
+            layout = layout._replace(multiline_objects=is_multiline)
+        if is_multiline:
+            indent = whitespace.rpartition(b"\n")[2]
+            layout = layout._replace(indent=indent[: len(indent) // len(stack)])
+    container = Container(container.schema, container.is_array, container.num_members + 1, container.keys, is_multiline)
+    return (*stack[:-1], container), layout
