@@ -1,4 +1,4 @@
-"""Log-probabilities of chosen tokens, and the likeliest tokens beside them."""
+"""Log-probabilities and ranks of the chosen tokens, and of the top tokens at their positions."""
 
 import math
 from collections.abc import Iterator
@@ -9,36 +9,58 @@ from torch import Tensor
 from surefoot.kernels.base import Kernels
 from surefoot.kernels.runtime.memory import Download
 
-Ranked = tuple[int, float, int]
-"""A token id, its log-probability, and its rank from 1."""
+RankedToken = tuple[int, float, int]
+"""A token id, its log-probability, and its rank, which is 1 for the likeliest."""
+
+ROWS_AT_ONCE = 32  # bounds memory, since ranking makes several int64 copies of its rows
 
 
-ROWS_AT_ONCE = 32  # ranking takes several int64 copies of its rows
+class RankedLogprobs:
+    """Ranks [rows, vocab] float32 scores on the device, and starts copying the results to the host.
+
+    `chosen` has one token id for each row. Ties go to the lower id.
+    """
+
+    def __init__(self, kernels: Kernels, scores: Tensor, chosen: Tensor, top_count: int) -> None:
+        chunks = zip(scores.split(ROWS_AT_ONCE), chosen.split(ROWS_AT_ONCE), strict=True)
+        results = [_rank(kernels, chunk_scores, chunk_chosen, top_count) for chunk_scores, chunk_chosen in chunks]
+        token_ids, logprobs, chosen_ranks = zip(*results, strict=True)
+        self._token_ids = Download(torch.cat(token_ids))
+        self._logprobs = Download(torch.cat(logprobs))
+        self._chosen_ranks = Download(torch.cat(chosen_ranks))
+
+    def __len__(self) -> int:
+        return len(self._chosen_ranks.result())
+
+    def row(self, row: int, top_count: int) -> Iterator[RankedToken]:
+        """Yields the chosen token, then the `top_count` likeliest, leaving out any of probability zero.
+
+        Waits for the copy to the host.
+        """
+        token_ids = self._token_ids.result()[row, : top_count + 1].tolist()
+        logprobs = self._logprobs.result()[row, : top_count + 1].tolist()
+        yield token_ids[0], logprobs[0], int(self._chosen_ranks.result()[row])
+        for rank in range(1, len(token_ids)):
+            if logprobs[rank] > -math.inf:
+                yield token_ids[rank], logprobs[rank], rank
+
+
+Ranked = RankedToken  # TEMPORARY ALIAS
+RankedRows = RankedLogprobs  # TEMPORARY ALIAS
 
 
 def _rank(kernels: Kernels, scores: Tensor, chosen: Tensor, top_count: int) -> tuple[Tensor, Tensor, Tensor]:
-    # One integer that orders by score and then by id. No two are equal, so topk has no ties to settle.
+    """Returns token ids and their logprobs, as [rows, 1 + top_count] with the chosen token first, and its rank."""
+    keys = _sort_keys(scores)
+    token_ids = torch.cat([chosen[:, None], keys.topk(top_count).indices], dim=1)
+    logprobs = kernels.log_softmax(scores).gather(1, token_ids)
+    chosen_ranks = (keys >= keys.gather(1, chosen[:, None])).sum(1)
+    return token_ids, logprobs, chosen_ranks
+
+
+def _sort_keys(scores: Tensor) -> Tensor:
+    """Returns int64 keys that order tokens by score, and then by lower id. No two are equal, so topk meets no ties."""
     bits = (scores + 0.0).view(torch.int32)  # adding zero turns -0.0 into 0.0
-    order = ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() << 32) - torch.arange(scores.shape[1], device=scores.device)
-    ids = torch.cat([chosen[:, None], order.topk(top_count).indices], dim=1)
-    return ids, kernels.log_softmax(scores).gather(1, ids), (order >= order.gather(1, chosen[:, None])).sum(1)
-
-
-class RankedRows:
-    """Ranks [rows, vocab] scores on the device, for the host to read later. Ties go to the lower id."""
-
-    def __init__(self, kernels: Kernels, scores: Tensor, chosen: Tensor, top_count: int) -> None:
-        slices = zip(scores.split(ROWS_AT_ONCE), chosen.split(ROWS_AT_ONCE), strict=True)
-        parts = [_rank(kernels, some, theirs, top_count) for some, theirs in slices]
-        self._ids, self._logprobs, self._ranks = (Download(torch.cat(column)) for column in zip(*parts, strict=True))
-
-    def __len__(self) -> int:
-        return len(self._ranks.result())
-
-    def row(self, row: int, top_count: int) -> Iterator[Ranked]:
-        """The chosen token, then those of the `top_count` likeliest that could have been chosen."""
-        ids, logprobs = (part.result()[row, : top_count + 1].tolist() for part in (self._ids, self._logprobs))
-        yield ids[0], logprobs[0], int(self._ranks.result()[row])
-        for rank in range(1, len(ids)):
-            if logprobs[rank] > -math.inf:
-                yield ids[rank], logprobs[rank], rank
+    # Flipping all but the sign bit of a negative float makes the integers sort as the floats do.
+    ordered_bits = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    return (ordered_bits.long() << 32) - torch.arange(scores.shape[1], device=scores.device)

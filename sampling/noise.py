@@ -1,6 +1,7 @@
-"""Which noise a draw gets. The kernels hash (seed, counter, token id); this file builds the first two.
+"""Seeds and counters for sampling noise. The kernels get a draw's noise by hashing (seed, counter, token id).
 
-A stream must never offer a number twice. Once noise has influenced what was kept, reusing it skews the result.
+Noise that has influenced a confirmed token must never be used again for a later one, or the distribution is skewed.
+The counters here ensure that. A counter's top byte names its stream, so two streams never share noise.
 """
 
 import hashlib
@@ -9,23 +10,36 @@ from enum import IntEnum
 
 from torch import Tensor
 
+_STREAM_SHIFT = 56
+_OFFSET_BITS = 16
+
 
 class Stream(IntEnum):
-    COUPLED = 0  # counted by position; whoever reads it at a position gets the same noise
-    PROPOSAL = 1  # counted by (round, offset)
-    TEST = 2  # counted by (round, offset)
+    """An independent source of noise within one sequence."""
+
+    COUPLED = 0  # by position: the draw that confirms a token, and under coupled verification the drafter's too
+    PROPOSAL = 1  # by round: the drafter's draws under the other verification rules
+    TEST = 2  # by round: those rules' acceptance tests
 
 
 def sample_seed(seed: int | None, sample_index: int) -> int:
-    """The 64 bits behind one reply's noise. With no seed they are fresh, so unseeded replies are independent."""
-    identity = secrets.token_bytes(16) if seed is None else f"{seed}/{sample_index}".encode()
-    return int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest(), "little", signed=True)
+    """Returns the 64-bit seed for one of a request's `n` sequences.
+
+    Without `seed` it is random, so unseeded sequences are independent.
+    """
+    key = secrets.token_bytes(16) if seed is None else f"{seed}/{sample_index}".encode()
+    return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little", signed=True)
 
 
 def by_position(positions: Tensor) -> Tensor:
-    return (Stream.COUPLED << 56) + positions
+    """Returns counters of the coupled stream. The drafter and the target get the same noise at the same position."""
+    return (Stream.COUPLED << _STREAM_SHIFT) + positions
 
 
 def by_round(stream: Stream, lengths: Tensor, offsets: Tensor) -> Tensor:
-    """A round is named by the confirmed length it began at: that only grows, and it survives preemption."""
-    return (stream << 56) + (lengths << 16) + offsets
+    """Returns counters for the draft tokens at `offsets`, which are new in each round of drafting and verifying.
+
+    A round is identified by `lengths`, the confirmed length at its start, since that only grows and survives
+    preemption.
+    """
+    return (stream << _STREAM_SHIFT) + (lengths << _OFFSET_BITS) + offsets
