@@ -1,4 +1,7 @@
-"""Varied prompts to train a draft head on, for users who have few of their own."""
+"""The built-in prompts for training an EAGLE head, for users who have few of their own.
+
+A resumed run makes its prompts again from the seed. So the texts, and the order of all random draws, must not change.
+"""
 
 from collections.abc import Iterator
 from random import Random
@@ -15,5 +18,5 @@ def generated_prompts(seed: int) -> Iterator[tuple[str, dict[str, Any] | None]]:
     """Yields, without end, a user message and the JSON Schema of its reply, or None if the reply is free text."""
     rng = Random(seed)
     while True:
-        (make_prompt,) = rng.choices([call_prompt, extraction_prompt, chat_prompt], weights=[62, 20, 18])
+        [make_prompt] = rng.choices([call_prompt, extraction_prompt, chat_prompt], weights=[62, 20, 18])
         yield make_prompt(rng)

@@ -3,7 +3,7 @@
 from random import Random
 
 from surefoot.spec_decode.training.prompts import words
-from surefoot.spec_decode.training.prompts.fields import person
+from surefoot.spec_decode.training.prompts.fields import random_person
 
 _TEMPLATES = [
     "Explain {topic} in simple terms.",
@@ -29,6 +29,7 @@ _TEMPLATES = [
 
 
 def chat_prompt(rng: Random) -> tuple[str, None]:
+    """Returns a short question or task, and no schema."""
     domain = rng.choice(words.DOMAINS)
     message = rng.choice(_TEMPLATES).format(
         topic=rng.choice(words.TOPICS),
@@ -37,13 +38,15 @@ def chat_prompt(rng: Random) -> tuple[str, None]:
         city=rng.choice(words.CITIES),
         month=rng.choice(words.MONTHS),
         name=rng.choice(words.FIRST_NAMES),
-        person=person(rng),
+        person=random_person(rng),
         language=rng.choice(["Python", "Python", "JavaScript", "Java", "C++"]),
         task=rng.choice(words.CODING_TASKS),
         things=rng.choice(["apples", "books", "pencils", "marbles", "cookies", "stamps"]),
         few=rng.randint(2, 6),
         small=rng.randint(2, 28),
         large=rng.randint(30, 150),
-        **{kind: rng.choice(words.STRINGS[kind]) for kind in ("country", "dish", "instrument")},
+        country=rng.choice(words.STRINGS["country"]),
+        dish=rng.choice(words.STRINGS["dish"]),
+        instrument=rng.choice(words.STRINGS["instrument"]),
     )
     return message, None

@@ -3,22 +3,22 @@
 from typing import NamedTuple
 
 
-def split(text: str) -> list[str]:
+def _split(text: str) -> list[str]:
     """Splits on whitespace; an underscore joins the words of one entry."""
     return [entry.replace("_", " ") for entry in text.split()]
 
 
 class Domain(NamedTuple):
-    """What a field talks about, and the words for its measures, counts and strings."""
+    """A topic, such as geometry or travel, with the words for its fields."""
 
     name: str
     subjects: list[str]
-    measures: list[str]
-    counts: list[str]
-    strings: list[str]
+    measures: list[str]  # "label" or "label:unit"
+    counts: list[str]  # things to count
+    string_kinds: list[str]  # keys of STRINGS, or kinds that fields.py makes up, such as "date"
 
 
-# A line is: name | subjects | measures, each with its unit if it has one | things to count | kinds of STRINGS.
+# Domains are separated by ";", and the fields of a `Domain` by "|".
 _DOMAINS = """
 math | polynomial sequence integral derivative equation matrix vector series factorial | coefficient exponent base
  lower_limit upper_limit constant tolerance start_value end_value a b c x y | terms steps digits roots iterations
@@ -73,24 +73,25 @@ work | meeting employee project course ticket reminder | salary:dollars duration
 """
 
 
-def _domain(line: str) -> Domain:
-    name, *lists = line.split("|")
-    return Domain(name.strip(), *map(split, lists))
+def _parse_domain(text: str) -> Domain:
+    name, *lists = text.split("|")
+    return Domain(name.strip(), *map(_split, lists))
 
 
-DOMAINS = [_domain(line) for line in _DOMAINS.split(";")]
+DOMAINS = [_parse_domain(text) for text in _DOMAINS.split(";")]
 
-FIRST_NAMES = split("""John Maria Wei Aisha Carlos Emma Liam Priya Olga Kenji Fatima David Sarah Noah Elena Omar Grace
+FIRST_NAMES = _split("""John Maria Wei Aisha Carlos Emma Liam Priya Olga Kenji Fatima David Sarah Noah Elena Omar Grace
     Lucas Hannah Ivan Mei James Sofia Daniel Amara Peter Nina Robert Alice Michael Jane Thomas Laura Ravi Chloe""")
-LAST_NAMES = split("""Smith Garcia Chen Khan Johnson Patel Brown Kim Silva Novak Tanaka Williams Rossi Miller Okafor
+LAST_NAMES = _split("""Smith Garcia Chen Khan Johnson Patel Brown Kim Silva Novak Tanaka Williams Rossi Miller Okafor
     Davis Nguyen Wilson Lopez Taylor Schmidt Anderson Dubois Clark Ivanov Lee Martin Walker Singh Evans Moore""")
-CITIES = split("""New_York Los_Angeles San_Francisco Chicago Boston Seattle Miami Houston Denver Austin London Paris
+CITIES = _split("""New_York Los_Angeles San_Francisco Chicago Boston Seattle Miami Houston Denver Austin London Paris
     Berlin Rome Madrid Tokyo Sydney Toronto Mumbai Cairo Lisbon Vienna Seoul Nairobi Dublin Oslo Beijing Lima Dubai
     Amsterdam Singapore Mexico_City Cape_Town San_Diego Atlanta Portland Barcelona Vancouver Bangkok""")
-MONTHS = split("January February March April May June July August September October November December")
-ADJECTIVES = split("Silent Golden Blue Hidden Last Northern Bright Wild Green Broken Little Royal Silver Lost Grand")
-NOUNS = split("River Garden Star Mountain Harbor Road Kingdom Forest Bridge Valley Ocean Tower Night Oak Maple Park")
+MONTHS = _split("January February March April May June July August September October November December")
+ADJECTIVES = _split("Silent Golden Blue Hidden Last Northern Bright Wild Green Broken Little Royal Silver Lost Grand")
+NOUNS = _split("River Garden Star Mountain Harbor Road Kingdom Forest Bridge Valley Ocean Tower Night Oak Maple Park")
 
+# Values for each kind of string.
 _STRINGS = """
 function: x^2 3x+2 sin(x) 2x^3-x x**2+1 cos(x) exp(-x) log(x); variable: x y t z n;
 method: linear exact simpson newton bayesian standard iterative; unit: meters inches cm feet metric imperial kg;
@@ -123,19 +124,19 @@ file format: csv json pdf xml png; file path: data/input.csv report.pdf logs/app
 status: active pending completed cancelled open closed; sort order: asc desc; priority: low medium high urgent;
 department: sales marketing engineering finance support; job title: nurse engineer teacher designer manager analyst
 """
-STRINGS = {kind.strip(): split(values) for kind, values in (line.split(":") for line in _STRINGS.split(";"))}
+STRINGS = {kind.strip(): _split(values) for kind, values in (entry.split(":") for entry in _STRINGS.split(";"))}
 
-MEASURE_PREFIXES = split("initial final max min average total target expected base")
-FLAG_VERBS = split("include show return with check use")
-FLAG_OBJECTS = split("""details history summary metadata notes images totals warnings sources units comments statistics
+MEASURE_PREFIXES = _split("initial final max min average total target expected base")
+FLAG_VERBS = _split("include show return with check use")
+FLAG_OBJECTS = _split("""details history summary metadata notes images totals warnings sources units comments statistics
     chart rounding cache alerts references breakdown description labels""")
-STATES = split("verified active available public approved archived featured complete confirmed urgent detailed")
-CALCULATING_VERBS = split("calculate compute estimate predict analyze simulate evaluate")
-MANAGING_VERBS = split("get find search create update fetch check compare list retrieve generate lookup")
-RESULTS = split("details info summary report stats data history status results")
-TOPICS = split("""photosynthesis inflation gravity recursion democracy evolution machine_learning climate_change DNA
+STATES = _split("verified active available public approved archived featured complete confirmed urgent detailed")
+CALCULATING_VERBS = _split("calculate compute estimate predict analyze simulate evaluate")
+MANAGING_VERBS = _split("get find search create update fetch check compare list retrieve generate lookup")
+RESULTS = _split("details info summary report stats data history status results")
+TOPICS = _split("""photosynthesis inflation gravity recursion democracy evolution machine_learning climate_change DNA
     the_water_cycle compound_interest the_internet electricity the_immune_system plate_tectonics encryption sleep
     the_Roman_Empire jazz recycling black_holes supply_and_demand renewable_energy meditation cloud_computing""")
-CODING_TASKS = split("""reverses_a_string checks_if_a_number_is_prime sums_a_list finds_the_largest_element
+CODING_TASKS = _split("""reverses_a_string checks_if_a_number_is_prime sums_a_list finds_the_largest_element
     counts_the_vowels_in_a_word removes_duplicates_from_a_list computes_a_factorial merges_two_sorted_lists
     converts_Celsius_to_Fahrenheit checks_for_a_palindrome does_a_binary_search counts_the_words_in_a_file""")
