@@ -1,9 +1,7 @@
-"""Has the target write replies, and keeps what a head needs to learn them."""
+"""Generates replies with the target, and turns each into a training example."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -13,98 +11,121 @@ from surefoot.engine.core.engine import Engine
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.inputs.prompts import EncodedPrompt, encode_chat
 from surefoot.engine.models.hidden_states import PagedHiddenStates
+from surefoot.engine.outputs import Logprob
+from surefoot.engine.training.prompt_set import TrainingPrompt
 from surefoot.errors import SurefootError
 from surefoot.kernels.types import PagedBatch
 from surefoot.sampling.params import SamplingParams
-from surefoot.spec_decode.training.examples import LIKELIEST, Example
+from surefoot.spec_decode.training.examples import NUM_TOP_TOKENS, Example
 from surefoot.structured.tokens.bitmask import mask_words
-from surefoot.workloads import Row
-
-Key = TypeVar("Key")
 
 
-@dataclass
-class _Open(Generic[Key]):
-    key: Key
-    features: Tensor | None = None
+class Recorder:
+    """Generates greedy replies, and records the target's aux hidden states, top tokens and masks along them.
 
+    It takes over an engine that has no proposer, as that engine's `HiddenStateSink`.
+    """
 
-class Recorder(Generic[Key]):
-    """Takes over an engine that has no proposer. Replies are greedy."""
-
-    def __init__(self, engine: Engine, taps: Sequence[int], hidden_size: int, max_tokens: int) -> None:
-        self.taps = taps
+    def __init__(
+        self, engine: Engine, aux_hidden_state_layers: Sequence[int], hidden_size: int, max_tokens: int
+    ) -> None:
+        self.taps = aux_hidden_state_layers
         self._engine = engine
+        self._hidden_size = hidden_size
         self._max_tokens = max_tokens
-        self._open: dict[SequenceState, _Open[Key]] = {}
-        device, blocks = engine.device, engine.scheduler.pool.size + 1  # with the spare
-        self._features = PagedHiddenStates(blocks, len(taps) * hidden_size, torch.bfloat16, device)
+        self._running: dict[SequenceState, TrainingPrompt] = {}
+        self._finished_hidden_states: dict[SequenceState, Tensor] = {}
+        num_blocks = engine.scheduler.pool.size + 1  # with the block for padding
+        width = len(aux_hidden_state_layers) * hidden_size
+        self._paged_hidden_states = PagedHiddenStates(num_blocks, width, torch.bfloat16, engine.device)
         engine.runner.sink = self
-        engine.on_finish.append(self._keep_features)
+        engine.on_finish.append(self._copy_hidden_states)
 
-    def write(self, tapped: Sequence[Tensor], batch: PagedBatch) -> None:
-        self._features.write(torch.cat(list(tapped), dim=1), batch)
+    def write(self, aux_hidden_states: Sequence[Tensor], batch: PagedBatch) -> None:
+        self._paged_hidden_states.write(torch.cat(list(aux_hidden_states), dim=1), batch)
 
-    def record(self, rows: Iterator[tuple[Key, Row]]) -> Iterator[tuple[Key, Example | SurefootError]]:
-        """A row is taken only when there is room for it, so `rows` may end at a deadline."""
-        engine = self._engine
+    def record(self, prompts: Iterator[TrainingPrompt]) -> Iterator[tuple[TrainingPrompt, Example | SurefootError]]:
+        """Yields each prompt with its example, or with the error that stopped it, in the order that they finish.
+
+        A prompt is taken only when the engine has room for it, so `prompts` may end at a deadline.
+        """
         while True:
-            while len(self._open) < engine.config.max_num_seqs:
-                if (entry := next(rows, None)) is None:
+            while len(self._running) < self._engine.config.max_num_seqs:
+                prompt = next(prompts, None)
+                if prompt is None:
                     break
                 try:
-                    self._add(*entry)
+                    self._add(prompt)
                 except SurefootError as error:
-                    yield entry[0], error
-            if not self._open:
+                    yield prompt, error
+            if not self._running:
                 return
-            engine.step()
-            for reply in [reply for reply in self._open if reply.output.finish_reason is not None]:
-                opened = self._open.pop(reply)
-                yield opened.key, reply.request.error or self._example(reply, opened)
+            self._engine.step()
+            finished = [seq for seq in self._running if seq.output.finish_reason is not None]
+            for seq in finished:
+                prompt = self._running.pop(seq)
+                aux_hidden_states = self._finished_hidden_states.pop(seq, None)
+                if seq.request.error is not None:
+                    yield prompt, seq.request.error
+                else:
+                    assert aux_hidden_states is not None
+                    yield prompt, self._example(seq, aux_hidden_states)
 
-    def _add(self, key: Key, row: Row) -> None:
+    def _add(self, prompt: TrainingPrompt) -> None:
+        row = prompt.row
         params = SamplingParams(
             temperature=0,
             max_tokens=self._max_tokens,
-            logprobs=LIKELIEST,
+            logprobs=NUM_TOP_TOKENS,
             logprobs_mode="processed_logprobs",
             structured_outputs=None if row.schema is None else {"json": row.schema},
         )
-        [reply] = self._engine.add(encode_chat(self._engine.tokenizer, row.messages, params), params)
-        self._open[reply] = _Open(key)
+        [seq] = self._engine.add(encode_chat(self._engine.tokenizer, row.messages, params), params)
+        self._running[seq] = prompt
 
-    def _keep_features(self, reply: SequenceState) -> None:
-        features = self._features.blocks[[block.id for block in reply.blocks]].flatten(0, 1)
-        self._open[reply].features = features[: len(reply.tokens) - 1].unflatten(1, (len(self.taps), -1)).cpu()
+    def _copy_hidden_states(self, seq: SequenceState) -> None:
+        """Copies a finished sequence's aux hidden states to the host, before its blocks are freed."""
+        block_ids = [block.id for block in seq.blocks]
+        rows = self._paged_hidden_states.blocks[block_ids].flatten(0, 1)[: len(seq.tokens) - 1]
+        self._finished_hidden_states[seq] = rows.unflatten(1, (-1, self._hidden_size)).cpu()
 
-    def _example(self, reply: SequenceState, opened: _Open[Key]) -> Example:
-        assert opened.features is not None
-        assert reply.output.logprobs is not None
-        ranked = [sorted(table.items(), key=lambda entry: entry[1].rank) for table in reply.output.logprobs]
-        padding = [LIKELIEST - len(row) for row in ranked]
-        distinct: dict[bytes, int] = {}
-        mask_of = [distinct.setdefault(mask, len(distinct)) for mask in self._masks_along(reply)]
+    def _example(self, seq: SequenceState, aux_hidden_states: Tensor) -> Example:
+        assert seq.output.logprobs is not None
+        top_token_ids, top_logprobs = _top_tokens(seq.output.logprobs)
+        index_of_bitmask: dict[bytes, int] = {}
+        indices = [index_of_bitmask.setdefault(bitmask, len(index_of_bitmask)) for bitmask in self._bitmasks(seq)]
         return Example(
-            tokens=torch.tensor(reply.tokens),
-            features=opened.features,
-            likeliest=torch.tensor(
-                [[token for token, _ in row] + [0] * n for row, n in zip(ranked, padding, strict=True)]
-            ),
-            logprobs=torch.tensor(
-                [[entry.logprob for _, entry in row] + [-math.inf] * n for row, n in zip(ranked, padding, strict=True)]
-            ),
-            masks=torch.tensor(np.stack([np.frombuffer(mask, np.int32) for mask in distinct])),
-            mask_of=torch.tensor(mask_of),
+            tokens=torch.tensor(seq.tokens),
+            aux_hidden_states=aux_hidden_states,
+            top_token_ids=top_token_ids,
+            top_logprobs=top_logprobs,
+            bitmasks=torch.tensor(np.stack([np.frombuffer(bitmask, np.int32) for bitmask in index_of_bitmask])),
+            bitmask_indices=torch.tensor(indices),
         )
 
-    def _masks_along(self, reply: SequenceState) -> Iterator[bytes]:
-        """The grammar's mask before each token, from a new matcher that walks the reply again."""
+    def _bitmasks(self, seq: SequenceState) -> Iterator[bytes]:
+        """Yields the grammar's bitmask before each token of the reply, by replaying it through a new matcher."""
         processor = self._engine.processor
-        prompt = EncodedPrompt(None, reply.request.prompt_token_ids)
-        [twin] = processor.process(prompt, reply.sampling.params).attach_matchers()
-        everything = b"\xff" * 4 * mask_words(processor.vocabulary.size)
-        for token in reply.output.token_ids:
-            yield everything if twin.matcher is None else twin.matcher.compute_mask().mask.tobytes()
-            if twin.matcher is not None and token not in reply.sampling.stop_ids:
-                twin.matcher.consume_token(token)
+        prompt = EncodedPrompt(None, seq.request.prompt_token_ids)
+        [replayed] = processor.process(prompt, seq.sampling.params).attach_matchers()
+        matcher = replayed.matcher
+        if matcher is None:
+            allow_all = np.full(mask_words(processor.vocabulary.size), -1, np.int32).tobytes()
+            yield from [allow_all] * len(seq.output.token_ids)
+            return
+        for token in seq.output.token_ids:
+            yield matcher.compute_mask().mask.tobytes()
+            if token not in seq.sampling.stop_ids:
+                matcher.consume_token(token)
+
+
+def _top_tokens(tables: Sequence[Mapping[int, Logprob]]) -> tuple[Tensor, Tensor]:
+    """Returns [positions, NUM_TOP_TOKENS] token ids and logprobs in order of rank, padded with 0 and -inf."""
+    token_ids = []
+    logprobs = []
+    for table in tables:
+        ranked = sorted(table.items(), key=lambda item: item[1].rank)
+        num_padding = NUM_TOP_TOKENS - len(ranked)
+        token_ids.append([token for token, _ in ranked] + [0] * num_padding)
+        logprobs.append([entry.logprob for _, entry in ranked] + [-math.inf] * num_padding)
+    return torch.tensor(token_ids), torch.tensor(logprobs)

@@ -1,11 +1,9 @@
-"""Trains an EAGLE-3 head: the target writes replies, the head is fitted to most of them and tried on the rest."""
+"""Trains an EAGLE-3 head: records the target's replies, trains on most of them, and evaluates on the rest."""
 
 import dataclasses
 import gc
-import hashlib
 import json
 import logging
-import random
 import time
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -18,6 +16,7 @@ from surefoot.engine.models.architecture import FAMILY_NAMES
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.startup.build import start_engine, usable_vocab_size
 from surefoot.engine.startup.free_memory import free_bytes
+from surefoot.engine.training.prompt_set import PromptSet, TrainingPrompt
 from surefoot.engine.training.recorder import Recorder
 from surefoot.errors import ModelError, OptionError, SurefootError
 from surefoot.kernels.paging import BLOCK_SIZE
@@ -25,28 +24,57 @@ from surefoot.kernels.select import pick_device
 from surefoot.progress import Meter
 from surefoot.spec_decode.training.evaluation import Evaluation, evaluate
 from surefoot.spec_decode.training.examples import Example
-from surefoot.spec_decode.training.export import Origin, save_head
-from surefoot.spec_decode.training.fitting import Fitting
-from surefoot.spec_decode.training.network import Target
-from surefoot.spec_decode.training.prompts import generated_prompts
+from surefoot.spec_decode.training.export import TargetIdentity, save_eagle_head
+from surefoot.spec_decode.training.network import TargetParts, TrainableEagleHead
 from surefoot.spec_decode.training.settings import TrainingSettings
-from surefoot.spec_decode.training.workspace import Group, Workspace
+from surefoot.spec_decode.training.trainer import Trainer
+from surefoot.spec_decode.training.workspace import Split, Workspace
 from surefoot.workloads import Row
 
-# Shares of the time. What is left of the whole is for loading, the last replies and the evaluation.
-_RECORDING, _WORKING = 0.6, 0.96
-_HELD_OUT = 8, 40  # one in so many of the user's prompts, and of the generated ones
-_MOST_HELD_OUT = 200
-_OWN_WEIGHT = 2
-_MOST_CACHED = 131_072  # tokens
+# Shares of the run's time. What is left is for loading, the last replies and the evaluation.
+_RECORDING_SHARE = 0.6
+_RECORDING_AND_TRAINING_SHARE = 0.96
+_MIN_TRAINING_SHARE = (_RECORDING_AND_TRAINING_SHARE - _RECORDING_SHARE) / 2  # even if recording overran
 
-Entry = tuple[Group, int, Row]
+_OWN_EXAMPLE_REPEATS = 2  # in each epoch, for a reply to one of the user's prompts
+_MAX_KV_CACHE_TOKENS = 131_072
+_HELD_OUT_SPLITS: dict[str, Split] = {"own": "own-held-out", "generated": "generated-held-out"}
+
+logger = logging.getLogger("surefoot")
 
 
 def train_head(
     model: str, rows: Sequence[Row], output: Path, config: EngineConfig, settings: TrainingSettings
 ) -> dict[str, Evaluation]:
-    """Returns the held-out acceptance on the user's prompts and on the generated ones, where there are any."""
+    """Trains an EAGLE head for `model` and saves it in `output`, or resumes the run that is there.
+
+    Returns the held-out acceptance on the user's prompts ("own") and on the built-in ones ("generated"), for each kind
+    that has held-out replies.
+    """
+    checkpoint = _open_target(model, config)
+    prompts = PromptSet(rows, settings.generated, settings.seed)
+    workspace = Workspace(output, _run_identity(checkpoint, prompts, settings))
+    workspace.save_progress(workspace.recording_seconds)  # finds an unwritable folder before the model is loaded
+
+    _record(checkpoint, prompts, workspace, config, settings)
+    gc.collect()  # the engine and its recorder form a cycle, and training needs their memory
+
+    target = _target_parts(checkpoint)
+    eagle_head = _train(target, workspace, pick_device(config.device, config.kernels), settings)
+    dtype = checkpoint.stored_dtype
+    identity = _target_identity(model, checkpoint)
+    save_eagle_head(output, eagle_head, target, identity, settings.num_speculative_tokens, dtype)
+
+    _round_as_saved(eagle_head, target, dtype)
+    evaluations = _evaluate_held_out(eagle_head, workspace, settings)
+    _write_held_out_prompts(output / "held-out.jsonl", prompts, workspace)
+    if not settings.keep_work:
+        workspace.remove()
+    return evaluations
+
+
+def _open_target(model: str, config: EngineConfig) -> Checkpoint:
+    """Opens the target's checkpoint, and refuses a model that no EAGLE head can be trained for."""
     checkpoint = Checkpoint(model, config.revision, config.trust_remote_code)
     if not checkpoint.is_native:
         raise ModelError(
@@ -54,127 +82,149 @@ def train_head(
         )
     if not checkpoint.tokenizer.chat_template:
         raise ModelError(f"{model!r} has no chat template to put the prompts in; give an instruct model")
-    own = _distinct(rows, settings.seed)
-    digest = hashlib.sha256(json.dumps([(row.messages, row.schema) for row in own]).encode()).hexdigest()
-    identity = {"model": checkpoint.fingerprint, "seed": settings.seed, "set of prompts": digest}
-    workspace = Workspace(output, identity | settings.model_dump(include={"max_tokens", "draft_vocab_size"}))
-    workspace.note_recording(workspace.recording_seconds)
-    _record(checkpoint, _entries(own, settings), workspace, config, settings)
-    gc.collect()  # the engine and its recorder hold each other, and fitting needs their memory
+    return checkpoint
 
-    paths = workspace.examples("own") * _OWN_WEIGHT + workspace.examples("generated")
-    if not paths:
-        raise OptionError("no reply of two tokens or more was written to train on; give other prompts or more minutes")
-    target = _target(checkpoint)
-    device = pick_device(config.device, config.kernels)
-    fitting = Fitting(target, paths, settings.draft_vocab_size, settings.seed, workspace.weights, device)
-    whole = 60 * settings.minutes
-    seconds = max(_WORKING * whole - workspace.recording_seconds, (_WORKING - _RECORDING) * whole / 2)
-    with Meter("fitting") as meter:
-        for progress in fitting.run(seconds, settings.epochs, settings.learning_rate):
-            meter.show(progress.share, f"epoch {progress.epochs:.1f}, loss {progress.loss:.2f}")
 
-    dtype, shape = checkpoint.stored_dtype, checkpoint.architecture
-    classes = checkpoint.raw_config.get("architectures") or []
-    origin = Origin(model, checkpoint.fingerprint, classes, shape.context_length, shape.vocab_size)
-    save_head(output, fitting.head, target, origin, settings.num_speculative_tokens, dtype)
-    for weight in fitting.head.parameters():  # what is evaluated is what was saved
-        weight.data = weight.data.to(dtype).float()
-    fitting.head.output_layer = target.output_layer[fitting.head.token_ids.cpu()].to(device, torch.float32)
-    groups: dict[str, Group] = {"own": "own-held-out", "generated": "generated-held-out"}
-    evaluations = {
-        name: evaluate(fitting.head, map(Example.load, held_out), settings.num_speculative_tokens, settings.max_tokens)
-        for name, group in groups.items()
-        if (held_out := workspace.examples(group))
+def _run_identity(checkpoint: Checkpoint, prompts: PromptSet, settings: TrainingSettings) -> dict[str, object]:
+    """All that the saved work depends on. The keys are stored, and an error names the first that differs."""
+    return {
+        "model": checkpoint.fingerprint,
+        "seed": settings.seed,
+        "set of prompts": prompts.digest(),
+        "max_tokens": settings.max_tokens,
+        "draft_vocab_size": settings.draft_vocab_size,
     }
-    _write_held_out(output, _entries(own, settings), workspace)
-    if not settings.keep_work:
-        workspace.remove()
-    return evaluations
-
-
-def _distinct(rows: Sequence[Row], seed: int) -> list[Row]:
-    """A repeat could be both trained on and held out. Shuffled, so that any part of a long file is like the whole."""
-    distinct = list({json.dumps([row.messages, row.schema]): row for row in rows}.values())
-    return random.Random(seed).sample(distinct, len(distinct))
-
-
-def _entries(own: Sequence[Row], settings: TrainingSettings) -> Iterator[Entry]:
-    def is_held_out(index: int, period: int) -> bool:
-        return index % period == period - 1 and index < period * _MOST_HELD_OUT
-
-    for index, row in enumerate(own):
-        yield "own-held-out" if is_held_out(index, _HELD_OUT[0]) else "own", index, row
-    for index, (text, schema) in enumerate(islice(generated_prompts(settings.seed), settings.generated)):
-        row = Row(f"generated-{index}", "generated", [{"role": "user", "content": text}], schema)
-        yield "generated-held-out" if is_held_out(index, _HELD_OUT[1]) else "generated", index, row
-
-
-def _taps(depth: int) -> tuple[int, int, int]:
-    """EAGLE-3's own, unless the model is so shallow that they would collide."""
-    return (2, depth // 2, depth - 3) if depth > 6 else (0, depth // 2, depth)
 
 
 def _record(
-    checkpoint: Checkpoint,
-    entries: Iterator[Entry],
-    workspace: Workspace,
-    config: EngineConfig,
-    settings: TrainingSettings,
+    checkpoint: Checkpoint, prompts: PromptSet, workspace: Workspace, config: EngineConfig, settings: TrainingSettings
 ) -> None:
-    budget, before = _RECORDING * 60 * settings.minutes, workspace.recording_seconds
-    if before >= budget:
+    """Saves an example for each prompt that has none, until the time for recording or the disk runs out."""
+    max_seconds = _RECORDING_SHARE * 60 * settings.minutes
+    if workspace.recording_seconds >= max_seconds:
         return
-    shape = checkpoint.architecture
+    engine = start_engine(checkpoint.name, _recording_config(checkpoint, config))
+    hidden_size = checkpoint.architecture.hidden_size
+    recorder = Recorder(engine, _aux_hidden_state_layers(checkpoint), hidden_size, settings.max_tokens)
+    started = time.perf_counter() - workspace.recording_seconds  # as if earlier runs had been part of this one
+    unrecorded = _unrecorded_prompts(prompts, workspace, deadline=started + max_seconds)
+    with Meter("writing replies") as meter:
+        for count, (prompt, result) in enumerate(recorder.record(unrecorded), 1):
+            if isinstance(result, SurefootError):
+                logger.warning("prompt %r is left out: %s", prompt.row.id, result)
+            elif result.reply_length > 1:  # the first token is never drafted
+                result.save(workspace.example_path(prompt.split, prompt.number))
+            workspace.save_progress(time.perf_counter() - started)
+            meter.show(workspace.recording_seconds / max_seconds, f"{count} written")
+
+
+def _recording_config(checkpoint: Checkpoint, config: EngineConfig) -> EngineConfig:
+    """Turns speculation off, and keeps the KV cache small unless the user gave its size."""
     changes: dict[str, object] = {"speculative_config": None, "max_logprobs": -1}
     if not (config.num_kv_blocks or config.kv_cache_memory_bytes or config.gpu_memory_utilization):
-        # This leaves room for the weights and the features.
-        block_bytes = 4 * BLOCK_SIZE * len(shape.windows) * shape.kv_heads * shape.head_dim
-        blocks = free_bytes(pick_device(config.device, config.kernels)) // 8 // block_bytes
-        changes["num_kv_blocks"] = max(1, min(blocks, _MOST_CACHED // BLOCK_SIZE))
-    engine = start_engine(checkpoint.name, config.model_copy(update=changes))
-    recorder: Recorder[Entry] = Recorder(engine, _taps(len(shape.windows)), shape.hidden_size, settings.max_tokens)
-    started = time.perf_counter() - before
-
-    def wanted() -> Iterator[tuple[Entry, Row]]:
-        for entry in (entry for entry in entries if not workspace.path_of(*entry[:2]).exists()):
-            if time.perf_counter() - started > budget:
-                return
-            if not workspace.has_room:
-                logging.getLogger("surefoot").warning("the disk is nearly full, so no more replies are written")
-                return
-            yield entry, entry[2]
-
-    with Meter("writing replies") as meter:
-        for count, ((group, index, row), example) in enumerate(recorder.record(wanted()), 1):
-            if isinstance(example, SurefootError):
-                logging.getLogger("surefoot").warning("prompt %r is left out: %s", row.id, example)
-            elif example.reply_length > 1:
-                example.save(workspace.path_of(group, index))
-            workspace.note_recording(time.perf_counter() - started)
-            meter.show(workspace.recording_seconds / budget, f"{count} written")
+        architecture = checkpoint.architecture
+        num_layers = len(architecture.windows)
+        # Keys and values, at 2 bytes each.
+        block_bytes = 2 * 2 * BLOCK_SIZE * num_layers * architecture.kv_heads * architecture.head_dim
+        # An eighth of the free memory leaves room for the weights and the aux hidden states.
+        cache_bytes = free_bytes(pick_device(config.device, config.kernels)) // 8
+        changes["num_kv_blocks"] = max(1, min(cache_bytes // block_bytes, _MAX_KV_CACHE_TOKENS // BLOCK_SIZE))
+    return config.model_copy(update=changes)
 
 
-def _target(checkpoint: Checkpoint) -> Target:
-    shape = checkpoint.architecture
+def _unrecorded_prompts(prompts: PromptSet, workspace: Workspace, deadline: float) -> Iterator[TrainingPrompt]:
+    """Yields the prompts that have no example yet. Stops at the deadline, or when the disk is nearly full."""
+    for prompt in prompts:
+        if workspace.example_path(prompt.split, prompt.number).exists():
+            continue
+        if time.perf_counter() > deadline:
+            return
+        if not workspace.has_disk_space:
+            logger.warning("the disk is nearly full, so no more replies are written")
+            return
+        yield prompt
+
+
+def _train(
+    target: TargetParts, workspace: Workspace, device: torch.device, settings: TrainingSettings
+) -> TrainableEagleHead:
+    """Trains on the recorded examples, in the time that recording has left."""
+    paths = workspace.example_paths("own") * _OWN_EXAMPLE_REPEATS + workspace.example_paths("generated")
+    if not paths:
+        raise OptionError(
+            "there is nothing to train on, as no reply of two tokens or more was written; "
+            "give other prompts or more minutes"
+        )
+    trainer = Trainer(target, paths, settings.draft_vocab_size, settings.seed, workspace.checkpoint_path, device)
+    total_seconds = 60 * settings.minutes
+    seconds_left = _RECORDING_AND_TRAINING_SHARE * total_seconds - workspace.recording_seconds
+    max_seconds = max(seconds_left, _MIN_TRAINING_SHARE * total_seconds)
+    with Meter("fitting") as meter:
+        for progress in trainer.run(max_seconds, settings.epochs, settings.learning_rate):
+            meter.show(progress.fraction_done, f"epoch {progress.epochs:.1f}, loss {progress.loss:.2f}")
+    return trainer.eagle_head
+
+
+def _round_as_saved(eagle_head: TrainableEagleHead, target: TargetParts, dtype: torch.dtype) -> None:
+    """Gives the EAGLE head the values that were saved, in float32, so that the evaluation is of the saved weights."""
+    for weight in eagle_head.parameters():
+        weight.data = weight.data.to(dtype).float()
+    draft_vocab = eagle_head.draft_vocab
+    eagle_head.lm_head = target.lm_head[draft_vocab.cpu()].to(draft_vocab.device, torch.float32)
+
+
+def _evaluate_held_out(
+    eagle_head: TrainableEagleHead, workspace: Workspace, settings: TrainingSettings
+) -> dict[str, Evaluation]:
+    evaluations = {}
+    for kind, split in _HELD_OUT_SPLITS.items():
+        paths = workspace.example_paths(split)
+        if paths:
+            examples = map(Example.load, paths)
+            evaluations[kind] = evaluate(eagle_head, examples, settings.num_speculative_tokens, settings.max_tokens)
+    return evaluations
+
+
+def _write_held_out_prompts(path: Path, prompts: PromptSet, workspace: Workspace) -> None:
+    """Writes the evaluated prompts as a workload, so that `surefoot bench` can repeat the evaluation in the engine."""
+    splits = _HELD_OUT_SPLITS.values()
+    count = sum(len(workspace.example_paths(split)) for split in splits)
+    rows = (row for split, number, row in prompts if split in splits and workspace.example_path(split, number).exists())
+    with path.open("w") as file:
+        for row in islice(rows, count):  # stops at the last, rather than making all the built-in prompts
+            fields = {name: value for name, value in dataclasses.asdict(row).items() if value is not None}
+            file.write(json.dumps(fields) + "\n")
+
+
+def _aux_hidden_state_layers(checkpoint: Checkpoint) -> tuple[int, int, int]:
+    """EAGLE-3's usual low, middle and high layers, unless the model is so shallow that they would collide."""
+    num_layers = len(checkpoint.architecture.windows)
+    if num_layers > 6:
+        return 2, num_layers // 2, num_layers - 3
+    return 0, num_layers // 2, num_layers
+
+
+def _target_parts(checkpoint: Checkpoint) -> TargetParts:
+    architecture = checkpoint.architecture
     vocab_size = usable_vocab_size(checkpoint)
-    return Target(
-        taps=_taps(len(shape.windows)),
-        heads=shape.heads,
-        kv_heads=shape.kv_heads,
-        head_dim=shape.head_dim,
-        intermediate_size=shape.intermediate_size,
-        norm_eps=shape.norm_eps,
+    return TargetParts(
+        aux_hidden_state_layers=_aux_hidden_state_layers(checkpoint),
+        num_heads=architecture.heads,
+        num_kv_heads=architecture.kv_heads,
+        head_dim=architecture.head_dim,
+        intermediate_size=architecture.intermediate_size,
+        norm_eps=architecture.norm_eps,
         embedding=checkpoint.embedding_weight()[:vocab_size],
-        output_layer=checkpoint.head_weight()[:vocab_size],
-        final_norm=checkpoint.tensor("model.norm.weight", shape.hidden_size),
+        lm_head=checkpoint.head_weight()[:vocab_size],
+        final_norm=checkpoint.tensor("model.norm.weight", architecture.hidden_size),
     )
 
 
-def _write_held_out(output: Path, entries: Iterator[Entry], workspace: Workspace) -> None:
-    """As a workload, so that `surefoot bench` can repeat the evaluation in the engine."""
-    left = len(workspace.examples("own-held-out")) + len(workspace.examples("generated-held-out"))
-    kept = (row for group, index, row in entries if "held-out" in group and workspace.path_of(group, index).exists())
-    with (output / "held-out.jsonl").open("w") as file:
-        for row in islice(kept, left):
-            file.write(json.dumps({k: v for k, v in dataclasses.asdict(row).items() if v is not None}) + "\n")
+def _target_identity(model: str, checkpoint: Checkpoint) -> TargetIdentity:
+    return TargetIdentity(
+        name=model,
+        fingerprint=checkpoint.fingerprint,
+        architectures=checkpoint.raw_config.get("architectures") or [],
+        context_length=checkpoint.architecture.context_length,
+        vocab_size=checkpoint.architecture.vocab_size,
+    )

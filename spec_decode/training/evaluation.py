@@ -1,4 +1,4 @@
-"""The acceptance that a head will have in the engine, worked out from replies that it was not trained on."""
+"""Computes the acceptance that an EAGLE head will have in the engine, from held-out replies."""
 
 import math
 from collections.abc import Iterable
@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from surefoot.spec_decode.training.batch import Batch
+from surefoot.spec_decode.training.batch import TrainingBatch
 from surefoot.spec_decode.training.examples import Example
-from surefoot.spec_decode.training.network import Head
+from surefoot.spec_decode.training.network import TrainableEagleHead
 
 
 class Evaluation(NamedTuple):
+    """Totals over some replies, counted as in a result's `speculation`."""
+
     replies: int
     target_passes: int
     accepted: int
@@ -21,22 +23,36 @@ class Evaluation(NamedTuple):
         return 1 + self.accepted / self.target_passes if self.target_passes else 1.0
 
 
-@torch.no_grad()
-def evaluate(head: Head, examples: Iterable[Example], drafts: int, max_tokens: int) -> Evaluation:
-    """Greedy, with the head alone. A chain is right only while it follows the reply, so feeding it the reply's own
-    tokens shows how far each would get."""
-    replies = passes = accepted = 0
+def evaluate(
+    eagle_head: TrainableEagleHead, examples: Iterable[Example], draft_length: int, max_tokens: int
+) -> Evaluation:
+    """Simulates greedy speculative decoding of each example's reply, with the EAGLE head as the only drafter."""
+    replies = target_passes = accepted = 0
     for example in examples:
-        batch = Batch([example], drafts, head.token_ids.device)
-        forbidden = batch.forbidden(head.token_ids)[batch.mask_of]
-        guesses = [
-            head.token_ids[logits.masked_fill(forbidden[labels], -math.inf).argmax(1)]
-            for logits, labels in zip(head.unrolled(batch), batch.labels.unbind(1), strict=True)
-        ]
-        reach = ((torch.stack(guesses, dim=1) == batch.answers) & batch.in_reply).cumprod(1).sum(1).tolist()
-        written = 1  # by the prefill
-        while written < example.reply_length:
-            kept = min(reach[written - 1], max_tokens - written - 1)
-            passes, accepted, written = passes + 1, accepted + kept, written + kept + 1
+        accepted_lengths = _accepted_lengths(eagle_head, example, draft_length)
+        num_generated = 1  # by the prefill
+        while num_generated < example.reply_length:
+            room = max_tokens - num_generated - 1  # the target adds a token of its own
+            num_accepted = min(accepted_lengths[num_generated - 1], room)
+            target_passes += 1
+            accepted += num_accepted
+            num_generated += num_accepted + 1
         replies += 1
-    return Evaluation(replies, passes, accepted)
+    return Evaluation(replies, target_passes, accepted)
+
+
+@torch.no_grad()
+def _accepted_lengths(eagle_head: TrainableEagleHead, example: Example, draft_length: int) -> list[int]:
+    """Returns, for a draft that starts after each token of the reply, how many of its tokens would be accepted.
+
+    A draft is accepted only while it equals the reply, so each step can be fed the reply's own token.
+    """
+    draft_vocab = eagle_head.draft_vocab
+    batch = TrainingBatch([example], draft_length, draft_vocab.device)
+    forbidden = batch.forbidden(draft_vocab)[batch.bitmask_indices]  # [labels, draft vocab]
+    draft_tokens = [
+        draft_vocab[logits.masked_fill(forbidden[label_rows], -math.inf).argmax(1)]
+        for logits, label_rows in zip(eagle_head.unroll(batch), batch.label_rows.unbind(1), strict=True)
+    ]
+    is_right = (torch.stack(draft_tokens, dim=1) == batch.label_tokens) & batch.in_reply  # [drafts, steps]
+    return is_right.cumprod(1).sum(1).tolist()

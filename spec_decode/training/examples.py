@@ -1,56 +1,48 @@
-"""A reply of the target, with all that a head is trained on, as one file."""
+"""A training example: one reply of the target, with all that an EAGLE head learns from it, stored as one file."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from surefoot.errors import OptionError, one_line
+from surefoot.spec_decode.training.tensor_files import load_tensors, save_tensors
 
-LIKELIEST = 16
-"""Tokens of the target's distribution that are kept for each position."""
+NUM_TOP_TOKENS = 16
+"""How many of the target's likeliest tokens are kept for each position of a reply."""
+
+# Each field's tensor name in the file. These are part of the training folder's format, so they must not change.
+_STORED_NAMES = {
+    "tokens": "tokens",
+    "aux_hidden_states": "features",
+    "top_token_ids": "likeliest",
+    "top_logprobs": "logprobs",
+    "bitmasks": "masks",
+    "bitmask_indices": "mask_of",
+}
 
 
 @dataclass(frozen=True)
 class Example:
     tokens: Tensor  # [length] the prompt, then the reply
-    features: Tensor  # [length - 1, taps, hidden]
-    likeliest: Tensor  # [reply, LIKELIEST] under the grammar
-    logprobs: Tensor  # [reply, LIKELIEST]
-    masks: Tensor  # [distinct masks, ceil(vocab / 32)] int32
-    mask_of: Tensor  # [reply]
+    aux_hidden_states: Tensor  # [length - 1, aux layers, hidden]; the target never runs on the last token
+    top_token_ids: Tensor  # [reply, NUM_TOP_TOKENS] under the grammar, the likeliest first
+    top_logprobs: Tensor  # [reply, NUM_TOP_TOKENS] -inf where the grammar allows fewer tokens
+    bitmasks: Tensor  # [distinct masks, ceil(vocab / 32)] int32; the grammar's masks, each stored once
+    bitmask_indices: Tensor  # [reply] the row of `bitmasks` under which each token was generated
 
     @property
     def reply_length(self) -> int:
-        return len(self.mask_of)
+        return len(self.bitmask_indices)
 
     @property
     def prompt_length(self) -> int:
         return len(self.tokens) - self.reply_length
 
     def save(self, path: Path) -> None:
-        save_whole(vars(self), path)
+        save_tensors({name: getattr(self, field) for field, name in _STORED_NAMES.items()}, path)
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return cls(**load_saved(path))
-
-
-def save_whole(tensors: dict[str, Tensor], path: Path) -> None:
-    """A run that is stopped leaves the old file or the new one, never a part."""
-    partial = path.with_suffix(".partial")
-    try:
-        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, partial)
-        partial.replace(path)
-    except (SafetensorError, OSError) as error:
-        raise OptionError(f"cannot write {str(path)!r} ({one_line(error)}); free some space, and resume") from None
-
-
-def load_saved(path: Path) -> dict[str, Tensor]:
-    try:
-        return load_file(path)
-    except (SafetensorError, OSError) as error:
-        raise OptionError(f"{str(path)!r} is damaged ({one_line(error)}); delete it, and resume") from None
+        tensors = load_tensors(path)
+        return cls(**{field: tensors[name] for field, name in _STORED_NAMES.items()})

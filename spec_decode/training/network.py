@@ -1,138 +1,199 @@
-"""An EAGLE-3 head as a torch module, unrolled for training. Its parameters have the speculators layout's names."""
+"""An EAGLE-3 head as a torch module that is unrolled for training.
+
+The engine runs saved heads with other code, in `engine/models/eagle/`. The parameters' names are those of the
+speculators format, and are stored in training checkpoints too, so they must not change.
+"""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from surefoot.spec_decode.training.batch import Batch
+from surefoot.spec_decode.training.batch import TrainingBatch
 
 ROPE_THETA = 10_000.0
+_MIN_CHANNEL_RMS = 0.05  # so that calibration does not blow up a channel that is nearly always zero
 
 
 @dataclass(frozen=True)
-class Target:
-    """What a head takes from the model that it drafts for."""
+class TargetParts:
+    """The sizes and the weights that an EAGLE head takes from its target."""
 
-    taps: tuple[int, ...]
-    heads: int
-    kv_heads: int
+    aux_hidden_state_layers: tuple[int, ...]
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
     intermediate_size: int
     norm_eps: float
     embedding: Tensor  # [vocab, hidden]
-    output_layer: Tensor  # [vocab, hidden]
+    lm_head: Tensor  # [vocab, hidden]
     final_norm: Tensor  # [hidden]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.final_norm)
+
+
+class _KeysValues(NamedTuple):
+    keys: Tensor  # [rows or drafts, kv_heads, head_dim]
+    values: Tensor  # the same
 
 
 class _Attention(nn.Module):
-    def __init__(self, target: Target, hidden: int) -> None:
-        super().__init__()
-        self._head_dim, self._kv_heads = target.head_dim, target.kv_heads
-        self.q_proj = nn.Linear(2 * hidden, target.heads * target.head_dim, bias=False)
-        self.k_proj = nn.Linear(2 * hidden, target.kv_heads * target.head_dim, bias=False)
-        self.v_proj = nn.Linear(2 * hidden, target.kv_heads * target.head_dim, bias=False)
-        self.o_proj = nn.Linear(target.heads * target.head_dim, hidden, bias=False)
+    """Grouped-query attention for one step of all the drafts. Its input is an embedding beside a hidden state."""
 
-    def _rotated(self, x: Tensor, positions: Tensor) -> Tensor:
-        """[rows, heads head_dim] -> [rows, heads, head_dim]"""
+    def __init__(self, target: TargetParts) -> None:
+        super().__init__()
+        self._head_dim = target.head_dim
+        self._num_kv_heads = target.num_kv_heads
+        hidden_size = target.hidden_size
+        self.q_proj = nn.Linear(2 * hidden_size, target.num_heads * target.head_dim, bias=False)
+        self.k_proj = nn.Linear(2 * hidden_size, target.num_kv_heads * target.head_dim, bias=False)
+        self.v_proj = nn.Linear(2 * hidden_size, target.num_kv_heads * target.head_dim, bias=False)
+        self.o_proj = nn.Linear(target.num_heads * target.head_dim, hidden_size, bias=False)
+
+    def keys_and_values(self, x: Tensor, positions: Tensor) -> _KeysValues:
+        keys = self._apply_rope(self.k_proj(x), positions)
+        values = self.v_proj(x).unflatten(1, (-1, self._head_dim)).float()
+        return _KeysValues(keys, values)
+
+    def forward(
+        self, x: Tensor, positions: Tensor, batch: TrainingBatch, context: _KeysValues, drafted: list[_KeysValues]
+    ) -> Tensor:
+        """Maps [drafts, 2 * hidden] to [drafts, hidden].
+
+        Under one softmax, a draft attends to its example's rows of `context` up to the row that it starts at, and to
+        its own row in each of `drafted`, which has an entry for each step after the first.
+        """
+        queries = self._apply_rope(self.q_proj(x), positions).unflatten(1, (self._num_kv_heads, -1))
+        queries = queries / math.sqrt(self._head_dim)  # [drafts, kv_heads, group, head_dim]
+        step_scores = [(queries * step.keys[:, :, None]).sum(3, keepdim=True) for step in drafted]
+        no_scores = queries[..., :0]  # gives the shape when `drafted` is empty
+        drafted_scores = torch.cat([no_scores, *step_scores], dim=3)  # [drafts, kv_heads, group, len(drafted)]
+
+        examples = zip(
+            queries.split(batch.draft_counts),
+            drafted_scores.split(batch.draft_counts),
+            context.keys.split(batch.row_counts),
+            context.values.split(batch.row_counts),
+            strict=True,
+        )
+        attended = [_attend_to_context(*example) for example in examples]
+        output = torch.cat([from_context for from_context, _ in attended])
+        drafted_weights = torch.cat([weights for _, weights in attended])
+        for weights, step in zip(drafted_weights.unbind(3), drafted, strict=True):
+            output = output + weights[..., None] * step.values[:, :, None]
+        return torch.as_tensor(self.o_proj(output.flatten(1)))
+
+    def _apply_rope(self, x: Tensor, positions: Tensor) -> Tensor:
+        """Maps [rows, heads * head_dim] to [rows, heads, head_dim]."""
         frequencies = ROPE_THETA ** -(torch.arange(0, self._head_dim, 2, device=x.device) / self._head_dim)
         angles = (positions[:, None] * frequencies)[:, None]
         first, second = x.unflatten(1, (-1, self._head_dim)).chunk(2, dim=2)
-        cos, sin = angles.cos(), angles.sin()
+        cos = angles.cos()
+        sin = angles.sin()
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
 
-    def keys_and_values(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return self._rotated(self.k_proj(x), positions), self.v_proj(x).unflatten(1, (-1, self._head_dim)).float()
 
-    def forward(self, x: Tensor, positions: Tensor, batch: Batch, cached: list[tuple[Tensor, Tensor]]) -> Tensor:
-        """cached[0] is for all rows, of which a draft sees those up to its start. The others are its own steps."""
-        queries = self._rotated(self.q_proj(x), positions).unflatten(1, (self._kv_heads, -1))
-        queries = queries / math.sqrt(self._head_dim)  # [starts, kv_heads, group, head_dim]
-        own_scores = [(queries * keys[:, :, None]).sum(3, keepdim=True) for keys, _ in cached[1:]]
-        own = torch.cat([queries[..., :0], *own_scores], dim=3)
-        mixed, own_weights = [], []
-        for query, own_score, keys, values in zip(
-            *(part.split(batch.start_counts) for part in (queries, own)),
-            *(part.split(batch.row_counts) for part in cached[0]),
-            strict=True,
-        ):
-            starts, rows = len(query), len(keys)
-            later = torch.ones(starts, rows, dtype=torch.bool, device=x.device).triu(rows - starts)
-            scores = torch.einsum("shgd,rhd->shgr", query, keys).masked_fill(later[:, None, None], -math.inf)
-            weights = torch.cat([scores.float(), own_score], dim=3).softmax(3)
-            mixed.append(torch.einsum("shgr,rhd->shgd", weights[..., :rows], values))
-            own_weights.append(weights[..., rows:])
-        result = torch.cat(mixed)
-        for weight, (_, values) in zip(torch.cat(own_weights).unbind(3), cached[1:], strict=True):
-            result = result + weight[..., None] * values[:, :, None]
-        return torch.as_tensor(self.o_proj(result.flatten(1)))
+def _attend_to_context(queries: Tensor, drafted_scores: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Takes the softmax for one example, over its rows and `drafted_scores` together.
+
+    Returns the weighted sum of the rows' values, and the weights that are left for the drafted steps.
+    """
+    num_drafts = len(queries)
+    num_rows = len(keys)
+    # [drafts, rows]; the last draft starts at the last row but one.
+    is_future = torch.ones(num_drafts, num_rows, dtype=torch.bool, device=keys.device).triu(num_rows - num_drafts)
+    # s: drafts, h: KV heads, g: the query heads of a group, r: rows, d: head_dim
+    scores = torch.einsum("shgd,rhd->shgr", queries, keys).masked_fill(is_future[:, None, None], -math.inf)
+    weights = torch.cat([scores.float(), drafted_scores], dim=3).softmax(3)
+    return torch.einsum("shgr,rhd->shgd", weights[..., :num_rows], values), weights[..., num_rows:]
 
 
 class _Mlp(nn.Module):
-    def __init__(self, hidden: int, inner: int) -> None:
+    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj = nn.Linear(hidden, inner, bias=False), nn.Linear(hidden, inner, bias=False)
-        self.down_proj = nn.Linear(inner, hidden, bias=False)
+        self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.as_tensor(self.down_proj(nn.functional.silu(self.gate_proj(x)) * self.up_proj(x)))
 
 
 class _Layer(nn.Module):
-    def __init__(self, target: Target, hidden: int) -> None:
+    """Holds the decoder layer's parameters. `TrainableEagleHead.unroll` runs them."""
+
+    def __init__(self, target: TargetParts) -> None:
         super().__init__()
-        self.input_layernorm = nn.RMSNorm(hidden, target.norm_eps)
-        self.hidden_norm = nn.RMSNorm(hidden, target.norm_eps)
-        self.post_attention_layernorm = nn.RMSNorm(hidden, target.norm_eps)
-        self.self_attn = _Attention(target, hidden)
-        self.mlp = _Mlp(hidden, target.intermediate_size)
+        self.input_layernorm = nn.RMSNorm(target.hidden_size, target.norm_eps)
+        self.hidden_norm = nn.RMSNorm(target.hidden_size, target.norm_eps)
+        self.post_attention_layernorm = nn.RMSNorm(target.hidden_size, target.norm_eps)
+        self.self_attn = _Attention(target)
+        self.mlp = _Mlp(target.hidden_size, target.intermediate_size)
 
 
-class Head(nn.Module):
-    """The embedding and the output layer are the target's, and stay as they are: with little data, tokens that
-    training never saw keep a meaning."""
+class TrainableEagleHead(nn.Module):
+    """One decoder layer over the target's aux hidden states and the next token's embedding.
 
-    def __init__(self, target: Target, token_ids: Tensor) -> None:
-        """`token_ids` is the draft vocabulary, ascending."""
+    The embedding and the lm_head are the target's, and are frozen. So even with little data, tokens that training never
+    saw keep their meaning.
+    """
+
+    def __init__(self, target: TargetParts, draft_vocab: Tensor) -> None:
+        """`draft_vocab` has the target's ids of the tokens that can be drafted, in ascending order."""
         super().__init__()
-        hidden = len(target.final_norm)
-        self.fc_norm = nn.ModuleList(nn.RMSNorm(hidden, target.norm_eps) for _ in target.taps)
-        self.fc = nn.Linear(len(target.taps) * hidden, hidden, bias=False)
-        self.layers = nn.ModuleList([_Layer(target, hidden)])
-        self.norm = nn.RMSNorm(hidden, target.norm_eps)
+        hidden_size = target.hidden_size
+        num_aux_layers = len(target.aux_hidden_state_layers)
+        self.fc_norm = nn.ModuleList(nn.RMSNorm(hidden_size, target.norm_eps) for _ in range(num_aux_layers))
+        self.fc = nn.Linear(num_aux_layers * hidden_size, hidden_size, bias=False)
+        self.layers = nn.ModuleList([_Layer(target)])
+        self.norm = nn.RMSNorm(hidden_size, target.norm_eps)
         self.norm.weight.data.copy_(target.final_norm)
-        self.token_ids = nn.Buffer(token_ids, persistent=False)
+        self.draft_vocab = nn.Buffer(draft_vocab, persistent=False)
         self.embedding = nn.Buffer(target.embedding, persistent=False)
-        self.output_layer: Tensor = nn.Buffer(target.output_layer[token_ids], persistent=False)
+        self.lm_head: Tensor = nn.Buffer(target.lm_head[draft_vocab], persistent=False)
 
     @torch.no_grad()
-    def even_out(self, batch: Batch) -> None:
-        """Starts the norms so that each input channel has unit size. In a trained model a few dwarf all the others."""
-        layer = self.layers[0]
-        assert isinstance(layer, _Layer)
-        inputs = [*batch.features.unbind(1), self.embedding[batch.tokens]]
-        for norm, x in zip([*self.fc_norm, layer.input_layernorm], inputs, strict=True):
-            assert isinstance(norm, nn.RMSNorm)
-            norm.weight.div_(norm(x.float()).square().mean(0).sqrt().clamp(min=0.05))
+    def calibrate_input_norms(self, batch: TrainingBatch) -> None:
+        """Initializes the input norms so that each channel has an RMS of 1 on `batch`.
 
-    def unrolled(self, batch: Batch) -> Iterator[Tensor]:
-        """For each step, [starts, draft vocabulary] logits. Only the reply's rows go through the whole layer; those
-        of the prompt are needed just for their keys and values."""
+        In a trained target, a few channels dwarf all the others.
+        """
+        norms = [*self.fc_norm, self._only_layer().input_layernorm]
+        inputs = [*batch.aux_hidden_states.unbind(1), self.embedding[batch.tokens]]
+        for norm, x in zip(norms, inputs, strict=True):
+            assert isinstance(norm, nn.RMSNorm)
+            channel_rms = norm(x.float()).square().mean(0).sqrt()
+            norm.weight.div_(channel_rms.clamp(min=_MIN_CHANNEL_RMS))
+
+    def unroll(self, batch: TrainingBatch) -> Iterator[Tensor]:
+        """Yields [drafts, draft vocab] logits for each step. A step takes the hidden state of the step before.
+
+        Only the replies' rows go through the whole layer. The prompts' rows just supply keys and values.
+        """
+        layer = self._only_layer()
+        aux = [norm(x.float()) for norm, x in zip(self.fc_norm, batch.aux_hidden_states.unbind(1), strict=True)]
+        embedded = layer.input_layernorm(self.embedding[batch.tokens].float())  # [rows, hidden]
+        hidden = layer.hidden_norm(self.fc(torch.cat(aux, dim=1)).float())  # [rows, hidden]
+        context = layer.self_attn.keys_and_values(torch.cat([embedded, hidden], dim=1), batch.positions)
+
+        hidden = hidden[batch.input_rows[:, 0]]  # [drafts, hidden]
+        drafted: list[_KeysValues] = []
+        for step, rows in enumerate(batch.input_rows.unbind(1)):
+            x = torch.cat([embedded[rows], hidden], dim=1)
+            positions = batch.positions[rows]
+            if step > 0:  # the first step's keys and values are in `context`
+                drafted.append(layer.self_attn.keys_and_values(x, positions))
+            hidden = hidden + layer.self_attn(x, positions, batch, context, drafted)
+            hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+            yield nn.functional.linear(self.norm(hidden).to(self.lm_head.dtype), self.lm_head).float()
+            hidden = layer.hidden_norm(hidden)
+
+    def _only_layer(self) -> _Layer:
         layer = self.layers[0]
         assert isinstance(layer, _Layer)
-        taps = [norm(tap.float()) for norm, tap in zip(self.fc_norm, batch.features.unbind(1), strict=True)]
-        embedded = layer.input_layernorm(self.embedding[batch.tokens].float())
-        hidden = layer.hidden_norm(self.fc(torch.cat(taps, dim=1)).float())
-        cached = [layer.self_attn.keys_and_values(torch.cat([embedded, hidden], dim=1), batch.positions)]
-        hidden = hidden[batch.rows[:, 0]]
-        for step, rows in enumerate(batch.rows.unbind(1)):
-            x, positions = torch.cat([embedded[rows], hidden], dim=1), batch.positions[rows]
-            if step:
-                cached.append(layer.self_attn.keys_and_values(x, positions))
-            hidden = hidden + layer.self_attn(x, positions, batch, cached)
-            hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
-            yield nn.functional.linear(self.norm(hidden).to(self.output_layer.dtype), self.output_layer).float()
-            hidden = layer.hidden_norm(hidden)
+        return layer

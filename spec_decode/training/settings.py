@@ -7,21 +7,23 @@ from surefoot.spec_decode.config import MAX_DRAFTS
 
 
 class TrainingSettings(Options):
+    """How to train an EAGLE head. Each field is a flag, and its docstring is the flag's help."""
+
     minutes: float = Field(default=60, gt=0)
-    """Time for writing replies and fitting the head together, earlier runs included."""
+    """Total time for generating replies and training the head, earlier runs included."""
     generated: int = Field(default=100_000, ge=0)
     """Most built-in prompts to add after your own, as time allows."""
     max_tokens: int = Field(default=128, ge=2)
     """Most tokens in each reply."""
     draft_vocab_size: int = Field(default=16_384, ge=1)
-    """Tokens that the head can draft. Fewer make it faster."""
+    """Size of the head's vocabulary. A smaller one drafts faster."""
     epochs: int = Field(default=12, ge=1)
     """Most passes over the replies."""
     learning_rate: float = Field(default=1e-3, gt=0, le=1)
-    """AdamW's, at its peak."""
+    """The peak learning rate of AdamW."""
     num_speculative_tokens: int = Field(default=5, ge=1, le=MAX_DRAFTS)
     """The draft length at which held-out acceptance is measured."""
     seed: int = Field(default=0, ge=0, lt=2**63)
-    """For the built-in prompts, the first weights and the order of examples."""
+    """Seeds the built-in prompts, the initial weights and the order of examples."""
     keep_work: bool = False
-    """Keep the replies and the optimiser's state, so that a run with more minutes can go on from them."""
+    """Keep the replies and the optimizer's state, so that a run with more minutes can resume from them."""

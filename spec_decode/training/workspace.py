@@ -1,4 +1,11 @@
-"""The folder that holds a training run's replies and progress, so that it can be resumed."""
+"""The `work` folder of a training run, which holds all that is needed to resume it.
+
+    progress.json                 the format version, the run's identity, and the seconds spent recording
+    INDEX.SPLIT.safetensors       one `Example`
+    fitting.safetensors           the trainer's checkpoint
+
+These names and keys are a stored format. Changing one needs a new format version.
+"""
 
 import json
 import shutil
@@ -8,67 +15,77 @@ from typing import Any, Literal
 
 from surefoot.errors import OptionError
 
-Group = Literal["own", "own-held-out", "generated", "generated-held-out"]
+Split = Literal["own", "own-held-out", "generated", "generated-held-out"]
+"""Whether a prompt is the user's own or a built-in one, and whether it is held out for evaluation."""
 
 _FORMAT_VERSION = 1
+_MIN_FREE_DISK_BYTES = 2e9
 
 
 class Workspace:
-    """`identity` is all that the saved work depends on. A run with another is refused."""
+    """Opens the work folder under `output`, to resume a run or to start one. Opening writes nothing.
+
+    `identity` names all that the saved work depends on. Resuming with another identity is refused.
+    """
 
     def __init__(self, output: Path, identity: Mapping[str, Any]) -> None:
-        self.folder = output / "work"
-        self.weights = self.folder / "fitting.safetensors"
-        self._record = self.folder / "progress.json"
+        self._folder = output / "work"
+        self.checkpoint_path = self._folder / "fitting.safetensors"
+        self._progress_path = self._folder / "progress.json"
         self._progress: dict[str, Any] = {"format_version": _FORMAT_VERSION, "identity": identity, "recording": 0.0}
-        if self._record.is_file():
+        if self._progress_path.is_file():
             self._resume(identity)
         elif output.exists() and (not output.is_dir() or any(output.iterdir())):
             raise OptionError(f"{str(output)!r} is not an empty folder or a run to resume; give another --output")
 
     def _resume(self, identity: Mapping[str, Any]) -> None:
         try:
-            self._progress = json.loads(self._record.read_bytes())
-            version, saved = self._progress["format_version"], dict(self._progress["identity"])
+            self._progress = json.loads(self._progress_path.read_bytes())
+            version = self._progress["format_version"]
+            saved_identity = dict(self._progress["identity"])
         except (ValueError, KeyError, TypeError, OSError):
-            raise OptionError(f"{str(self._record)!r} is damaged; give another --output") from None
+            raise OptionError(f"{str(self._progress_path)!r} is damaged; give another --output") from None
         if version != _FORMAT_VERSION:
             raise OptionError(
-                f"{str(self.folder)!r} was written by a later Surefoot; upgrade, or give another --output"
+                f"{str(self._folder)!r} was written by a later Surefoot; upgrade, or give another --output"
             )
-        for name in (name for name, value in identity.items() if saved.get(name) != value):
+        changed = [name for name, value in identity.items() if saved_identity.get(name) != value]
+        if changed:
             raise OptionError(
-                f"the run in {str(self.folder.parent)!r} began with another {name}; repeat its command to resume it, "
-                "or give another --output"
+                f"the run in {str(self._folder.parent)!r} began with another {changed[0]}; "
+                "repeat its command to resume it, or give another --output"
             )
 
     @property
     def recording_seconds(self) -> float:
+        """The time spent recording replies, earlier runs included."""
         return float(self._progress["recording"])
 
-    def note_recording(self, seconds: float) -> None:
-        self._progress["recording"] = seconds
-        partial = self._record.with_suffix(".partial")
+    def save_progress(self, recording_seconds: float) -> None:
+        """Writes progress.json atomically, and creates the folder if need be."""
+        self._progress["recording"] = recording_seconds
+        partial = self._progress_path.with_suffix(".partial")
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self._folder.mkdir(parents=True, exist_ok=True)
             partial.write_text(json.dumps(self._progress))
-            partial.replace(self._record)
+            partial.replace(self._progress_path)
         except OSError as error:
             raise OptionError(
-                f"cannot write to {str(self.folder)!r} ({error.strerror}); give another --output"
+                f"cannot write to {str(self._folder)!r} ({error.strerror}); give another --output"
             ) from None
 
-    def path_of(self, group: Group, index: int) -> Path:
-        return self.folder / f"{index:08}.{group}.safetensors"
+    def example_path(self, split: Split, index: int) -> Path:
+        return self._folder / f"{index:08}.{split}.safetensors"
 
-    def examples(self, group: Group) -> list[Path]:
-        return sorted(self.folder.glob(f"*.{group}.safetensors"))
+    def example_paths(self, split: Split) -> list[Path]:
+        """The examples that have been recorded."""
+        return sorted(self._folder.glob(f"*.{split}.safetensors"))
 
     @property
-    def has_room(self) -> bool:
+    def has_disk_space(self) -> bool:
         """Whether another batch of replies would leave the disk usable."""
-        return shutil.disk_usage(self.folder).free > 2e9
+        return shutil.disk_usage(self._folder).free > _MIN_FREE_DISK_BYTES
 
     def remove(self) -> None:
-        self._record.unlink()  # first, or a part of the work could be taken for a run to resume
-        shutil.rmtree(self.folder)
+        self._progress_path.unlink()  # first, so that a half-removed folder is not taken for a run to resume
+        shutil.rmtree(self._folder)

@@ -10,95 +10,102 @@ from safetensors.torch import load_file
 
 from surefoot import LLM, ModelError, SamplingParams
 from surefoot.engine.cli.main import main
-from surefoot.spec_decode.training import fitting
+from surefoot.spec_decode.training import trainer
 from surefoot.workloads import read_workload
 from tests.helpers import tiny
 
 MAX_TOKENS = 16
-QUICK = ["--generated", "0", "--max-tokens", str(MAX_TOKENS), "--learning-rate", "0.02", "--draft-vocab-size", "200"]
-
-
-@pytest.fixture(scope="module")
-def smooth(tmp_path_factory, tokenizer):
-    """A target that is regular enough to be learnt from a few replies."""
-    model = tiny.random_model(len(tokenizer), sharpness=0.08, max_position_embeddings=2048)
-    return tiny.save(tmp_path_factory.mktemp("smooth"), model, tokenizer)
+QUICK_FLAGS = [
+    "--generated",
+    "0",
+    "--max-tokens",
+    str(MAX_TOKENS),
+    "--learning-rate",
+    "0.02",
+    "--draft-vocab-size",
+    "200",
+]
 
 
 @pytest.fixture(scope="module")
 def prompts(tmp_path_factory):
-    rng, path = random.Random(0), tmp_path_factory.mktemp("prompts") / "prompts.jsonl"
+    """A file of prompts, half of them with a schema, and one more whose schema is invalid."""
+    rng = random.Random(0)
     rows = [{"messages": tiny.user("the cat " + "".join(rng.choices("abcdefgh", k=12)))} for _ in range(96)]
-    rows = [row | {"schema": tiny.SMALL_PET} if at % 2 else row for at, row in enumerate(rows)]
-    path.write_text("\n".join(map(json.dumps, [*rows, {"prompt": "x", "id": "broken", "schema": {"type": "text"}}])))
+    rows = [row | {"schema": tiny.SMALL_PET} if index % 2 else row for index, row in enumerate(rows)]
+    rows.append({"prompt": "x", "id": "broken", "schema": {"type": "text"}})
+    path = tmp_path_factory.mktemp("prompts") / "prompts.jsonl"
+    path.write_text("\n".join(map(json.dumps, rows)))
     return path
 
 
 def train(model, prompts, output, *flags):
-    return main(["train-head", model, "--prompts", str(prompts), "--output", str(output), *QUICK, *flags])
+    return main(["train-head", model, "--prompts", str(prompts), "--output", str(output), *QUICK_FLAGS, *flags])
 
 
-def test_the_engine_accepts_what_the_trainer_said_it_would(smooth, target, prompts, tmp_path, capsys):
-    assert train(smooth, prompts, tmp_path, "--epochs", "4", "--num-speculative-tokens", "3") == 0
+def test_the_engine_has_the_reported_acceptance(learnable_target, target, prompts, tmp_path, capsys):
+    assert train(learnable_target, prompts, tmp_path, "--epochs", "4", "--num-speculative-tokens", "3") == 0
     out, err = capsys.readouterr()
-    promised = float(re.match(r"([\d.]+) tokens a pass at 3 drafts, on 1[12] held-out replies to your prompts", out)[1])
-    assert promised > 1.5  # the floor: an untrained head gets little but what the grammar forces
+    reported = float(re.match(r"([\d.]+) tokens a pass at 3 drafts, on 1[12] held-out replies to your prompts", out)[1])
+    assert reported > 1.5  # the floor: an untrained head gets little but what the grammar forces
     assert all(text in err for text in ("writing replies", "fitting", "prompt 'broken' is left out"))
     assert {path.name for path in tmp_path.iterdir()} == {"config.json", "model.safetensors", "held-out.jsonl"}
 
     config = json.loads(out.partition("speculative_config: ")[2]) | {"num_speculative_tokens": 3, "combine": False}
     config["quantization"] = "none"  # the figure is for the weights as they were saved
-    llm, rows = LLM(smooth, speculative_config=config), read_workload(tmp_path / "held-out.jsonl")
+    llm = LLM(learnable_target, speculative_config=config)
+    rows = read_workload(tmp_path / "held-out.jsonl")
     params = [
         SamplingParams(temperature=0, max_tokens=MAX_TOKENS, structured_outputs=row.schema and {"json": row.schema})
         for row in rows
     ]
-    for is_warm in (False, True):
+    for is_cached in (False, True):
         results = llm.chat([row.messages for row in rows], params)
-        assert all(result.num_cached_tokens >= 16 for result in results) == is_warm
-        accepted, passes = (
-            sum(getattr(r.speculation, name) for r in results) for name in ("accepted", "target_passes")
-        )
-        assert 1 + accepted / passes == pytest.approx(promised, abs=0.006)
-    with pytest.raises(ModelError):
+        assert all(result.num_cached_tokens >= 16 for result in results) == is_cached
+        accepted = sum(result.speculation.accepted for result in results)
+        passes = sum(result.speculation.target_passes for result in results)
+        assert 1 + accepted / passes == pytest.approx(reported, abs=0.006)
+    with pytest.raises(ModelError):  # the EAGLE head was trained for another target
         LLM(target, speculative_config=config)
 
 
-def test_a_stopped_run_resumes_to_the_same_head(smooth, prompts, tmp_path, monkeypatch, capsys):
-    assert train(smooth, prompts, tmp_path / "whole", "--epochs", "1") == 0
-    loss_of, updates = fitting.loss_of, []
+def test_a_stopped_run_resumes_to_the_same_head(learnable_target, prompts, tmp_path, monkeypatch, capsys):
+    assert train(learnable_target, prompts, tmp_path / "whole", "--epochs", "1") == 0
+    distillation_loss = trainer.distillation_loss
+    updates = []
 
-    def interrupted(head, batch):
+    def interrupt_ninth_update(eagle_head, batch):
         updates.append(1)
         if len(updates) == 9:
             raise KeyboardInterrupt
-        return loss_of(head, batch)
+        return distillation_loss(eagle_head, batch)
 
-    monkeypatch.setattr(fitting, "loss_of", interrupted)
-    assert train(smooth, prompts, tmp_path / "parts", "--epochs", "1") == 130
-    assert train(smooth, prompts, tmp_path / "parts", "--epochs", "1", "--seed", "5") == 2
+    monkeypatch.setattr(trainer, "distillation_loss", interrupt_ninth_update)
+    assert train(learnable_target, prompts, tmp_path / "resumed", "--epochs", "1") == 130
+    assert train(learnable_target, prompts, tmp_path / "resumed", "--epochs", "1", "--seed", "5") == 2
     assert "began with another seed" in capsys.readouterr().err
-    assert train(smooth, prompts, tmp_path / "parts", "--epochs", "1") == 0
+    assert train(learnable_target, prompts, tmp_path / "resumed", "--epochs", "1") == 0
     assert len(updates) < 25  # an epoch has 21 or 22
-    whole, parts = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "parts"))
-    torch.testing.assert_close(whole, parts, atol=0.01, rtol=0)
+    whole = load_file(tmp_path / "whole" / "model.safetensors")
+    resumed = load_file(tmp_path / "resumed" / "model.safetensors")
+    torch.testing.assert_close(whole, resumed, atol=0.01, rtol=0)
 
 
-def test_built_in_prompts_serve_a_user_who_has_none(smooth, tmp_path, capsys):
+def test_built_in_prompts_are_used_when_none_are_given(learnable_target, tmp_path, capsys):
     flags = ["--generated", "40", "--max-tokens", "6", "--epochs", "1"]
-    assert main(["train-head", smooth, "--output", str(tmp_path), *flags]) == 0
+    assert main(["train-head", learnable_target, "--output", str(tmp_path), *flags]) == 0
     assert "1 held-out replies to built-in prompts" in capsys.readouterr().out
     assert json.loads((tmp_path / "config.json").read_text())["speculators_model_type"] == "eagle3"
 
 
-def test_bad_input_is_refused_and_other_files_are_left_alone(smooth, prompts, tmp_path, capsys):
+def test_bad_input_is_refused_and_other_files_are_left_alone(learnable_target, prompts, tmp_path, capsys):
     (tmp_path / "notes.txt").write_text("mine")
-    for arguments, complaint in [
+    for arguments, message in [
         ((prompts, tmp_path), "not an empty folder"),
         ((prompts, tmp_path / "notes.txt"), "not an empty folder"),
         ((tmp_path / "missing.jsonl", tmp_path / "new"), "cannot read"),
         ((prompts, tmp_path / "new", "--minutes", "0"), "minutes cannot be"),
     ]:
-        assert train(smooth, *arguments) == 2
-        assert complaint in capsys.readouterr().err
+        assert train(learnable_target, *arguments) == 2
+        assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
