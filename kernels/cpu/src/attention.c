@@ -1,7 +1,7 @@
 /* Paged causal attention. New keys and values go into the cache first and are read back from it, so a token sees
  * the same rounded numbers whether its neighbours arrived in this call or an earlier one. */
-#include "cache.h"
-#include "team.h"
+#include "kv_microkernel.h"
+#include "parallel.h"
 
 /* Queries that share one reading of the cache. */
 enum { MOST_QUERIES = 3 * SHEET_ROWS };

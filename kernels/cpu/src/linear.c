@@ -1,6 +1,6 @@
 /* The matrix product, with RMS norm fused before it and bias, SwiGLU and the residual after it. */
-#include "matrix.h"
-#include "team.h"
+#include "gemm.h"
+#include "parallel.h"
 
 enum {
     CHUNK = 32,                      /* laps at a time: a tile's share of them stays in L1 for every panel of a sheaf */

@@ -1,5 +1,5 @@
 /* Weights into panels, and rows of them back out. */
-#include "matrix.h"
+#include "gemm.h"
 
 INLINE char *step_at(const sf_matrix *matrix, char *panel, int64_t strand_stride, int64_t step) {
     return panel + step % LAP / 2 * strand_stride + (step / LAP * 2 + step % 2) * (pair_bytes(matrix->dtype) / 2);

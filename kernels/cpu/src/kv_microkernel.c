@@ -1,4 +1,4 @@
-#include "cache.h"
+#include "kv_microkernel.h"
 
 /* The registers that sums may take. */
 enum { MOST_SUMS = LANES == 16 ? 24 : 12 };

@@ -1,4 +1,4 @@
-#include "matrix.h"
+#include "gemm.h"
 
 INLINE void prefetch_pair(const char *ahead, sf_dtype dtype) {
     for (int64_t line = 0; line < pair_bytes(dtype); line += CACHE_LINE) __builtin_prefetch(ahead + line, 0, 2);

@@ -1,6 +1,6 @@
 /* Products with the KV cache. A sheet is [depth, BLOCK] stored numbers: a block's keys, or 16 dims of its values. */
 #pragma once
-#include "numbers.h"
+#include "dtypes.h"
 
 enum { SHEET_ROWS = 6, MOST_SHEETS = 4 };
 

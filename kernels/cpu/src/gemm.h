@@ -7,7 +7,7 @@
  * COLUMNS], and for int8 the scales follow, as bfloat16 [panels, groups, COLUMNS]. A gated panel has LANES outputs of
  * each part. */
 #pragma once
-#include "numbers.h"
+#include "dtypes.h"
 
 enum {
     COLUMNS = 2 * LANES,
