@@ -1,64 +1,73 @@
-/* How weights lie in memory, and the product of a few rows with them.
+/* The layout of packed weights, and the interface of the GEMM micro-kernels.
  *
- * A panel is COLUMNS outputs. A step is what a panel has for one word of a row of activations: one input, or two if
- * the activations have 16 bits. Those of int8 are integers, with a scale for each group. A panel deals its steps, two
- * at a time, to strands that lie far apart, as a core that reads four places at once gets more from memory than one
- * that reads a single place. A lap is a pair of steps from each strand. So the weights are [STRANDS, panels, laps, 2,
- * COLUMNS], and for int8 the scales follow, as bfloat16 [panels, groups, COLUMNS]. A gated panel has LANES outputs of
- * each part. */
+ * The GEMM is out[M, N] = x[M, K] * weight[N, K]^T, for M rows, N outputs and K inputs. Its units are:
+ *
+ *   tile     Up to TILE_ROWS rows of x. A micro-kernel multiplies one tile by one panel.
+ *   panel    The weights of PANEL_WIDTH outputs. In a gated matrix, LANES outputs of each of the two parts.
+ *   k-step   The inputs in one 32-bit word of packed activations: one float, or two 16-bit numbers. Activations are
+ *            bfloat16 for SF_BFLOAT16_PAIRS, and int16 with a scale for each group for SF_INT8.
+ *   k-block  K_BLOCK consecutive k-steps, of which each stream holds two.
+ *   stream   One of STREAMS regions of the packed weights, which lie far apart. A core gets more memory bandwidth by
+ *            reading four places at once than by reading one.
+ *
+ * The packed weights are [STREAMS, panels, k_blocks, 2 k-steps, PANEL_WIDTH]. For int8 the scales follow, as bfloat16
+ * [panels, groups, PANEL_WIDTH]. */
 #pragma once
 #include "dtypes.h"
 
 enum {
-    COLUMNS = 2 * LANES,
-    STRANDS = 4,
-    LAP = 2 * STRANDS,
-    GROUP_LAPS = GROUP / 2 / LAP,
-    /* Two sums for each row take three quarters of the registers. */
+    PANEL_WIDTH = 2 * LANES,
+    STREAMS = 4,
+    K_BLOCK = 2 * STREAMS,
+    K_BLOCKS_PER_GROUP = GROUP / 2 / K_BLOCK, /* at two inputs a k-step */
+    /* With two accumulators a row, a full tile takes three quarters of the vector registers. */
     TILE_ROWS = LANES == 16 ? 12 : 6,
 };
 
 typedef union {
-    float number;
+    float value;
     int32_t bits;
-} word;
+} word32;
 
-INLINE int64_t pair_bytes(sf_dtype dtype) { return 2 * COLUMNS * element_size(dtype); }
-INLINE int64_t panel_outputs(const sf_matrix *m) { return m->gated ? LANES : COLUMNS; }
-INLINE int64_t panels_of(const sf_matrix *m) { return ceil_div(m->outputs, panel_outputs(m)); }
-INLINE int64_t groups_of(const sf_matrix *m) { return m->dtype == SF_INT8 ? ceil_div(m->inputs, GROUP) : 0; }
+INLINE int64_t outputs_per_panel(const sf_matrix *m) { return m->gated ? LANES : PANEL_WIDTH; }
+INLINE int64_t num_panels(const sf_matrix *m) { return ceil_div(m->outputs, outputs_per_panel(m)); }
+INLINE int64_t num_groups(const sf_matrix *m) { return m->dtype == SF_INT8 ? ceil_div(m->inputs, GROUP) : 0; }
 
-INLINE int64_t steps_of(const sf_matrix *m) {
-    if (m->dtype == SF_INT8) return groups_of(m) * GROUP / 2;
+INLINE int64_t num_k_steps(const sf_matrix *m) {
+    if (m->dtype == SF_INT8) return num_groups(m) * GROUP / 2;
     return m->dtype == SF_BFLOAT16_PAIRS ? ceil_div(m->inputs, 2) : m->inputs;
 }
 
-INLINE int64_t laps_of(const sf_matrix *m) { return ceil_div(steps_of(m), LAP); }
-INLINE int64_t strand_bytes(const sf_matrix *m) { return panels_of(m) * laps_of(m) * pair_bytes(m->dtype); }
+INLINE int64_t num_k_blocks(const sf_matrix *m) { return ceil_div(num_k_steps(m), K_BLOCK); }
 
-/* In the first strand. */
-INLINE char *lap_at(const sf_matrix *m, int64_t panel, int64_t lap) {
-    return (char *)m->panels + (panel * laps_of(m) + lap) * pair_bytes(m->dtype);
+/* The bytes of a panel's k-block in one stream. */
+INLINE int64_t k_block_bytes(sf_dtype dtype) { return 2 * PANEL_WIDTH * element_size(dtype); }
+INLINE int64_t stream_bytes(const sf_matrix *m) { return num_panels(m) * num_k_blocks(m) * k_block_bytes(m->dtype); }
+
+/* The address of a panel's k-block in the first stream. */
+INLINE char *k_block_at(const sf_matrix *m, int64_t panel, int64_t k_block) {
+    return (char *)m->panels + (panel * num_k_blocks(m) + k_block) * k_block_bytes(m->dtype);
 }
 
 INLINE uint16_t *scales_at(const sf_matrix *m, int64_t panel, int64_t group) {
-    return (uint16_t *)((char *)m->panels + STRANDS * strand_bytes(m)) + (panel * groups_of(m) + group) * COLUMNS;
+    return (uint16_t *)((char *)m->panels + STREAMS * stream_bytes(m)) + (panel * num_groups(m) + group) * PANEL_WIDTH;
 }
 
-/* Some laps of one panel, times a tile of rows. */
+/* One tile and one panel, over a run of k-blocks. */
 typedef struct {
-    int64_t laps, strand_stride;
-    const char *weights;
-    const word *x;          /* [laps, rows, LAP] */
-    const uint16_t *scales; /* [groups, COLUMNS] */
-    const float *x_scales;  /* [groups, rows] */
-    const char *ahead;      /* what to prefetch meanwhile, in each strand */
-    int64_t ahead_stride;
-} tile_task;
+    int64_t k_blocks;
+    int64_t stream_stride;   /* in bytes */
+    const char *weights;     /* the first k-block, in the first stream */
+    const word32 *x;         /* [k_blocks, rows, K_BLOCK] */
+    const uint16_t *scales;  /* [groups, PANEL_WIDTH], for int8 */
+    const float *x_scales;   /* [groups, rows], for int8 */
+    const char *prefetch;    /* weights to prefetch, at this offset in every stream */
+    int64_t prefetch_stride; /* the bytes by which `prefetch` advances with each k-block */
+} gemm_tile_args;
 
-/* Adds the product to sums [rows, COLUMNS], in the order of the inputs. That is what makes it row-invariant: how rows
- * are grouped and where laps are cut never changes an output's chain of operations. */
-typedef void tile_product(float *sums, const tile_task *task);
+/* Adds the product to sums [rows, PANEL_WIDTH], in the order of the inputs. That order makes the GEMM row-invariant:
+ * an output's chain of operations is the same however the rows are tiled and wherever K is split. */
+typedef void gemm_microkernel(float *sums, const gemm_tile_args *args);
 
 /* Indexed by storage type and number of rows. */
-extern tile_product *const TILE_PRODUCTS[SF_DTYPES][TILE_ROWS + 1];
+extern gemm_microkernel *const GEMM_MICROKERNELS[SF_DTYPES][TILE_ROWS + 1];

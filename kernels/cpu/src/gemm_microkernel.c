@@ -1,49 +1,57 @@
+/* The GEMM micro-kernels: one tile of rows times one panel of weights. gemm.h defines the terms.
+ *
+ * The macros at the end make a copy for each storage type and number of rows. Both are constants in a copy, so the
+ * loops unroll and the accumulators live in registers. */
 #include "gemm.h"
 
-INLINE void prefetch_pair(const char *ahead, sf_dtype dtype) {
-    for (int64_t line = 0; line < pair_bytes(dtype); line += CACHE_LINE) __builtin_prefetch(ahead + line, 0, 2);
+enum { SCALE_PREFETCH_GROUPS = 8 }; /* how far ahead int8 scales are prefetched */
+
+INLINE void prefetch_k_block(const char *weights, sf_dtype dtype) {
+    for (int64_t line = 0; line < k_block_bytes(dtype); line += CACHE_LINE) prefetch_to_l2(weights + line);
 }
 
-INLINE void add_step(vec *sum, vec activation, vec weights, sf_dtype dtype) {
+/* *sum += activation * weights for one k-step. For SF_BFLOAT16_PAIRS that is a dot product of two in each lane. */
+INLINE void accumulate_float(vec *sum, vec activation, vec weights, sf_dtype dtype) {
 #if LANES == 16
     if (dtype == SF_BFLOAT16_PAIRS) {
-        vec held = *sum;
-        __asm__("vdpbf16ps %2, %1, %0" : "+v"(held) : "v"(activation), "v"(weights));
-        *sum = held;
+        vec acc = *sum;
+        __asm__("vdpbf16ps %2, %1, %0" : "+v"(acc) : "v"(activation), "v"(weights));
+        *sum = acc;
         return;
     }
 #endif
-    accumulate(sum, activation, weights);
+    fmadd_in_place(sum, activation, weights);
 }
 
-/* `rows` and `dtype` are constants in each copy below, so the sums live in registers. */
-INLINE void multiply_floats(int rows, sf_dtype dtype, float *sums, const tile_task *task) {
-    vec held[TILE_ROWS][2];
+INLINE void float_microkernel(int rows, sf_dtype dtype, float *sums, const gemm_tile_args *args) {
+    vec acc[TILE_ROWS][2];
 #pragma GCC unroll 24
-    for (int i = 0; i < 2 * rows; i++) held[i / 2][i % 2] = load_vec(sums + i * LANES);
-    const char *lap = task->weights, *ahead = task->ahead;
-    const word *x = task->x;
-    for (int64_t laps = task->laps; laps;
-         laps--, lap += pair_bytes(dtype), ahead += task->ahead_stride, x += rows * LAP)
+    for (int i = 0; i < 2 * rows; i++) acc[i / 2][i % 2] = load_vec(sums + i * LANES);
+    const char *k_block = args->weights;
+    const char *prefetch = args->prefetch;
+    const word32 *x = args->x;
+    for (int64_t blocks_left = args->k_blocks; blocks_left;
+         blocks_left--, k_block += k_block_bytes(dtype), prefetch += args->prefetch_stride, x += rows * K_BLOCK)
 #pragma GCC unroll 8
-        for (int step = 0; step < LAP; step++) {
-            const int64_t strand = step / 2 * task->strand_stride;
-            if (step % 2 == 0) prefetch_pair(ahead + strand, dtype);
-            const vec_pair weights = read_pair(lap + strand + step % 2 * pair_bytes(dtype) / 2,
-                                               dtype == SF_BFLOAT16_PAIRS ? SF_FLOAT32 : dtype);
+        for (int k_step = 0; k_step < K_BLOCK; k_step++) {
+            const int64_t stream_offset = k_step / 2 * args->stream_stride;
+            if (k_step % 2 == 0) prefetch_k_block(prefetch + stream_offset, dtype);
+            /* Pairs of bfloat16 are loaded as they are, 32 bits a lane. */
+            const vec_pair weights = load_vec_pair(k_block + stream_offset + k_step % 2 * k_block_bytes(dtype) / 2,
+                                                   dtype == SF_BFLOAT16_PAIRS ? SF_FLOAT32 : dtype);
 #pragma GCC unroll 12
             for (int r = 0; r < rows; r++) {
-                const vec activation = (vec)(x[r * LAP + step].bits + (ivec){0});
-                add_step(&held[r][0], activation, weights.low, dtype);
-                add_step(&held[r][1], activation, weights.high, dtype);
+                const vec activation = (vec)(x[r * K_BLOCK + k_step].bits + (ivec){0}); /* broadcast */
+                accumulate_float(&acc[r][0], activation, weights.low, dtype);
+                accumulate_float(&acc[r][1], activation, weights.high, dtype);
             }
         }
 #pragma GCC unroll 24
-    for (int i = 0; i < 2 * rows; i++) store_vec(sums + i * LANES, held[i / 2][i % 2]);
+    for (int i = 0; i < 2 * rows; i++) store_vec(sums + i * LANES, acc[i / 2][i % 2]);
 }
 
-/* Each lane gets a column's two weights, as 16-bit integers. */
-INLINE ivec widen_bytes(const char *from) {
+/* Loads 2 * LANES int8 weights as int16, so that each lane holds one column's two weights. */
+INLINE ivec load_int8_pairs(const char *from) {
 #if LANES == 16
     return (ivec)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)from));
 #elif defined(__AVX2__)
@@ -55,78 +63,84 @@ INLINE ivec widen_bytes(const char *from) {
 #endif
 }
 
-/* Integers add exactly, so the forms agree to the bit. A group's sum is under 2^28. */
-INLINE void add_pairs(ivec *sum, ivec a, ivec b, int is_fused) {
-    ivec held = *sum, products;
+/* In each lane, *sum += the dot product of two int16 from `a` with two from `b`. Integers add exactly, so the three
+ * forms agree to the bit. A group's sum is under 2^28, so it cannot overflow. */
+INLINE void accumulate_int16_pairs(ivec *sum, ivec a, ivec b, int use_vnni) {
+    ivec acc = *sum;
+    ivec products;
 #ifdef __AVX2__
-    if (is_fused) __asm__("vpdpwssd %2, %1, %0" : "+v"(held) : "v"(a), "v"(b));
-    else __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(held), "=&v"(products) : "v"(a), "v"(b));
+    if (use_vnni) __asm__("vpdpwssd %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b));
+    else __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(acc), "=&v"(products) : "v"(a), "v"(b));
 #else
-    typedef int16_t halves __attribute__((vector_size(sizeof(ivec))));
-    const halves left = (halves)a, right = (halves)b;
+    typedef int16_t i16vec __attribute__((vector_size(sizeof(ivec))));
+    const i16vec left = (i16vec)a, right = (i16vec)b;
     for (int i = 0; i < LANES; i++) products[i] = left[2 * i] * right[2 * i] + left[2 * i + 1] * right[2 * i + 1];
-    held += products;
+    acc += products;
 #endif
-    *sum = held;
+    *sum = acc;
 }
 
-INLINE void multiply_integers(int rows, int is_fused, float *sums, const tile_task *task) {
-    const char *lap = task->weights, *ahead = task->ahead;
-    const word *x = task->x;
-    for (int64_t group = 0; group < task->laps / GROUP_LAPS; group++) {
-        ivec held[TILE_ROWS][2];
+/* Sums each group in integers, then scales that sum and adds it to the float sums. */
+INLINE void int8_microkernel(int rows, int use_vnni, float *sums, const gemm_tile_args *args) {
+    const char *k_block = args->weights;
+    const char *prefetch = args->prefetch;
+    const word32 *x = args->x;
+    for (int64_t group = 0; group < args->k_blocks / K_BLOCKS_PER_GROUP; group++) {
+        ivec acc[TILE_ROWS][2];
 #pragma GCC unroll 24
-        for (int i = 0; i < 2 * rows; i++) held[i / 2][i % 2] = (ivec){0};
-        __builtin_prefetch(task->scales + (group + 8) * COLUMNS, 0, 2);
+        for (int i = 0; i < 2 * rows; i++) acc[i / 2][i % 2] = (ivec){0};
+        prefetch_to_l2(args->scales + (group + SCALE_PREFETCH_GROUPS) * PANEL_WIDTH);
 #pragma GCC unroll 1
-        for (int laps = GROUP_LAPS; laps;
-             laps--, lap += pair_bytes(SF_INT8), ahead += task->ahead_stride, x += rows * LAP)
+        for (int blocks_left = K_BLOCKS_PER_GROUP; blocks_left;
+             blocks_left--, k_block += k_block_bytes(SF_INT8), prefetch += args->prefetch_stride, x += rows * K_BLOCK)
 #pragma GCC unroll 8
-            for (int step = 0; step < LAP; step++) {
-                const int64_t strand = step / 2 * task->strand_stride;
-                if (step % 2 == 0) prefetch_pair(ahead + strand, SF_INT8);
-                const char *at = lap + strand + step % 2 * 2 * COLUMNS;
-                const ivec low = widen_bytes(at), high = widen_bytes(at + COLUMNS);
+            for (int k_step = 0; k_step < K_BLOCK; k_step++) {
+                const int64_t stream_offset = k_step / 2 * args->stream_stride;
+                if (k_step % 2 == 0) prefetch_k_block(prefetch + stream_offset, SF_INT8);
+                const char *weights = k_block + stream_offset + k_step % 2 * 2 * PANEL_WIDTH;
+                const ivec low = load_int8_pairs(weights);
+                const ivec high = load_int8_pairs(weights + PANEL_WIDTH);
 #pragma GCC unroll 12
                 for (int r = 0; r < rows; r++) {
-                    const ivec activations = x[r * LAP + step].bits + (ivec){0};
-                    add_pairs(&held[r][0], activations, low, is_fused);
-                    add_pairs(&held[r][1], activations, high, is_fused);
+                    const ivec activations = x[r * K_BLOCK + k_step].bits + (ivec){0}; /* broadcast */
+                    accumulate_int16_pairs(&acc[r][0], activations, low, use_vnni);
+                    accumulate_int16_pairs(&acc[r][1], activations, high, use_vnni);
                 }
             }
-        const vec_pair scales = read_pair(task->scales + group * COLUMNS, SF_BFLOAT16);
+        const vec_pair scales = load_vec_pair(args->scales + group * PANEL_WIDTH, SF_BFLOAT16);
 #pragma GCC unroll 24
         for (int i = 0; i < 2 * rows; i++) {
-            const vec product = __builtin_convertvector(held[i / 2][i % 2], vec) * task->x_scales[group * rows + i / 2];
-            store_vec(sums + i * LANES, fused(product, i % 2 ? scales.high : scales.low, load_vec(sums + i * LANES)));
+            const vec product = __builtin_convertvector(acc[i / 2][i % 2], vec) * args->x_scales[group * rows + i / 2];
+            store_vec(sums + i * LANES, fmadd(product, i % 2 ? scales.high : scales.low, load_vec(sums + i * LANES)));
         }
     }
 }
 
-INLINE void multiply_tile(int rows, sf_dtype dtype, float *sums, const tile_task *task) {
-    if (dtype != SF_INT8) multiply_floats(rows, dtype, sums, task);
+INLINE void microkernel(int rows, sf_dtype dtype, float *sums, const gemm_tile_args *args) {
+    if (dtype != SF_INT8) float_microkernel(rows, dtype, sums, args);
 #if LANES == 16
-    else if (rows > 1 && __builtin_cpu_supports("avx512vnni")) multiply_integers(rows, 1, sums, task);
+    else if (rows > 1 && __builtin_cpu_supports("avx512vnni")) int8_microkernel(rows, 1, sums, args);
 #endif
-    else multiply_integers(rows, 0, sums, task);
+    else int8_microkernel(rows, 0, sums, args);
 }
 
-#define DEFINE_TILE(dtype, rows) \
-    static void dtype##_##rows(float *sums, const tile_task *task) { multiply_tile(rows, dtype, sums, task); }
-#define NAME_TILE(dtype, rows) [dtype][rows] = dtype##_##rows,
-#define UP_TO_6(DO, dtype) DO(dtype, 1) DO(dtype, 2) DO(dtype, 3) DO(dtype, 4) DO(dtype, 5) DO(dtype, 6)
+#define DEFINE_KERNEL(dtype, rows) \
+    static void dtype##_##rows(float *sums, const gemm_tile_args *args) { microkernel(rows, dtype, sums, args); }
+#define TABLE_ENTRY(dtype, rows) [dtype][rows] = dtype##_##rows,
+#define FOR_ROWS_1_TO_6(DO, dtype) DO(dtype, 1) DO(dtype, 2) DO(dtype, 3) DO(dtype, 4) DO(dtype, 5) DO(dtype, 6)
 #if LANES == 16
-#define EACH_HEIGHT(DO, dtype) \
-    UP_TO_6(DO, dtype) DO(dtype, 7) DO(dtype, 8) DO(dtype, 9) DO(dtype, 10) DO(dtype, 11) DO(dtype, 12)
-#define EACH_OF_PAIRS(DO) EACH_HEIGHT(DO, SF_BFLOAT16_PAIRS)
+#define FOR_EACH_ROW_COUNT(DO, dtype) \
+    FOR_ROWS_1_TO_6(DO, dtype) DO(dtype, 7) DO(dtype, 8) DO(dtype, 9) DO(dtype, 10) DO(dtype, 11) DO(dtype, 12)
+#define FOR_EACH_PAIRS_KERNEL(DO) FOR_EACH_ROW_COUNT(DO, SF_BFLOAT16_PAIRS)
 #else
-#define EACH_HEIGHT UP_TO_6
-#define EACH_OF_PAIRS(DO)
+#define FOR_EACH_ROW_COUNT FOR_ROWS_1_TO_6
+#define FOR_EACH_PAIRS_KERNEL(DO)
 #endif
-#define EACH_TILE(DO)           \
-    EACH_HEIGHT(DO, SF_FLOAT32) \
-    EACH_HEIGHT(DO, SF_BFLOAT16) EACH_HEIGHT(DO, SF_FLOAT16) EACH_HEIGHT(DO, SF_INT8) EACH_OF_PAIRS(DO)
+#define FOR_EACH_KERNEL(DO)             \
+    FOR_EACH_ROW_COUNT(DO, SF_FLOAT32)  \
+    FOR_EACH_ROW_COUNT(DO, SF_BFLOAT16) \
+    FOR_EACH_ROW_COUNT(DO, SF_FLOAT16) FOR_EACH_ROW_COUNT(DO, SF_INT8) FOR_EACH_PAIRS_KERNEL(DO)
 
-EACH_TILE(DEFINE_TILE)
+FOR_EACH_KERNEL(DEFINE_KERNEL)
 
-tile_product *const TILE_PRODUCTS[SF_DTYPES][TILE_ROWS + 1] = {EACH_TILE(NAME_TILE)};
+gemm_microkernel *const GEMM_MICROKERNELS[SF_DTYPES][TILE_ROWS + 1] = {FOR_EACH_KERNEL(TABLE_ENTRY)};

@@ -1,165 +1,216 @@
-/* The matrix product, with RMS norm fused before it and bias, SwiGLU and the residual after it. */
+/* The linear layer: a cache-blocked GEMM, with an RMS norm fused before it, and the bias, SwiGLU and the residual fused
+ * after it. gemm.h defines the terms.
+ *
+ * The rows are first packed into tiles. The output is then cut into blocks of some tiles (M) by some panels (N), which
+ * the threads claim one at a time. */
 #include "gemm.h"
 #include "parallel.h"
 
 enum {
-    CHUNK = 32,                      /* laps at a time: a tile's share of them stays in L1 for every panel of a sheaf */
-    BAND = 96,                       /* rows for each reading of the weights */
-    SHEAF = 4,                       /* panels at a time, once there are too many rows for L2 */
-    NEAR = LANES == 16 ? 1536 : 768, /* bytes that a lone tile prefetches ahead in each strand */
+    K_CHUNK = 32,        /* k-blocks at a time, so that a tile's activations stay in L1 for all of a block's panels */
+    M_BLOCK_ROWS = 96,   /* the most rows in a block: the weights are read once for this many */
+    N_BLOCK_PANELS = 4,  /* the most panels in a block */
+    MAX_ROWS_IN_L2 = 24, /* up to this many rows stay in L2, and a block then has one panel */
+    MIN_BLOCKS_PER_THREAD = 8,                 /* blocks are not widened if that would leave a thread fewer */
+    PREFETCH_BYTES = LANES == 16 ? 1536 : 768, /* how far ahead in each stream a block of one tile prefetches */
 };
 
-/* The rows as tiles take them: [tiles][laps, the tile's rows, LAP] words, and [tiles][groups, the tile's rows] scales.
- */
+/* The activations, in the layout that the micro-kernels read. */
 typedef struct {
-    word *words;
-    float *scales;
-    int64_t rows, tiles, laps, groups;
-} staged_rows;
+    word32 *words; /* for each tile, [k_blocks, the tile's rows, K_BLOCK] */
+    float *scales; /* for each tile, [groups, the tile's rows]; for int8 */
+    int64_t rows, tiles, k_blocks, groups;
+} packed_rows;
 
-INLINE int64_t first_row(const staged_rows *staged, int64_t tile) { return staged->rows * tile / staged->tiles; }
+/* The first row of a tile. The rows are divided evenly among the tiles. */
+INLINE int64_t tile_start(const packed_rows *packed, int64_t tile) { return packed->rows * tile / packed->tiles; }
 
-INLINE int64_t staged_floats(const sf_matrix *matrix, int64_t rows) {
-    return round_up(rows * (laps_of(matrix) * LAP + groups_of(matrix)), CACHE_LINE);
+INLINE int64_t packed_floats(const sf_matrix *matrix, int64_t rows) {
+    return round_up(rows * (num_k_blocks(matrix) * K_BLOCK + num_groups(matrix)), CACHE_LINE);
 }
 
-/* Each thread stages a lone tile for itself, which is quicker than waiting for another to. */
-int64_t linear_scratch(const sf_matrix *matrix, int64_t rows, int threads) {
-    return staged_floats(matrix, rows) * (rows <= TILE_ROWS ? threads : 1);
+/* With a single tile, each thread packs its own copy, which is quicker than waiting for another thread to pack it. */
+int64_t linear_scratch_floats(const sf_matrix *matrix, int64_t rows, int threads) {
+    return packed_floats(matrix, rows) * (rows <= TILE_ROWS ? threads : 1);
 }
 
-/* Returns the scale, which is not finite if any of the numbers is not. */
-INLINE float round_group(int16_t *integers, const float *numbers) {
-    uint32_t top = 0; /* as bits, so that NaN is the largest */
+/* Quantizes GROUP activations to int16 and returns their scale. If any of them is not finite, neither is the scale. */
+INLINE float quantize_group(int16_t *quantized, const float *values) {
+    uint32_t max_bits = 0; /* magnitudes are compared as bits, so that NaN is the largest */
     for (int i = 0; i < GROUP; i++) {
-        const uint32_t magnitude = ((word){.number = numbers[i]}).bits & 0x7fffffff;
-        top = magnitude > top ? magnitude : top;
+        const uint32_t magnitude = ((word32){.value = values[i]}).bits & 0x7fffffff;
+        max_bits = magnitude > max_bits ? magnitude : max_bits;
     }
-    const float largest = ((word){.bits = top}).number, factor = largest > 0x1p-100f ? INT16_MAX / largest : 0;
-    for (int i = 0; i < GROUP; i++) integers[i] = ((word){.number = numbers[i] * factor + 0x1.8p23f}).bits;
-    return largest / INT16_MAX;
+    const float abs_max = ((word32){.bits = max_bits}).value;
+    const float factor = abs_max > 0x1p-100f ? INT16_MAX / abs_max : 0; /* a tinier divisor could overflow */
+    for (int i = 0; i < GROUP; i++) quantized[i] = ((word32){.value = values[i] * factor + ROUNDING_BIAS}).bits;
+    return abs_max / INT16_MAX;
 }
 
-static void stage_tile(const staged_rows *staged, int64_t tile, const product *job) {
-    const int64_t first = first_row(staged, tile), height = first_row(staged, tile + 1) - first;
-    const int64_t inputs = job->matrix->inputs, dtype = job->matrix->dtype;
-    const int64_t group_laps = dtype < SF_INT8 ? GROUP / LAP : GROUP_LAPS;
-    const float *norm = job->norm;
-    for (int64_t r = 0; r < height; r++) {
-        const float *row = job->x + (first + r) * inputs, scale = norm ? rms_scale(row, inputs, job->norm_eps) : 1;
-        word *to = staged->words + (first * staged->laps + r) * LAP;
-        for (int64_t start = 0, laps_left = staged->laps; start < inputs; start += GROUP, laps_left -= group_laps) {
-            float numbers[GROUP];
-            int16_t halves[GROUP];
+/* Normalizes one tile's rows, converts them to the micro-kernel's activation type, and packs them. */
+static void pack_tile(const packed_rows *packed, int64_t tile, const linear_args *args) {
+    const int64_t first_row = tile_start(packed, tile);
+    const int64_t rows = tile_start(packed, tile + 1) - first_row;
+    const int64_t inputs = args->matrix->inputs;
+    const int64_t dtype = args->matrix->dtype; /* the types before SF_INT8 take float activations */
+    const int64_t blocks_per_group = dtype < SF_INT8 ? GROUP / K_BLOCK : K_BLOCKS_PER_GROUP;
+    const float *norm = args->norm;
+    for (int64_t r = 0; r < rows; r++) {
+        const float *row = args->x + (first_row + r) * inputs;
+        const float scale = norm ? rms_scale(row, inputs, args->norm_eps) : 1;
+        word32 *to = packed->words + (first_row * packed->k_blocks + r) * K_BLOCK;
+        for (int64_t start = 0, blocks_left = packed->k_blocks; start < inputs;
+             start += GROUP, blocks_left -= blocks_per_group) {
+            float values[GROUP];
+            int16_t values16[GROUP];
             for (int64_t i = start; i < start + GROUP; i += LANES) {
-                const vec v = load_some(row + i, inputs - i, 0);
-                store_vec(numbers + i - start, norm ? v * scale * load_some(norm + i, inputs - i, 0) : v);
+                const vec v = load_partial(row + i, inputs - i, 0);
+                store_vec(values + i - start, norm ? v * scale * load_partial(norm + i, inputs - i, 0) : v);
             }
             if (dtype == SF_INT8)
-                staged->scales[first * staged->groups + start / GROUP * height + r] = round_group(halves, numbers);
+                packed->scales[first_row * packed->groups + start / GROUP * rows + r] =
+                    quantize_group(values16, values);
             if (dtype == SF_BFLOAT16_PAIRS)
-                for (int i = 0; i < GROUP; i++) halves[i] = round_to_bfloat(numbers[i]);
-            const char *words = dtype < SF_INT8 ? (const char *)numbers : (const char *)halves;
-            for (int64_t lap = 0; lap < min64(group_laps, laps_left); lap++, to += height * LAP)
-                memcpy(to, words + lap * LAP * sizeof(word), LAP * sizeof(word));
+                for (int i = 0; i < GROUP; i++) values16[i] = to_bfloat16(values[i]);
+            const char *words = dtype < SF_INT8 ? (const char *)values : (const char *)values16;
+            for (int64_t k_block = 0; k_block < min64(blocks_per_group, blocks_left); k_block++, to += rows * K_BLOCK)
+                memcpy(to, words + k_block * K_BLOCK * sizeof(word32), K_BLOCK * sizeof(word32));
         }
     }
 }
 
-/* Turns one row's sums for one panel into outputs. `out` and `residual` point at the start of the row. */
-INLINE void finish_panel(float *out, const float *residual, const float *sums, const sf_matrix *matrix, int64_t panel) {
-    vec halves[2] = {load_vec(sums), load_vec(sums + LANES)};
-    const int64_t first = panel * panel_outputs(matrix), outputs = matrix->outputs;
+/* Applies the bias, SwiGLU and the residual to one row's sums for one panel, and stores the outputs. `out` and
+ * `residual` point at the start of the row. */
+INLINE void epilogue(float *out, const float *residual, const float *sums, const sf_matrix *matrix, int64_t panel) {
+    vec halves[2] = {load_vec(sums), load_vec(sums + LANES)}; /* if gated, the gate and the up projection */
+    const int64_t first = panel * outputs_per_panel(matrix);
+    const int64_t outputs = matrix->outputs;
     if (matrix->bias)
         for (int half = 0; half < 2; half++) {
-            const int64_t at = matrix->gated ? first : first + half * LANES;
-            halves[half] += load_some(matrix->bias + matrix->gated * half * outputs + at, outputs - at, 0);
+            const int64_t column = matrix->gated ? first : first + half * LANES;
+            halves[half] += load_partial(matrix->bias + matrix->gated * half * outputs + column, outputs - column, 0);
         }
     if (matrix->gated) halves[0] = halves[0] / (splat(1) + exp_vec(-halves[0])) * halves[1];
-    for (int64_t half = 0, at = first; half < 2 - matrix->gated; half++, at += LANES)
-        store_some(out + at, residual ? halves[half] + load_some(residual + at, outputs - at, 0) : halves[half],
-                   outputs - at);
+    /* The gate leaves one half to store. */
+    for (int64_t half = 0, column = first; half < 2 - matrix->gated; half++, column += LANES)
+        store_partial(out + column,
+                      residual ? halves[half] + load_partial(residual + column, outputs - column, 0) : halves[half],
+                      outputs - column);
 }
 
 typedef struct {
     int64_t first, count;
 } range;
 
-/* sums[panels, rows, COLUMNS] = the tiles' rows times the panels. */
-static void multiply_block(float *sums, const staged_rows *staged, range tiles, const sf_matrix *matrix, range panels) {
-    const int64_t top = first_row(staged, tiles.first), rows = first_row(staged, tiles.first + tiles.count) - top;
-    const int64_t laps = staged->laps, chunk = tiles.count > 1 ? CHUNK : laps, pair = pair_bytes(matrix->dtype);
-    const char *weights = lap_at(matrix, panels.first, 0);
+/* The macro-kernel: sums [panels, rows, PANEL_WIDTH] = the rows of `tiles` times `panels`. */
+static void gemm_block(float *sums, const packed_rows *packed, range tiles, const sf_matrix *matrix, range panels) {
+    const int64_t first_row = tile_start(packed, tiles.first);
+    const int64_t rows = tile_start(packed, tiles.first + tiles.count) - first_row;
+    const int64_t k_blocks = packed->k_blocks;
+    const int64_t chunk = tiles.count > 1 ? K_CHUNK : k_blocks;
+    const int64_t block_bytes = k_block_bytes(matrix->dtype);
+    const char *weights = k_block_at(matrix, panels.first, 0);
     const uint16_t *scales = scales_at(matrix, panels.first, 0);
-    /* The tiles share the job of prefetching the next chunk, so memory is kept busy through all of the arithmetic. */
-    tile_task task = {.strand_stride = strand_bytes(matrix), .ahead_stride = ceil_div(pair, tiles.count)};
-    memset(sums, 0, panels.count * rows * COLUMNS * sizeof(float));
-    for (int64_t lap = 0; lap < laps; lap += chunk) {
-        task.laps = min64(chunk, laps - lap);
-        const int64_t next = (panels.count == 1 || lap + chunk < laps ? chunk : panels.count * laps - lap) * pair;
-        for (int64_t tile = 0, row = top; tile < tiles.count; tile++) {
-            const int64_t height = first_row(staged, tiles.first + tile + 1) - row;
-            task.x = staged->words + (row * laps + lap * height) * LAP;
-            task.x_scales = staged->groups ? staged->scales + row * staged->groups + lap / GROUP_LAPS * height : NULL;
+    /* Each tile prefetches a part of the next chunk, which keeps memory busy through all of the arithmetic. */
+    gemm_tile_args args = {.stream_stride = stream_bytes(matrix),
+                           .prefetch_stride = ceil_div(block_bytes, tiles.count)};
+    memset(sums, 0, panels.count * rows * PANEL_WIDTH * sizeof(float));
+    for (int64_t k_block = 0; k_block < k_blocks; k_block += chunk) {
+        args.k_blocks = min64(chunk, k_blocks - k_block);
+        /* The bytes from a panel's chunk to its next, or after its last chunk to a panel of the next block. */
+        const int64_t next_chunk =
+            (panels.count == 1 || k_block + chunk < k_blocks ? chunk : panels.count * k_blocks - k_block) * block_bytes;
+        for (int64_t tile = 0, row = first_row; tile < tiles.count; tile++) {
+            const int64_t tile_rows = tile_start(packed, tiles.first + tile + 1) - row;
+            args.x = packed->words + (row * k_blocks + k_block * tile_rows) * K_BLOCK;
+            args.x_scales = packed->groups
+                                ? packed->scales + row * packed->groups + k_block / K_BLOCKS_PER_GROUP * tile_rows
+                                : NULL;
             for (int64_t panel = 0; panel < panels.count; panel++) {
-                task.weights = weights + (panel * laps + lap) * pair;
-                task.scales = scales + (panel * staged->groups + lap / GROUP_LAPS) * COLUMNS;
-                task.ahead = task.weights + (tiles.count > 1 ? next + tile * task.laps * task.ahead_stride : NEAR);
-                TILE_PRODUCTS[matrix->dtype][height](sums + (panel * rows + row - top) * COLUMNS, &task);
+                args.weights = weights + (panel * k_blocks + k_block) * block_bytes;
+                args.scales = scales + (panel * packed->groups + k_block / K_BLOCKS_PER_GROUP) * PANEL_WIDTH;
+                args.prefetch =
+                    args.weights +
+                    (tiles.count > 1 ? next_chunk + tile * args.k_blocks * args.prefetch_stride : PREFETCH_BYTES);
+                GEMM_MICROKERNELS[matrix->dtype][tile_rows](sums + (panel * rows + row - first_row) * PANEL_WIDTH,
+                                                            &args);
             }
-            row += height;
+            row += tile_rows;
         }
     }
 }
 
-INLINE int is_wanted(const product *job, range panels) {
-    if (!job->masks.words) return 1;
-    const int64_t words = ceil_div(job->matrix->outputs, 32), each = panel_outputs(job->matrix);
-    const int64_t first = panels.first * each / 32,
-                  end = min64(words, ceil_div((panels.first + panels.count) * each, 32));
-    for (int64_t row = 0; row < job->rows; row++)
-        for (int64_t at = first; at < end; at++)
-            if (job->masks.words[job->masks.rows[row] * words + at]) return 1;
+/* Whether any row's mask has a bit set in the words that cover these panels. */
+INLINE int is_needed(const linear_args *args, range panels) {
+    if (!args->masks.words) return 1;
+    const int64_t mask_words = ceil_div(args->matrix->outputs, 32);
+    const int64_t panel_outputs = outputs_per_panel(args->matrix);
+    const int64_t first = panels.first * panel_outputs / 32;
+    const int64_t end = min64(mask_words, ceil_div((panels.first + panels.count) * panel_outputs, 32));
+    for (int64_t row = 0; row < args->rows; row++)
+        for (int64_t word = first; word < end; word++)
+            if (args->masks.words[args->masks.rows[row] * mask_words + word]) return 1;
     return 0;
 }
 
-static void run_block(const product *job, const staged_rows *staged, range tiles, range panels) {
-    float sums[SHEAF * BAND * COLUMNS] __attribute__((aligned(CACHE_LINE)));
-    multiply_block(sums, staged, tiles, job->matrix, panels);
-    const int64_t top = first_row(staged, tiles.first), height = first_row(staged, tiles.first + tiles.count) - top;
-    for (int64_t row = 0, at = top * job->matrix->outputs; row < height; row++, at += job->matrix->outputs)
+/* Computes and stores one block of the output. */
+static void run_block(const linear_args *args, const packed_rows *packed, range tiles, range panels) {
+    float sums[N_BLOCK_PANELS * M_BLOCK_ROWS * PANEL_WIDTH] __attribute__((aligned(CACHE_LINE)));
+    gemm_block(sums, packed, tiles, args->matrix, panels);
+    const int64_t first_row = tile_start(packed, tiles.first);
+    const int64_t rows = tile_start(packed, tiles.first + tiles.count) - first_row;
+    for (int64_t row = 0, offset = first_row * args->matrix->outputs; row < rows;
+         row++, offset += args->matrix->outputs)
         for (int64_t panel = 0; panel < panels.count; panel++)
-            finish_panel(job->out + at, job->residual ? job->residual + at : NULL,
-                         sums + (panel * height + row) * COLUMNS, job->matrix, panels.first + panel);
+            epilogue(args->out + offset, args->residual ? args->residual + offset : NULL,
+                     sums + (panel * rows + row) * PANEL_WIDTH, args->matrix, panels.first + panel);
 }
 
-void team_linear(team *team, product job) {
-    const sf_matrix *matrix = job.matrix;
-    const int me = omp_get_thread_num(), threads = omp_get_num_threads(), turn = team->turn ^= 1;
-    const int64_t rows = job.rows, tiles = ceil_div(rows, TILE_ROWS), laps = laps_of(matrix),
-                  panels = panels_of(matrix);
-    const int64_t bands = ceil_div(tiles, BAND / TILE_ROWS);
-    const int64_t sheaf = rows > 24 ? max64(1, min64(SHEAF, bands * panels / threads / 8)) : 1;
-    const int64_t sheaves = ceil_div(panels, sheaf), blocks = bands * sheaves;
-    __atomic_store_n(&team->shares[me].taken[!turn], 0, __ATOMIC_RELAXED);
+void parallel_linear(thread_ctx *ctx, linear_args args) {
+    const sf_matrix *matrix = args.matrix;
+    const int thread = omp_get_thread_num();
+    const int threads = omp_get_num_threads();
+    ctx->parity ^= 1;
+    const int parity = ctx->parity;
+    const int64_t rows = args.rows;
+    const int64_t tiles = ceil_div(rows, TILE_ROWS);
+    const int64_t k_blocks = num_k_blocks(matrix);
+    const int64_t panels = num_panels(matrix);
+    const int64_t m_blocks = ceil_div(tiles, M_BLOCK_ROWS / TILE_ROWS);
+    const int64_t panels_per_block =
+        rows > MAX_ROWS_IN_L2 ? max64(1, min64(N_BLOCK_PANELS, m_blocks * panels / threads / MIN_BLOCKS_PER_THREAD))
+                              : 1;
+    const int64_t n_blocks = ceil_div(panels, panels_per_block);
+    const int64_t blocks = m_blocks * n_blocks;
+    __atomic_store_n(&ctx->counters[thread].claimed[!parity], 0, __ATOMIC_RELAXED); /* for the next GEMM */
 
-    float *own = team->scratch + (tiles == 1) * me * staged_floats(matrix, rows);
-    const staged_rows staged = {(word *)own, own + rows * laps * LAP, rows, tiles, laps, groups_of(matrix)};
-    if (tiles == 1) stage_tile(&staged, 0, &job);
+    /* A single tile goes to this thread's own part of the scratch, and several go to a part that all threads share. */
+    float *buffer = ctx->scratch + (tiles == 1) * thread * packed_floats(matrix, rows);
+    const packed_rows packed = {(word32 *)buffer,  buffer + rows * k_blocks * K_BLOCK, rows, tiles, k_blocks,
+                                num_groups(matrix)};
+    if (tiles == 1) pack_tile(&packed, 0, &args);
     else
 #pragma omp for
-        for (int64_t tile = 0; tile < tiles; tile++) stage_tile(&staged, tile, &job);
+        for (int64_t tile = 0; tile < tiles; tile++) pack_tile(&packed, tile, &args);
 
-    /* A thread reads its own share in one run, for the prefetcher, and then helps any core that is slow or busy. */
-    for (int helped = 0; helped < threads; helped++) {
-        const int owner = (me + helped) % threads;
-        const int64_t first = blocks * owner / threads, end = blocks * (owner + 1) / threads;
-        int64_t *taken = &team->shares[owner].taken[turn];
-        for (int64_t block; first + __atomic_load_n(taken, __ATOMIC_RELAXED) < end &&
-                            (block = first + __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED)) < end;) {
-            const int64_t band = block / sheaves, tile = tiles * band / bands, panel = block % sheaves * sheaf;
-            const range some = {panel, min64(sheaf, panels - panel)};
-            if (is_wanted(&job, some)) run_block(&job, &staged, (range){tile, tiles * (band + 1) / bands - tile}, some);
+    /* Work stealing. A thread first runs its own share of the blocks in order, which suits the hardware prefetcher.
+     * It then takes blocks from the other threads' shares, in case a core is slow or busy. */
+    for (int i = 0; i < threads; i++) {
+        const int share = (thread + i) % threads;
+        const int64_t first = blocks * share / threads;
+        const int64_t end = blocks * (share + 1) / threads;
+        int64_t *claimed = &ctx->counters[share].claimed[parity];
+        while (first + __atomic_load_n(claimed, __ATOMIC_RELAXED) < end) {
+            const int64_t block = first + __atomic_fetch_add(claimed, 1, __ATOMIC_RELAXED);
+            if (block >= end) break;
+            const int64_t m_block = block / n_blocks;
+            const int64_t first_tile = tiles * m_block / m_blocks;
+            const int64_t first_panel = block % n_blocks * panels_per_block;
+            const range block_panels = {first_panel, min64(panels_per_block, panels - first_panel)};
+            if (is_needed(&args, block_panels)) {
+                const range block_tiles = {first_tile, tiles * (m_block + 1) / m_blocks - first_tile};
+                run_block(&args, &packed, block_tiles, block_panels);
+            }
         }
     }
 #pragma omp barrier

@@ -1,39 +1,42 @@
-/* The layers as every thread of an OpenMP team calls them, with the same arguments. Each returns once all the threads
- * are done. */
+/* Ops that run inside an OpenMP parallel region, so that one region can hold a whole forward pass. Every thread calls
+ * an op with the same arguments, and the op returns once all the threads are done. */
 #pragma once
 #include "simd.h"
 
-/* How many blocks have been taken from one thread's share of a product. Products use the two counts by turns. */
+/* Counts the blocks that have been claimed from one thread's share of a GEMM. Successive GEMMs alternate between the
+ * two counts, so that one can be reset while the other is in use. The alignment prevents false sharing. */
 typedef struct {
-    int64_t taken[2];
-} __attribute__((aligned(2 * CACHE_LINE))) share;
+    int64_t claimed[2];
+} __attribute__((aligned(2 * CACHE_LINE))) work_counter;
 
-/* Each thread has a copy. */
+/* Each thread has its own copy, and the copies point to the same memory. */
 typedef struct {
-    float *scratch; /* as many floats as the functions below ask for */
-    share *shares;  /* one for each thread, zero at first */
-    int turn;
-} team;
+    float *scratch;         /* as many floats as the `*_scratch_floats` functions ask for */
+    work_counter *counters; /* [threads], zero at first */
+    int parity;             /* which of the two counts the latest GEMM used */
+} thread_ctx;
 
-/* A row's outputs are wanted where its mask has a bit set. The others may be left unwritten. */
+/* An output is needed if any row's bitmask has its bit set. The other outputs may be left unwritten. */
 typedef struct {
-    const uint32_t *words; /* [masks, ceil(outputs / 32)] */
-    const int64_t *rows;
+    const uint32_t *words; /* [masks, ceil(outputs / 32)], or NULL if every output is needed */
+    const int64_t *rows;   /* [rows] the index of each row's mask */
 } output_masks;
 
+/* out = residual + matrix(rms_norm(x)) */
 typedef struct {
-    float *out; /* may be `residual`, but not `x` */
-    const float *x;
+    float *out;     /* [rows, outputs]; may be `residual`, but not `x` */
+    const float *x; /* [rows, inputs] */
     int64_t rows;
     const sf_matrix *matrix;
-    const float *norm;
+    const float *norm; /* [inputs] the RMS norm's weight, or NULL for no norm */
     float norm_eps;
-    const float *residual;
+    const float *residual; /* [rows, outputs], or NULL */
     output_masks masks;
-} product;
+} linear_args;
 
-int64_t linear_scratch(const sf_matrix *matrix, int64_t rows, int threads);
-void team_linear(team *team, product job);
+int64_t linear_scratch_floats(const sf_matrix *matrix, int64_t rows, int threads);
+void parallel_linear(thread_ctx *ctx, linear_args args);
 
-int64_t attention_scratch(const sf_attention *layer, const sf_batch *batch, int threads);
-void team_attend(float *out, const float *qkv, const sf_attention *layer, const sf_batch *batch, float *scratch);
+int64_t attention_scratch_floats(const sf_attention *layer, const sf_batch *batch, int threads);
+/* qkv [tokens, heads + 2 kv_heads, head_dim] -> out [tokens, heads, head_dim] */
+void parallel_attention(float *out, const float *qkv, const sf_attention *layer, const sf_batch *batch, float *scratch);

@@ -1,4 +1,4 @@
-/* What the loader asks of the portable build before it picks one. */
+/* Reports what the processor and the build support. bindings.py asks the portable build, in order to choose a build. */
 #include "api.h"
 
 #ifdef __x86_64__
@@ -24,7 +24,8 @@ int sf_cpu_has_avx512(void) {
 
 int sf_cpu_has_bf16(void) {
 #ifdef __x86_64__
-    unsigned eax, ebx, ecx, edx; /* older compilers cannot ask by name */
+    /* Older compilers do not know AVX512-BF16 by name. It is bit 5 of EAX in CPUID leaf 7, subleaf 1. */
+    unsigned eax, ebx, ecx, edx;
     return sf_cpu_has_avx512() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 5 & 1;
 #else
     return 0;

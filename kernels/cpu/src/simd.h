@@ -1,6 +1,7 @@
-/* Vectors of floats, in the compiler's generic form, with intrinsics where a build gains by them. They have 8 lanes, or
- * 16 in a file that defines WIDEST_VECTORS and is built for AVX-512. The build turns contraction off, so a multiply
- * and an add are fused exactly where `fused` says. */
+/* SIMD vectors of floats, written with the compiler's vector extensions, and with intrinsics where those are faster.
+ *
+ * A vector has 8 lanes, or 16 in a file that defines WIDEST_VECTORS and is built for AVX-512. The build turns
+ * floating-point contraction off, so a multiply and an add are fused only by `fmadd` and `fmadd_in_place`. */
 #pragma once
 #include <math.h>
 #include <stdlib.h>
@@ -27,6 +28,9 @@ static inline int omp_get_num_threads(void) { return 1; }
 #define LANE_INDEX ((ivec){0, 1, 2, 3, 4, 5, 6, 7})
 #endif
 
+/* Adding this to a small float leaves the nearest integer in the low bits of the mantissa. */
+#define ROUNDING_BIAS 0x1.8p23f
+
 enum { CACHE_LINE = 64 };
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
@@ -37,9 +41,12 @@ INLINE int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+/* Aligned to a cache line. The size is never zero, so NULL always means that memory ran out. */
 INLINE float *allocate_floats(int64_t count) {
     return aligned_alloc(CACHE_LINE, (ceil_div(count * sizeof(float), CACHE_LINE) + 1) * CACHE_LINE);
 }
+
+INLINE void prefetch_to_l2(const void *address) { __builtin_prefetch(address, 0, 2); }
 
 INLINE vec splat(float x) { return x - (vec){0}; }
 
@@ -51,40 +58,45 @@ INLINE vec load_vec(const void *from) {
 
 INLINE void store_vec(float *to, vec v) { memcpy(to, &v, sizeof v); }
 
-/* The next min(count, LANES) floats; lanes past them hold `fill`. */
-INLINE vec load_some(const float *from, int64_t count, float fill) {
+/* Loads min(count, LANES) floats, and sets the remaining lanes to `fill`. */
+INLINE vec load_partial(const float *from, int64_t count, float fill) {
     if (__builtin_expect(count >= LANES, 1)) return load_vec(from);
     float lanes[LANES];
     for (int i = 0; i < LANES; i++) lanes[i] = i < count ? from[i] : fill;
     return load_vec(lanes);
 }
 
-INLINE void store_some(float *to, vec v, int64_t count) {
+/* Stores the first min(count, LANES) lanes. */
+INLINE void store_partial(float *to, vec v, int64_t count) {
     if (__builtin_expect(count >= LANES, 1)) return store_vec(to, v);
     float lanes[LANES];
     store_vec(lanes, v);
     for (int i = 0; i < count; i++) to[i] = lanes[i];
 }
 
-INLINE vec choose(ivec where, vec yes, vec no) { return (vec)((where & (ivec)yes) | (~where & (ivec)no)); }
-INLINE vec larger(vec a, vec b) { return choose(b > a, b, a); }
+/* mask ? yes : no, lane by lane. `mask` is the result of a comparison. */
+INLINE vec blend(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE vec max_vec(vec a, vec b) { return blend(b > a, b, a); }
 
 #if LANES == 8
-/* Bit i is set where lane i of a comparison is true. */
-INLINE unsigned true_lanes(ivec where) {
+enum { ALL_LANES = 0xff };
+
+/* Packs a comparison into an integer: bit i is set where lane i is true. */
+INLINE unsigned movemask(ivec mask) {
 #ifdef __AVX2__
-    return _mm256_movemask_ps((__m256)where);
+    return _mm256_movemask_ps((__m256)mask);
 #else
     unsigned bits = 0;
-    for (int i = 0; i < LANES; i++) bits |= where[i] & (1u << i);
+    for (int i = 0; i < LANES; i++) bits |= mask[i] & (1u << i);
     return bits;
 #endif
 }
 
-INLINE float sum_lanes(vec v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
+INLINE float reduce_sum(vec v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
 #endif
 
-INLINE vec fused(vec a, vec b, vec c) {
+/* a * b + c, rounded once if the build has an FMA instruction. */
+INLINE vec fmadd(vec a, vec b, vec c) {
 #if LANES == 16
     return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
@@ -97,45 +109,50 @@ INLINE vec fused(vec a, vec b, vec c) {
 #endif
 }
 
-/* sum += a * b, in place. Left to choose among the three forms of FMA, GCC moves the sums between registers and
- * spills some, which costs a full tile a quarter of its speed. */
-INLINE void accumulate(vec *sum, vec a, vec b) {
+/* *sum += a * b, with the sum kept in its register. Left to choose among the three forms of FMA, GCC moves the
+ * accumulators between registers and spills some, which costs a full tile a quarter of its speed. */
+INLINE void fmadd_in_place(vec *sum, vec a, vec b) {
 #ifdef __AVX2__
-    vec held = *sum;
-    __asm__("vfmadd231ps %2, %1, %0" : "+v"(held) : "v"(a), "v"(b));
-    *sum = held;
+    vec acc = *sum;
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b));
+    *sum = acc;
 #else
-    *sum = fused(a, b, *sum);
+    *sum = fmadd(a, b, *sum);
 #endif
 }
 
-INLINE float max_lanes(vec v) {
-    float best = v[0];
-    for (int i = 1; i < LANES; i++) best = v[i] > best ? v[i] : best;
-    return best;
+INLINE float reduce_max(vec v) {
+    float max = v[0];
+    for (int i = 1; i < LANES; i++) max = v[i] > max ? v[i] : max;
+    return max;
 }
 
-/* e^x to about one ulp. Exactly 0 below -87, so -inf gives 0; saturates above 88; NaN stays NaN. */
+/* e^x to about one ulp. It is exactly 0 below -87, so -inf gives 0. It saturates above 88, and NaN stays NaN.
+ *
+ * With n = round(x / ln 2) and r = x - n ln 2, e^x is 2^n times the Taylor series of e^r. */
 INLINE vec exp_vec(vec x) {
-    const vec rounder = splat(0x1.8p23f); /* adding it leaves the nearest integer in the low mantissa bits */
-    ivec vanishes = x < splat(-87.0f);
-    x = choose(x > splat(88.0f), splat(88.0f), x);
-    vec shifted = fused(x, splat(1.44269504f), rounder), n = shifted - rounder;
-    vec r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x)); /* x - n ln 2, with ln 2 in two parts */
+    const float log2_e = 1.44269504f;
+    const float ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f; /* ln 2 in two parts, for precision */
+    const vec bias = splat(ROUNDING_BIAS);
+    ivec underflows = x < splat(-87.0f);
+    x = blend(x > splat(88.0f), splat(88.0f), x);
+    vec biased_n = fmadd(x, splat(log2_e), bias);
+    vec n = biased_n - bias;
+    vec r = fmadd(n, splat(-ln2_low), fmadd(n, splat(-ln2_high), x));
     vec series = splat(1.0f / 5040);
-    series = fused(series, r, splat(1.0f / 720));
-    series = fused(series, r, splat(1.0f / 120));
-    series = fused(series, r, splat(1.0f / 24));
-    series = fused(series, r, splat(1.0f / 6));
-    series = fused(series, r, splat(0.5f));
-    series = fused(series, r, splat(1.0f));
-    series = fused(series, r, splat(1.0f));
-    vec two_to_n = (vec)(((uvec)shifted + 127) << 23);
-    return choose(vanishes, splat(0), series * two_to_n);
+    series = fmadd(series, r, splat(1.0f / 720));
+    series = fmadd(series, r, splat(1.0f / 120));
+    series = fmadd(series, r, splat(1.0f / 24));
+    series = fmadd(series, r, splat(1.0f / 6));
+    series = fmadd(series, r, splat(0.5f));
+    series = fmadd(series, r, splat(1.0f));
+    series = fmadd(series, r, splat(1.0f));
+    vec two_to_n = (vec)(((uvec)biased_n + 127) << 23); /* n, written into the exponent field */
+    return blend(underflows, splat(0), series * two_to_n);
 }
 
-INLINE float max_of(const float *x, int64_t count) {
-    vec best = splat(-INFINITY);
-    for (int64_t i = 0; i < count; i += LANES) best = larger(best, load_some(x + i, count - i, -INFINITY));
-    return max_lanes(best);
+INLINE float array_max(const float *x, int64_t count) {
+    vec maxima = splat(-INFINITY);
+    for (int64_t i = 0; i < count; i += LANES) maxima = max_vec(maxima, load_partial(x + i, count - i, -INFINITY));
+    return reduce_max(maxima);
 }

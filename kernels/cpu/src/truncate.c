@@ -1,97 +1,120 @@
-/* Temperature, min-p, top-k and top-p. Each cut is a threshold on the score, found by radix selection: nothing is
- * sorted, and probability mass is summed in integers, so no order of summation can move a cut. */
+/* Temperature, min-p, top-k and top-p.
+ *
+ * Each filter is a threshold on the score. Those of top-k and top-p are found by radix selection, with no sorting.
+ * Probability mass is summed in integers, so the order of summation cannot move a threshold. */
 #include "simd.h"
 
-enum { DIGIT_BITS = 11, BUCKETS = 1 << DIGIT_BITS, SHORTLIST = 1024 };
+enum {
+    DIGIT_BITS = 11,
+    BUCKETS = 1 << DIGIT_BITS,
+    FIRST_SHIFT = 31 - DIGIT_BITS, /* of a key's most significant digit */
+    TOP_K_GROUPS = 1024,
+};
 
-/* Scores are at most zero here, so the bits of the magnitude order them: the smaller the key, the likelier. */
-INLINE uint32_t key_of(float score) {
+/* The columns of a row's parameters. */
+enum { TEMPERATURE, MIN_P, TOP_K, TOP_P, NUM_PARAMS };
+
+/* The integer mass of a score of zero, which is the highest. */
+#define MASS_UNIT 0x1p40f
+
+/* No score is above zero here, so the bits of the magnitude order them: the smaller the key, the likelier the token. */
+INLINE uint32_t radix_key(float score) {
     uint32_t bits;
     memcpy(&bits, &score, sizeof bits);
     return bits & 0x7fffffff;
 }
 
-/* Copies the finite scores that reach `floor` into `kept`, which may be `scores` itself. */
-static int64_t keep_from(float *kept, const float *scores, int64_t count, float floor) {
-    int64_t size = 0;
+/* Copies the finite scores that reach `threshold` into `kept`, and returns their number. `kept` may be `scores`. */
+static int64_t filter_scores(float *kept, const float *scores, int64_t count, float threshold) {
+    int64_t num_kept = 0;
     for (int64_t i = 0; i < count; i += LANES) {
-        vec v = load_some(scores + i, count - i, -INFINITY);
-        unsigned lanes = true_lanes((v >= splat(floor)) & (v > splat(-INFINITY)));
-        if (lanes == 0xff) store_vec(kept + size, v), size += LANES;
-        else
-            for (; lanes; lanes &= lanes - 1) kept[size++] = v[__builtin_ctz(lanes)];
+        vec v = load_partial(scores + i, count - i, -INFINITY);
+        unsigned lanes = movemask((v >= splat(threshold)) & (v > splat(-INFINITY)));
+        if (lanes == ALL_LANES) {
+            store_vec(kept + num_kept, v);
+            num_kept += LANES;
+        } else {
+            for (; lanes; lanes &= lanes - 1) kept[num_kept++] = v[__builtin_ctz(lanes)];
+        }
     }
-    return size;
+    return num_kept;
 }
 
-/* The highest score such that those at or above it weigh at least `amount`: by count, that many scores;
- * by mass, that share of the probability. `scratch` has room for `count` floats. */
-static float select_score(const float *scores, float *scratch, int64_t count, int by_mass, double amount) {
-    int64_t wanted = amount;
-    for (int shift = 31 - DIGIT_BITS;; shift = max64(0, shift - DIGIT_BITS)) {
-        int64_t weights[BUCKETS] = {0};
+/* Returns the highest threshold that keeps at least `amount`: that many scores, or with `by_mass` that share of the
+ * probability. `scratch` has room for `count` floats.
+ *
+ * Each round makes a histogram of one digit of the keys, and goes on with the bucket in which `amount` is reached. */
+static float radix_select(const float *scores, float *scratch, int64_t count, int by_mass, double amount) {
+    int64_t remaining = amount;
+    for (int shift = FIRST_SHIFT;; shift = max64(0, shift - DIGIT_BITS)) {
+        int64_t histogram[BUCKETS] = {0};
         for (int64_t i = 0; i < count; i += LANES) {
-            vec weight = by_mass ? exp_vec(load_some(scores + i, count - i, 0)) * 0x1p40f : splat(1);
+            vec weight = by_mass ? exp_vec(load_partial(scores + i, count - i, 0)) * MASS_UNIT : splat(1);
             for (int64_t lane = 0; lane < min64(LANES, count - i); lane++)
-                weights[key_of(scores[i + lane]) >> shift & (BUCKETS - 1)] += (int64_t)weight[lane];
+                histogram[radix_key(scores[i + lane]) >> shift & (BUCKETS - 1)] += (int64_t)weight[lane];
         }
-        if (by_mass && shift == 31 - DIGIT_BITS) {
+        if (by_mass && shift == FIRST_SHIFT) {
             int64_t total = 0;
-            for (int digit = 0; digit < BUCKETS; digit++) total += weights[digit];
-            wanted = max64(1, min64(total, ceil(amount * total)));
+            for (int digit = 0; digit < BUCKETS; digit++) total += histogram[digit];
+            remaining = max64(1, min64(total, ceil(amount * total)));
         }
         uint32_t digit = 0;
-        while (weights[digit] < wanted) wanted -= weights[digit++];
-        int64_t size = 0;
+        while (histogram[digit] < remaining) remaining -= histogram[digit++];
+        int64_t bucket_size = 0;
         for (int64_t i = 0; i < count; i++)
-            if ((key_of(scores[i]) >> shift & (BUCKETS - 1)) == digit) scratch[size++] = scores[i];
-        if (size == 1 || shift == 0) return scratch[0];
-        scores = scratch, count = size;
+            if ((radix_key(scores[i]) >> shift & (BUCKETS - 1)) == digit) scratch[bucket_size++] = scores[i];
+        if (bucket_size == 1 || shift == 0) return scratch[0];
+        scores = scratch;
+        count = bucket_size;
     }
 }
 
-/* A quick floor under the k-th highest score: the k-th highest among the maxima of SHORTLIST disjoint groups. */
-static float top_k_floor(const float *scores, float *scratch, int64_t vocab, int64_t k) {
-    if (k > SHORTLIST || vocab < 2 * SHORTLIST) return -INFINITY;
-    float maxima[SHORTLIST];
-    for (int64_t i = 0; i < SHORTLIST; i++) maxima[i] = -INFINITY;
+/* A cheap lower bound on the k-th highest score: the k-th highest among the maxima of TOP_K_GROUPS disjoint groups. */
+static float top_k_lower_bound(const float *scores, float *scratch, int64_t vocab, int64_t k) {
+    if (k > TOP_K_GROUPS || vocab < 2 * TOP_K_GROUPS) return -INFINITY;
+    float maxima[TOP_K_GROUPS];
+    for (int64_t i = 0; i < TOP_K_GROUPS; i++) maxima[i] = -INFINITY;
     for (int64_t i = 0; i + LANES <= vocab; i += LANES)
-        store_vec(maxima + i % SHORTLIST, larger(load_vec(maxima + i % SHORTLIST), load_vec(scores + i)));
-    return select_score(maxima, scratch, SHORTLIST, 0, k);
+        store_vec(maxima + i % TOP_K_GROUPS, max_vec(load_vec(maxima + i % TOP_K_GROUPS), load_vec(scores + i)));
+    return radix_select(maxima, scratch, TOP_K_GROUPS, /*by_mass=*/0, k);
 }
 
-static void truncate_row(float *x, int64_t vocab, const float *shaping, float *kept, float *scratch) {
-    const float temperature = shaping[0], min_p = shaping[1], top_p = shaping[3];
-    const int64_t top_k = shaping[2];
+/* `kept` and `scratch` each have room for `vocab` floats. */
+static void truncate_row(float *x, int64_t vocab, const float *params, float *kept, float *scratch) {
+    const float temperature = params[TEMPERATURE];
+    const float min_p = params[MIN_P];
+    const float top_p = params[TOP_P];
+    const int64_t top_k = params[TOP_K];
     if (temperature == 0) return;
-    const float top = max_of(x, vocab);
-    if (!isfinite(top)) return;
-    for (int64_t i = 0; i < vocab; i++) x[i] = (x[i] - top) / temperature;
+    const float max_score = array_max(x, vocab);
+    if (!isfinite(max_score)) return;
+    for (int64_t i = 0; i < vocab; i++) x[i] = (x[i] - max_score) / temperature;
 
-    float floor = logf(min_p);
+    float threshold = logf(min_p);
     if (top_k > 0 || top_p < 1) {
-        if (top_k > 0) floor = fmaxf(floor, top_k_floor(x, scratch, vocab, top_k));
-        int64_t count = keep_from(kept, x, vocab, floor);
+        if (top_k > 0) threshold = fmaxf(threshold, top_k_lower_bound(x, scratch, vocab, top_k));
+        int64_t count = filter_scores(kept, x, vocab, threshold);
         if (top_k > 0 && top_k < count) {
-            floor = select_score(kept, scratch, count, 0, top_k);
-            count = keep_from(kept, kept, count, floor);
+            threshold = radix_select(kept, scratch, count, /*by_mass=*/0, top_k);
+            count = filter_scores(kept, kept, count, threshold);
         }
-        if (top_p < 1 && count > 0) floor = select_score(kept, scratch, count, 1, top_p);
+        if (top_p < 1 && count > 0) threshold = radix_select(kept, scratch, count, /*by_mass=*/1, top_p);
     }
-    if (floor > -INFINITY)
+    if (threshold > -INFINITY)
         for (int64_t i = 0; i < vocab; i += LANES) {
-            vec v = load_some(x + i, vocab - i, 0);
-            store_some(x + i, choose(v < splat(floor), splat(-INFINITY), v), vocab - i);
+            vec v = load_partial(x + i, vocab - i, 0);
+            store_partial(x + i, blend(v < splat(threshold), splat(-INFINITY), v), vocab - i);
         }
 }
 
-int sf_truncate(float *logits, int64_t rows, int64_t vocab, const float *shaping, int threads) {
+int sf_truncate(float *logits, int64_t rows, int64_t vocab, const float *truncation_params, int threads) {
     float *scratch = allocate_floats(threads * 2 * vocab);
     if (!scratch) return 1;
 #pragma omp parallel for num_threads(threads) schedule(dynamic) if (rows > 1)
     for (int64_t row = 0; row < rows; row++) {
-        float *own = scratch + omp_get_thread_num() * 2 * vocab;
-        truncate_row(logits + row * vocab, vocab, shaping + row * 4, own, own + vocab);
+        float *thread_scratch = scratch + omp_get_thread_num() * 2 * vocab;
+        truncate_row(logits + row * vocab, vocab, truncation_params + row * NUM_PARAMS, thread_scratch,
+                     thread_scratch + vocab);
     }
     free(scratch);
     return 0;
