@@ -1,27 +1,30 @@
-"""Noise as a hash of (seed, counter, token id). Every back end computes these same integers.
+"""Sampling noise, as a stateless hash of (seed, counter, token id). Every backend computes these same integers.
 
-The 64-bit mixer is SplitMix64's finaliser. The per-token one is 32 bits wide, which vector units multiply natively.
+The seed and the counter are hashed to a 64-bit key by SplitMix64's finalizer. The key and each token id then go through
+a 32-bit mixer, because vector units multiply 32-bit integers natively. Torch's int64 stands in for both unsigned types.
 """
 
 import torch
 from torch import Tensor
 
 _LOW_32 = 0xFFFFFFFF
+_GOLDEN_GAMMA = 0x9E3779B97F4A7C15  # SplitMix64's increment
 
 
 def _signed(constant: int) -> int:
+    """The int64 that has the bits of this uint64."""
     return constant - (1 << 64) if constant >> 63 else constant
 
 
-def _shift_right(x: Tensor, bits: int) -> Tensor:
-    """A logical shift: torch's own copies the sign bit."""
+def _logical_shift_right(x: Tensor, bits: int) -> Tensor:
+    """Shifts zeros in, where torch's `>>` would copy the sign bit."""
     return (x >> bits) & ((1 << (64 - bits)) - 1)
 
 
 def _mix64(x: Tensor) -> Tensor:
-    x = (x ^ _shift_right(x, 30)) * _signed(0xBF58476D1CE4E5B9)
-    x = (x ^ _shift_right(x, 27)) * _signed(0x94D049BB133111EB)
-    return x ^ _shift_right(x, 31)
+    x = (x ^ _logical_shift_right(x, 30)) * _signed(0xBF58476D1CE4E5B9)
+    x = (x ^ _logical_shift_right(x, 27)) * _signed(0x94D049BB133111EB)
+    return x ^ _logical_shift_right(x, 31)
 
 
 def _mix32(x: Tensor) -> Tensor:
@@ -32,18 +35,19 @@ def _mix32(x: Tensor) -> Tensor:
 
 
 def _key(seeds: Tensor, counters: Tensor) -> Tensor:
-    return _mix64(seeds + _mix64(counters + _signed(0x9E3779B97F4A7C15)))
+    return _mix64(seeds + _mix64(counters + _signed(_GOLDEN_GAMMA)))
 
 
 def uniform(seeds: Tensor, counters: Tensor) -> Tensor:
-    """One number in [0, 1) for each seed and counter."""
-    return _shift_right(_key(seeds, counters), 40).float() * 2.0**-24
+    """One number in [0, 1) for each pair of a seed and a counter, made from the top 24 bits of their key."""
+    return _logical_shift_right(_key(seeds, counters), 40).float() * 2.0**-24
 
 
 def gumbel(seeds: Tensor, counters: Tensor, vocab_size: int) -> Tensor:
-    """[rows, vocab_size] standard Gumbel noise."""
+    """[rows, vocab_size] standard Gumbel noise, from [rows] seeds and counters."""
     key = _key(seeds, counters)[:, None]
-    bits = _mix32(_mix32(torch.arange(vocab_size, device=seeds.device) ^ key) + _shift_right(key, 32))
-    u = (((bits >> 1).float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
-    # Through 1 - u, the large values that decide a draw come from small u, where floats are dense.
+    token_ids = torch.arange(vocab_size, device=seeds.device)
+    bits = _mix32(_mix32(token_ids ^ key) + _logical_shift_right(key, 32))
+    u = (((bits >> 1).float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)  # strictly between 0 and 1
+    # With 1 - u in place of u, the large values that decide a draw come from small u, where floats are dense.
     return -torch.log(-torch.log1p(-u))

@@ -1,1 +1,1 @@
-"""The Triton twins of the reference ops, for a GPU or for Triton's interpreter."""
+"""The Triton backend, which runs on a GPU or in Triton's interpreter."""

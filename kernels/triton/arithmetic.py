@@ -1,4 +1,7 @@
-"""Small pieces that several kernels share."""
+"""Device functions that several kernels share.
+
+A kernel reads a row of logits in tiles of `LANES` tokens, so lane i sees tokens i, i + LANES, i + 2 LANES and so on.
+"""
 
 import triton
 import triton.language as tl
@@ -7,40 +10,44 @@ from surefoot.kernels.triton.launch import IS_INTERPRETED
 
 INF = tl.constexpr(float("inf"))
 _IS_INTERPRETED = tl.constexpr(IS_INTERPRETED)
+_BFLOAT16_NAN = tl.constexpr(0x7FC0)
 
 
 @triton.jit
-def program(axis: tl.constexpr) -> tl.tensor:
-    """In 64 bits, as every offset that is made from it must be."""
+def program_id64(axis: tl.constexpr) -> tl.tensor:
+    """The program id as int64, so that offsets computed from it cannot overflow."""
     return tl.program_id(axis).to(tl.int64)
 
 
 @triton.jit
-def narrow(x: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """float32, rounded to the type that `like` points to."""
-    if _IS_INTERPRETED and like.dtype.element_ty == tl.bfloat16:  # the interpreter would truncate
+def downcast(x: tl.tensor, pointer: tl.tensor) -> tl.tensor:
+    """Rounds float32 to the dtype that `pointer` points to."""
+    if _IS_INTERPRETED and pointer.dtype.element_ty == tl.bfloat16:
+        # The interpreter's cast truncates, so round to nearest even on the bits.
         bits = x.to(tl.uint32, bitcast=True)
-        rounded = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
-        narrowed = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        rounded = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, _BFLOAT16_NAN)
+        result = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
-        narrowed = x.to(like.dtype.element_ty)
-    return narrowed
+        result = x.to(pointer.dtype.element_ty)
+    return result
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    # The interpreter would multiply bfloat16's bits as integers, and round a float32 row by its place in the tile.
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """acc + a @ b in float32, without TF32."""
     if _IS_INTERPRETED:
-        wide = tl.dot(a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64), out_dtype=tl.float64)
-        total = sums + wide.to(tl.float32)
+        # The interpreter multiplies bfloat16's bits as integers, and its float32 rounding depends on a row's place in
+        # the tile. Going through float64 avoids both.
+        product = tl.dot(a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64), out_dtype=tl.float64)
+        result = acc + product.to(tl.float32)
     else:
-        total = tl.dot(a, b, sums, input_precision="ieee")
-    return total
+        result = tl.dot(a, b, acc, input_precision="ieee")
+    return result
 
 
 @triton.jit
 def lane_maxima(scores: tl.tensor, vocab: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
-    """The highest score in each lane of a row, with NaN as +inf."""
+    """[LANES] the highest score in each lane of a row. NaN counts as +inf."""
     maxima = tl.full([LANES], -INF, tl.float32)
     for first in range(0, vocab, LANES):
         ids = first + tl.arange(0, LANES)
@@ -50,11 +57,15 @@ def lane_maxima(scores: tl.tensor, vocab: tl.tensor, LANES: tl.constexpr) -> tl.
 
 
 @triton.jit
-def normaliser(scores: tl.tensor, vocab: tl.tensor, LANES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A row's maximum, and the sum of exp(score - maximum), which is NaN if the row has no softmax."""
-    top = tl.max(lane_maxima(scores, vocab, LANES))
+def softmax_stats(scores: tl.tensor, vocab: tl.tensor, LANES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A row's maximum, and its sum of exp(score - maximum). The sum is NaN if the row has no softmax."""
+    max_score = tl.max(lane_maxima(scores, vocab, LANES))
     sums = tl.zeros([LANES], tl.float32)
     for first in range(0, vocab, LANES):
         ids = first + tl.arange(0, LANES)
-        sums += tl.exp(tl.load(scores + ids, ids < vocab, -INF) - top)
-    return top, tl.sum(sums)
+        sums += tl.exp(tl.load(scores + ids, ids < vocab, -INF) - max_score)
+    return max_score, tl.sum(sums)
+
+
+program = program_id64  # TEMPORARY ALIAS
+narrow = downcast  # TEMPORARY ALIAS

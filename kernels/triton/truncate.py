@@ -1,128 +1,161 @@
 """Temperature, min-p, top-k and top-p, without sorting.
 
-Each cut is a threshold. The lanes' maxima give a bound under it, one pass copies the few scores above that bound to a
-shortlist, and bisection on their bits finds the threshold exactly. Each lane keeps its own part of the shortlist, so
-filling it takes no scan. Probability is summed in integers, as on a CPU.
+Each filter is a threshold on the score. A row is handled in four steps:
+
+1. The lanes' maxima give a lower bound on the threshold.
+2. One pass copies the few scores that reach the bound to a shortlist.
+3. A binary search on the shortlisted scores' bits finds the exact threshold.
+4. A last pass sets every score below the threshold to -inf.
+
+A shortlist is [depth, LANES], and `sizes` [LANES] says how far each lane has filled its own column, so filling it needs
+no prefix sum. Probability mass is summed in integers, as on a CPU.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from surefoot.kernels.triton.arithmetic import INF, lane_maxima, program
-from surefoot.kernels.triton.launch import launch, row_options, tiles
+from surefoot.kernels.triton.arithmetic import INF, lane_maxima, program_id64
+from surefoot.kernels.triton.launch import ceil_div, launch, row_options
 
-_UNIT = tl.constexpr(2.0**40)  # the mass of the highest score
+_MASS_UNIT = tl.constexpr(2.0**40)  # the integer mass of the highest score
 _INF_BITS = tl.constexpr(0x7F800000)
-_BOUND_BITS = tl.constexpr(13)  # the exponent and five more: enough for a bound
+_EXACT_BITS = tl.constexpr(31)  # all of a float32 but its sign
+_BOUND_BITS = tl.constexpr(13)  # the exponent and five bits of the mantissa, which is enough for a bound
+_ROUNDING_SLACK = tl.constexpr(0.01)
+
+# The columns of a row's parameters.
+_TEMPERATURE, _MIN_P, _TOP_K, _TOP_P = (tl.constexpr(column) for column in range(4))
+_NUM_PARAMS = tl.constexpr(4)
 
 
 @triton.jit
 def _mass(scores: tl.tensor) -> tl.tensor:
-    return (tl.exp(scores) * _UNIT).to(tl.int64)
+    return (tl.exp(scores) * _MASS_UNIT).to(tl.int64)
 
 
 @triton.jit
-def _scores(row: tl.tensor, ids: tl.tensor, vocab: tl.tensor, top: tl.tensor, temperature: tl.tensor) -> tl.tensor:
-    return tl.div_rn(tl.load(row + ids, ids < vocab, -INF) - top, temperature)
-
-
-@triton.jit
-def _weigh(
-    shortlist: tl.tensor, sizes: tl.tensor, depth: tl.tensor, floor: tl.tensor, BY_MASS: tl.constexpr
+def _load_scores(
+    row: tl.tensor, ids: tl.tensor, vocab: tl.tensor, max_logit: tl.tensor, temperature: tl.tensor
 ) -> tl.tensor:
-    """The count or the mass of the listed scores that reach `floor`."""
-    weights = tl.zeros(sizes.shape, tl.int64 if BY_MASS else tl.int32)
+    return tl.div_rn(tl.load(row + ids, ids < vocab, -INF) - max_logit, temperature)
+
+
+@triton.jit
+def _amount_kept(
+    shortlist: tl.tensor, sizes: tl.tensor, depth: tl.tensor, threshold: tl.tensor, BY_MASS: tl.constexpr
+) -> tl.tensor:
+    """The count, or with `BY_MASS` the mass, of the shortlisted scores that reach `threshold`."""
+    amounts = tl.zeros(sizes.shape, tl.int64 if BY_MASS else tl.int32)
     for level in range(depth):
         scores = tl.load(shortlist + level * sizes.shape[0], level < sizes, -INF)
-        weights += tl.where((scores >= floor) & (level < sizes), _mass(scores) if BY_MASS else 1, 0)
-    return tl.sum(weights)
+        amounts += tl.where((scores >= threshold) & (level < sizes), _mass(scores) if BY_MASS else 1, 0)
+    return tl.sum(amounts)
 
 
 @triton.jit
-def _negated(bits: tl.tensor) -> tl.tensor:
-    return -tl.minimum(bits, _INF_BITS).to(tl.float32, bitcast=True)
+def _score_from_bits(magnitude_bits: tl.tensor) -> tl.tensor:
+    """The negative float with this magnitude. Bits that would make a NaN give -inf."""
+    return -tl.minimum(magnitude_bits, _INF_BITS).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _threshold(
-    shortlist: tl.tensor, sizes: tl.tensor, wanted: tl.tensor, BY_MASS: tl.constexpr, BITS: tl.constexpr
+def _find_threshold(
+    shortlist: tl.tensor, sizes: tl.tensor, amount: tl.tensor, BY_MASS: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
-    """The highest score that those at or above it weigh `wanted`, or -inf. With under 31 bits, a bound below it.
+    """The highest threshold that keeps at least `amount` of the shortlist, by count or by mass, or -inf if none does.
 
-    No score is above zero, so the bits of their magnitudes order them.
+    No score is above zero, so the bits of the magnitudes order them. The search fixes the top `BITS` bits and sets the
+    rest, so with fewer than `_EXACT_BITS` the result is a lower bound.
     """
-    depth, known, unknown = tl.max(sizes), tl.full([], 0, tl.int32), tl.full([], 0x7FFFFFFF, tl.int32)
+    depth = tl.max(sizes)
+    known_bits = tl.full([], 0, tl.int32)
+    unknown_bits = tl.full([], 0x7FFFFFFF, tl.int32)
     for _ in range(BITS):
-        unknown = unknown >> 1
-        is_enough = _weigh(shortlist, sizes, depth, _negated(known | unknown), BY_MASS) >= wanted
-        known = tl.where(is_enough, known, known | (unknown + 1))
-    return _negated(known | unknown)
+        unknown_bits = unknown_bits >> 1
+        candidate = _score_from_bits(known_bits | unknown_bits)
+        is_enough = _amount_kept(shortlist, sizes, depth, candidate, BY_MASS) >= amount
+        known_bits = tl.where(is_enough, known_bits, known_bits | (unknown_bits + 1))
+    return _score_from_bits(known_bits | unknown_bits)
 
 
 @triton.jit
-def _share(total: tl.tensor, top_p: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.ceil(total.to(tl.float64) * top_p.to(tl.float64)).to(tl.int64), 1)
+def _top_p_mass(total_mass: tl.tensor, top_p: tl.tensor) -> tl.tensor:
+    """The mass that top-p must keep."""
+    return tl.maximum(tl.ceil(total_mass.to(tl.float64) * top_p.to(tl.float64)).to(tl.int64), 1)
 
 
 @triton.jit
 def truncate_kernel(
-    logits: tl.tensor, truncation_params: tl.tensor, scratch: tl.tensor, vocab: tl.tensor, LANES: tl.constexpr
+    logits: tl.tensor,  # [rows, vocab], changed in place
+    truncation_params: tl.tensor,  # [rows, _NUM_PARAMS]
+    shortlists: tl.tensor,  # [rows, ceil(vocab / LANES), LANES] scratch
+    vocab: tl.tensor,
+    LANES: tl.constexpr,
 ) -> None:
-    truncation_params += 4 * program(0)
-    temperature, top_k, top_p = (
-        tl.load(truncation_params),
-        tl.load(truncation_params + 2).to(tl.int32),
-        tl.load(truncation_params + 3),
-    )
+    params = truncation_params + _NUM_PARAMS * program_id64(0)
+    temperature = tl.load(params + _TEMPERATURE)
+    top_k = tl.load(params + _TOP_K).to(tl.int32)
+    top_p = tl.load(params + _TOP_P)
     if temperature == 0:
         return
-    row, lanes = logits + program(0) * vocab, tl.arange(0, LANES)
+    row = logits + program_id64(0) * vocab
+    lanes = tl.arange(0, LANES)
     maxima = lane_maxima(row, vocab, LANES)
-    top = tl.max(maxima)
-    if tl.abs(top) == INF:
+    max_logit = tl.max(maxima)
+    if tl.abs(max_logit) == INF:
         return
 
-    floor = tl.log(tl.load(truncation_params + 1))
+    threshold = tl.log(tl.load(params + _MIN_P))
     if (top_k > 0) | (top_p < 1):
-        shortlist = scratch + program(0) * ((vocab + LANES - 1) // LANES * LANES) + lanes
-        sizes, wanted = tl.full([LANES], 1, tl.int32), tl.full([], 0, tl.int64)
-        tl.store(shortlist, tl.div_rn(maxima - top, temperature))
+        # 1. The bound, from a first shortlist that holds only each lane's maximum.
+        shortlist = shortlists + program_id64(0) * ((vocab + LANES - 1) // LANES * LANES) + lanes
+        sizes = tl.full([LANES], 1, tl.int32)
+        mass_to_keep = tl.full([], 0, tl.int64)
+        tl.store(shortlist, tl.div_rn(maxima - max_logit, temperature))
         tl.debug_barrier()
         if top_k > 0:
-            bound = _threshold(shortlist, sizes, top_k, False, _BOUND_BITS)
+            bound = _find_threshold(shortlist, sizes, top_k, BY_MASS=False, BITS=_BOUND_BITS)
         else:
             masses = tl.zeros([LANES], tl.int64)
             for first in range(0, vocab, LANES):
-                scores = _scores(row, first + lanes, vocab, top, temperature)
-                masses += tl.where(scores >= floor, _mass(scores), 0)
-            total = tl.sum(masses)
-            wanted = _share(total, top_p)
-            # Scores so low that a whole vocabulary of them could be dropped are another bound, for a flat row.
-            negligible = tl.log((total - wanted).to(tl.float32) / _UNIT / vocab) - 0.01
-            bound = tl.maximum(_threshold(shortlist, sizes, wanted, True, _BOUND_BITS), negligible)
+                scores = _load_scores(row, first + lanes, vocab, max_logit, temperature)
+                masses += tl.where(scores >= threshold, _mass(scores), 0)
+            total_mass = tl.sum(masses)
+            mass_to_keep = _top_p_mass(total_mass, top_p)
+            # In a flat row the maxima hold too little mass to give a bound. A second bound is the score that is so low
+            # that top-p could drop a whole vocabulary of them.
+            negligible = tl.log((total_mass - mass_to_keep).to(tl.float32) / _MASS_UNIT / vocab) - _ROUNDING_SLACK
+            bound = _find_threshold(shortlist, sizes, mass_to_keep, BY_MASS=True, BITS=_BOUND_BITS)
+            bound = tl.maximum(bound, negligible)
 
+        # 2. The shortlist.
         tl.debug_barrier()
-        bound, sizes = tl.maximum(bound, floor), tl.zeros([LANES], tl.int32)
+        bound = tl.maximum(bound, threshold)
+        sizes = tl.zeros([LANES], tl.int32)
         for first in range(0, vocab, LANES):
-            scores = _scores(row, first + lanes, vocab, top, temperature)
+            scores = _load_scores(row, first + lanes, vocab, max_logit, temperature)
             is_listed = (scores >= bound) & (scores > -INF)
             tl.store(shortlist + sizes * LANES, scores, is_listed)
             sizes += is_listed.to(tl.int32)
         tl.debug_barrier()
 
+        # 3. The exact threshold. Top-p takes its share of the mass that top-k leaves.
         if top_k > 0:
-            floor = tl.maximum(floor, _threshold(shortlist, sizes, top_k, False, 31))
-            wanted = _share(_weigh(shortlist, sizes, tl.max(sizes), floor, True), top_p)
+            threshold = tl.maximum(threshold, _find_threshold(shortlist, sizes, top_k, BY_MASS=False, BITS=_EXACT_BITS))
+            mass_to_keep = _top_p_mass(_amount_kept(shortlist, sizes, tl.max(sizes), threshold, BY_MASS=True), top_p)
         if top_p < 1:
-            floor = _threshold(shortlist, sizes, wanted, True, 31)
+            threshold = _find_threshold(shortlist, sizes, mass_to_keep, BY_MASS=True, BITS=_EXACT_BITS)
 
+    # 4. The filtered scores.
     for first in range(0, vocab, LANES):
-        scores = _scores(row, first + lanes, vocab, top, temperature)
-        tl.store(row + first + lanes, tl.where(scores < floor, -INF, scores), first + lanes < vocab)
+        scores = _load_scores(row, first + lanes, vocab, max_logit, temperature)
+        tl.store(row + first + lanes, tl.where(scores < threshold, -INF, scores), first + lanes < vocab)
 
 
 def truncate(logits: Tensor, truncation_params: Tensor) -> None:
-    (rows, vocab), options = logits.shape, row_options(logits.shape[1])
-    scratch = logits.new_empty((rows, tiles(vocab, options["LANES"]), options["LANES"]))
-    launch(truncate_kernel, (rows,), logits, truncation_params, scratch, vocab, **options)
+    rows, vocab = logits.shape
+    options = row_options(vocab)
+    lanes = options["LANES"]
+    shortlists = logits.new_empty((rows, ceil_div(vocab, lanes), lanes))
+    launch(truncate_kernel, (rows,), logits, truncation_params, shortlists, vocab, **options)
