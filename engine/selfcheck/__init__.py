@@ -1,1 +1,1 @@
-"""`surefoot selfcheck`: checks that need no download, for a new machine."""
+"""`surefoot selfcheck`: checks the kernels and the engine on a new machine, without downloading anything."""

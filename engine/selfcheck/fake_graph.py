@@ -1,5 +1,8 @@
-"""A stand-in for CUDA graphs on a CPU. Like them it replays ops on the very tensors that it recorded, with none of the
-Python between them, and it refuses what a capture cannot hold."""
+"""Simulates CUDA graphs on a CPU.
+
+Like a real graph, a fake one replays the recorded ops on the recorded tensors, without the Python that ran between
+them. It also refuses the ops that a real capture cannot hold.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,62 +16,85 @@ from torch.utils._pytree import tree_leaves
 from surefoot.kernels.runtime.cuda_graphs import Replay
 from surefoot.kernels.select import has_triton
 
-_READS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "nonzero", "masked_select", "_unique2", "bincount")
+# Each returns a Python value, or a tensor whose shape depends on the input's values.
+_SYNCING_OPS = (
+    "item",
+    "_local_scalar_dense",
+    "is_nonzero",
+    "equal",
+    "nonzero",
+    "masked_select",
+    "_unique2",
+    "bincount",
+)
+_INDEXING_OPS = ("index", "index_put", "index_put_")
 
 
 class NotCapturable(Exception):
-    pass
+    """The function used an op that a CUDA graph cannot capture."""
 
 
 def waits_for_device(op: Any, args: Sequence[Any]) -> bool:
-    """Whether the op, on a GPU, would read a value back to the host."""
+    """Whether this aten op, on a GPU, would read a value back to the host."""
     name = op.overloadpacket.__name__
-    if name in ("index", "index_put", "index_put_"):
-        accumulates = len(args) > 3 and args[3]  # which checks its indices on the host
-        return accumulates or any(index is not None and index.dtype == torch.bool for index in args[1])
-    return name in _READS
+    if name in _INDEXING_OPS:
+        accumulates = len(args) > 3 and args[3]  # index_put(accumulate=True) checks its indices on the host
+        has_bool_index = any(index is not None and index.dtype == torch.bool for index in args[1])
+        return accumulates or has_bool_index
+    return name in _SYNCING_OPS
 
 
-def _repeat(op: Any, args: Sequence[Any], kwargs: dict[str, Any], outputs: Any) -> None:
-    for old, new in zip(tree_leaves(outputs), tree_leaves(op(*args, **kwargs)), strict=True):
-        if isinstance(old, Tensor) and old.data_ptr() != new.data_ptr():
-            old.copy_(new)
+def _replay_op(op: Any, args: Sequence[Any], kwargs: dict[str, Any], outputs: Any) -> None:
+    """Runs the op again, and writes its results into the tensors that it returned when it was recorded."""
+    for recorded, new in zip(tree_leaves(outputs), tree_leaves(op(*args, **kwargs)), strict=True):
+        if isinstance(recorded, Tensor) and recorded.data_ptr() != new.data_ptr():
+            recorded.copy_(new)
 
 
-class _Recording(TorchDispatchMode):
+class _Recorder(TorchDispatchMode):
+    """Runs each torch op and Triton launch, and keeps a call that repeats it."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.steps: list[Callable[[], None]] = []
+        self.calls: list[Callable[[], None]] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if waits_for_device(op, args) or op is torch.ops.aten.lift_fresh.default:
+        kwargs = kwargs or {}
+        copies_from_host = op is torch.ops.aten.lift_fresh.default  # as torch.tensor([...]) does
+        if copies_from_host or waits_for_device(op, args):
             raise NotCapturable(f"{op} moves a value between the host and the device")
-        outputs = op(*args, **kwargs or {})
-        self.steps.append(partial(_repeat, op, args, kwargs or {}, outputs))
+        outputs = op(*args, **kwargs)
+        self.calls.append(partial(_replay_op, op, args, kwargs, outputs))
         return outputs
 
-    def launch(self, launch: Any) -> None:
-        with _disable_current_modes():
+    def record_launch(self, launch: Any) -> None:
+        with _disable_current_modes():  # the interpreter's own torch ops are no part of the graph
             launch.run()
-        self.steps.append(launch.run)
+        self.calls.append(launch.run)
 
 
-def tape(function: Callable[[], list[Any]]) -> Replay:
-    """A `Capture` for the reference and the interpreted kernels. The compiled ones are not torch ops."""
-    with _Recording() as recording:
+def fake_capture(function: Callable[[], list[Any]]) -> Replay:
+    """A `Capture` that records `function` as a fake graph.
+
+    It works for the reference kernels and Triton's interpreter. It cannot see the C kernels, which are not torch ops.
+    """
+    with _Recorder() as recorder:
         if has_triton():
             from surefoot.kernels.triton.launch import handled_by
 
-            with handled_by(recording.launch):
+            with handled_by(recorder.record_launch):
                 outputs = function()
         else:
             outputs = function()
-    pending: list[Callable[[], None]] = []  # recording ran them, so the first replay has nothing left to do
+    is_first_replay = True
 
     def replay() -> list[Any]:
-        for step in pending:
-            step()
-        pending[:] = recording.steps
+        nonlocal is_first_replay
+        if is_first_replay:  # recording ran the ops, where a real capture does not
+            is_first_replay = False
+        else:
+            for call in recorder.calls:
+                call()
         return outputs
 
     return replay

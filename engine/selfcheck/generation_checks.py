@@ -1,11 +1,12 @@
-"""Whole generations with tiny models, each way of running them against another that must give the same tokens."""
+"""End-to-end checks on tiny models. Each compares two ways of running the engine that must give the same output."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import tensor
+import torch
+from torch import Tensor
 from torch.testing import assert_close
 
 from surefoot.engine.config import EngineConfig
@@ -14,19 +15,17 @@ from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.outputs import RequestOutput
 from surefoot.engine.selfcheck import tiny_models
 from surefoot.engine.selfcheck.checks import Check, expect
-from surefoot.engine.selfcheck.fake_graph import tape
+from surefoot.engine.selfcheck.fake_graph import fake_capture
 from surefoot.engine.startup.build import start_engine
 from surefoot.kernels.runtime.cuda_graphs import GraphLauncher
 from surefoot.sampling.params import SamplingParams
-
-Request = tuple[list[int], dict[str, Any]]
 
 _SCHEMA = {
     "type": "object",
     "properties": {"name": {"enum": ["the cat", "the mat"]}, "tags": {"type": "array", "items": {"type": "integer"}}},
     "required": ["name", "tags"],
 }
-_OPTIONS: list[dict[str, Any]] = [
+_SAMPLING_OPTIONS: list[dict[str, Any]] = [  # one request each
     {"structured_outputs": {"json": _SCHEMA}, "frequency_penalty": 0.6, "repetition_penalty": 1.2, "top_k": 40},
     {"temperature": 0, "allowed_token_ids": [5, 6, 7]},
     {"temperature": 0.6, "top_p": 0.9, "min_tokens": 6, "logit_bias": {tiny_models.EOS: 4}},
@@ -35,13 +34,40 @@ _OPTIONS: list[dict[str, Any]] = [
     {"temperature": 0, "structured_outputs": {"regex": "([a-e]{1,4} )+"}, "min_tokens": 3},
     {"speculation": False},
 ]
-PROPOSERS = ("ngram", "suffix", "auto", "draft_model", "eagle", "eagle3")
+_SPECULATION_METHODS = ("ngram", "suffix", "auto", "draft_model", "eagle", "eagle3")
+_LOGPROB_TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
 
 
-def generate(engine: Engine, requests: Sequence[Request]) -> list[RequestOutput]:
-    results = [
-        engine.add(EncodedPrompt(None, prompt), SamplingParams(**options))[0].request for prompt, options in requests
+class _Request(NamedTuple):
+    prompt: list[int]
+    options: dict[str, Any]  # of SamplingParams
+
+
+class _SavedModels(NamedTuple):
+    target: str
+    speculative_configs: dict[str, dict[str, Any]]  # by method
+
+
+def _prompt(length: int) -> list[int]:
+    return list(range(9, 9 + length))
+
+
+def _make_requests(is_interpreted: bool) -> list[_Request]:
+    """Seeded requests of growing lengths. Triton's interpreter gets two short ones, as it is very slow."""
+    all_options = _SAMPLING_OPTIONS[:2] if is_interpreted else _SAMPLING_OPTIONS
+    length_step = 1 if is_interpreted else 13
+    max_tokens = 9 if is_interpreted else 40
+    return [
+        _Request(_prompt(3 + index * length_step), {"seed": index, "max_tokens": max_tokens, **options})
+        for index, options in enumerate(all_options)
     ]
+
+
+def _generate(engine: Engine, requests: Sequence[_Request]) -> list[RequestOutput]:
+    results = []
+    for prompt, options in requests:
+        [seq] = engine.add(EncodedPrompt(None, prompt), SamplingParams(**options))
+        results.append(seq.request)
     while engine.is_busy:
         engine.step()
     for result in results:
@@ -50,103 +76,139 @@ def generate(engine: Engine, requests: Sequence[Request]) -> list[RequestOutput]
     return results
 
 
-def _expect_same(ours: Sequence[RequestOutput], theirs: Sequence[RequestOutput]) -> None:
-    for number, (one, other) in enumerate(zip(ours, theirs, strict=True)):
-        tokens, wanted = one.outputs[0].token_ids, other.outputs[0].token_ids
-        expect(tokens == wanted, f"request {number} to give {wanted}, not {tokens}")
+def _prompt_logprobs(engine: Engine) -> Tensor:
+    [result] = _generate(engine, [_Request(_prompt(6), {"max_tokens": 1, "prompt_logprobs": 0})])
+    positions = result.prompt_logprobs or []
+    return torch.tensor([entry.logprob for position in positions if position for entry in position.values()])
 
 
-class Generations:
+def _expect_same_tokens(actual: Sequence[RequestOutput], expected: Sequence[RequestOutput]) -> None:
+    for index, (result, expected_result) in enumerate(zip(actual, expected, strict=True)):
+        tokens = result.outputs[0].token_ids
+        expected_tokens = expected_result.outputs[0].token_ids
+        expect(tokens == expected_tokens, f"request {index} to give {expected_tokens}, not {tokens}")
+
+
+class GenerationChecks:
+    """The checks for one device and one value of the `kernels` option. Models are saved in `folder` on first use."""
+
     def __init__(self, folder: Path, device: str, kernels: str) -> None:
-        self._folder, self._device, self._kernels = folder, device, kernels
-        is_interpreted = (device, kernels) == ("cpu", "triton")  # where a token takes a good part of a second
-        self._requests: list[Request] = [
-            (list(range(9, 12 + (number if is_interpreted else 13 * number))), {"seed": number, **options})
-            for number, options in enumerate(_OPTIONS[:2] if is_interpreted else _OPTIONS)
-        ]
-        for _, options in self._requests:
-            options["max_tokens"] = 9 if is_interpreted else 40
+        self._folder = folder
+        self._device = device
+        self._kernels = kernels
+        self._uses_c_kernels = kernels not in ("triton", "reference")
+        self._requests = _make_requests(is_interpreted=device == "cpu" and kernels == "triton")
+
+    def checks(self) -> Iterator[Check]:
+        yield Check(
+            "generation: a draft model, a grammar and penalties give the tokens of plain decoding on the CPU",
+            self._check_against_cpu,
+        )
+        for dtype, tolerance in _LOGPROB_TOLERANCES.items():
+            name = f"generation: {dtype} logprobs match the reference kernels"
+            yield Check(name, partial(self._check_logprobs, dtype, tolerance))
+        for method in _SPECULATION_METHODS:
+            name = f"generation: {method} speculation gives the same tokens as no speculation"
+            yield Check(name, partial(self._check_speculation, method))
+        yield Check("generation: pipelined steps give the same tokens as synchronous steps", self._check_pipelining)
+
+        graphs = "CUDA graphs" if self._device == "cuda" else "simulated CUDA graphs"
+        fast_dtype = "bfloat16" if self._kernels == "triton" else "float32"
+        for method, rule, dtype in (
+            ("draft_model", "block", "float32"),
+            ("eagle3", "coupled", fast_dtype),
+            ("ngram", "coupled", fast_dtype),
+        ):
+            name = f"generation: {graphs} give the same tokens as eager mode ({method}, {rule} rule, {dtype})"
+            yield Check(name, partial(self._check_graphs, method, rule, dtype))
+
+    def _check_against_cpu(self) -> None:
+        results = _generate(self._start_engine("draft_model", batch_invariant=False), self._requests)
+        _expect_same_tokens(results, self._cpu_results)
+        expect(results[0].speculation.accepted, "some draft tokens to be accepted under the grammar")
+
+    def _check_logprobs(self, dtype: str, tolerance: float) -> None:
+        engine = self._start_engine(None, dtype=dtype, batch_invariant=False)
+        reference = self._start_engine(None, dtype=dtype, batch_invariant=False, device="cpu", kernels="reference")
+        assert_close(_prompt_logprobs(engine), _prompt_logprobs(reference), atol=tolerance, rtol=0)
+
+    def _check_speculation(self, method: str) -> None:
+        results = _generate(self._start_engine(method), self._requests)
+        _expect_same_tokens(results, self._plain_results)
+        expect(any(result.speculation.drafted for result in results), "some tokens to be drafted")
+
+    def _check_pipelining(self) -> None:
+        """The KV cache is too small to hold all the requests at once."""
+        engine = self._start_engine("draft_model", async_scheduling=True, num_kv_blocks=10, max_model_len=128)
+        _expect_same_tokens(_generate(engine, self._requests), self._plain_results)
+
+    def _check_graphs(self, method: str, rule: str, dtype: str) -> str:
+        # Under a ratio test the tokens depend on the drafts, so both engines must draft alike. Only the coupled rule
+        # can therefore be pipelined, or combined with the lookup drafters.
+        is_coupled = rule == "coupled"
+        speculation = {"verification": rule, "combine": is_coupled}
+        options: dict[str, Any] = {
+            "dtype": dtype,
+            "async_scheduling": is_coupled,
+            "max_num_batched_tokens": 512,
+            "enable_prefix_caching": False,
+        }
+        if self._uses_c_kernels:  # which a fake graph cannot record
+            options["kernels"] = "reference"
+        engine = self._start_engine(method, speculation, enforce_eager=False, **options)
+        expected = _generate(self._start_engine(method, speculation, **options), self._requests)
+        launcher = engine.runner.device_state.launcher
+        assert isinstance(launcher, GraphLauncher)
+        for _ in range(2):  # a shape is captured only when it comes up again
+            _expect_same_tokens(_generate(engine, self._requests), expected)
+        expect(launcher.failure is None, f"every capture to work, but one failed: {launcher.failure}")
+        expect(launcher.replays, "some graphs to be replayed")
+        return f"{launcher.replays} replays"
 
     @cached_property
-    def _models(self) -> tuple[str, dict[str, dict[str, Any]]]:
-        """The target, and each method's speculative_config."""
+    def _plain_results(self) -> list[RequestOutput]:
+        """Without speculation, on the device and kernels under test."""
+        return _generate(self._start_engine(None), self._requests)
+
+    @cached_property
+    def _cpu_results(self) -> list[RequestOutput]:
+        """Without speculation, on the CPU, and where possible on another backend than the one under test."""
+        kernels = "reference" if self._uses_c_kernels else "auto"
+        engine = self._start_engine(None, device="cpu", kernels=kernels, batch_invariant=False)
+        return _generate(engine, self._requests)
+
+    @cached_property
+    def _models(self) -> _SavedModels:
         tokenizer = tiny_models.byte_tokenizer()
         model = tiny_models.random_model(len(tokenizer))
         target = tiny_models.save(self._folder / "target", model, tokenizer)
-        configs = {
-            method: tiny_models.save_head(self._folder / method, model, method) for method in ("eagle", "eagle3")
-        }
-        configs["draft_model"] = {
-            "model": tiny_models.save(self._folder / "drafter", tiny_models.blurred(model, 0.02), tokenizer)
-        }
-        return target, {method: {"method": method, **configs.get(method, {})} for method in PROPOSERS}
+        configs: dict[str, dict[str, Any]] = {method: {"method": method} for method in _SPECULATION_METHODS}
+        for method in ("eagle", "eagle3"):
+            configs[method] = tiny_models.save_eagle_head(self._folder / method, model, method)
+        draft_model = tiny_models.perturb(model, 0.02)  # in place, so it comes last
+        configs["draft_model"]["model"] = tiny_models.save(self._folder / "drafter", draft_model, tokenizer)
+        return _SavedModels(target, configs)
 
-    def _engine(self, method: str | None, drafting: dict[str, Any] | None = None, **changes: Any) -> Engine:
-        """By default invariant, eager and synchronous."""
-        target, configs = self._models
+    def _start_engine(self, method: str | None, speculation: dict[str, Any] | None = None, **overrides: Any) -> Engine:
+        """Starts an engine that speculates by `method`. By default it is batch invariant, eager and synchronous.
+
+        `speculation` adds to the speculative config, and `overrides` to the engine's.
+        """
+        speculative_config = None
+        if method is not None:
+            speculative_config = {**self._models.speculative_configs[method], "num_speculative_tokens": 3}
+            speculative_config.update(speculation or {})
         options: dict[str, Any] = {
-            "speculative_config": method and {**configs[method], "num_speculative_tokens": 3, **(drafting or {})},
-            **{"device": self._device, "kernels": self._kernels, "max_num_seqs": 8, "max_num_batched_tokens": 64},
-            **{"enforce_eager": True, "async_scheduling": False, **changes},
+            "speculative_config": speculative_config,
+            "device": self._device,
+            "kernels": self._kernels,
+            "max_num_seqs": 8,
+            "max_num_batched_tokens": 64,
+            "enforce_eager": True,
+            "async_scheduling": False,
+            **overrides,
         }
-        config = EngineConfig(**{"batch_invariant": options["kernels"] != "reference", **options})
-        return start_engine(target, config, None if config.enforce_eager else tape)
-
-    @cached_property
-    def _on_the_cpu(self) -> list[RequestOutput]:
-        kernels = "auto" if self._kernels in ("triton", "reference") else "reference"
-        return generate(self._engine(None, device="cpu", kernels=kernels, batch_invariant=False), self._requests)
-
-    @cached_property
-    def _plain(self) -> list[RequestOutput]:
-        return generate(self._engine(None), self._requests)
-
-    def _against_the_cpu(self) -> None:
-        results = generate(self._engine("draft_model", batch_invariant=False), self._requests)
-        _expect_same(results, self._on_the_cpu)
-        expect(results[0].speculation.accepted, "accepted drafts under the grammar")
-
-    def _logprobs(self, dtype: str, tolerance: float) -> None:
-        request = [(list(range(9, 15)), {"max_tokens": 1, "prompt_logprobs": 0})]
-        start = partial(self._engine, None, dtype=dtype, batch_invariant=False)
-        engines = start(), start(device="cpu", kernels="reference")
-        tables = (generate(engine, request)[0].prompt_logprobs or [] for engine in engines)
-        ours, theirs = (tensor([x.logprob for row in table if row for x in row.values()]) for table in tables)
-        assert_close(ours, theirs, atol=tolerance, rtol=0)
-
-    def _proposer(self, method: str) -> None:
-        results = generate(self._engine(method), self._requests)
-        _expect_same(results, self._plain)
-        expect(any(result.speculation.drafted for result in results), "some drafts")
-
-    def _pipelined(self) -> None:
-        engine = self._engine("draft_model", async_scheduling=True, num_kv_blocks=10, max_model_len=128)
-        _expect_same(generate(engine, self._requests), self._plain)
-
-    def _graphs(self, method: str, rule: str, dtype: str) -> str:
-        """A ratio test's tokens depend on the drafts, so both sides must draft alike."""
-        options: dict[str, Any] = {"dtype": dtype, "async_scheduling": rule == "coupled", "max_num_batched_tokens": 512}
-        if self._kernels not in ("triton", "reference"):
-            options["kernels"] = "reference"
-        drafting = {"verification": rule, "combine": rule == "coupled"}
-        engine = self._engine(method, drafting, enforce_eager=False, enable_prefix_caching=False, **options)
-        expected = generate(self._engine(method, drafting, enable_prefix_caching=False, **options), self._requests)
-        launcher = engine.runner.device_state.launcher
-        assert isinstance(launcher, GraphLauncher)
-        for _ in range(2):
-            _expect_same(generate(engine, self._requests), expected)
-        expect(launcher.failure is None, f"every capture to work, not {launcher.failure}")
-        expect(launcher.replays, "replays")
-        return f"{launcher.replays} replays"
-
-    def checks(self) -> Iterator[Check]:
-        yield Check("a drafter, a grammar and penalties, against the CPU's plain tokens", self._against_the_cpu)
-        for dtype, tolerance in (("float32", 1e-3), ("float16", 0.05), ("bfloat16", 0.3)):
-            yield Check(f"logprobs in {dtype}, against the reference", partial(self._logprobs, dtype, tolerance))
-        for method in PROPOSERS:
-            yield Check(f"{method} against off", partial(self._proposer, method))
-        yield Check("pipelined against synchronous", self._pipelined)
-        narrow = "bfloat16" if self._kernels == "triton" else "float32"
-        kind = "graphs" if self._device == "cuda" else "graphs, simulated,"
-        for case in (("draft_model", "block", "float32"), ("eagle3", "coupled", narrow), ("ngram", "coupled", narrow)):
-            yield Check(f"{kind} against eager: {', '.join(case)}", partial(self._graphs, *case))
+        options.setdefault("batch_invariant", options["kernels"] != "reference")
+        config = EngineConfig(**options)
+        # On a GPU with the Triton kernels, the engine replaces the fake capture with CUDA's.
+        return start_engine(self._models.target, config, None if config.enforce_eager else fake_capture)

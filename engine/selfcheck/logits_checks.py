@@ -1,10 +1,10 @@
-"""A back end's ops on logits and tokens against the reference's, which run on the CPU."""
+"""Compares a backend's ops on logits and on the token table with the reference backend's, which run on the CPU."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,50 +12,23 @@ from torch.testing import assert_close
 
 from surefoot.engine.selfcheck.checks import Check, expect
 from surefoot.engine.selfcheck.layer_checks import REFERENCE
+from surefoot.engine.selfcheck.random_inputs import (
+    copy_to,
+    random_bitmasks,
+    random_int64,
+    random_verify_batch,
+    sequences_by_rule,
+)
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.types import Bias, Masks, Penalties, Rule, VerifyBatch, VerifyResult
+from surefoot.kernels.types import Bias, Masks, Penalties, Rule, VerifyResult
 from surefoot.spec_decode.verifier import verify
-from surefoot.structured.tokens.bitmask import mask_words
 
+_LARGE_VOCAB = 152_003  # as large as a real vocabulary, and odd, so that no vector width divides it
+# Pairs of a vocabulary size and a number of rows. Triton's interpreter is slow, so it gets fewer rows.
+_SIZES = ((5, 99), (301, 99), (_LARGE_VOCAB, 18))
+_INTERPRETER_SIZES = ((5, 12), (301, 18), (_LARGE_VOCAB, 3))
 
-def copied(tree: Any, device: torch.device) -> Any:
-    if isinstance(tree, tuple):
-        parts = [copied(part, device) for part in tree]
-        return type(tree)(*parts) if hasattr(tree, "_fields") else tuple(parts)
-    return tree.to(device, copy=True) if isinstance(tree, Tensor) else tree
-
-
-def _both(kernels: Kernels, op: str, *arguments: Any) -> list[tuple[Any, Any]]:
-    """On our side and then the reference's, the op's result and what it left of its arguments."""
-    sides = []
-    for side in (kernels, REFERENCE):
-        own = copied(arguments, side.device)
-        sides.append(copied((getattr(side, op)(*own), own), REFERENCE.device))
-    return sides
-
-
-def _assert_same(ours: Any, theirs: Any) -> None:
-    assert_close(ours, theirs, atol=0, rtol=0, equal_nan=True)
-
-
-def random_words(count: int, vocab: int) -> Tensor:
-    return torch.randint(-(2**31), 2**31, (count, mask_words(vocab)), dtype=torch.int32)
-
-
-def _adjust(kernels: Kernels, vocab: int, rows: int) -> None:
-    slots, words = torch.arange(rows) % 3, random_words(3, vocab)
-    masks, subject = Masks(words, (slots + 1) % 3), Masks(words, (slots + 2) % 3)
-    bias = Bias(torch.randn(3, vocab), torch.tensor([True, False, True]))
-    counts = torch.randint(0, 8, (3, vocab), dtype=torch.int32) * (torch.rand(3, vocab) < 0.3)
-    strengths = torch.tensor([[1.3, 0.5, -0.7], [1, 0, 0], [0.8, -2, 0]])
-    penalties = Penalties(strengths, counts, torch.randint(0, 3, (rows, 5)), torch.rand(rows, 5) < 0.6, subject)
-    undrafted = Penalties(strengths, counts, penalties.drafts[:, :0], penalties.counted[:, :0], None)
-    for parts in ((masks, bias, penalties), (masks, None, None), (None, None, undrafted))[: 1 if vocab > 9999 else 3]:
-        (_, ours), (_, theirs) = _both(kernels, "adjust", torch.randn(rows, vocab), slots, *parts)
-        _assert_same(ours[0], theirs[0])
-
-
-_SHAPINGS = (  # temperature, min-p, top-k, top-p
+_TRUNCATION_PARAMS = (  # temperature, min-p, top-k, top-p
     (0.7, 0, 50, 0.93),
     (2, 0, 0, 0.31),
     (0.7, 0.05, 3000, 1),
@@ -68,114 +41,157 @@ _SHAPINGS = (  # temperature, min-p, top-k, top-p
 )
 
 
-def _truncate(kernels: Kernels, vocab: int, rows: int) -> None:
-    shaping = torch.tensor([_SHAPINGS[row % len(_SHAPINGS)] for row in range(rows)]).view(rows, 4).float()
+class _Call(NamedTuple):
+    """An op's result, and its arguments as it left them. Both are on the CPU."""
+
+    result: Any
+    arguments: tuple[Any, ...]
+
+
+def _call(kernels: Kernels, op: str, *arguments: Any) -> _Call:
+    """Calls the op on copies of the arguments."""
+    copies = copy_to(arguments, kernels.device)
+    result = getattr(kernels, op)(*copies)
+    return _Call(copy_to(result, REFERENCE.device), copy_to(copies, REFERENCE.device))
+
+
+def _call_both(kernels: Kernels, op: str, *arguments: Any) -> tuple[_Call, _Call]:
+    """Calls the op on `kernels`, and then on the reference."""
+    return _call(kernels, op, *arguments), _call(REFERENCE, op, *arguments)
+
+
+def _assert_equal(actual: Any, expected: Any) -> None:
+    assert_close(actual, expected, atol=0, rtol=0, equal_nan=True)
+
+
+def _check_adjust(kernels: Kernels, vocab: int, rows: int) -> None:
+    slots = torch.arange(rows) % 3
+    bitmasks = random_bitmasks(3, vocab)
+    masks = Masks(bitmasks, (slots + 1) % 3)
+    penalty_masks = Masks(bitmasks, (slots + 2) % 3)
+    bias = Bias(torch.randn(3, vocab), torch.tensor([True, False, True]))
+    counts = torch.randint(0, 8, (3, vocab), dtype=torch.int32) * (torch.rand(3, vocab) < 0.3)
+    strengths = torch.tensor([[1.3, 0.5, -0.7], [1, 0, 0], [0.8, -2, 0]])
+    draft_tokens = torch.randint(0, 3, (rows, 5))
+    is_counted = torch.rand(rows, 5) < 0.6
+    combinations: list[tuple[Masks | None, Bias | None, Penalties | None]] = [
+        (masks, bias, Penalties(strengths, counts, draft_tokens, is_counted, penalty_masks))
+    ]
+    if vocab < _LARGE_VOCAB:
+        without_draft = Penalties(strengths, counts, draft_tokens[:, :0], is_counted[:, :0], None)
+        combinations += [(masks, None, None), (None, None, without_draft)]
+    for combination in combinations:
+        actual, expected = _call_both(kernels, "adjust", torch.randn(rows, vocab), slots, *combination)
+        _assert_equal(actual.arguments[0], expected.arguments[0])
+
+
+def _check_truncate(kernels: Kernels, vocab: int, rows: int) -> None:
+    params = [_TRUNCATION_PARAMS[row % len(_TRUNCATION_PARAMS)] for row in range(rows)]
     logits = torch.randn(rows, vocab) * 3
     logits[1::4] = logits[1::4].round()  # ties
-    logits[2::4] = logits[2::4].masked_fill(torch.rand(vocab) < 0.9, -math.inf)
-    logits[7::12], logits[9::12, 0], logits[10::12] = 1, math.nan, -math.inf
-    (_, (ours, _)), (_, (theirs, _)) = _both(kernels, "truncate", logits, shaping)
-    is_spoilt = logits.isnan().any(1)
-    expect(ours.isnan().any(1).equal(is_spoilt), "a row with NaN to keep one, so that its draw fails")
-    _assert_same(ours[~is_spoilt], theirs[~is_spoilt])
+    logits[2::4] = logits[2::4].masked_fill(torch.rand(vocab) < 0.9, -math.inf)  # mostly masked
+    logits[7::12] = 1  # flat
+    logits[9::12, 0] = math.nan
+    logits[10::12] = -math.inf
+    calls = _call_both(kernels, "truncate", logits, torch.tensor(params).view(rows, 4).float())
+    actual, expected = (call.arguments[0] for call in calls)
+    has_nan = logits.isnan().any(1)
+    expect(actual.isnan().any(1).equal(has_nan), "a row with a NaN to keep one, so that its draw fails")
+    _assert_equal(actual[~has_nan], expected[~has_nan])
 
 
-def _log_softmax(kernels: Kernels, vocab: int, rows: int) -> None:
+def _check_log_softmax(kernels: Kernels, vocab: int, rows: int) -> None:
     scores = torch.randn(rows, vocab) * 5
     scores[:, 1] = -math.inf
-    (ours, _), _ = _both(kernels, "log_softmax", scores)
-    assert_close(ours, REFERENCE.log_softmax(scores.double()).float(), atol=1e-5, rtol=1e-6)
+    actual = _call(kernels, "log_softmax", scores).result
+    assert_close(actual, REFERENCE.log_softmax(scores.double()).float(), atol=1e-5, rtol=1e-6)
 
 
-def _draw(kernels: Kernels, vocab: int, rows: int) -> None:
-    scores = (torch.randn(rows, vocab) * torch.rand(rows, 1) * 4).masked_fill(torch.rand(rows, vocab) < 0.3, -math.inf)
-    scores[4:5], scores[5:6, -1], scores[6:7, 0], scores[7:9] = -math.inf, math.nan, math.inf, 7
-    seeds, counters = torch.randint(-(2**63), 2**63 - 1, (2, rows))
-    (ours, _), (theirs, _) = _both(kernels, "draw", scores, seeds, counters, torch.arange(rows) % 3 == 2)
-    _assert_same(ours, theirs)
+def _check_draw(kernels: Kernels, vocab: int, rows: int) -> None:
+    scores = torch.randn(rows, vocab) * torch.rand(rows, 1) * 4
+    scores.masked_fill_(torch.rand(rows, vocab) < 0.3, -math.inf)
+    # Three faults and two flat rows. Slices let the batch be too short to have them.
+    scores[4:5] = -math.inf
+    scores[5:6, -1] = math.nan
+    scores[6:7, 0] = math.inf
+    scores[7:9] = 7
+    seeds, counters = random_int64(2, rows)
+    greedy = torch.arange(rows) % 3 == 2
+    actual, expected = _call_both(kernels, "draw", scores, seeds, counters, greedy)
+    _assert_equal(actual.result, expected.result)
 
 
-def random_case(vocab: int, bounds: Sequence[int], rules: Sequence[Rule]) -> VerifyBatch:
-    """Drafts that the target often accepts. A third are certain, and some are cut short of their bounds."""
-    count, width, firsts = len(bounds), max(bounds, default=0), [0, *accumulate(bound + 1 for bound in bounds)]
-    offsets, lengths = torch.arange(width + 1), torch.tensor(bounds, dtype=torch.int64)
-    rows = torch.tensor(firsts)[:-1, None] + offsets.minimum(lengths[:, None])
-    scores = torch.randn(firsts[-1], vocab) * 4
-    draft_probs = torch.cat([torch.full((1, vocab), math.nan), (scores + torch.randn_like(scores)).softmax(1)])
-    draft_prob_rows = (rows[:, :-1] + 1) * (torch.rand(count, width) < 0.7)
-    drawn = torch.multinomial(draft_probs[1:], 1)[:, 0] if count else lengths
-    return VerifyBatch(
-        scores=scores,
-        rows=rows,
-        x=torch.where(draft_prob_rows > 0, drawn[rows[:, :-1]], scores.argmax(1)[rows[:, :-1]]),
-        lengths=(lengths - (torch.arange(count) % 5 == 4).long()).clamp(min=0),
-        draft_probs=draft_probs,
-        draft_prob_rows=draft_prob_rows,
-        rules=torch.tensor(rules, dtype=torch.int64),
-        rules_in_use=frozenset(rules),
-        seeds=torch.randint(-(2**63), 2**63 - 1, (count,)),
-        greedy=torch.tensor(
-            [rule == Rule.COUPLED and row % 2 == 0 for row, rule in enumerate(rules)], dtype=torch.bool
-        ),
-        counters=torch.randint(2**40, (count, width + 1)),
-        test_counters=torch.randint(2**40, (count, width)),
-    )
+def _check_verify(kernels: Kernels, vocab: int, num_seqs: int) -> None:
+    length_cycle = (2, 1, 3, 4, 0, 3, 4)
+    rule_cycle = (Rule.BLOCK, Rule.REJECTION, Rule.COUPLED)
+    draft_lens = [length_cycle[seq_idx % len(length_cycle)] for seq_idx in range(num_seqs)]
+    rules = [
+        rule_cycle[seq_idx % len(rule_cycle)] if length else Rule.COUPLED for seq_idx, length in enumerate(draft_lens)
+    ]
+    batch = random_verify_batch(vocab, draft_lens, rules)
+    # Rows where the target has no distribution.
+    batch.scores[9::17] = -math.inf
+    batch.scores[14::23, 0] = math.nan
+    on_device = copy_to(batch, kernels.device)
+    actual: VerifyResult = copy_to(verify(kernels, on_device, sequences_by_rule(on_device)), REFERENCE.device)
+    _assert_equal(actual, verify(REFERENCE, batch, sequences_by_rule(batch)))
+    if num_seqs > 9:  # enough for both outcomes to come up
+        expect((actual.accepted < batch.lengths).any(), "some draft tokens to be rejected")
+        expect((actual.accepted > 1).any(), "several tokens of some draft to be accepted")
 
 
-def users_of(case: VerifyBatch) -> dict[Rule, Tensor]:
-    return {rule: (case.rules == rule).nonzero()[:, 0] for rule in case.rules_in_use - {Rule.COUPLED}}
+def _check_prepare_inputs(kernels: Kernels) -> None:
+    table = torch.randint(_LARGE_VOCAB, (9, 300))
+    for query_lens, rows, lookahead in (([1], 1, 0), ([5, 1, 130, 2, 1, 1, 9], 160, 1), ([1] * 8, 8, 0)):
+        slots = torch.randperm(8)[: len(query_lens)]
+        starts = torch.randint(99, (len(query_lens),))
+        query_start = torch.tensor([0, *accumulate(query_lens)])
+        actual, expected = _call_both(kernels, "prepare_inputs", table, slots, starts, query_start, rows, lookahead)
+        _assert_equal(actual.result, expected.result)
 
 
-def _verify(kernels: Kernels, vocab: int, count: int) -> None:
-    bounds = [(2, 1, 3, 4, 0, 3, 4)[owner % 7] for owner in range(count)]
-    case = random_case(vocab, bounds, [Rule(2 - i % 3) if bound else Rule.COUPLED for i, bound in enumerate(bounds)])
-    case.scores[9::17], case.scores[14::23, 0] = -math.inf, math.nan
-    own = copied(case, kernels.device)
-    ours: VerifyResult = copied(verify(kernels, own, users_of(own)), REFERENCE.device)
-    _assert_same(ours, verify(REFERENCE, case, users_of(case)))
-    if count > 9:
-        expect((ours.accepted < case.lengths).any() and (ours.accepted > 1).any(), "acceptances and rejections")
+def _committed_state(commit: _Call) -> tuple[Tensor, Tensor, Any]:
+    """The table, the lengths and the tally after a commit. Entries past a slot's length may differ, so are zeroed."""
+    table, lengths, *_, tally = commit.arguments
+    is_committed = torch.arange(table.shape[1]) < lengths[:, None]
+    return torch.where(is_committed, table, 0), lengths, tally
 
 
-def _lay_out(kernels: Kernels) -> None:
-    table = torch.randint(152_003, (9, 300))
-    for sizes, rows, lookahead in (([1], 1, 0), ([5, 1, 130, 2, 1, 1, 9], 160, 1), ([1] * 8, 8, 0)):
-        slots, starts = torch.randperm(8)[: len(sizes)], torch.randint(99, (len(sizes),))
-        query_start = torch.tensor([0, *accumulate(sizes)])
-        (ours, _), (theirs, _) = _both(kernels, "lay_out", table, slots, starts, query_start, rows, lookahead)
-        _assert_same(ours, theirs)
-
-
-def _commit(kernels: Kernels) -> None:
-    table, lengths, counts = torch.randint(3, (5, 20)), torch.randint(1, 9, (5,)), torch.zeros(5, 3, dtype=torch.int32)
+def _check_commit(kernels: Kernels) -> None:
+    table = torch.randint(3, (5, 20))
+    lengths = torch.randint(1, 9, (5,))
+    counts = torch.zeros(5, 3, dtype=torch.int32)
     for slots, kept in (([2, 0, 3, 4, 4], [4, 1, 3, 0, 0]), ([], [])):
         tokens = torch.randint(3, (len(slots), 4))
         for tally in (None, (counts, torch.rand(tokens.shape) < 0.7)):
-            arguments = table, lengths, torch.tensor(slots).long(), tokens, torch.tensor(kept).long(), tally
-            sides = [own for _, own in _both(kernels, "commit", *arguments)]
-            _assert_same(*[(own[0] * (torch.arange(20) < own[1][:, None]), own[1], own[5]) for own in sides])
+            arguments = (table, lengths, torch.tensor(slots).long(), tokens, torch.tensor(kept).long(), tally)
+            actual, expected = _call_both(kernels, "commit", *arguments)
+            _assert_equal(_committed_state(actual), _committed_state(expected))
 
 
-def _find_ngram(kernels: Kernels) -> None:
-    table = torch.randint(0, 3, (8, 1500))
-    for lengths, shortest, longest in (([1, 2, 3, 9, 33, 1500], 2, 9), ([1, 2, 40], 1, 1), ([], 1, 3)):
-        slots, ends = torch.randperm(8)[: len(lengths)], torch.tensor(lengths).long()
-        (ours, _), (theirs, _) = _both(kernels, "find_ngram", table, slots, ends, 1500, shortest, longest)
-        _assert_same(ours, theirs)
+def _check_find_ngram(kernels: Kernels) -> None:
+    max_len = 1500
+    table = torch.randint(0, 3, (8, max_len))
+    for seq_lens, min_n, max_n in (([1, 2, 3, 9, 33, max_len], 2, 9), ([1, 2, 40], 1, 1), ([], 1, 3)):
+        slots = torch.randperm(8)[: len(seq_lens)]
+        lengths = torch.tensor(seq_lens).long()
+        actual, expected = _call_both(kernels, "find_ngram", table, slots, lengths, max_len, min_n, max_n)
+        _assert_equal(actual.result, expected.result)
 
 
 def logits_checks(kernels: Kernels) -> Iterator[Check]:
-    ops: dict[str, Callable[[Kernels, int, int], None]] = {
-        "mask, bias and penalties": _adjust,
-        "temperature, min-p, top-k and top-p": _truncate,
-        "log-softmax": _log_softmax,
-        "draw": _draw,
-        "verify": _verify,
+    sized_checks: dict[str, Callable[[Kernels, int, int], None]] = {
+        "mask, bias and penalties": _check_adjust,
+        "temperature, min-p, top-k and top-p": _check_truncate,
+        "log-softmax": _check_log_softmax,
+        "token sampling": _check_draw,
+        "draft verification": _check_verify,
     }
-    is_slow = kernels.name == "triton" and kernels.device.type == "cpu"
-    for name, op in ops.items():
-        for vocab, rows in ((5, 12), (301, 18), (152_003, 3)) if is_slow else ((5, 99), (301, 99), (152_003, 18)):
-            yield Check(f"{name}, vocabulary of {vocab:,}", partial(op, kernels, vocab, rows))
-        yield Check(f"{name}, no rows", partial(op, kernels, 301, 0))
-    for name, table_op in {"lay out a pass": _lay_out, "commit": _commit, "n-gram lookup": _find_ngram}.items():
-        yield Check(name, partial(table_op, kernels))
+    is_interpreted = kernels.name == "triton" and kernels.device.type == "cpu"
+    for name, check in sized_checks.items():
+        for vocab, rows in _INTERPRETER_SIZES if is_interpreted else _SIZES:
+            yield Check(f"{name}, vocabulary of {vocab:,}", partial(check, kernels, vocab, rows))
+        yield Check(f"{name}, empty batch", partial(check, kernels, 301, 0))
+    yield Check("preparing a step's inputs", partial(_check_prepare_inputs, kernels))
+    yield Check("committing accepted tokens", partial(_check_commit, kernels))
+    yield Check("n-gram lookup", partial(_check_find_ngram, kernels))

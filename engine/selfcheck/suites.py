@@ -1,4 +1,4 @@
-"""The three parts of `surefoot selfcheck`: a device, the compiler, and timings."""
+"""The three suites of `surefoot selfcheck`: `--device`, `--compile` and `--bench`."""
 
 import os
 import subprocess
@@ -11,95 +11,129 @@ from pathlib import Path
 
 import torch
 
-from surefoot.engine.selfcheck.checks import Check, run_all, skipping
+from surefoot.engine.selfcheck.checks import Check, run_all, skip_all
 from surefoot.errors import GenerationError, OptionError
 from surefoot.kernels.base import Kernels
 from surefoot.kernels.cpu.bindings import runnable_builds
 from surefoot.kernels.select import has_triton, pick_device, select_kernels, triton_lack
 
-_FAILURE = "some checks failed; see the lines marked FAILED"
+_FAILURE_MESSAGE = "some checks failed; see the lines marked FAILED"
+
+# Whether each value of --device needs Triton to interpret. The CPU's checks run either way.
+_NEEDS_INTERPRETER = {"cuda": False, "interpreter": True, "cpu": None}
 
 
-def run_parts(device: str | None, targets: dict[int, int], times: bool) -> None:
-    """`targets` is as `compile_checks` takes it. With no part chosen, the default device is checked."""
-    if (times or device == "cuda") and not torch.cuda.is_available():
-        flag = "--bench" if times else "--device cuda"
-        raise OptionError(f"{flag} needs a GPU, and torch finds none; --device interpreter and --compile work without")
-    device = device or (None if targets or times else pick_device("auto").type)
+def run_suites(device: str | None, compile_targets: dict[int, int], bench: bool) -> None:
+    """Runs the chosen suites, and raises if any check fails. With none chosen, it checks the default device.
+
+    `compile_targets` maps each compute capability to the bytes of shared memory that one program may have.
+    """
+    if (bench or device == "cuda") and not torch.cuda.is_available():
+        flag = "--bench" if bench else "--device cuda"
+        raise OptionError(
+            f"{flag} needs a GPU, and torch finds none; without one, use --device interpreter or --compile"
+        )
+    if not (device or compile_targets or bench):
+        device = pick_device("auto").type
     passed = []
     with tempfile.TemporaryDirectory() as folder:
         if device:
-            checks = partial(device_checks, device, Path(folder))
-            passed.append(_run_part(["--device", device], None if device == "cpu" else device != "cuda", checks))
-        if targets:
-            names = ",".join(f"sm_{capability}" for capability in targets)
-            passed.append(_run_part(["--compile", names], False, partial(_compile_checks, targets)))
-        if times:
-            passed.append(_run_part(["--bench"], False, partial(_timings, Path(folder))))
+            make_checks = partial(device_checks, device, Path(folder))
+            passed.append(_run_suite(["--device", device], make_checks, interpret=_NEEDS_INTERPRETER[device]))
+        if compile_targets:
+            names = ",".join(f"sm_{capability}" for capability in compile_targets)
+            passed.append(_run_suite(["--compile", names], partial(_compile_checks, compile_targets), interpret=False))
+        if bench:
+            passed.append(_run_suite(["--bench"], partial(_timing_checks, Path(folder)), interpret=False))
     if not all(passed):
-        raise GenerationError(_FAILURE)
+        raise GenerationError(_FAILURE_MESSAGE)
 
 
-def _run_part(flags: list[str], interprets: bool | None, checks: Callable[[], Iterable[Check]]) -> bool:
-    """Triton settles at import whether it interprets, so a part that needs the other way runs in a new process."""
-    if interprets is not None and os.environ.get("TRITON_INTERPRET", "0") != (setting := str(int(interprets))):
-        command = [sys.executable, "-m", "surefoot", "selfcheck", *flags]
-        environment = {**os.environ, "TRITON_INTERPRET": setting}
-        child = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True, check=False)
-        sys.stderr.writelines(line for line in child.stderr.splitlines(keepends=True) if _FAILURE not in line)
-        return child.returncode == 0
-    card = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+run_parts = run_suites  # TEMPORARY ALIAS
+
+
+def _run_suite(flags: list[str], make_checks: Callable[[], Iterable[Check]], interpret: bool | None) -> bool:
+    """Runs the suite that `flags` select, and returns whether it passed.
+
+    Triton decides on import whether it interprets. If this process has the wrong setting, the suite runs in a new one.
+    """
+    if interpret is not None:
+        setting = "1" if interpret else "0"
+        if os.environ.get("TRITON_INTERPRET", "0") != setting:
+            return _run_in_subprocess(flags, {**os.environ, "TRITON_INTERPRET": setting})
+    gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
     triton = f"Triton {version('triton')}" if has_triton() else "no Triton"
-    print(f"{' '.join(flags)}: torch {torch.__version__}, {triton}{card}", flush=True)
-    outcomes = run_all(checks())
-    print(", ".join(f"{outcomes[outcome]} {outcome.lower()}" for outcome in ("ok", "FAILED", "skipped")), flush=True)
+    print(f"{' '.join(flags)}: torch {torch.__version__}, {triton}{gpu}", flush=True)
+    outcomes = run_all(make_checks())
+    print(f"{outcomes['ok']} ok, {outcomes['FAILED']} failed, {outcomes['skipped']} skipped", flush=True)
     return not outcomes["FAILED"]
 
 
-def _seeded(prefix: str, checks: Iterable[Check]) -> list[Check]:
+def _run_in_subprocess(flags: list[str], environment: dict[str, str]) -> bool:
+    command = [sys.executable, "-m", "surefoot", "selfcheck", *flags]
+    child = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True, check=False)
+    # This process reports the failure itself, once, after every suite has run.
+    sys.stderr.writelines(line for line in child.stderr.splitlines(keepends=True) if _FAILURE_MESSAGE not in line)
+    return child.returncode == 0
+
+
+def _seeded(label: str, checks: Iterable[Check]) -> list[Check]:
+    """Puts the label before each check's name, and makes its random inputs the same in every run."""
+
     def run_seeded(check: Check) -> str | None:
         torch.manual_seed(0)
         return check.run()
 
-    return [Check(prefix + check.name, partial(run_seeded, check)) for check in checks]
+    return [Check(f"{label}: {check.name}", partial(run_seeded, check)) for check in checks]
 
 
 def device_checks(name: str, folder: Path) -> Iterator[Check]:
-    # These take seconds to import, which the compiler has no need of.
+    """The checks of `--device NAME`: each backend's kernels against the reference, and then whole generations."""
+    # These take seconds to import, and `--compile` needs none of them.
     from transformers import logging
 
-    from surefoot.engine.selfcheck.generation_checks import Generations
+    from surefoot.engine.selfcheck.generation_checks import GenerationChecks
     from surefoot.engine.selfcheck.layer_checks import layer_checks
     from surefoot.engine.selfcheck.logits_checks import logits_checks
 
     logging.disable_progress_bar()
     device = pick_device("cuda" if name == "cuda" else "cpu")
     if name == "cpu":
-        choices, lack = list(runnable_builds()), None if runnable_builds() else "the CPU kernels are not built"
+        backends = list(runnable_builds())  # fastest first
+        skip_reason = None if backends else "the CPU kernels are not built"
     else:
-        choices, lack = ["triton"], triton_lack(device)
-    if lack:
-        yield from skipping([*layer_checks(Kernels(device), True), *logits_checks(Kernels(device))], lack)
-    for choice in [] if lack else choices:
-        invariant = select_kernels(device, choice, batch_invariant=True)
-        if choice == "triton":
-            yield from _seeded("triton: ", layer_checks(select_kernels(device, choice), False))
-        yield from _seeded(f"{choice}, batch invariant: ", layer_checks(invariant, True))
-        yield from _seeded(f"{choice}: ", logits_checks(invariant))
-    generations = Generations(folder, device.type, "reference" if lack else choices[0]).checks()
-    yield from skipping(generations, lack) if lack and name == "interpreter" else generations
+        backends = ["triton"]
+        skip_reason = triton_lack(device)
+
+    if skip_reason:
+        reference = Kernels(device)
+        kernel_checks = [*layer_checks(reference, True), *logits_checks(reference)]
+        yield from skip_all((check.name for check in kernel_checks), skip_reason)
+        generation_checks = GenerationChecks(folder, device.type, "reference").checks()
+        if name == "interpreter":
+            yield from skip_all((check.name for check in generation_checks), skip_reason)
+        else:  # the engine falls back to the reference kernels on this device, so those are worth checking
+            yield from generation_checks
+        return
+
+    for backend in backends:
+        invariant_kernels = select_kernels(device, backend, batch_invariant=True)
+        if backend == "triton":  # the C kernels are always batch invariant, but Triton has a second set of layers
+            yield from _seeded(backend, layer_checks(select_kernels(device, backend), False))
+        yield from _seeded(f"{backend}, batch invariant", layer_checks(invariant_kernels, True))
+        yield from _seeded(backend, logits_checks(invariant_kernels))
+    yield from GenerationChecks(folder, device.type, backends[0]).checks()
 
 
 def _compile_checks(targets: dict[int, int]) -> Iterable[Check]:
     if not has_triton():
-        return skipping([Check(f"sm_{capability}", str) for capability in targets], "Triton is not installed")
+        return skip_all((f"sm_{capability}" for capability in targets), "Triton is not installed")
     from surefoot.engine.selfcheck.compiling import compile_checks
 
     return compile_checks(targets)
 
 
-def _timings(folder: Path) -> Iterable[Check]:
-    from surefoot.engine.selfcheck.generated import LLAMA_8B
-    from surefoot.engine.selfcheck.timing import Timings
+def _timing_checks(folder: Path) -> Iterable[Check]:
+    from surefoot.engine.selfcheck.timing import MODEL_CONFIG, Timings
 
-    return Timings(folder, pick_device("cuda"), LLAMA_8B).checks()
+    return Timings(folder, pick_device("cuda"), MODEL_CONFIG).checks()

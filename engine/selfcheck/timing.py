@@ -1,4 +1,4 @@
-"""Times a model of Llama 3 8B's shape, with generated weights, and the logits path."""
+"""`surefoot selfcheck --bench`: times decoding on a full-size model with random weights, and the logits pipeline."""
 
 import gc
 import json
@@ -17,8 +17,8 @@ from surefoot.engine.core.engine import Engine
 from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.selfcheck import tiny_models
 from surefoot.engine.selfcheck.checks import Check, Skipped
-from surefoot.engine.selfcheck.generated import GeneratedCheckpoint, transformers_model, weight_shapes
-from surefoot.engine.selfcheck.logits_checks import copied, random_case, random_words, users_of
+from surefoot.engine.selfcheck.generated import LLAMA_8B, GeneratedCheckpoint, transformers_model, weight_shapes
+from surefoot.engine.selfcheck.random_inputs import copy_to, random_bitmasks, random_verify_batch, sequences_by_rule
 from surefoot.engine.startup.build import start_engine
 from surefoot.engine.startup.free_memory import free_bytes
 from surefoot.kernels.paging import blocks_for
@@ -33,158 +33,214 @@ from surefoot.sampling.state import SamplingMetadata
 from surefoot.spec_decode.device_state import Capacity, DeviceState
 from surefoot.spec_decode.verifier import verify
 
-_BATCHES = (1, 8, 64)
-_PROMPT, _WARM_UP, _STEPS = 128, 8, 40
-_SEQUENCES, _DRAFTS = 64, 4
+MODEL_CONFIG: dict[str, Any] = {"model_type": "llama", **LLAMA_8B}
+"""The model that `--bench` times, as the fields of a transformers config."""
+
+_BATCH_SIZES = (1, 8, 64)
+_PROMPT_LEN = 128
+_MAX_SEQ_LEN = 256
+_WARMUP_STEPS = 8
+_TIMED_STEPS = 40
+_PROFILED_STEPS = 20
+_REPEATS = 9  # of a short measurement, whose median is reported
+
+_BYTES_PER_ELEMENT = 2  # the weights and the KV cache are bfloat16
+_BYTES_NEEDED_PER_WEIGHT = 2.6  # leaves room for the KV cache and the activations
+
+# The batch on which the logits pipeline is timed.
+_PIPELINE_SEQS = 64
+_PIPELINE_DRAFT_LEN = 4
 
 
-def _median_seconds(device: torch.device, action: Callable[[], object], prepare: Callable[[], object]) -> float:
-    watches = []
-    for _ in range(9):
-        prepare()
-        watches.append(Stopwatch(device))
+def _median_seconds(
+    device: torch.device, action: Callable[[], object], reset: Callable[[], object] = lambda: None
+) -> float:
+    """The median time of `action` on the device. `reset` runs before each repeat, and is not timed."""
+    stopwatches = []
+    for _ in range(_REPEATS):
+        reset()
+        stopwatch = Stopwatch(device)
         action()
-        watches[-1].stop()
-    return statistics.median(watch.seconds for watch in watches)
+        stopwatch.stop()
+        stopwatches.append(stopwatch)
+    return statistics.median(stopwatch.seconds for stopwatch in stopwatches)
+
+
+def _save_tokenizer(folder: Path, vocab_size: int) -> None:
+    """Saves the tiny tokenizer, padded to `vocab_size` with made-up tokens."""
+    tiny_models.byte_tokenizer().save_pretrained(folder)
+    path = folder / "tokenizer.json"
+    tokenizer = json.loads(path.read_text())
+    vocab = tokenizer["model"]["vocab"]
+    vocab |= {f"t{token_id}": token_id for token_id in range(len(vocab), vocab_size)}
+    path.write_text(json.dumps(tokenizer))
 
 
 class Timings:
-    def __init__(self, folder: Path, device: torch.device, shape: dict[str, int]) -> None:
-        self._folder, self._device = folder / "large", device
-        self._config = transformers.AutoConfig.for_model("llama", **shape)
-        self._loaded: dict[str, Any] = {}  # one model at a time, so that a small card has room
+    """Checks that each return a measurement."""
 
-    @cached_property
-    def _shapes(self) -> dict[str, torch.Size]:
-        return weight_shapes(self._config)
+    def __init__(self, folder: Path, device: torch.device, model_config: dict[str, Any]) -> None:
+        self._folder = folder / "large"
+        self._device = device
+        self._config = transformers.AutoConfig.for_model(**model_config)
+        self._loaded: dict[str, Any] = {}  # at most one model, so that a small GPU has room
 
-    @cached_property
-    def _bandwidth(self) -> float:
-        """Bytes a second: the better of a read and a copy."""
-        source, target = torch.zeros((2, 1 << (28 if self._device.type == "cuda" else 22)), device=self._device)
-        actions = (source.sum, 1), (partial(target.copy_, source), 2)
-        return int(source.nbytes) / min(_median_seconds(self._device, action, int) / moved for action, moved in actions)
+    def checks(self) -> Iterator[Check]:
+        yield Check("memory bandwidth", lambda: f"{self._bandwidth / 1e9:.0f} GB/s")
+        for name, time_decoding in (("surefoot", self._time_surefoot), ("transformers", self._time_transformers)):
+            for batch_size in _BATCH_SIZES:
+                yield Check(f"{name}, decoding a batch of {batch_size}", partial(time_decoding, batch_size))
+        size = f"{_PIPELINE_SEQS} x {_PIPELINE_DRAFT_LEN + 1} rows of {self._config.vocab_size:,}"
+        for rule in (Rule.COUPLED, Rule.BLOCK):
+            for kernels in ("auto", "reference"):
+                name = f"logits pipeline and verifier, {size}, {rule.name.lower()} rule, {kernels} kernels"
+                yield Check(name, partial(self._time_logits_pipeline, kernels, rule))
 
-    def _floor(self, batch: int) -> float:
-        """Seconds to read the weights and the cache once."""
-        config = self._config
-        weights = sum(shape.numel() for name, shape in self._shapes.items() if "embed" not in name)
-        cached = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-        return float(2 * (weights + batch * cached * (_PROMPT + _WARM_UP + _STEPS / 2)) / self._bandwidth)
+    def _time_surefoot(self, batch_size: int) -> str:
+        engine: Engine = self._load("surefoot", self._start_engine)
+        params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=_MAX_SEQ_LEN - _PROMPT_LEN)
+        prompts = torch.randint(self._config.vocab_size, (batch_size, _PROMPT_LEN)).tolist()
+        seqs = [seq for prompt in prompts for seq in engine.add(EncodedPrompt(None, prompt), params)]
+        while not all(seq.output.token_ids or seq.output.finish_reason for seq in seqs):  # prefill
+            engine.step()
+        report = self._describe_speed(batch_size, self._seconds_per_step(engine))
+        if self._device.type == "cuda":
+            report += self._describe_idle_time(engine)
+        for seq in seqs:
+            if seq.request.error is not None:
+                raise seq.request.error
+        engine.abort(seqs)
+        return report
 
-    def _only(self, name: str, load: Callable[[], Any]) -> Any:
+    @torch.inference_mode()
+    def _time_transformers(self, batch_size: int) -> str:
+        model = self._load("transformers", partial(transformers_model, self._config, self._device))
+        prompts = torch.randint(self._config.vocab_size, (batch_size, _PROMPT_LEN), device=self._device)
+
+        def time_generate(num_tokens: int) -> float:
+            started = self._synchronized_time()
+            model.generate(
+                prompts,
+                attention_mask=torch.ones_like(prompts),
+                do_sample=False,
+                pad_token_id=0,
+                min_new_tokens=num_tokens,
+                max_new_tokens=num_tokens,
+            )
+            return self._synchronized_time() - started
+
+        time_generate(_WARMUP_STEPS + _TIMED_STEPS)  # a warm-up
+        # The difference between a long and a short generation leaves out the prefill.
+        long_seconds = time_generate(_WARMUP_STEPS + _TIMED_STEPS)
+        short_seconds = time_generate(_WARMUP_STEPS)
+        return self._describe_speed(batch_size, (long_seconds - short_seconds) / _TIMED_STEPS)
+
+    @torch.inference_mode()
+    def _time_logits_pipeline(self, kernels: str, rule: Rule) -> str:
+        """Times a bitmask, penalties, top-k, top-p and the verifier together. On a GPU they run as one CUDA graph."""
+        self._unload()
+        device = self._device
+        vocab = self._config.vocab_size
+        capacity = Capacity(_PIPELINE_SEQS, 2 * _MAX_SEQ_LEN, vocab, 0)
+        device_state = DeviceState(select_kernels(device, kernels), Launcher(device), capacity)
+        params = SamplingParams(temperature=0.8, top_k=50, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.3)
+        sampling = SamplingMetadata(params, seed=0, prompt_length=_PROMPT_LEN, coupled=rule == Rule.COUPLED)
+        for slot in range(_PIPELINE_SEQS):
+            device_state.state.admit(slot, torch.randint(vocab, (_MAX_SEQ_LEN,)).tolist(), sampling)
+
+        batch = random_verify_batch(vocab, [_PIPELINE_DRAFT_LEN] * _PIPELINE_SEQS, [rule] * _PIPELINE_SEQS)
+        batch = copy_to(batch._replace(greedy=torch.zeros_like(batch.greedy)), device)
+        row = torch.arange(len(batch.scores))
+        masks = Masks(random_bitmasks(len(row), vocab) | random_bitmasks(len(row), vocab), row)  # 3 tokens in 4
+        rows_per_seq = _PIPELINE_DRAFT_LEN + 1
+        logit_rows = copy_to(LogitRows(row // rows_per_seq, row % rows_per_seq, masks), device)
+        flags = PipelineFlags.of([sampling], _PIPELINE_DRAFT_LEN)
+        seqs_by_rule = sequences_by_rule(batch)
+        reset_logits = partial(batch.scores.copy_, batch.scores.clone())  # the pipeline works in place
+
+        def run() -> list[Any]:
+            device_state.pipeline(batch.scores, logit_rows, flags)
+            return [verify(device_state.kernels, batch, seqs_by_rule)]
+
+        run()  # compiles the kernels
+        action = CudaCapture()(run) if device.type == "cuda" else run
+        return f"{_median_seconds(device, action, reset_logits) * 1e3:.2f} ms"
+
+    def _load(self, name: str, load: Callable[[], Any]) -> Any:
+        """Returns the model of this name. Unless it is already loaded, it replaces the one that is."""
         if name not in self._loaded:
-            self._loaded.clear()
-            gc.collect()
-            if (needed := 2.6 * sum(shape.numel() for shape in self._shapes.values())) > free_bytes(self._device):
-                raise Skipped(f"it needs {needed / 1e9:.0f} GB of free memory")
+            self._unload()
+            needed = _BYTES_NEEDED_PER_WEIGHT * sum(shape.numel() for shape in self._weight_shapes.values())
+            if needed > free_bytes(self._device):
+                raise Skipped(f"the model needs {needed / 1e9:.0f} GB of free memory")
             self._loaded[name] = load()
         return self._loaded[name]
 
-    def _start(self) -> Engine:
+    def _unload(self) -> None:
+        self._loaded.clear()
+        gc.collect()
+
+    def _start_engine(self) -> Engine:
         self._config.save_pretrained(self._folder)
-        tiny_models.byte_tokenizer().save_pretrained(self._folder)
-        file = self._folder / "tokenizer.json"
-        saved = json.loads(file.read_text())
-        vocabulary = saved["model"]["vocab"]
-        vocabulary |= {f"t{token}": token for token in range(len(vocabulary), self._config.vocab_size)}
-        file.write_text(json.dumps(saved))
-        blocks = max(max(_BATCHES) * blocks_for(256), blocks_for(self._config.max_position_embeddings))
-        options: dict[str, Any] = {"speculative_config": "off", "device": str(self._device), "num_kv_blocks": blocks}
+        _save_tokenizer(self._folder, self._config.vocab_size)
+        # The KV cache must hold the largest batch, and also one sequence of the model's full length.
+        num_blocks = max(max(_BATCH_SIZES) * blocks_for(_MAX_SEQ_LEN), blocks_for(self._config.max_position_embeddings))
+        options: dict[str, Any] = {
+            "speculative_config": "off",
+            "device": str(self._device),
+            "num_kv_blocks": num_blocks,
+        }
         return start_engine(GeneratedCheckpoint(self._folder, self._device), EngineConfig(**options))
 
-    def _wait(self) -> float:
+    def _synchronized_time(self) -> float:
+        """The time once the device has finished its queued work."""
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         return time.perf_counter()
 
-    def _step_seconds(self, step: Callable[[], object]) -> float:
-        for _ in range(_WARM_UP):
-            step()
-        started = self._wait()
-        for _ in range(_STEPS):
-            step()
-        return (self._wait() - started) / _STEPS
-
-    def _rate(self, batch: int, seconds: float) -> str:
-        return f"{batch / seconds:.1f} tok/s, {self._floor(batch) / seconds:.0%} of the bandwidth floor"
-
-    def _ours(self, batch: int) -> str:
-        engine: Engine = self._only("ours", self._start)
-        params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=256 - _PROMPT)
-        prompts = torch.randint(self._config.vocab_size, (batch, _PROMPT)).tolist()
-        replies = [reply for prompt in prompts for reply in engine.add(EncodedPrompt(None, prompt), params)]
-        while not all(reply.output.token_ids or reply.output.finish_reason for reply in replies):
+    def _seconds_per_step(self, engine: Engine) -> float:
+        for _ in range(_WARMUP_STEPS):
             engine.step()
-        figures = self._rate(batch, self._step_seconds(engine.step)) + self._idleness(engine.step)
-        for reply in replies:
-            if reply.request.error is not None:
-                raise reply.request.error
-        engine.abort(replies)
-        return figures
+        started = self._synchronized_time()
+        for _ in range(_TIMED_STEPS):
+            engine.step()
+        return (self._synchronized_time() - started) / _TIMED_STEPS
 
-    def _idleness(self, step: Callable[[], object]) -> str:
-        """The gaps between kernels, as the profiler sees them."""
-        if self._device.type != "cuda":
-            return ""
+    def _describe_speed(self, batch_size: int, step_seconds: float) -> str:
+        efficiency = self._min_step_seconds(batch_size) / step_seconds
+        return f"{batch_size / step_seconds:.1f} tok/s, {efficiency:.0%} of the bandwidth floor"
+
+    def _describe_idle_time(self, engine: Engine) -> str:
+        """Profiles some steps, and gives the share of the time that the GPU spent between kernels."""
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            for _ in range(20):
-                step()
-            self._wait()
+            for _ in range(_PROFILED_STEPS):
+                engine.step()
+            torch.cuda.synchronize(self._device)
         spans = [event.time_range for event in profile.events() if event.device_type.name == "CUDA"]
         if not spans:
             return "; the profiler saw no kernels"
-        whole = max(span.end for span in spans) - min(span.start for span in spans)
-        return f", idle {max(0, 1 - sum(span.elapsed_us() for span in spans) / whole):.1%} of the time"
+        total_us = max(span.end for span in spans) - min(span.start for span in spans)
+        busy_us = sum(span.elapsed_us() for span in spans)
+        return f", GPU idle {max(0, 1 - busy_us / total_us):.1%} of the time"
 
-    @torch.inference_mode()
-    def _theirs(self, batch: int) -> str:
-        model = self._only("theirs", partial(transformers_model, self._config, self._device))
-        prompts = torch.randint(self._config.vocab_size, (batch, _PROMPT), device=self._device)
+    def _min_step_seconds(self, batch_size: int) -> float:
+        """The bandwidth floor: the time that it takes to read the weights and the KV cache once."""
+        config = self._config
+        num_weights = sum(shape.numel() for name, shape in self._weight_shapes.items() if "embed" not in name)
+        kv_per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        mean_seq_len = _PROMPT_LEN + _WARMUP_STEPS + _TIMED_STEPS / 2
+        step_bytes = _BYTES_PER_ELEMENT * (num_weights + batch_size * kv_per_token * mean_seq_len)
+        return float(step_bytes / self._bandwidth)
 
-        def seconds(count: int) -> float:
-            started, lengths = self._wait(), {"min_new_tokens": count, "max_new_tokens": count}
-            model.generate(prompts, attention_mask=torch.ones_like(prompts), do_sample=False, pad_token_id=0, **lengths)
-            return self._wait() - started
+    @cached_property
+    def _bandwidth(self) -> float:
+        """Bytes a second, from a read or from a copy, whichever is faster. A copy moves each byte twice."""
+        num_floats = 1 << 28 if self._device.type == "cuda" else 1 << 22
+        source, destination = torch.zeros((2, num_floats), device=self._device)
+        read_seconds = _median_seconds(self._device, source.sum)
+        copy_seconds = _median_seconds(self._device, partial(destination.copy_, source))
+        return int(source.nbytes) / min(read_seconds, copy_seconds / 2)
 
-        _, long, short = map(seconds, (_WARM_UP + _STEPS, _WARM_UP + _STEPS, _WARM_UP))  # the first is a warm-up
-        return self._rate(batch, (long - short) / _STEPS)
-
-    @torch.inference_mode()
-    def _logits_path(self, choice: str, rule: Rule) -> str:
-        """A mask, penalties, top-k, top-p and the verifier."""
-        self._loaded.clear()
-        gc.collect()
-        device, vocab = self._device, self._config.vocab_size
-        device_state = DeviceState(
-            select_kernels(device, choice), Launcher(device), Capacity(_SEQUENCES, 512, vocab, 0)
-        )
-        params = SamplingParams(temperature=0.8, top_k=50, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.3)
-        sampling = SamplingMetadata(params, seed=0, prompt_length=128, coupled=rule == Rule.COUPLED)
-        for slot in range(_SEQUENCES):
-            device_state.state.admit(slot, torch.randint(vocab, (256,)).tolist(), sampling)
-        case = random_case(vocab, [_DRAFTS] * _SEQUENCES, [rule] * _SEQUENCES)
-        case = copied(case._replace(greedy=torch.zeros_like(case.greedy)), device)
-        row = torch.arange(len(case.scores))
-        masks = Masks(random_words(len(row), vocab) | random_words(len(row), vocab), row)
-        rows = copied(LogitRows(row // (_DRAFTS + 1), row % (_DRAFTS + 1), masks), device)
-        logits, needs, users = case.scores.clone(), PipelineFlags.of([sampling], _DRAFTS), users_of(case)
-
-        def path() -> list[Any]:
-            device_state.pipeline(case.scores, rows, needs)
-            return [verify(device_state.kernels, case, users)]
-
-        path()
-        action = CudaCapture()(path) if device.type == "cuda" else path
-        return f"{_median_seconds(device, action, partial(case.scores.copy_, logits)) * 1e3:.2f} ms"
-
-    def checks(self) -> Iterator[Check]:
-        yield Check("memory bandwidth", lambda: f"{self._bandwidth / 1e9:.0f} GB/s")
-        for name, side in (("surefoot", self._ours), ("transformers", self._theirs)):
-            for batch in _BATCHES:
-                yield Check(f"{name}, decoding a batch of {batch}", partial(side, batch))
-        size = f"{_SEQUENCES} x {_DRAFTS + 1} rows of {self._config.vocab_size:,}"
-        for rule in (Rule.COUPLED, Rule.BLOCK):
-            for choice in ("auto", "reference"):
-                name = f"logits path, {size}, {rule.name.lower()} rule, {choice} kernels"
-                yield Check(name, partial(self._logits_path, choice, rule))
+    @cached_property
+    def _weight_shapes(self) -> dict[str, torch.Size]:
+        return weight_shapes(self._config)

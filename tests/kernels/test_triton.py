@@ -1,18 +1,30 @@
-"""The Triton kernels under the interpreter and the compiler, by the checks that `surefoot selfcheck` runs."""
+"""Runs the checks of `surefoot selfcheck` on the Triton kernels, in the interpreter and through the compiler."""
 
-import re
+import inspect
 from pathlib import Path
 
 import pytest
 import torch
 
+from surefoot import OptionError
 from surefoot.engine.cli.main import main
 from surefoot.engine.selfcheck.suites import device_checks
-from surefoot.kernels.select import has_triton
+from surefoot.kernels.select import has_triton, select_kernels
 
 pytestmark = pytest.mark.skipif(not has_triton(), reason="Triton has no build for this platform")
 
 KERNEL_CHECKS = {check.name: check for check in device_checks("interpreter", Path()) if check.name.startswith("triton")}
+
+
+def run_only_check(checks, phrase):
+    [check] = [check for check in checks if phrase in check.name]
+    check.run()
+
+
+@pytest.fixture(scope="module")
+def interpreter_checks(tmp_path_factory):
+    """With a folder for the tiny models that the generation checks share."""
+    return list(device_checks("interpreter", tmp_path_factory.mktemp("models")))
 
 
 @pytest.mark.parametrize("name", KERNEL_CHECKS)
@@ -20,33 +32,36 @@ def test_each_kernel_matches_its_reference(name):
     KERNEL_CHECKS[name].run()
 
 
-def test_a_tiny_model_gives_the_cpu_tokens_with_a_drafter_a_grammar_and_penalties(tmp_path):
-    checks = [check for check in device_checks("interpreter", tmp_path) if re.search("CPU's|logprobs", check.name)]
-    assert len(checks) == 4
-    for check in checks:
-        check.run()
+def test_a_draft_model_a_grammar_and_penalties_give_the_cpu_tokens(interpreter_checks):
+    run_only_check(interpreter_checks, "plain decoding on the CPU")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_logprobs_match_the_reference(interpreter_checks, dtype):
+    run_only_check(interpreter_checks, f"generation: {dtype} logprobs")
 
 
 @pytest.mark.parametrize(
-    ("name", "kernel", "place"),
+    ("check", "kernel", "argument"),
     [
-        ("triton: attention, odd sizes, sliding window", "attention_kernel", 11),  # the window
-        ("triton: mask, bias and penalties, vocabulary of 301", "adjust_kernel", 11),  # the drafts that count
-        ("triton: verify, vocabulary of 5", "ratio_kernel", 14),  # the noise of the ratio tests
-        ("triton: draw, vocabulary of 301", "draw_kernel", 5),  # the counters
+        ("triton: attention, odd sizes, sliding window", "attention_kernel", "window"),
+        ("triton: mask, bias and penalties, vocabulary of 301", "adjust_kernel", "draft_width"),
+        ("triton: draft verification, vocabulary of 5", "ratio_test_kernel", "test_counters"),
+        ("triton: token sampling, vocabulary of 301", "draw_kernel", "counters"),
     ],
 )
-def test_a_planted_fault_is_caught(name, kernel, place):
+def test_an_argument_that_is_off_by_one_fails_the_check(check, kernel, argument):
     from surefoot.kernels.triton.launch import handled_by
 
-    def spoiling(launch):
+    def run_with_fault(launch):
         arguments = list(launch.arguments)
         if launch.kernel.__name__ == kernel:
-            arguments[place] = arguments[place] - 1
+            index = list(inspect.signature(launch.kernel.fn).parameters).index(argument)
+            arguments[index] = arguments[index] - 1
         launch._replace(arguments=tuple(arguments)).run()
 
-    with handled_by(spoiling), pytest.raises(AssertionError):
-        KERNEL_CHECKS[name].run()
+    with handled_by(run_with_fault), pytest.raises(AssertionError):
+        KERNEL_CHECKS[check].run()
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100"])
@@ -58,10 +73,7 @@ def test_every_kernel_compiles_within_shared_memory_and_without_spills(target, c
     assert out.endswith(" ok, 0 failed, 0 skipped\n")
 
 
-def test_the_interpreter_is_asked_for_by_name(monkeypatch):
-    from surefoot import OptionError
-    from surefoot.kernels.select import select_kernels
-
+def test_triton_on_a_cpu_is_refused_without_the_interpreter(monkeypatch):
     monkeypatch.setattr("surefoot.kernels.triton.launch.IS_INTERPRETED", False)
     with pytest.raises(OptionError, match="TRITON_INTERPRET=1"):
         select_kernels(torch.device("cpu"), "triton")
