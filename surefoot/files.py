@@ -1,8 +1,10 @@
-"""Reads users' schema, config and workload files as they get saved: with a BOM, in UTF-16, with CRLF."""
+"""Reads users' schema, config and workload files, however they were saved: with a BOM, in UTF-16, with CRLF."""
 
 import json
 import re
 import tomllib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,24 +12,39 @@ import yaml
 
 from surefoot.errors import OptionError, one_line
 
+# The types of unquoted scalars in YAML 1.2's core schema, and the merge key. Unlike there, digits with a leading zero
+# stay a string: JSON has no such number, and an enum's postcode `01310` must not become 1310.
+_YAML_SCALAR_PATTERNS = {
+    "null": "~|null|Null|NULL|",
+    "bool": "true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9]\d*)|0o[0-7]+|0x[0-9a-fA-F]+",
+    "float": r"[-+]?(\.\d+|(0|[1-9]\d*)(\.\d*)?)([eE][-+]?\d+)?|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
+    "merge": "<<",
+}
 
-class _JsonLikeLoader(yaml.SafeLoader):
-    """Reads plain scalars as YAML 1.2 does. By PyYAML's older rules an enum's `no` is false and its `12:30` is 750."""
+
+class _Yaml12Loader(yaml.SafeLoader):
+    """Types unquoted scalars as YAML 1.2 does. By PyYAML's own 1.1 rules, `no` is false and `12:30` is 750.
+
+    ruamel.yaml is no substitute: it also converts dates and `1_000`, and misreads `{default:, type: string}`.
+    """
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
 
-for _tag, _pattern in {
-    "null": "~|null|Null|NULL|",
-    "bool": "true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9]\d*)",
-    "float": r"[-+]?(\.\d+|(0|[1-9]\d*)(\.\d*)?)([eE][-+]?\d+)?",
-    "merge": "<<",
-}.items():
-    _JsonLikeLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
+for _tag, _pattern in _YAML_SCALAR_PATTERNS.items():
+    _Yaml12Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), first=None)
+
+_parse_yaml = partial(yaml.load, Loader=_Yaml12Loader)
+_PARSERS: dict[str, tuple[str, Callable[[str], Any]]] = {
+    ".toml": ("TOML", tomllib.loads),
+    ".yaml": ("YAML", _parse_yaml),
+    ".yml": ("YAML", _parse_yaml),
+}
 
 
 def read_text(path: Path, role: str) -> str:
+    """Reads a UTF-8, UTF-16 or UTF-32 file. `role` names the file in errors, as in "the config file"."""
     try:
         raw = path.expanduser().read_bytes()
     except OSError as error:
@@ -41,18 +58,12 @@ def read_text(path: Path, role: str) -> str:
 
 
 def read_document(path: Path, role: str) -> Any:
-    """TOML or YAML by the file's ending, and otherwise JSON."""
-    kind = {".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}.get(path.suffix.lower(), "JSON")
+    """Parses a file as TOML or YAML if its extension says so, and otherwise as JSON."""
+    language, parse = _PARSERS.get(path.suffix.lower(), ("JSON", json.loads))
     text = read_text(path, role)
     try:
-        return (
-            tomllib.loads(text)
-            if kind == "TOML"
-            else yaml.load(text, _JsonLikeLoader)
-            if kind == "YAML"
-            else json.loads(text)
-        )
+        return parse(text)
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise OptionError(
-            f"the {role} file {str(path)!r} is not valid {kind} ({one_line(error)}); correct it"
+            f"the {role} file {str(path)!r} is not valid {language} ({one_line(error)}); correct it"
         ) from None
