@@ -38,17 +38,20 @@ __all__ = [
     "compile_grammar",
 ]
 
-# These are slow to import, torch above all: `surefoot --help` and a mistyped flag should not wait for it.
-_ON_FIRST_USE = {
+# Each of these is imported from its module on first use, so that `surefoot --help` does not wait for torch.
+_LAZY_EXPORTS = {
     "LLM": "surefoot.engine.llm",
     "AsyncLLM": "surefoot.engine.async_llm",
-    **dict.fromkeys(["LogitsProcessor", "Prefixes", "TransformersProcessor"], "surefoot.sampling.processors"),
-    **dict.fromkeys(["Grammar", "compile_grammar"], "surefoot.structured.grammar"),
+    "LogitsProcessor": "surefoot.sampling.processors",
+    "Prefixes": "surefoot.sampling.processors",
+    "TransformersProcessor": "surefoot.sampling.processors",
+    "Grammar": "surefoot.structured.grammar",
+    "compile_grammar": "surefoot.structured.grammar",
 }
 
-if not TYPE_CHECKING:
+if not TYPE_CHECKING:  # a type checker that saw this would accept any name
 
     def __getattr__(name: str) -> Any:
-        if name not in _ON_FIRST_USE:
+        if name not in _LAZY_EXPORTS:
             raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
-        return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
+        return getattr(importlib.import_module(_LAZY_EXPORTS[name]), name)

@@ -1,3 +1,5 @@
+"""Runs the `surefoot` command as `python -m surefoot`."""
+
 import sys
 
 from surefoot.engine.cli.main import main

@@ -1,12 +1,12 @@
-"""The errors that Surefoot raises on purpose. Each message is one line that names the cause and the mend."""
+"""The errors that Surefoot raises on purpose. Each message is one line: the cause, then how to fix it."""
 
 
 class SurefootError(Exception):
-    """The base of every error here."""
+    """The base class of all of Surefoot's errors."""
 
 
 class OptionError(SurefootError, ValueError):
-    """An option is unknown, out of range, or at odds with another."""
+    """An option is unknown, out of range, or in conflict with another."""
 
 
 class ModelError(SurefootError, ValueError):
@@ -14,7 +14,7 @@ class ModelError(SurefootError, ValueError):
 
 
 class PromptError(SurefootError, ValueError):
-    """A prompt is malformed or does not fit."""
+    """A prompt is malformed, or does not fit in the context."""
 
 
 class GrammarError(SurefootError, ValueError):
@@ -22,7 +22,7 @@ class GrammarError(SurefootError, ValueError):
 
 
 class GenerationError(SurefootError, RuntimeError):
-    """A request began and could not be completed."""
+    """A request was accepted but could not be completed."""
 
 
 class StoppedError(GenerationError):
@@ -30,6 +30,6 @@ class StoppedError(GenerationError):
 
 
 def one_line(error: BaseException | str, limit: int = 300) -> str:
-    """A library's message, folded so that it can be quoted in one of ours."""
+    """Folds a message into one line and cuts it at `limit` characters, so that another error can quote it."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else text[:limit] + "..."

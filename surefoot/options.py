@@ -1,4 +1,4 @@
-"""The base of every group of options: nothing unknown or out of range gets past it."""
+"""The base class of every group of options, which refuses unknown names and values out of range."""
 
 import difflib
 import reprlib
@@ -12,14 +12,14 @@ from surefoot.errors import OptionError, SurefootError
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The mend for an unknown name: its likely spelling, or else all of the choices."""
+    """Returns advice for an unknown name: the closest known name, or else all of them."""
     choices = sorted(known)
     close = difflib.get_close_matches(name, choices, n=1)
     return f"did you mean {close[0]!r}?" if close else f"the choices are {', '.join(choices)}"
 
 
 class Options(BaseModel):
-    """A pydantic model whose complaints are one-line `OptionError`s."""
+    """A pydantic model that raises a one-line `OptionError` in place of a `ValidationError`."""
 
     model_config = ConfigDict(
         extra="forbid", validate_assignment=True, allow_inf_nan=False, use_attribute_docstrings=True
@@ -28,16 +28,17 @@ class Options(BaseModel):
     if not TYPE_CHECKING:  # type checkers keep the signature that pydantic derives from the fields
 
         def __init__(self, /, **options: Any) -> None:
-            with self._explained():
+            with self._raising_option_errors():
                 super().__init__(**options)
 
         def __setattr__(self, name: str, value: Any) -> None:
-            with self._explained():
+            with self._raising_option_errors():
                 super().__setattr__(name, value)
 
     @classmethod
     @contextmanager
-    def _explained(cls) -> Iterator[None]:
+    def _raising_option_errors(cls) -> Iterator[None]:
+        """Turns pydantic's first complaint into our error. An error from one of our validators passes through."""
         try:
             yield
         except ValidationError as error:

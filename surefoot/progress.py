@@ -1,4 +1,4 @@
-"""Progress of a long job, on standard error."""
+"""Shows the progress of a long job on standard error."""
 
 import sys
 import time
@@ -6,33 +6,41 @@ from typing import Self
 
 from tqdm import tqdm
 
-_LINE_SECONDS = 30
+_SECONDS_BETWEEN_LOG_LINES = 30
 
 
-class Meter:
-    """A bar on a terminal. A log gets a line now and then, and a last one."""
+class ProgressBar:
+    """Draws a bar on a terminal. Elsewhere, as in a log file, it prints a line now and then, and one at the end."""
 
     def __init__(self, title: str) -> None:
-        self._title, self._line, self._shown_at = title, "", time.monotonic()
+        self._title = title
+        self._pending_line = ""
+        self._printed_at = time.monotonic()
+        # With disable=None, tqdm turns itself off unless standard error is a terminal.
         self._bar = tqdm(desc=title, total=1, disable=None, bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._flush()
+        self._print_pending_line()
         self._bar.close()
 
-    def show(self, share: float, detail: str) -> None:
+    def show(self, fraction_done: float, detail: str) -> None:
+        fraction_done = min(fraction_done, 1)
         if not self._bar.disable:
             self._bar.set_postfix_str(detail, refresh=False)
-            self._bar.update(min(share, 1) - self._bar.n)
+            self._bar.update(fraction_done - self._bar.n)
             return
-        self._line = f"{self._title}: {min(share, 1):.0%}, {detail}"
-        if time.monotonic() - self._shown_at > _LINE_SECONDS:
-            self._flush()
+        self._pending_line = f"{self._title}: {fraction_done:.0%}, {detail}"
+        if time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LOG_LINES:
+            self._print_pending_line()
 
-    def _flush(self) -> None:
-        if self._line:
-            print(self._line, file=sys.stderr, flush=True)
-        self._line, self._shown_at = "", time.monotonic()
+    def _print_pending_line(self) -> None:
+        if self._pending_line:
+            print(self._pending_line, file=sys.stderr, flush=True)
+        self._pending_line = ""
+        self._printed_at = time.monotonic()
+
+
+Meter = ProgressBar  # TEMPORARY ALIAS
