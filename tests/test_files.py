@@ -19,7 +19,21 @@ def read(tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    ["no", "on", "off", "y", "12:30", "2024-01-31", "2024-01-31T10:00:00Z", "01310", "1_000", "0b1", "-0x1", "=", "inf"],
+    [
+        "no",
+        "on",
+        "off",
+        "y",
+        "12:30",
+        "2024-01-31",
+        "2024-01-31T10:00:00Z",
+        "01310",
+        "1_000",
+        "0b1",
+        "-0x1",
+        "=",
+        "inf",
+    ],
 )
 def test_yaml_keeps_strings_that_only_look_like_other_types(read, text):
     assert read(f"key: {text}") == {"key": text}

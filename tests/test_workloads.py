@@ -1,3 +1,5 @@
+"""Reading workload files: our own format, Spec-Bench's and BFCL's."""
+
 import json
 import re
 import subprocess
@@ -40,7 +42,7 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_our_format_as_it_gets_saved(read, encoding, newline):
+def test_our_format_is_read_however_it_was_saved(read, encoding, newline):
     text = f'\n{json.dumps(PET_ROW, ensure_ascii=False)}\n \n{{"prompt": "hi", "schema": {{}}}}\n"bare"'
     assert read(text, encoding=encoding, newline=newline) == [
         Row("7", "pets", PET_ROW["messages"], tiny.PET, PET_ROW["expected"]),
@@ -49,7 +51,7 @@ def test_our_format_as_it_gets_saved(read, encoding, newline):
     ]
 
 
-def test_an_array_and_rows_over_several_lines(read):
+def test_a_json_array_and_pretty_printed_rows_read_like_json_lines(read):
     rows = [PET_ROW, {"id": "b", "prompt": "hi"}]
     expected = read("\n".join(map(json.dumps, rows)))
     assert read(json.dumps(rows, indent=2), "mine.json") == expected
@@ -69,8 +71,8 @@ def test_spec_bench_gives_first_turns(read):
     assert read(json.dumps(question)) == [Row("specbench-81", "writing", tiny.user("Write."), None)]
 
 
-@pytest.mark.parametrize("older", [{}, {"question": "Water the roses.", "function": FUNCTION}])
-def test_a_bfcl_prompt_stays_as_figures_were_published_with(read, older):
+@pytest.mark.parametrize("older_layout", [{}, {"question": "Water the roses.", "function": FUNCTION}])
+def test_the_bfcl_prompt_is_the_one_that_the_figures_were_measured_with(read, older_layout):
     schema = (
         '{"required": ["bed"], "type": "object", "properties": {'
         '"bed": {"description": "Which bed.", "enum": ["herbs", "roses"], "type": "string"}, '
@@ -82,13 +84,15 @@ def test_a_bfcl_prompt_stays_as_figures_were_published_with(read, older):
         f"Function garden.water: Waters a bed.\nArguments schema: {schema}\n\n"
         "Request: Water the roses.\nReply with the arguments as JSON."
     )
-    assert read(json.dumps(CALL | older)) == [Row("simple_python_0", "calls", tiny.user(prompt), json.loads(schema))]
+    rows = read(json.dumps(CALL | older_layout))
+    assert rows == [Row("simple_python_0", "calls", tiny.user(prompt), json.loads(schema))]
 
 
 def test_a_bfcl_system_message_is_kept(read):
     system = {"role": "system", "content": "Be brief."}
     [row] = read(json.dumps(CALL | {"question": [[system, *tiny.user("hi")]]}))
-    assert [row.messages[0], len(row.messages)] == [system, 2]
+    assert row.messages[0] == system
+    assert len(row.messages) == 2
 
 
 @pytest.mark.parametrize(
@@ -121,12 +125,18 @@ def test_a_bad_row_is_named_by_file_and_line(read, row, message):
     assert re.fullmatch(f"the workload file '.*mine.jsonl', line 3: .*{re.escape(message)}.*", str(refusal.value))
 
 
-def test_files_with_nothing_to_read(read, tmp_path):
-    for text in ("", "\n\n", "[]"):
-        with pytest.raises(OptionError, match="has no prompts"):
-            read(text)
+@pytest.mark.parametrize("text", ["", "\n\n", "[]"])
+def test_a_file_without_prompts_is_refused(read, text):
+    with pytest.raises(OptionError, match="has no prompts"):
+        read(text)
+
+
+def test_a_bad_entry_of_an_array_is_named_by_its_row(read):
     with pytest.raises(OptionError, match="row 2: "):
         read('["fine", 3]')
+
+
+def test_an_unreadable_file_is_refused(read, tmp_path):
     with pytest.raises(OptionError, match="not Unicode"):
         read('"café au lait"', encoding="cp1252")
     with pytest.raises(OptionError, match="cannot read the workload file"):
@@ -141,6 +151,6 @@ def test_the_built_in_workload_starts_with_every_category():
         jsonschema.Draft202012Validator.check_schema(row.schema or {})
 
 
-def test_reading_workloads_and_flags_needs_nothing_slow():
+def test_the_command_line_imports_neither_torch_nor_matplotlib():
     code = "import sys, surefoot.engine.cli.main; sys.exit(bool({'torch', 'matplotlib'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
