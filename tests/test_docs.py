@@ -1,4 +1,4 @@
-"""Links between the README and the pages under docs/ lead somewhere."""
+"""The links in the README and under docs/ lead somewhere, and the test files that they name exist."""
 
 import re
 from pathlib import Path
@@ -30,3 +30,9 @@ def test_relative_links_and_anchors_exist(page):
     without_code = re.sub(r"`[^`]*`", "", prose_of(page))
     links = [link for link in re.findall(r"\]\(([^)]+)\)", without_code) if "://" not in link]
     assert [link for link in links if is_broken(link, page)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_named_test_files_exist(page):
+    paths = re.findall(r"`(tests/[\w/]+\.py)`", prose_of(page))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
