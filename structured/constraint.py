@@ -1,4 +1,4 @@
-"""The `structured_outputs` option."""
+"""Checks the `structured_outputs` option, and turns it into a job for the grammar compiler."""
 
 import json
 import re
@@ -14,29 +14,34 @@ from surefoot.structured.json_schema.sources import MAX_BYTES, schema_text
 
 MAX_COMPILE_SECONDS = 10.0
 BackendName = Literal["guidance", "xgrammar", "outlines"]
-Kind = Literal["json", "regex", "choice", "ebnf", "lark", "structural_tag"]
+ConstraintKind = Literal["json", "regex", "choice", "ebnf", "lark", "structural_tag"]
 
-_KINDS = ("json_schema", "json_object", "regex", "choice", "grammar", "structural_tag")
-_FOR_ANY_SCHEMA = ("strict", "disable_additional_properties", "max_whitespace", "max_digits")
-_FOR_JSON_ALONE = ("on_length", "key_order", "show_schema", "penalize_structure")
+_CONSTRAINT_FIELDS = ("json_schema", "json_object", "regex", "choice", "grammar", "structural_tag")
+# These also apply to the schemas inside a structural tag.
+_SCHEMA_OPTIONS = ("strict", "disable_additional_properties", "max_whitespace", "max_digits")
+_JSON_ONLY_OPTIONS = ("on_length", "key_order", "show_schema", "penalize_structure")
+_BACKEND_OF_PACKAGE = {"llguidance": "guidance", "outlines-core": "outlines"}
+_EBNF_RULE = re.compile(r"^\s*[\w.-]+\s*::=", re.MULTILINE)
 
 
 class JsonStyle(NamedTuple):
-    declared_only: bool
+    """The options that narrow how a schema's values are written."""
+
+    declared_only: bool  # `disable_additional_properties`
     any_key_order: bool
     max_whitespace: int
     max_digits: int
 
 
 class CompileJob(NamedTuple):
-    """All that compiling depends on."""
+    """Everything that a compile depends on, besides the vocabulary. It is the key of the compiler's cache."""
 
-    kind: Kind
+    kind: ConstraintKind
     text: str
     style: JsonStyle
     backend: BackendName | Literal["auto"]
     strict: bool
-    closes: bool
+    closes: bool  # `on_length="close"`: the value must be completed within the token limit
 
 
 class Constraint(Options):
@@ -61,21 +66,26 @@ class Constraint(Options):
 
     @field_validator("backend", mode="before")
     @classmethod
-    def _by_package_name(cls, value: object) -> object:
-        return {"llguidance": "guidance", "outlines-core": "outlines"}.get(str(value).replace("_", "-"), value)
+    def _accept_package_name(cls, value: object) -> object:
+        return _BACKEND_OF_PACKAGE.get(str(value).replace("_", "-"), value)
 
     @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        if sum(getattr(self, kind) is not None for kind in _KINDS) != 1:
+    def _check_combination(self) -> Self:
+        given = [field for field in _CONSTRAINT_FIELDS if getattr(self, field) is not None]
+        if len(given) != 1:
             raise OptionError(
                 "structured_outputs needs exactly one of json, json_object, regex, choice, grammar and structural_tag"
             )
-        # A default asks for nothing, and strictness always holds, so spelling either out is harmless.
-        idle = () if self.is_json else _FOR_JSON_ALONE if self.structural_tag else _FOR_JSON_ALONE + _FOR_ANY_SCHEMA
-        for name in idle:
+        for name in self._inapplicable_options():
+            # Spelling out a default is harmless: it asks for nothing, and other constraints are always strict.
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise OptionError(f"{name} applies only to json and json_object constraints; remove it")
         return self
+
+    def _inapplicable_options(self) -> tuple[str, ...]:
+        if self.is_json:
+            return ()
+        return _JSON_ONLY_OPTIONS if self.structural_tag else _JSON_ONLY_OPTIONS + _SCHEMA_OPTIONS
 
     @property
     def is_json(self) -> bool:
@@ -87,11 +97,14 @@ class Constraint(Options):
         if len(text) > MAX_BYTES:
             raise GrammarError(f"the constraint has {len(text)} bytes, above the limit of {MAX_BYTES}; shorten it")
         style = JsonStyle(
-            self.disable_additional_properties, self.key_order == "any", self.max_whitespace, self.max_digits
+            declared_only=self.disable_additional_properties,
+            any_key_order=self.key_order == "any",
+            max_whitespace=self.max_whitespace,
+            max_digits=self.max_digits,
         )
-        return CompileJob(kind, text, style, self.backend, self.strict, self.on_length == "close")
+        return CompileJob(kind, text, style, self.backend, self.strict, closes=self.on_length == "close")
 
-    def _kind_and_text(self) -> tuple[Kind, str]:
+    def _kind_and_text(self) -> tuple[ConstraintKind, str]:
         if self.is_json:
             return "json", schema_text({"type": "object"} if self.json_object else self.json_schema)
         if self.regex is not None:
@@ -99,7 +112,7 @@ class Constraint(Options):
         if self.choice is not None:
             return "choice", json.dumps(self.choice)
         if self.grammar is not None:
-            return "ebnf" if re.search(r"^\s*[\w.-]+\s*::=", self.grammar, re.MULTILINE) else "lark", self.grammar
+            return ("ebnf" if _EBNF_RULE.search(self.grammar) else "lark"), self.grammar
         try:
             tag = self.structural_tag
             return "structural_tag", json.dumps(json.loads(tag) if isinstance(tag, str | bytes) else tag)
@@ -110,6 +123,7 @@ class Constraint(Options):
 
 
 def read_constraint(structured_outputs: Any) -> Constraint:
+    """Builds a `Constraint` from a value that has not been checked to be a dict."""
     if not isinstance(structured_outputs, Mapping):
         raise OptionError(
             f'structured_outputs is a {type(structured_outputs).__name__}; give a dict like {{"json": schema}}'

@@ -1,14 +1,14 @@
-"""Compiling a constraint by itself, with no model."""
+"""The public `compile_grammar`: compiles a constraint and checks texts against it, without a model."""
 
 import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from surefoot.errors import GrammarError, OptionError
 from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.compile.compiler import GrammarCompiler
 from surefoot.structured.constraint import MAX_COMPILE_SECONDS, read_constraint
-from surefoot.structured.matcher import MatcherOptions
+from surefoot.structured.matcher import Matcher, MatcherOptions
 from surefoot.structured.notes import SchemaNote
 from surefoot.structured.tokens.bitmask import allows
 from surefoot.structured.tokens.vocabulary import Vocabulary
@@ -16,15 +16,18 @@ from surefoot.structured.tokens.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_COMPILE_SECONDS_LIMIT = 3600
+
 
 class Grammar:
-    """What `compile_grammar` returns."""
+    """A compiled constraint, as `compile_grammar` returns it."""
 
     def __init__(self, compiled: CompiledGrammar) -> None:
         self._compiled = compiled
 
     @property
     def backend(self) -> str:
+        """The name of the grammar library that enforces the constraint."""
         return self._compiled.backend
 
     @property
@@ -33,22 +36,34 @@ class Grammar:
         return list(self._compiled.notes)
 
     def admits(self, text: str) -> bool:
-        """Whether the engine could generate exactly this text and stop, given room enough."""
+        """Whether the engine could generate exactly this text and stop, given enough tokens."""
         minimal_tokenizer = self._compiled.vocabulary.minimal_tokenizer()
-        if (tokens := minimal_tokenizer.tokens(text.encode(errors="surrogatepass"))) is None:
+        tokens = minimal_tokenizer.encode(text.encode(errors="surrogatepass"))
+        if tokens is None:
             return False
         matcher = self._compiled.matcher(MatcherOptions(stop_ids=(), minimal_tokenizer=minimal_tokenizer))
-        is_admitted = all(
-            allows(matcher.compute_mask().mask, token) and matcher.consume_token(token) for token in tokens
-        )
-        is_admitted = is_admitted and matcher.compute_mask().may_stop
+        is_admitted = _can_generate(matcher, tokens)
         if matcher.failure is not None:
             raise GrammarError(f"the grammar library gave up ({matcher.failure}); simplify the constraint")
         return is_admitted
 
 
-_COMPILERS: weakref.WeakKeyDictionary[Any, tuple[int, GrammarCompiler]] = weakref.WeakKeyDictionary()
-_NO_TOKENIZER = Vocabulary.of_bytes()
+def _can_generate(matcher: Matcher, tokens: list[int]) -> bool:
+    for token in tokens:
+        if not allows(matcher.compute_mask().mask, token):
+            return False
+        if not matcher.consume_token(token):
+            return False
+    return matcher.compute_mask().may_stop
+
+
+class _CachedCompiler(NamedTuple):
+    compiler: GrammarCompiler
+    num_added_tokens: int
+
+
+_COMPILERS: weakref.WeakKeyDictionary[Any, _CachedCompiler] = weakref.WeakKeyDictionary()  # by tokenizer
+_BYTE_VOCABULARY = Vocabulary.of_single_bytes()
 
 
 def compile_grammar(
@@ -59,19 +74,26 @@ def compile_grammar(
 ) -> Grammar:
     """Compiles a constraint as the engine would, or raises `GrammarError`. With no tokenizer, each byte is a token."""
     job = read_constraint(structured_outputs).job
-    if not 0 < max_compile_seconds <= 3600:
-        raise OptionError(f"max_compile_seconds cannot be {max_compile_seconds!r}; give a number above 0, up to 3600")
+    if not 0 < max_compile_seconds <= _COMPILE_SECONDS_LIMIT:
+        raise OptionError(
+            f"max_compile_seconds cannot be {max_compile_seconds!r}; "
+            f"give a number above 0, up to {_COMPILE_SECONDS_LIMIT}"
+        )
     return Grammar(compiler_for(tokenizer).submit(job, max_compile_seconds).result())
 
 
 def compiler_for(tokenizer: "PreTrainedTokenizerBase | None") -> GrammarCompiler:
-    """One for each tokenizer, for as long as that lives and gains no tokens."""
+    """The compiler for a tokenizer. It is kept for as long as the tokenizer lives and gains no tokens."""
     if tokenizer is not None and not hasattr(tokenizer, "added_tokens_decoder"):
         raise OptionError(f"tokenizer is a {type(tokenizer).__name__}; give one from AutoTokenizer.from_pretrained")
-    key, added = (_NO_TOKENIZER, 0) if tokenizer is None else (tokenizer, len(tokenizer.added_tokens_decoder))
-    if key not in _COMPILERS or _COMPILERS[key][0] != added:
-        vocabulary = (
-            _NO_TOKENIZER if tokenizer is None else Vocabulary.of(tokenizer, max(tokenizer.get_vocab().values()) + 1)
-        )
-        _COMPILERS[key] = added, GrammarCompiler(vocabulary)
-    return _COMPILERS[key][1]
+    key = _BYTE_VOCABULARY if tokenizer is None else tokenizer  # None cannot be a weak key
+    num_added_tokens = 0 if tokenizer is None else len(tokenizer.added_tokens_decoder)
+    if key not in _COMPILERS or _COMPILERS[key].num_added_tokens != num_added_tokens:
+        _COMPILERS[key] = _CachedCompiler(GrammarCompiler(_vocabulary_of(tokenizer)), num_added_tokens)
+    return _COMPILERS[key].compiler
+
+
+def _vocabulary_of(tokenizer: "PreTrainedTokenizerBase | None") -> Vocabulary:
+    if tokenizer is None:
+        return _BYTE_VOCABULARY
+    return Vocabulary.of(tokenizer, size=max(tokenizer.get_vocab().values()) + 1)

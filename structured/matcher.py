@@ -91,7 +91,7 @@ class Matcher:
             raise PromptError("the message to continue is not the start of anything that fits the constraint; mend it")
         self._states.append(moved)
         if moved.progress is not None and (limit := self.options.close_within) is not None:
-            tokens = self.options.minimal_tokenizer.tokens(moved.progress.plan)
+            tokens = self.options.minimal_tokenizer.encode(moved.progress.plan)
             if tokens is None:
                 raise GrammarError("the tokens allowed cannot spell the schema's shortest reply; allow more of them")
             if (needed := len(tokens) + len(self._rest_of_marker(moved.thinking))) > limit:
@@ -180,7 +180,7 @@ class Matcher:
         if self._guard and progress and (progress := self._guard.advance(progress, data, budget)) is None:
             return None
         if self._recognizer is not None:
-            tokens = self.vocabulary.minimal_tokenizer().tokens(data) if token is None else [token]
+            tokens = self.vocabulary.minimal_tokenizer().encode(data) if token is None else [token]
             if tokens is None:
                 return None
             for taken, each in enumerate(tokens):
@@ -198,7 +198,7 @@ class Matcher:
             return TokenMask(self._everything(), may_stop=True)
         # The libraries stop on an id of their own, just past the vocabulary. Given the real ones, they would also
         # allow them in mid-text wherever their spelling fits.
-        words = self._recognizer.mask()
+        words = self._recognizer.compute_mask()
         is_complete = allows(words, self.vocabulary.size)
         valid = affordable = words[: self._words]
         if self._guard and state.progress:
@@ -248,5 +248,5 @@ class Matcher:
         done = (at for at in range(len(tokens)) if matched == b"".join(spellings[token] for token in tokens[:at]))
         if (at := next(done, None)) is not None:
             return tokens[at:]
-        rest = self.options.minimal_tokenizer.tokens(self.options.marker.spelling[len(matched) :])
+        rest = self.options.minimal_tokenizer.encode(self.options.marker.spelling[len(matched) :])
         return rest if rest and len(rest) <= len(tokens) else tokens

@@ -1,4 +1,4 @@
-"""What a user should know of how their schema was taken."""
+"""Notes that tell a user where their schema is not enforced exactly as written."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,8 +6,13 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class SchemaNote:
-    """`narrowed`: some valid values cannot be generated. `dropped`: the keyword is not enforced, as `strict` is false.
-    `annotation`: it looks like a rule, but JSON Schema gives it no force."""
+    """How one keyword of a schema was treated, and why. `pointer` is the JSON pointer of its place in the schema.
+
+    `kind` is one of:
+    - `narrowed`: some valid values cannot be generated.
+    - `dropped`: the keyword is not enforced, because `strict` is false.
+    - `annotation`: the keyword looks like a rule, but JSON Schema gives it no force.
+    """
 
     kind: Literal["narrowed", "dropped", "annotation"]
     keyword: str

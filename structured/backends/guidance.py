@@ -1,4 +1,7 @@
-"""llguidance. It builds its automata as it goes, so it compiles at once, and it has intersection and complement."""
+"""The llguidance backend.
+
+It builds its automata lazily, so it compiles almost at once, and it has intersection and complement.
+"""
 
 import functools
 import json
@@ -10,15 +13,18 @@ import llguidance
 import numpy as np
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from surefoot.structured.backends.interface import ROOT, DeclinedError, Ebnf, Lark, Recognizer, Rules, Source
-from surefoot.structured.backends.notation import rust_leaf, written
+from surefoot.structured.backends.interface import ROOT, DeclinedError, Ebnf, GrammarSource, Lark, Recognizer, Rules
+from surefoot.structured.backends.notation import render, render_rust, rust_leaf
 from surefoot.structured.regex.regex import EMPTY, Regex, name
 from surefoot.structured.tokens.bitmask import Mask, allows, set_bit
 
-# Forcing would allow one tokenisation of text that has many, and so change the distribution.
+# Forcing would allow only one tokenization of a text that has many, and so change the distribution.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
-_SMALL = 30_000  # characters
-_REHEARSED_BYTES = 3
+_SPECIAL_TOKEN_PREFIX = b"\xff"  # llguidance takes a token that starts with this byte for a special token
+_SMALL_GRAMMAR_CHARS = 30_000
+_DRY_RUN_BYTES = 3
+_CACHED_TERMINALS = 4096
+_LARK_OPERATORS = {"seq": " ", "both": " & "}
 _LIMITS = llguidance.LLParserLimits(
     max_items_in_row=50_000,
     initial_lexer_fuel=20_000_000,
@@ -30,98 +36,124 @@ _LIMITS = llguidance.LLParserLimits(
 )
 
 
-class _Tokens:
-    """A tokenizer as llguidance asks for one. It is never asked to encode, since nothing is forced."""
+class _TokenizerAdapter:
+    """A vocabulary in the form that llguidance takes a tokenizer. It never has to encode, since nothing is forced."""
 
     bos_token_id = None
 
-    def __init__(self, spellings: Sequence[bytes]) -> None:
-        self.tokens = [b"" if raw[:1] == b"\xff" else raw for raw in spellings] + [b"<end>"]  # FF marks special ones
-        self.eos_token_id = len(spellings)
+    def __init__(self, token_bytes: Sequence[bytes]) -> None:
+        self.tokens = [b"" if raw.startswith(_SPECIAL_TOKEN_PREFIX) else raw for raw in token_bytes] + [b"<end>"]
+        self.eos_token_id = len(token_bytes)
         self.special_token_ids = [self.eos_token_id]
 
     def __call__(self, text: bytes) -> list[int]:
         return []
 
 
-def _error_of(matcher: llguidance.LLMatcher) -> str:
+def _error_message(matcher: llguidance.LLMatcher) -> str:
     return matcher.get_error().replace("<non-verbose/>", "")
 
 
 class _Recognizer:
-    """llguidance never leaves an error state. But the error may lie past a draft that will be rejected, so a matcher
-    that has one is replaced."""
+    """Wraps an `LLMatcher`, and rebuilds it from the consumed tokens after an error.
 
-    def __init__(self, template: llguidance.LLMatcher, end: int) -> None:
-        self._template, self._end = template, end
-        self._matcher = template.deep_copy()
+    An `LLMatcher` never leaves its error state, but the error may lie past a draft token that will be rejected.
+    """
+
+    def __init__(self, initial: llguidance.LLMatcher, end_token: int) -> None:
+        self._initial = initial
+        self._end_token = end_token
+        self._matcher = initial.deep_copy()
         self._tokens: list[int] = []
 
-    def mask(self) -> Mask:
-        words = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.uint32)
-        if self._matcher.is_error():  # its mask then allows the end alone, which would pass for a normal stop
-            error = _error_of(self._matcher)
+    def compute_mask(self) -> Mask:
+        mask = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.uint32)
+        if self._matcher.is_error():  # the mask then allows only the end token, which would pass for a normal stop
+            message = _error_message(self._matcher)
             self._rebuild()
-            if not error.startswith("NoExtension"):
-                raise RuntimeError(error)
-            words[:] = 0  # no token spells what must come next
-        elif allows(words, self._end) and not self._matcher.is_accepting():  # Lark has ways to ask for any token
-            set_bit(words, self._end, False)
-        return words
+            if not message.startswith("NoExtension"):
+                raise RuntimeError(message)
+            mask[:] = 0  # no token spells what must come next
+        elif allows(mask, self._end_token) and not self._matcher.is_accepting():
+            set_bit(mask, self._end_token, False)  # a Lark grammar can ask for any token, which includes this one
+        return mask
 
     def consume_token(self, token: int) -> bool:
-        if is_allowed := self._matcher.try_consume_tokens([token]) == 1:
-            self._tokens.append(token)
-        return is_allowed
+        if self._matcher.try_consume_tokens([token]) != 1:
+            return False
+        self._tokens.append(token)
+        return True
 
-    def rollback(self, count: int) -> None:
-        del self._tokens[len(self._tokens) - count :]
-        if not self._matcher.rollback(count):  # some Lark options rule it out
+    def rollback(self, num_tokens: int) -> None:
+        del self._tokens[len(self._tokens) - num_tokens :]
+        rolled_back = self._matcher.rollback(num_tokens)
+        if not rolled_back:  # some Lark options rule it out
             self._rebuild()
 
     def _rebuild(self) -> None:
-        self._matcher = self._template.deep_copy()
+        self._matcher = self._initial.deep_copy()
         self._matcher.consume_tokens(self._tokens)
 
 
-class Guidance:
-    def __init__(self, spellings: Sequence[bytes]) -> None:
-        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokens(spellings)))
-        self._byte_ids = {raw[0]: token for token, raw in enumerate(spellings) if len(raw) == 1}
+class GuidanceBackend:
+    def __init__(self, token_bytes: Sequence[bytes]) -> None:
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_TokenizerAdapter(token_bytes)))
+        self._token_of_byte = {raw[0]: token for token, raw in enumerate(token_bytes) if len(raw) == 1}
 
-    def compile(self, source: Source) -> str:
-        """A matcher cannot be pickled, so this is a rehearsal, which shows that `load` is quick and safe. A small
-        grammar made only of our own stock parts needs none."""
+    def compile(self, source: GrammarSource) -> str:
+        """Returns the grammar as text, after a dry run that shows that `load` will be quick and safe.
+
+        An `LLMatcher` cannot be pickled, so `load` has to build it again. A small grammar with no user's patterns
+        needs no dry run.
+        """
         if not isinstance(source, Rules):
-            return self._rehearsed(llguidance.LLMatcher.grammar_from_lark(f"{_given_lark(source)}\n{_NO_FORCING}"))
-        grammar = _lark(source)
-        # Its lexer is lazy, so an intersection that is too much for it would otherwise fail in mid-reply.
-        for regex in source.terminals.values():
-            if _is_intricate(regex):
-                self._rehearsed(_lark(Rules({ROOT: name("TEXT")}, {"TEXT": regex})), regex)
-        return self._rehearsed(grammar) if source.has_patterns or len(grammar) > _SMALL else grammar
-
-    def _rehearsed(self, grammar: str, terminal: Regex | None = None) -> str:
-        """With `terminal`, the grammar is that alone, and its masks are tried a little way in."""
-        sample = (terminal and terminal.shortest) or ""
-        try:
-            recognizer = self.load(grammar)()
-            recognizer.mask()
-            for byte in sample.encode()[:_REHEARSED_BYTES]:
-                recognizer.consume_token(self._byte_ids.get(byte, 0))
-                recognizer.mask()
-        except RuntimeError as error:
-            raise DeclinedError(error, terminal) from None
+            grammar = llguidance.LLMatcher.grammar_from_lark(f"{_user_grammar_to_lark(source)}\n{_NO_FORCING}")
+            self._dry_run(grammar)
+            return grammar
+        grammar = _rules_to_lark(source)
+        # The lexer is lazy, so an intersection that is too costly would otherwise fail in the middle of a reply.
+        for terminal in source.terminals.values():
+            if _has_costly_intersection(terminal):
+                self._dry_run(_rules_to_lark(Rules({ROOT: name("TEXT")}, {"TEXT": terminal})), terminal)
+        if source.has_patterns or len(grammar) > _SMALL_GRAMMAR_CHARS:
+            self._dry_run(grammar)
         return grammar
 
     def load(self, compiled: Any) -> Callable[[], Recognizer]:
-        template = llguidance.LLMatcher(self._tokenizer, compiled, log_level=0, limits=_LIMITS)
-        if template.is_error():
-            raise RuntimeError(_error_of(template))
-        return functools.partial(_Recognizer, template, self._tokenizer.eos_token)
+        initial = llguidance.LLMatcher(self._tokenizer, compiled, log_level=0, limits=_LIMITS)
+        if initial.is_error():
+            raise RuntimeError(_error_message(initial))
+        return functools.partial(_Recognizer, initial, self._tokenizer.eos_token)
+
+    def _dry_run(self, grammar: str, terminal: Regex | None = None) -> None:
+        """Loads the grammar and computes its first mask, or raises `DeclinedError`.
+
+        If the grammar is just `terminal`, masks are also computed for the first bytes of its shortest match.
+        """
+        sample = (terminal and terminal.shortest) or ""
+        try:
+            recognizer = self.load(grammar)()
+            recognizer.compute_mask()
+            for byte in sample.encode()[:_DRY_RUN_BYTES]:
+                recognizer.consume_token(self._token_of_byte.get(byte, 0))
+                recognizer.compute_mask()
+        except RuntimeError as error:
+            raise DeclinedError(error, terminal) from None
 
 
-def _given_lark(source: Source) -> str:
+def _has_costly_intersection(regex: Regex) -> bool:
+    """Whether the expression holds any intersection but the cheap kind: one expression, less some literal texts."""
+    if regex.is_plain:
+        return False
+    if regex.op == "both":
+        excluded = [part.parts[0] for part in regex.parts if part.op == "not"]
+        is_cheap = len(regex.parts) - len(excluded) == 1 and all(part.is_literals for part in excluded)
+        if not is_cheap:
+            return True
+    return any(map(_has_costly_intersection, regex.parts))
+
+
+def _user_grammar_to_lark(source: GrammarSource) -> str:
     if isinstance(source, Lark):
         return source.text
     if not isinstance(source, Ebnf):
@@ -132,38 +164,46 @@ def _given_lark(source: Source) -> str:
         raise DeclinedError(error) from None
 
 
-def _is_intricate(regex: Regex) -> bool:
-    """Whether it intersects anything but one expression with some texts left out."""
-    if regex.op != "both":
-        return not regex.is_plain and any(map(_is_intricate, regex.parts))
-    left_out = [part.parts[0] for part in regex.parts if part.op == "not"]
-    is_stock = len(regex.parts) - len(left_out) == 1 and all(part.is_literals for part in left_out)
-    return not is_stock or any(map(_is_intricate, regex.parts))
+def _rules_to_lark(grammar: Rules) -> str:
+    shared = _name_shared_parts(grammar)
+    lines = [_NO_FORCING]
+    for label, body in grammar.rules.items():
+        lines.append(f"{label}: {render(body, _rule_leaf)}")
+    for label, terminal in grammar.terminals.items():
+        if terminal.op in _LARK_OPERATORS and not shared.keys().isdisjoint(terminal.parts):
+            parts = (shared.get(part) or _render_terminal(part) for part in terminal.parts)
+            lines.append(f"{label}: {_LARK_OPERATORS[terminal.op].join(parts)}")
+        else:
+            lines.append(f"{label}: {shared.get(terminal) or _render_terminal(terminal)}")
+    for part, label in shared.items():
+        lines.append(f"{label}: {_render_terminal(part)}")
+    return "\n".join(lines)
 
 
-def _name(regex: Regex) -> str | None:
-    return str(regex.args[0]) if regex.op == "name" else '""' if regex is EMPTY else None
+def _name_shared_parts(grammar: Rules) -> dict[Regex, str]:
+    """Names the compound parts that terminals use more than once, so that each is written only once.
+
+    Parsing regexes is most of llguidance's compile time.
+    """
+    compounds = (terminal for terminal in grammar.terminals.values() if terminal.op in _LARK_OPERATORS)
+    uses = Counter(part for terminal in compounds for part in terminal.parts)
+    return {part: f"S{index}" for index, part in enumerate(uses) if uses[part] > 1 and part.op in ("either", "seq")}
 
 
-@functools.lru_cache(4096)
-def _terminal(regex: Regex) -> str:
-    def leaf(part: Regex) -> str | None:
-        if part.op == "text":
-            return json.dumps(part.args[0], ensure_ascii=False).replace("\x7f", r"\u007f")
-        is_regex = part.is_plain and not part.is_literals
-        return f"/{written(part, rust_leaf, gap='', group='(?:')}/" if is_regex else None
-
-    return written(regex, leaf)
+def _rule_leaf(regex: Regex) -> str | None:
+    if regex.op == "name":
+        return str(regex.args[0])
+    return '""' if regex is EMPTY else None
 
 
-def _lark(grammar: Rules) -> str:
-    """Reading regexes is most of llguidance's compile, so a part that terminals share is written once."""
-    joints = {"seq": " ", "both": " & "}
-    uses = Counter(part for regex in grammar.terminals.values() if regex.op in joints for part in regex.parts)
-    shared = {part: f"S{at}" for at, part in enumerate(uses) if uses[part] > 1 and part.op in ("either", "seq")}
-    lines = [_NO_FORCING, *(f"{label}: {written(body, _name)}" for label, body in grammar.rules.items())]
-    for label, regex in grammar.terminals.items():
-        parts = regex.parts if regex.op in joints and not shared.keys().isdisjoint(regex.parts) else [regex]
-        pieces = (shared.get(part) or _terminal(part) for part in parts)
-        lines.append(f"{label}: {joints.get(regex.op, '').join(pieces)}")
-    return "\n".join([*lines, *(f"{label}: {_terminal(part)}" for part, label in shared.items())])
+@functools.lru_cache(_CACHED_TERMINALS)
+def _render_terminal(regex: Regex) -> str:
+    return render(regex, _terminal_leaf)
+
+
+def _terminal_leaf(regex: Regex) -> str | None:
+    if regex.op == "text":
+        return json.dumps(regex.args[0], ensure_ascii=False).replace("\x7f", r"\u007f")
+    if regex.is_plain and not regex.is_literals:
+        return f"/{render_rust(regex, rust_leaf)}/"
+    return None

@@ -1,4 +1,4 @@
-"""What a back end is given, and what it provides."""
+"""The interface of a grammar backend: the sources that it compiles, and the recognizers that it provides."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -10,7 +10,7 @@ ROOT = "start"
 
 
 class Rules(NamedTuple):
-    """A context-free grammar from `ROOT`. A rule's body is made of the names of rules and terminals."""
+    """A context-free grammar that starts at `ROOT`. A rule's body is made of the names of rules and terminals."""
 
     rules: dict[str, Regex]
     terminals: dict[str, Regex]
@@ -18,47 +18,57 @@ class Rules(NamedTuple):
 
 
 class Ebnf(NamedTuple):
+    """A user's grammar in EBNF (GBNF) notation."""
+
     text: str
 
 
 class Lark(NamedTuple):
+    """A user's grammar in llguidance's Lark notation."""
+
     text: str
 
 
-class Tags(NamedTuple):
+class StructuralTag(NamedTuple):
     """xgrammar's structural tag format, with `Rules` in place of each schema and pattern."""
 
     format: Any
 
 
-Source = Rules | Ebnf | Lark | Tags
+GrammarSource = Rules | Ebnf | Lark | StructuralTag
 
 
 class DeclinedError(Exception):
-    """This back end cannot enforce the grammar, for the reason given."""
+    """A backend cannot enforce a grammar, for the reason given."""
 
     def __init__(self, reason: object, terminal: Regex | None = None) -> None:
         super().__init__(reason)
-        self.terminal = terminal  # the one at fault, if that is known
+        self.terminal = terminal  # the terminal at fault, if known
 
 
 class Recognizer(Protocol):
-    """One reply's place in a grammar. It raises if the library gives up."""
+    """A library's parser state for one sequence. Any method raises if the library gives up."""
 
-    def mask(self) -> Mask:
-        """A new one, with a bit past the vocabulary's last that says whether the text is complete."""
+    def compute_mask(self) -> Mask:
+        """A new mask of the tokens that may come next. The bit at `vocab_size` says whether the text is complete."""
 
     def consume_token(self, token: int) -> bool:
-        """Moves past the token if the grammar allows it."""
+        """Moves past the token if the grammar allows it, and returns whether it did."""
 
-    def rollback(self, count: int) -> None: ...
+    def rollback(self, num_tokens: int) -> None: ...
 
 
 class Backend(Protocol):
-    def __init__(self, spellings: Sequence[bytes]) -> None:
-        """A token without bytes is never allowed."""
+    """A grammar library, bound to one vocabulary."""
 
-    def compile(self, source: Source) -> Any:
-        """All the work that may take long or crash. It runs in another process, so the result must pickle."""
+    def __init__(self, token_bytes: Sequence[bytes]) -> None:
+        """Takes the bytes of each token. An empty token is never allowed."""
 
-    def load(self, compiled: Any) -> Callable[[], Recognizer]: ...
+    def compile(self, source: GrammarSource) -> Any:
+        """Does all the work that may take long or crash, or raises `DeclinedError`.
+
+        This runs in a worker process, so the result must pickle.
+        """
+
+    def load(self, compiled: Any) -> Callable[[], Recognizer]:
+        """Turns the result of `compile` into a factory of recognizers, in the engine's process."""

@@ -1,35 +1,60 @@
-"""Writes expressions in the libraries' own notations. Every character set is spelt out, so no dialect is relied on."""
+"""Renders a `Regex` in the libraries' own notations. Every character set is spelt out, so no dialect is relied on."""
 
 import re
 from collections.abc import Callable
 
 from surefoot.structured.regex.regex import Regex
 
-_LONGEST = 1 << 30  # the libraries count in 32 bits
+_MAX_REPEATS = 1 << 30  # the libraries count in 32 bits
+_SHORT_QUANTIFIERS = {(0, 1): "?", (0, None): "*", (1, None): "+"}
+
+RenderLeaf = Callable[[Regex], str | None]
+"""Renders what is particular to one notation, or returns None to leave the expression to `render`."""
 
 
-def written(regex: Regex, leaf: Callable[[Regex], str | None], gap: str = " ", group: str = "(") -> str:
-    """Sequences, choices and repeats look alike in every notation. `leaf` writes the rest, or gives None."""
-    if (own := leaf(regex)) is not None:
-        return own
-    parts = [written(part, leaf, gap, group) for part in regex.parts]
+def render(regex: Regex, render_leaf: RenderLeaf, space: str = " ", open_group: str = "(") -> str:
+    """Renders the operators, which look alike in every notation, and asks `render_leaf` for the rest."""
+    leaf = render_leaf(regex)
+    if leaf is not None:
+        return leaf
+    parts = [render(part, render_leaf, space, open_group) for part in regex.parts]
     if regex.op == "repeat":
-        _, least, most = regex.args
-        most = most and min(most, _LONGEST)
-        times = {(0, 1): "?", (0, None): "*", (1, None): "+"}.get((least, most), f"{{{least},{most or ''}}}")
-        is_one_piece = regex.parts[0].op in ("chars", "either", "name")
-        return parts[0] + times if is_one_piece else f"{group}{parts[0]}){times}"
+        repeated, min_count, max_count = regex.args
+        is_atom = repeated.op in ("chars", "either", "name")
+        operand = parts[0] if is_atom else f"{open_group}{parts[0]})"
+        return operand + _quantifier(min_count, max_count)
     if regex.op == "not":
         return f"(~({parts[0]}))"
-    return gap.join(parts) if regex.op == "seq" else group + f"{gap}{'|&'[regex.op == 'both']}{gap}".join(parts) + ")"
+    if regex.op == "seq":
+        return space.join(parts)
+    operator = "&" if regex.op == "both" else "|"
+    return open_group + f"{space}{operator}{space}".join(parts) + ")"
 
 
-def _escaped(text: str) -> str:
-    return re.sub(r"[^a-zA-Z0-9_ \",:]", lambda match: f"\\x{{{ord(match[0]):x}}}", text)
+def render_rust(regex: Regex, render_leaf: RenderLeaf) -> str:
+    """Renders in the syntax of Rust's regex crate, which llguidance and outlines-core both read."""
+    return render(regex, render_leaf, space="", open_group="(?:")
 
 
 def rust_leaf(regex: Regex) -> str | None:
-    """For Rust's regex syntax, which llguidance and outlines-core both read."""
+    """Renders a character set or a literal text in Rust's syntax."""
     if regex.op == "chars":
-        return "[" + "".join("-".join(_escaped(chr(end)) for end in dict.fromkeys(span)) for span in regex.args) + "]"
-    return _escaped(regex.args[0]) if regex.op == "text" else None
+        return "[" + "".join(_rust_range(low, high) for low, high in regex.args) + "]"
+    if regex.op == "text":
+        return _rust_escape(regex.args[0])
+    return None
+
+
+def _quantifier(min_count: int, max_count: int | None) -> str:
+    if max_count is not None:
+        max_count = min(max_count, _MAX_REPEATS)
+    return _SHORT_QUANTIFIERS.get((min_count, max_count), f"{{{min_count},{max_count or ''}}}")
+
+
+def _rust_range(low: int, high: int) -> str:
+    first = _rust_escape(chr(low))
+    return first if low == high else f"{first}-{_rust_escape(chr(high))}"
+
+
+def _rust_escape(text: str) -> str:
+    return re.sub(r"[^a-zA-Z0-9_ \",:]", lambda match: f"\\x{{{ord(match[0]):x}}}", text)

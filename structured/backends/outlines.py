@@ -1,28 +1,32 @@
-"""outlines-core. It tabulates every state's tokens up front: the dearest compile, and only for regular grammars."""
+"""The outlines-core backend.
+
+It tabulates the allowed tokens of every state up front, so it compiles slowest, and takes only regular grammars.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import outlines_core
 
-from surefoot.structured.backends.interface import ROOT, DeclinedError, Recognizer, Rules, Source
-from surefoot.structured.backends.notation import rust_leaf, written
+from surefoot.structured.backends.interface import ROOT, DeclinedError, GrammarSource, Recognizer, Rules
+from surefoot.structured.backends.notation import render_rust, rust_leaf
 from surefoot.structured.regex.regex import Regex
-from surefoot.structured.tokens.bitmask import Mask, mask_words
+from surefoot.structured.tokens.bitmask import Mask, empty_mask, mask_words
+
+_MAX_ROLLBACK = 1 << 16
 
 
 class _Recognizer:
-    def __init__(self, index: Any, opener: int) -> None:
-        self._guide = outlines_core.Guide(index, max_rollback=1 << 16)
-        self._guide.advance(opener, return_tokens=False)
-        self._words = mask_words(opener + 1)
+    def __init__(self, index: Any, start_token: int) -> None:
+        self._guide = outlines_core.Guide(index, max_rollback=_MAX_ROLLBACK)
+        self._guide.advance(start_token, return_tokens=False)
+        self._num_words = mask_words(start_token + 1)
 
-    def mask(self) -> Mask:
-        words = np.zeros(self._words, np.uint32)
-        self._guide.write_mask_into(words.ctypes.data, words.size, words.itemsize)
-        return words
+    def compute_mask(self) -> Mask:
+        mask = empty_mask(self._num_words)
+        self._guide.write_mask_into(mask.ctypes.data, mask.size, mask.itemsize)
+        return mask
 
     def consume_token(self, token: int) -> bool:
         if not self._guide.accepts_tokens([token]):
@@ -30,46 +34,50 @@ class _Recognizer:
         self._guide.advance(token, return_tokens=False)
         return True
 
-    def rollback(self, count: int) -> None:
-        self._guide.rollback_state(count)
+    def rollback(self, num_tokens: int) -> None:
+        self._guide.rollback_state(num_tokens)
 
 
-class Outlines:
-    def __init__(self, spellings: Sequence[bytes]) -> None:
-        self._spellings = spellings
-        self._opener = len(spellings) + 1  # a token for the byte that every regex is given to start with
+class OutlinesBackend:
+    def __init__(self, token_bytes: Sequence[bytes]) -> None:
+        self._token_bytes = token_bytes
+        self._end_token = len(token_bytes)
+        self._start_token = len(token_bytes) + 1  # spells the NUL that `compile` puts before every regex
 
     @functools.cached_property
     def _vocabulary(self) -> Any:
-        ids = {b"\0": [self._opener]}
-        for token, spelling in enumerate(self._spellings):
-            if spelling:
-                ids.setdefault(spelling, []).append(token)
-        return outlines_core.Vocabulary(len(self._spellings), ids)
+        token_ids = {b"\0": [self._start_token]}
+        for token, raw in enumerate(self._token_bytes):
+            if raw:
+                token_ids.setdefault(raw, []).append(token)
+        return outlines_core.Vocabulary(self._end_token, token_ids)
 
-    def compile(self, source: Source) -> Any:
+    def compile(self, source: GrammarSource) -> Any:
         if not isinstance(source, Rules):
-            raise DeclinedError("it takes only what a regular expression can say")
+            raise DeclinedError("it takes only what a regular expression can express")
         try:
-            # It also builds an automaton that searches for the regex, which explodes unless matches start with a rare
-            # byte. And without the anchor it stops at the first match, so that `a|ab` would lose `ab`.
-            return outlines_core.Index(rf"\x00{_inlined(source, ROOT, ())}$", self._vocabulary)
+            # The NUL: the library also builds an automaton that searches for the regex, which explodes unless matches
+            # start with a rare byte. The anchor: without it matching stops at the first match, so `a|ab` loses `ab`.
+            return outlines_core.Index(rf"\x00{_inline_rule(source, ROOT, ())}$", self._vocabulary)
         except ValueError as error:
             raise DeclinedError(error) from None
 
     def load(self, compiled: Any) -> Callable[[], Recognizer]:
-        return functools.partial(_Recognizer, compiled, self._opener)
+        return functools.partial(_Recognizer, compiled, self._start_token)
 
 
-def _inlined(grammar: Rules, name: str, within: tuple[str, ...]) -> str:
-    if name in within:
-        raise DeclinedError("the grammar is recursive, as any value that a schema leaves free is")
+def _inline_rule(grammar: Rules, name: str, enclosing: tuple[str, ...]) -> str:
+    """Renders a rule or terminal as one regex, with every name in it expanded. `enclosing` are the rules above it."""
+    if name in enclosing:
+        raise DeclinedError("the grammar is recursive, as it is for any value that a schema leaves free")
 
-    def leaf(regex: Regex) -> str | None:
+    def render_leaf(regex: Regex) -> str | None:
         if not regex.is_plain:
-            raise DeclinedError(
-                "it cannot combine or negate rules on a string, a key or a number", grammar.terminals[name]
-            )
-        return _inlined(grammar, regex.args[0], (*within, name)) if regex.op == "name" else rust_leaf(regex)
+            reason = "it cannot combine or negate rules on a string, a key or a number"
+            raise DeclinedError(reason, grammar.terminals[name])
+        if regex.op == "name":
+            return _inline_rule(grammar, regex.args[0], (*enclosing, name))
+        return rust_leaf(regex)
 
-    return "(?:" + written(grammar.rules.get(name) or grammar.terminals[name], leaf, gap="", group="(?:") + ")"
+    body = grammar.rules.get(name) or grammar.terminals[name]
+    return f"(?:{render_rust(body, render_leaf)})"

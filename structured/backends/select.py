@@ -1,28 +1,30 @@
-"""The one place where a back end is chosen."""
+"""The one place where a grammar backend is chosen."""
 
 import importlib
 from collections.abc import Sequence
 from typing import Literal
 
-from surefoot.structured.backends.interface import Backend, Ebnf, Lark, Rules, Source, Tags
+from surefoot.structured.backends.interface import Backend, Ebnf, GrammarSource, Lark, Rules, StructuralTag
 from surefoot.structured.constraint import BackendName
 
-_CLASSES = {"guidance": "Guidance", "xgrammar": "XGrammar", "outlines": "Outlines"}
+_CLASS_NAMES = {"guidance": "GuidanceBackend", "xgrammar": "XGrammarBackend", "outlines": "OutlinesBackend"}
 
-# llguidance compiles by far the fastest, and its masks cost the same. But its lexer is greedy, which would narrow an
-# EBNF grammar. outlines-core is never the cheapest over a reply, so it runs only when asked for.
+# llguidance compiles by far the fastest, and its masks cost the same as the others'. But its lexer is greedy, which
+# would narrow an EBNF grammar. outlines-core is never the cheapest over a whole reply, so it runs only when asked for.
 _BEST_FIRST: dict[type, tuple[BackendName, ...]] = {
     Rules: ("guidance", "xgrammar"),
     Ebnf: ("xgrammar",),
     Lark: ("guidance",),
-    Tags: ("xgrammar",),
+    StructuralTag: ("xgrammar",),
 }
 
 
-def candidates(source: Source, asked: BackendName | Literal["auto"]) -> tuple[BackendName, ...]:
-    return _BEST_FIRST[type(source)] if asked == "auto" else (asked,)
+def backends_to_try(source: GrammarSource, requested: BackendName | Literal["auto"]) -> tuple[BackendName, ...]:
+    return _BEST_FIRST[type(source)] if requested == "auto" else (requested,)
 
 
-def make_backend(name: BackendName, spellings: Sequence[bytes]) -> Backend:
-    backend: Backend = getattr(importlib.import_module(f"{__package__}.{name}"), _CLASSES[name])(spellings)
+def make_backend(name: BackendName, token_bytes: Sequence[bytes]) -> Backend:
+    """Imports the backend's library, and binds it to a vocabulary."""
+    module = importlib.import_module(f"{__package__}.{name}")
+    backend: Backend = getattr(module, _CLASS_NAMES[name])(token_bytes)
     return backend

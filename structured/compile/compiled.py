@@ -1,4 +1,4 @@
-"""A constraint bound to a vocabulary. Any number of replies share it."""
+"""A compiled constraint, loaded in the engine's process."""
 
 from surefoot.structured.backends.interface import Backend
 from surefoot.structured.compile.pipeline import CompileResult
@@ -9,12 +9,17 @@ from surefoot.structured.tokens.vocabulary import Vocabulary
 
 
 class CompiledGrammar:
-    def __init__(self, blueprint: CompileResult, vocabulary: Vocabulary, backend: Backend) -> None:
-        self.backend, self.notes, self.vocabulary = blueprint.backend, blueprint.notes, vocabulary
-        self.validator = None if blueprint.document is None else SchemaValidator(*blueprint.document)
-        self.outline = blueprint.outline
-        self._guard = None if blueprint.shapes is None else Guard(blueprint.shapes, vocabulary)
-        self._recognizer = backend.load(blueprint.compiled)
+    """A constraint bound to a vocabulary. Any number of sequences share it, each with its own matcher."""
+
+    def __init__(self, result: CompileResult, vocabulary: Vocabulary, backend: Backend) -> None:
+        self.backend = result.backend
+        self.notes = result.notes
+        self.outline = result.outline
+        self.vocabulary = vocabulary
+        self.validator = None if result.schema is None else SchemaValidator(*result.schema)
+        self._guard = None if result.shapes is None else Guard(result.shapes, vocabulary)
+        self._new_recognizer = backend.load(result.compiled)
 
     def matcher(self, options: MatcherOptions) -> Matcher:
-        return Matcher(self.vocabulary, self._recognizer(), self._guard, options, self.outline)
+        """A new matcher for one sequence."""
+        return Matcher(self.vocabulary, self._new_recognizer(), self._guard, options, self.outline)

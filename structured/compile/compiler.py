@@ -1,4 +1,4 @@
-"""Compiles constraints in the background, and keeps the recent ones."""
+"""Compiles constraints in the background, and caches the results."""
 
 import functools
 import pickle
@@ -14,7 +14,7 @@ from surefoot.structured.backends.interface import Backend
 from surefoot.structured.backends.select import make_backend
 from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.compile.pipeline import CompileResult
-from surefoot.structured.compile.worker import Workers
+from surefoot.structured.compile.worker import WorkerPool
 from surefoot.structured.constraint import BackendName, CompileJob
 from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.tools.tokens import CallTokens
@@ -22,81 +22,104 @@ from surefoot.structured.tools.toolbox import CompiledTools, Toolbox
 
 CACHE_ENTRIES = 256
 CACHE_BYTES = 128 << 20
-_AT_ONCE = 4
-_MOST_TOOLBOXES = 1024  # at once; each has a thread that only waits, so one that is cached need not wait for the others
+_MAX_CONCURRENT_COMPILES = 4
+# A tool set's thread only waits for its schemas. With this many, a set that is cached never queues behind others.
+_MAX_CONCURRENT_TOOL_SETS = 1024
+_CACHED_BOUNDARY_TOKENS = 4
 
 Result = TypeVar("Result")
 
 
 class GrammarCompiler:
+    """Compiles constraints for one vocabulary, with an LRU cache. Any thread may submit."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.on_compiled: list[Callable[[float], None]] = []
-        """Called with the seconds that each compile took, whatever came of it."""
+        """Called with the seconds that each compile took, whether it succeeded or not."""
         self.pending: set[Future[Any]] = set()
+        """The compiles that are queued or running."""
         self._vocabulary = vocabulary
-        self._workers = Workers.shared()
-        self._threads = ThreadPoolExecutor(_AT_ONCE, "surefoot-grammar")
-        self._tool_threads = ThreadPoolExecutor(_MOST_TOOLBOXES, "surefoot-tools")
-        self._call_tokens = functools.lru_cache(4)(CallTokens)
+        self._workers = WorkerPool.shared()
+        self._threads = ThreadPoolExecutor(_MAX_CONCURRENT_COMPILES, "surefoot-grammar")
+        self._tool_threads = ThreadPoolExecutor(_MAX_CONCURRENT_TOOL_SETS, "surefoot-tools")
+        self._boundary_tokens = functools.lru_cache(_CACHED_BOUNDARY_TOKENS)(CallTokens)
         self._cache: OrderedDict[CompileJob, Future[CompiledGrammar]] = OrderedDict()
-        self._sizes: dict[CompileJob, int] = {}
-        self._backends: dict[tuple[BackendName, bytes], Backend] = {}
-        self._cache_lock, self._backend_lock = threading.Lock(), threading.Lock()
+        self._entry_bytes: dict[CompileJob, int] = {}
+        self._cache_lock = threading.Lock()
+        self._backends: dict[tuple[BackendName, bytes], Backend] = {}  # by name and vocabulary digest
+        self._backend_lock = threading.Lock()
 
     def submit(self, job: CompileJob, seconds: float) -> Future[CompiledGrammar]:
-        """The future raises `GrammarError`. Equal jobs share one."""
+        """Starts a compile with a time limit. The future may raise `GrammarError`.
+
+        Equal jobs share one future, but a job that has failed is tried again.
+        """
         with self._cache_lock:
             future = self._cache.get(job)
             if future is None or (future.done() and future.exception()):
-                future = self._cache[job] = self._counted(self._threads.submit(self._compile, job, seconds))
+                future = self._track(self._threads.submit(self._compile, job, seconds))
+                self._cache[job] = future
             self._cache.move_to_end(job)
             return future
 
-    def submit_tools(self, toolbox: Toolbox, answer: CompileJob | None, seconds: float) -> Future[CompiledTools]:
-        """`answer` constrains a reply that calls nothing. The schemas take turns, so that many keep nobody waiting."""
+    def submit_tools(self, tools: Toolbox, answer: CompileJob | None, seconds: float) -> Future[CompiledTools]:
+        """Starts compiling a request's tools. `answer` constrains a reply that calls no tool.
+
+        The schemas are submitted one after another, so a request with many tools does not hold up the others.
+        """
 
         def compile_all() -> CompiledTools:
-            vocabulary = self._vocabulary.revealing(toolbox.fixed_text(answer))
-            tokens = self._call_tokens(vocabulary, (toolbox.form.trigger or "").encode())
-            return CompiledTools(toolbox, answer, tokens, lambda job: self.submit(job, seconds).result())
+            vocabulary = self._vocabulary.with_special_tokens_in(tools.fixed_text(answer))
+            boundary_tokens = self._boundary_tokens(vocabulary, (tools.form.trigger or "").encode())
+            return CompiledTools(tools, answer, boundary_tokens, lambda job: self.submit(job, seconds).result())
 
-        return self._counted(self._tool_threads.submit(compile_all))
+        return self._track(self._tool_threads.submit(compile_all))
 
-    def _counted(self, future: Future[Result]) -> Future[Result]:
+    def _track(self, future: Future[Result]) -> Future[Result]:
+        """Keeps the future in `pending` until it is done."""
         self.pending.add(future)
         future.add_done_callback(self.pending.discard)
         return future
 
-    def _account(self, job: CompileJob, size: int) -> None:
-        """Records the size of a finished entry, and drops the least recently used ones that no longer fit."""
-        with self._cache_lock:
-            if job in self._cache:
-                self._sizes[job] = size
-            while len(self._cache) > CACHE_ENTRIES or sum(self._sizes.values()) > CACHE_BYTES:
-                self._sizes.pop(self._cache.popitem(last=False)[0], None)
-
     def _compile(self, job: CompileJob, seconds: float) -> CompiledGrammar:
-        vocabulary = self._vocabulary.revealing(job.text) if job.kind == "structural_tag" else self._vocabulary
-        message, started = b"", time.perf_counter()
+        vocabulary = self._vocabulary
+        if job.kind == "structural_tag":
+            vocabulary = vocabulary.with_special_tokens_in(job.text)
+        pickled = b""
+        started = time.perf_counter()
         try:
-            with self._workers.borrowed() as worker:
-                message = worker.compile(job, vocabulary, seconds)
-            blueprint: CompileResult = pickle.loads(message)
-            return CompiledGrammar(blueprint, vocabulary, self._backend(blueprint.backend, vocabulary))
+            with self._workers.acquire() as worker:
+                pickled = worker.compile(job, vocabulary, seconds)
+            result: CompileResult = pickle.loads(pickled)
+            return CompiledGrammar(result, vocabulary, self._get_backend(result.backend, vocabulary))
         except GrammarError:
             raise
         except Exception as error:
             raise GrammarError(f"the constraint could not be loaded ({one_line(error)}); simplify it") from error
         finally:
-            self._account(job, len(job.text) + len(message))
+            self._record_size_and_evict(job, len(job.text) + len(pickled))
             for callback in self.on_compiled:
                 callback(time.perf_counter() - started)
 
-    def _backend(self, name: BackendName, vocabulary: Vocabulary) -> Backend:
+    def _record_size_and_evict(self, job: CompileJob, num_bytes: int) -> None:
+        """Records the size of a finished entry, and evicts the least recently used entries until the cache fits."""
+        with self._cache_lock:
+            if job in self._cache:
+                self._entry_bytes[job] = num_bytes
+            while len(self._cache) > CACHE_ENTRIES or sum(self._entry_bytes.values()) > CACHE_BYTES:
+                evicted, _ = self._cache.popitem(last=False)
+                self._entry_bytes.pop(evicted, None)
+
+    def _get_backend(self, name: BackendName, vocabulary: Vocabulary) -> Backend:
+        """The backend in this process. Backends are kept for the model's vocabulary and for one variant of it."""
         with self._backend_lock:
-            key = name, vocabulary.digest
+            key = (name, vocabulary.digest)
             if key not in self._backends:
-                kept = (self._vocabulary.digest, vocabulary.digest)
-                self._backends = {other: backend for other, backend in self._backends.items() if other[1] in kept}
-                self._backends[key] = make_backend(name, vocabulary.spellings)
+                kept_digests = (self._vocabulary.digest, vocabulary.digest)
+                self._backends = {
+                    (kept_name, digest): backend
+                    for (kept_name, digest), backend in self._backends.items()
+                    if digest in kept_digests
+                }
+                self._backends[key] = make_backend(name, vocabulary.grammar_bytes)
             return self._backends[key]

@@ -1,4 +1,8 @@
-"""Processes that compile grammars. A thread cannot be stopped, and a library that crashes in one takes the engine."""
+"""The processes that compile grammars.
+
+They are processes because a thread cannot be killed at a time limit, and because a library that crashes in a thread
+takes the engine with it. Requests and responses are pickled over the worker's stdin and stdout.
+"""
 
 import contextlib
 import gc
@@ -19,8 +23,10 @@ from surefoot.structured.compile.pipeline import compile_constraint
 from surefoot.structured.constraint import BackendName, CompileJob
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
-MEMORY_LIMIT = 4 << 30
-_START = "import sys; sys.path[:] = sys.argv[1:]; from surefoot.structured.compile.worker import serve; serve()"
+MEMORY_LIMIT = 4 << 30  # bytes, for each worker
+_RECURSION_LIMIT = 5000
+_GC_THRESHOLD = 50_000  # allocations; most compiles then end before a collection
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from surefoot.structured.compile.worker import serve; serve()"
 
 
 def _send(stream: IO[bytes], message: object) -> None:
@@ -28,36 +34,41 @@ def _send(stream: IO[bytes], message: object) -> None:
     stream.flush()
 
 
-def _stop(process: subprocess.Popen[bytes], owner: int) -> None:
-    if owner == os.getpid():
+def _kill(process: subprocess.Popen[bytes], parent_pid: int) -> None:
+    """Ends a worker, unless this is a fork of the process that started it."""
+    if parent_pid == os.getpid():
         process.kill()
         with contextlib.suppress(OSError), process:  # closes the pipes, and waits
             pass
 
 
-class Worker:
+class CompileWorker:
+    """The engine's handle on one worker process, which is killed when the handle is collected."""
+
     def __init__(self) -> None:
-        pipe = subprocess.PIPE
         self.process = subprocess.Popen(
-            [sys.executable, "-c", _START, *sys.path], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+            [sys.executable, "-c", _BOOTSTRAP, *sys.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
         )
-        self._owner = os.getpid()
-        self._digest = b""
-        weakref.finalize(self, _stop, self.process, self._owner)
+        self._parent_pid = os.getpid()
+        self._vocabulary_digest = b""  # of the vocabulary that the worker has
+        weakref.finalize(self, _kill, self.process, self._parent_pid)
 
     @property
     def is_usable(self) -> bool:
-        return self._owner == os.getpid() and self.process.poll() is None
+        return self._parent_pid == os.getpid() and self.process.poll() is None
 
     def compile(self, job: CompileJob, vocabulary: Vocabulary, seconds: float) -> bytes:
-        """A pickled `Blueprint`."""
+        """Waits for the worker to compile the job. Returns a pickled `CompileResult`, or raises `GrammarError`."""
         assert self.process.stdin is not None
         assert self.process.stdout is not None
-        is_new = vocabulary.digest != self._digest
-        self._digest = vocabulary.digest
+        token_bytes = None if vocabulary.digest == self._vocabulary_digest else vocabulary.grammar_bytes
+        self._vocabulary_digest = vocabulary.digest
         try:
-            _send(self.process.stdin, (job, vocabulary.spellings if is_new else None, seconds))
-            answer: bytes | str = pickle.load(self.process.stdout)
+            _send(self.process.stdin, (job, token_bytes, seconds))
+            response: bytes | str = pickle.load(self.process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             status = self.process.wait()
             if status == -signal.SIGALRM:
@@ -65,29 +76,30 @@ class Worker:
                     f"the constraint did not compile within {seconds:g} s; simplify it, or raise max_compile_seconds"
                 ) from None
             raise GrammarError(f"the grammar compiler crashed (status {status}); simplify the constraint") from None
-        if isinstance(answer, str):
-            raise GrammarError(answer)
-        return answer
+        if isinstance(response, str):
+            raise GrammarError(response)
+        return response
 
 
-class Workers:
-    """Started as they are needed, and shared by every compiler in the process. They end with the last of those."""
+class WorkerPool:
+    """Lends idle workers, and starts a new one when there is none."""
 
-    _shared: ClassVar[weakref.WeakValueDictionary[None, "Workers"]] = weakref.WeakValueDictionary()
+    _shared: ClassVar[weakref.WeakValueDictionary[None, "WorkerPool"]] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
-        self._idle: list[Worker] = []
+        self._idle: list[CompileWorker] = []
         self._lock = threading.Lock()
 
     @classmethod
-    def shared(cls) -> "Workers":
+    def shared(cls) -> "WorkerPool":
+        """The pool for every compiler in this process. It is held weakly, so its workers end with the last compiler."""
         return cls._shared.setdefault(None, cls())
 
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[Worker]:
+    def acquire(self) -> Iterator[CompileWorker]:
         with self._lock:
             self._idle = [worker for worker in self._idle if worker.is_usable]
-            worker = self._idle.pop() if self._idle else Worker()
+            worker = self._idle.pop() if self._idle else CompileWorker()
         try:
             yield worker
         finally:
@@ -95,19 +107,21 @@ class Workers:
                 self._idle.append(worker)
 
 
-class _Service:
-    """The worker's side. It ends itself when its time is up, so even one whose engine has died cannot run on."""
+class _CompileService:
+    """The worker's side. It kills itself at the time limit, so it cannot run on even if the engine has died."""
 
     def __init__(self) -> None:
-        self._spellings: Sequence[bytes] = ()
+        self._token_bytes: Sequence[bytes] = ()
         self._backends: dict[BackendName, Backend] = {}
 
-    def answer(self, job: CompileJob, spellings: Sequence[bytes] | None, seconds: float) -> bytes | str:
-        if spellings is not None:
-            self._spellings, self._backends = spellings, {}
-        _kill_after(seconds)
+    def handle(self, job: CompileJob, token_bytes: Sequence[bytes] | None, seconds: float) -> bytes | str:
+        """Returns a pickled `CompileResult`, or an error message. `token_bytes` is None if it has not changed."""
+        if token_bytes is not None:
+            self._token_bytes = token_bytes
+            self._backends = {}
+        _set_kill_timer(seconds)
         try:
-            return pickle.dumps(compile_constraint(job, self._backend))
+            return pickle.dumps(compile_constraint(job, self._get_backend))
         except GrammarError as error:
             return str(error)
         except MemoryError:
@@ -115,37 +129,46 @@ class _Service:
         except Exception as error:
             return f"the constraint does not compile ({type(error).__name__}: {one_line(error)}); simplify it"
         finally:
-            _kill_after(0)
+            _set_kill_timer(0)
 
-    def _backend(self, name: BackendName) -> Backend:
-        if name not in self._backends:  # importing a library and showing it the vocabulary is not the job's doing
-            left = _kill_after(0)
-            self._backends[name] = make_backend(name, self._spellings)
-            _kill_after(left)
+    def _get_backend(self, name: BackendName) -> Backend:
+        if name not in self._backends:
+            # Importing a library and giving it the vocabulary does not count against the job's time.
+            seconds_left = _set_kill_timer(0)
+            self._backends[name] = make_backend(name, self._token_bytes)
+            _set_kill_timer(seconds_left)
         return self._backends[name]
 
 
-def _kill_after(seconds: float) -> float:
-    """0 is never. Returns the time that was left. The signal's default action needs no help from Python."""
+def _set_kill_timer(seconds: float) -> float:
+    """Has this process killed after `seconds`, or never for 0. Returns the time that the previous timer had left.
+
+    SIGALRM's default action does the killing, so it works while a library holds the GIL.
+    """
     return signal.setitimer(signal.ITIMER_REAL, seconds)[0]
 
 
-def serve() -> None:
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever a library prints must not mix with them
+def _set_up_process() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
-    sys.setrecursionlimit(5000)
+    sys.setrecursionlimit(_RECURSION_LIMIT)
     if sys.platform == "linux":
         import resource
 
         with contextlib.suppress(ValueError):  # a lower limit is in force
             resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
-    service = _Service()
     gc.freeze()
-    gc.set_threshold(50_000)  # most compiles then end before a collection
+    gc.set_threshold(_GC_THRESHOLD)
+
+
+def serve() -> None:
+    """The worker's main loop: handles requests until stdin closes."""
+    responses = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints must not mix with the responses
+    _set_up_process()
+    service = _CompileService()
     with contextlib.suppress(EOFError):
         while True:
             request: Any = pickle.load(sys.stdin.buffer)
-            _send(answers, service.answer(*request))
+            _send(responses, service.handle(*request))

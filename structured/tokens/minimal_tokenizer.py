@@ -1,45 +1,68 @@
-"""Spells text in as few tokens as it can."""
+"""Encodes text in as few tokens as possible, whatever the model's own tokenizer would do."""
 
 import functools
 from collections.abc import Mapping
 
-_CHUNK = 128
-_LONGEST_TOKEN = 32  # longer ones are rare, and are done without
+_CHUNK_BYTES = 128
+_MAX_TOKEN_BYTES = 32  # longer tokens are rare, and are not used
+_CACHED_CHUNKS = 16384
 
 
 class MinimalTokenizer:
-    """Text is cut into chunks from its end. That bounds the work, and what is left after a spelling's first token
-    still takes one token fewer."""
+    """Finds the shortest encoding of a text, using only tokens that are allowed and not banned.
 
-    def __init__(self, ids: Mapping[bytes, int], banned: frozenset[int], allowed: frozenset[int] | None) -> None:
-        self._ids, self._banned, self._allowed = ids, banned, allowed
-        self._single_bytes = bytes(byte for byte in range(256) if self._id(bytes([byte])) is not None)
-        self._chunk = functools.lru_cache(16384)(self._fewest)
+    A long text is encoded in chunks, which bounds the work. The chunks are counted from the end of the text, so that
+    what is left after an encoding's first token still takes exactly one token fewer.
+    """
 
-    def _id(self, spelling: bytes) -> int | None:
-        token = self._ids.get(spelling)
-        return None if token in self._banned or (self._allowed is not None and token not in self._allowed) else token
+    def __init__(self, token_ids: Mapping[bytes, int], banned: frozenset[int], allowed: frozenset[int] | None) -> None:
+        self._token_ids = token_ids
+        self._banned = banned
+        self._allowed = allowed
+        self._bytes_with_a_token = bytes(byte for byte in range(256) if self._usable_token(bytes([byte])) is not None)
+        self._encode_chunk = functools.lru_cache(_CACHED_CHUNKS)(self._shortest_encoding)
 
-    def tokens(self, text: bytes) -> list[int] | None:
-        """None if no tokens spell it."""
+    def encode(self, text: bytes) -> list[int] | None:
+        """Returns None if the usable tokens cannot spell the text."""
         tokens: list[int] = []
-        for end in range((len(text) - 1) % _CHUNK + 1, len(text) + 1, _CHUNK):
-            if (chunk := self._chunk(text[max(0, end - _CHUNK) : end])) is None:
+        first_chunk_end = (len(text) - 1) % _CHUNK_BYTES + 1
+        for end in range(first_chunk_end, len(text) + 1, _CHUNK_BYTES):
+            chunk_tokens = self._encode_chunk(text[max(0, end - _CHUNK_BYTES) : end])
+            if chunk_tokens is None:
                 return None
-            tokens += chunk
+            tokens += chunk_tokens
         return tokens
 
-    def fits(self, text: bytes, count: int) -> bool:
-        if len(text) <= count and not text.translate(None, self._single_bytes):
-            return True
-        return (
-            len(text) <= count * _LONGEST_TOKEN and (tokens := self.tokens(text)) is not None and len(tokens) <= count
-        )
+    tokens = encode  # TEMPORARY ALIAS
 
-    def _fewest(self, text: bytes) -> tuple[int, ...] | None:
-        """What follows the first token has mostly been spelt before, as endings differ only near their start."""
-        best: tuple[int, ...] | None = None if text else ()
-        for end in range(min(len(text), _LONGEST_TOKEN), 0, -1):
-            if (token := self._id(text[:end])) is not None and (rest := self._chunk(text[end:])) is not None:
-                best = (token, *rest) if best is None or len(rest) + 1 < len(best) else best
+    def fits(self, text: bytes, max_tokens: int) -> bool:
+        """Whether the text can be encoded in at most `max_tokens` tokens."""
+        if len(text) <= max_tokens and not text.translate(None, self._bytes_with_a_token):
+            return True  # even at one token for each byte
+        if len(text) > max_tokens * _MAX_TOKEN_BYTES:
+            return False
+        tokens = self.encode(text)
+        return tokens is not None and len(tokens) <= max_tokens
+
+    def _usable_token(self, text: bytes) -> int | None:
+        token = self._token_ids.get(text)
+        if token in self._banned or (self._allowed is not None and token not in self._allowed):
+            return None
+        return token
+
+    def _shortest_encoding(self, text: bytes) -> tuple[int, ...] | None:
+        """Tries each first token, and encodes the rest through the cache.
+
+        The rest is usually cached already: the texts that close a reply differ only near their start.
+        """
+        if not text:
+            return ()
+        best: tuple[int, ...] | None = None
+        for end in range(min(len(text), _MAX_TOKEN_BYTES), 0, -1):
+            token = self._usable_token(text[:end])
+            if token is None:
+                continue
+            rest = self._encode_chunk(text[end:])
+            if rest is not None and (best is None or len(rest) + 1 < len(best)):
+                best = (token, *rest)
         return best

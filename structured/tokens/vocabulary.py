@@ -1,4 +1,4 @@
-"""The bytes that each token stands for. Grammars and output text both read them here, so they cannot disagree."""
+"""The bytes that each token stands for. Grammars and the detokenizer both read them here, so they cannot disagree."""
 
 import functools
 import hashlib
@@ -16,75 +16,96 @@ from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_CACHED_VARIANTS = 4
+_CACHED_MINIMAL_TOKENIZERS = 8
+
 
 class Vocabulary:
+    """A model's tokens as bytes, with the tables that are derived from them on first use."""
+
     def __init__(self, token_bytes: Sequence[bytes], special_ids: frozenset[int] = frozenset()) -> None:
         self.size = len(token_bytes)
-        self.token_bytes, self.special_ids = token_bytes, special_ids
-        self._variant = functools.lru_cache(4)(functools.partial(Vocabulary, token_bytes))
-        self._spellers: dict[tuple[frozenset[int], frozenset[int] | None], MinimalTokenizer] = {}
+        self.token_bytes = token_bytes
+        self.special_ids = special_ids
+        self._with_special_ids = functools.lru_cache(_CACHED_VARIANTS)(functools.partial(Vocabulary, token_bytes))
+        self._minimal_tokenizers: dict[tuple[frozenset[int], frozenset[int] | None], MinimalTokenizer] = {}
 
     @classmethod
     def of(cls, tokenizer: "PreTrainedTokenizerBase", size: int) -> Self:
-        """`size` is the width of the logits. An id below it that has no token has no bytes."""
-        import xgrammar  # which imports torch, and a worker process should not have to
+        """Reads a tokenizer's vocabulary. `size` is the width of the logits; an id with no token gets no bytes."""
+        import xgrammar  # not at the top: it imports torch, which a compile worker should not have to
 
         info = xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=size, stop_token_ids=[0])
         token_bytes = list(info.decoded_vocab)
         if info.vocab_type == xgrammar.VocabType.RAW:
-            token_bytes = [_as_decoded(tokenizer, token) if raw else b"" for token, raw in enumerate(token_bytes)]
-        added = tokenizer.added_tokens_decoder
-        for token, entry in added.items():
+            token_bytes = [_decoded_bytes(tokenizer, token) if raw else b"" for token, raw in enumerate(token_bytes)]
+        special_ids = set(tokenizer.all_special_ids)
+        for token, added in tokenizer.added_tokens_decoder.items():
             if token < size:
-                token_bytes[token] = entry.content.encode()
-        return cls(token_bytes, frozenset(tokenizer.all_special_ids) | {t for t in added if added[t].special})
+                token_bytes[token] = added.content.encode()
+            if added.special:
+                special_ids.add(token)
+        return cls(token_bytes, frozenset(special_ids))
 
     @classmethod
-    def of_bytes(cls) -> Self:
-        """For checking a constraint with no model at hand."""
+    def of_single_bytes(cls) -> Self:
+        """One token for each byte, for checking a constraint without a model."""
         return cls([bytes([byte]) for byte in range(256)])
 
-    def revealing(self, tag: str) -> "Vocabulary":
-        """In which the special tokens that a structural tag's JSON text names are ordinary."""
-        names = {
-            t: json.dumps(self.token_bytes[t].decode(errors="replace"))[1:-1] for t in self.special_ids if t < self.size
-        }
-        named = {token for token, name in names.items() if name in tag}
-        return self._variant(self.special_ids - named) if named else self
+    def with_special_tokens_in(self, json_text: str) -> "Vocabulary":
+        """This vocabulary, with the special tokens that occur in `json_text` made ordinary so that a grammar can
+        allow them. The text is that of a structural tag or a tool call format."""
+        named = set()
+        for token in self.special_ids:
+            if token < self.size:
+                escaped = json.dumps(self.token_bytes[token].decode(errors="replace"))[1:-1]
+                if escaped in json_text:
+                    named.add(token)
+        return self._with_special_ids(self.special_ids - named) if named else self
 
     @cached_property
-    def spellings(self) -> list[bytes]:
-        """As grammars see them. A token without bytes is never allowed, which keeps special tokens out."""
+    def grammar_bytes(self) -> list[bytes]:
+        """`token_bytes` as grammars see it: special tokens are empty, and an empty token is never allowed."""
         return [b"" if token in self.special_ids else raw for token, raw in enumerate(self.token_bytes)]
+
+    @property
+    def spellings(self) -> list[bytes]:  # TEMPORARY ALIAS
+        return self.grammar_bytes
 
     @cached_property
     def digest(self) -> bytes:
-        return hashlib.sha256(pickle.dumps(self.spellings)).digest()
+        """Identifies `grammar_bytes`, which is all that a backend knows of the vocabulary."""
+        return hashlib.sha256(pickle.dumps(self.grammar_bytes)).digest()
 
     @cached_property
     def classes(self) -> TokenClasses:
-        return TokenClasses(self.spellings)
+        """The groups of tokens that the guard treats alike."""
+        return TokenClasses(self.grammar_bytes)
 
     @cached_property
     def role_masks(self) -> Mask:
-        return role_masks(self.spellings)
+        """[roles, words]: for each `Role`, the tokens that penalties apply to."""
+        return role_masks(self.grammar_bytes)
 
     @cached_property
-    def _ids(self) -> dict[bytes, int]:
-        return {spelling: token for token, spelling in enumerate(self.spellings) if spelling}
+    def _token_ids(self) -> dict[bytes, int]:
+        return {raw: token for token, raw in enumerate(self.grammar_bytes) if raw}
 
     def minimal_tokenizer(
         self, banned: frozenset[int] = frozenset(), allowed: frozenset[int] | None = None
     ) -> MinimalTokenizer:
-        key = banned, allowed
-        if (minimal_tokenizer := self._spellers.get(key)) is None:
-            if len(self._spellers) >= 8:
-                self._spellers.clear()
-            minimal_tokenizer = self._spellers[key] = MinimalTokenizer(self._ids, banned, allowed)
-        return minimal_tokenizer
+        """The tokenizer for these limits. It is shared, so that requests with the same limits share its cache."""
+        tokenizer = self._minimal_tokenizers.get((banned, allowed))
+        if tokenizer is None:
+            if len(self._minimal_tokenizers) >= _CACHED_MINIMAL_TOKENIZERS:
+                self._minimal_tokenizers.clear()
+            tokenizer = MinimalTokenizer(self._token_ids, banned, allowed)
+            self._minimal_tokenizers[banned, allowed] = tokenizer
+        return tokenizer
 
 
-def _as_decoded(tokenizer: "PreTrainedTokenizerBase", token: int) -> bytes:
-    """What a token adds in mid-text, for tokenizers whose entries are not spelt in bytes."""
-    once, twice = (str(tokenizer.decode([token] * count, clean_up_tokenization_spaces=False)) for count in (1, 2))
+def _decoded_bytes(tokenizer: "PreTrainedTokenizerBase", token: int) -> bytes:
+    """What a token adds in the middle of a text, for tokenizers whose entries are not stored as bytes."""
+    once = str(tokenizer.decode([token], clean_up_tokenization_spaces=False))
+    twice = str(tokenizer.decode([token, token], clean_up_tokenization_spaces=False))
     return twice[len(once) :].encode()

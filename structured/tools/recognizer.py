@@ -23,11 +23,11 @@ class CallRecognizer:
     ) -> None:
         """`arguments` makes a matcher for a tool. Without `answer`, a reply that calls nothing is free."""
         self._tokens, self._arguments, self._is_free = tokens, arguments, answer is None
-        self._size, self._spellings = tokens.vocabulary.size, tokens.vocabulary.spellings
+        self._size, self._spellings = tokens.vocabulary.size, tokens.vocabulary.grammar_bytes
         self._steps = [_Step(start, answer)]
         self._head_masks: dict[CallReader, Mask] = {}
 
-    def mask(self) -> Mask:
+    def compute_mask(self) -> Mask:
         reader, matcher, _ = self._steps[-1]
         if reader in self._head_masks:
             return self._head_masks[reader].copy()
@@ -67,7 +67,7 @@ class CallRecognizer:
             return False
         if reader.is_calling:
             step = self._calling(reader, matcher, parts, token)
-        elif matcher is not None and matcher.vocabulary.spellings[token] and matcher.consume_token(token):
+        elif matcher is not None and matcher.vocabulary.grammar_bytes[token] and matcher.consume_token(token):
             step = _Step(reader, matcher, matcher)
         else:
             step = _Step(reader, None) if self._is_free or reader.phase is CallPhase.UNDECIDED else None

@@ -14,7 +14,7 @@ from surefoot.structured.tools.reader import CallReader, starting_with
 
 class CallTokens:
     def __init__(self, vocabulary: Vocabulary, trigger: bytes) -> None:
-        spellings = vocabulary.spellings
+        spellings = vocabulary.grammar_bytes
         self.vocabulary = vocabulary
         self.text = packed(np.array([bool(spelling) for spelling in spellings]))
         self.trigger = ReasoningEnd(trigger, spellings, ()) if trigger else None

@@ -12,7 +12,7 @@ import pytest
 from pydantic import BaseModel, Field, field_validator
 
 from surefoot import LLM, GenerationError, PromptError, SamplingParams
-from surefoot.structured.compile.worker import Worker
+from surefoot.structured.compile.worker import CompileWorker
 from surefoot.structured.json_schema.validator import SchemaValidator
 from tests.helpers import tiny
 
@@ -152,13 +152,13 @@ def test_a_structural_tag_constrains_only_its_calls(speculating, tokenizer):
 
 
 def test_a_reply_that_slips_past_the_grammar_is_an_error(target, monkeypatch):
-    compile_ = Worker.compile
+    compile_ = CompileWorker.compile
 
     def compile_wrongly(self, job, *more):
         wrong = pickle.loads(compile_(self, job._replace(text='{"const": 10, "type": "integer"}'), *more))
-        return pickle.dumps(wrong._replace(document=(DIGIT, "2020-12")))
+        return pickle.dumps(wrong._replace(schema=(DIGIT, "2020-12")))
 
-    monkeypatch.setattr(Worker, "compile", compile_wrongly)
+    monkeypatch.setattr(CompileWorker, "compile", compile_wrongly)
     with pytest.raises(GenerationError, match=r"does not fit the schema \(10 is greater"):
         LLM(target).generate("hi", SamplingParams(structured_outputs={"json": DIGIT}))
 

@@ -21,14 +21,14 @@ from tests.helpers import internals, tiny
 @pytest.fixture
 def at_work(monkeypatch):
     """The processes that are given the endless schema."""
-    processes, compile_ = [], worker.Worker.compile
+    processes, compile_ = [], worker.CompileWorker.compile
 
     def watched(self, job, *more):
         if "d12" in job.text:
             processes.append(self.process)
         return compile_(self, job, *more)
 
-    monkeypatch.setattr(worker.Worker, "compile", watched)
+    monkeypatch.setattr(worker.CompileWorker, "compile", watched)
     return processes
 
 
@@ -110,9 +110,11 @@ def test_a_failure_to_start_a_matcher_is_that_requests_alone(plain, monkeypatch)
 
 def test_the_cache_is_bounded_and_keeps_what_is_used(target, monkeypatch):
     monkeypatch.setattr(compiler, "CACHE_ENTRIES", 3)
-    llm, compiled, compile_ = LLM(target), [], worker.Worker.compile
+    llm, compiled, compile_ = LLM(target), [], worker.CompileWorker.compile
     monkeypatch.setattr(
-        worker.Worker, "compile", lambda self, job, *more: compiled.append(job.text) or compile_(self, job, *more)
+        worker.CompileWorker,
+        "compile",
+        lambda self, job, *more: compiled.append(job.text) or compile_(self, job, *more),
     )
     for letter in "aabacadab":
         llm.generate("hi", SamplingParams(structured_outputs={"regex": letter}))
@@ -132,7 +134,7 @@ def test_slow_masks_are_filled_side_by_side_with_the_same_result(speculating, mo
 
 
 def test_closing_the_last_engine_ends_its_workers(target, monkeypatch):
-    monkeypatch.setattr(worker.Workers, "shared", worker.Workers)
+    monkeypatch.setattr(worker.WorkerPool, "shared", worker.WorkerPool)
     before = set(psutil.Process().children())
     with LLM(target) as llm:
         llm.generate("hi", SamplingParams(structured_outputs={"regex": "a"}))

@@ -65,7 +65,7 @@ def compilers():
 def test_a_token_is_allowed_exactly_if_its_bytes_are_and_calls_are_valid(compilers, form, is_required, answer):
     toolbox, job = Toolbox(form, SCHEMAS, is_required, True), answer and Constraint(json=answer).job
     compiled = [compiler.submit_tools(toolbox, job, 60).result() for compiler, _ in compilers]
-    spellings, rng, called = compilers[1][1].spellings, random.Random(1), set()
+    spellings, rng, called = compilers[1][1].grammar_bytes, random.Random(1), set()
 
     def fits(matcher, data):
         taken = 0
