@@ -14,7 +14,7 @@ from torch import Tensor
 from surefoot.kernels.runtime.memory import Download
 from surefoot.kernels.types import Masks, Roles
 from surefoot.structured.matcher import Matcher, TokenMask
-from surefoot.structured.roles import Role
+from surefoot.structured.matching.roles import Role
 from surefoot.structured.tokens.bitmask import allows, mask_words
 
 Places = Sequence[tuple[int, int]]

@@ -11,8 +11,8 @@ from surefoot.errors import GrammarError, PromptError, one_line
 from surefoot.structured.backends.interface import Recognizer
 from surefoot.structured.guard.guard import Budget, Guard, Progress
 from surefoot.structured.json_schema.outline import Outline
+from surefoot.structured.matching.roles import JsonScanner, Role
 from surefoot.structured.reasoning_end import ReasoningEnd
-from surefoot.structured.roles import Role, Scanner
 from surefoot.structured.tokens.bitmask import Mask, allows, mask_words, set_bit
 from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
 from surefoot.structured.tokens.vocabulary import Vocabulary
@@ -54,7 +54,7 @@ class _State(NamedTuple):
     fed: int  # tokens that the recognizer has had
     thinking: bytes | None  # the part of the marker that the text ends with; None once it has passed
     progress: Progress | None
-    scanner: Scanner | CallReader | None
+    scanner: JsonScanner | CallReader | None
 
 
 class Matcher:
@@ -78,7 +78,7 @@ class Matcher:
         self.masks, self.mask_seconds, self.all_mask_seconds = 0, 0.0, 0.0  # the middle one is the last mask's
         self._recognizer, self._guard = recognizer, guard
         self._words = mask_words(vocabulary.size)
-        scanner = calls.start if calls else Scanner() if options.exempts_structure else None
+        scanner = calls.start if calls else JsonScanner() if options.exempts_structure else None
         first = _State(0, 0, b"" if options.marker else None, guard.start if guard else None, scanner)
         self._states = deque([first], maxlen=_LONGEST_REWIND)
 
@@ -222,7 +222,7 @@ class Matcher:
         if self._recognizer is not None:
             for token in self.options.stop_ids:
                 set_bit(valid, token, False)
-            for token in self.options.marker.overhangs(state.thinking):
+            for token in self.options.marker.crossing_tokens(state.thinking):
                 if (moved := self._past(state, self.vocabulary.token_bytes[token], token, budget)) is None:
                     set_bit(valid, token, False)
                     continue

@@ -17,8 +17,9 @@ from surefoot.structured.compile.pipeline import CompileResult
 from surefoot.structured.compile.worker import WorkerPool
 from surefoot.structured.constraint import BackendName, CompileJob
 from surefoot.structured.tokens.vocabulary import Vocabulary
-from surefoot.structured.tools.tokens import CallTokens
-from surefoot.structured.tools.toolbox import CompiledTools, Toolbox
+from surefoot.structured.tools.boundary_tokens import BoundaryTokens
+from surefoot.structured.tools.compiled import CompiledTools
+from surefoot.structured.tools.tool_set import ToolSet
 
 CACHE_ENTRIES = 256
 CACHE_BYTES = 128 << 20
@@ -42,7 +43,7 @@ class GrammarCompiler:
         self._workers = WorkerPool.shared()
         self._threads = ThreadPoolExecutor(_MAX_CONCURRENT_COMPILES, "surefoot-grammar")
         self._tool_threads = ThreadPoolExecutor(_MAX_CONCURRENT_TOOL_SETS, "surefoot-tools")
-        self._boundary_tokens = functools.lru_cache(_CACHED_BOUNDARY_TOKENS)(CallTokens)
+        self._boundary_tokens = functools.lru_cache(_CACHED_BOUNDARY_TOKENS)(BoundaryTokens)
         self._cache: OrderedDict[CompileJob, Future[CompiledGrammar]] = OrderedDict()
         self._entry_bytes: dict[CompileJob, int] = {}
         self._cache_lock = threading.Lock()
@@ -62,7 +63,7 @@ class GrammarCompiler:
             self._cache.move_to_end(job)
             return future
 
-    def submit_tools(self, tools: Toolbox, answer: CompileJob | None, seconds: float) -> Future[CompiledTools]:
+    def submit_tools(self, tools: ToolSet, answer: CompileJob | None, seconds: float) -> Future[CompiledTools]:
         """Starts compiling a request's tools. `answer` constrains a reply that calls no tool.
 
         The schemas are submitted one after another, so a request with many tools does not hold up the others.
@@ -70,7 +71,7 @@ class GrammarCompiler:
 
         def compile_all() -> CompiledTools:
             vocabulary = self._vocabulary.with_special_tokens_in(tools.fixed_text(answer))
-            boundary_tokens = self._boundary_tokens(vocabulary, (tools.form.trigger or "").encode())
+            boundary_tokens = self._boundary_tokens(vocabulary, (tools.call_format.trigger or "").encode())
             return CompiledTools(tools, answer, boundary_tokens, lambda job: self.submit(job, seconds).result())
 
         return self._track(self._tool_threads.submit(compile_all))

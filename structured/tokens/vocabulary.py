@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 from surefoot.structured.guard.tokens import TokenClasses
-from surefoot.structured.roles import role_masks
+from surefoot.structured.matching.roles import role_masks
 from surefoot.structured.tokens.bitmask import Mask
 from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
 

@@ -1,43 +1,70 @@
-"""Splits a reply's text, as it comes, into content and calls."""
+"""Splits a reply's text into content and tool calls, as it streams."""
 
 import codecs
 from dataclasses import dataclass
 
-from surefoot.structured.tools.reader import Part, Syntax
+from surefoot.structured.tools.reader import CallReader, Segment
+from surefoot.structured.tools.syntax import CallSyntax
 
 
 @dataclass
-class CallPiece:
+class CallDelta:
+    """New text of one call."""
+
     index: int  # of the call in the reply
-    tool: int | None  # on a call's first piece
+    tool_idx: int | None  # set only on a call's first delta
     arguments: str
+
+    @property
+    def tool(self) -> int | None:  # TEMPORARY ALIAS
+        return self.tool_idx
+
+
+CallPiece = CallDelta  # TEMPORARY ALIAS
 
 
 class CallParser:
-    def __init__(self, syntax: Syntax) -> None:
-        self.calls = 0
-        self._reader = syntax.start
-        self._blank: str | None = ""  # the content while it is all whitespace, which is dropped if a call follows
-        self._decoder = codecs.getincrementaldecoder("utf-8")()  # a trigger's start may be part of a character
+    """The streaming parser for one reply, whose text the grammar has allowed."""
 
-    def push(self, text: str, is_last: bool) -> tuple[str, list[CallPiece]]:
-        """What it returns adds up to the same, however the text is cut."""
-        parts: list[Part] = []
-        self._reader = self._reader.after(text.encode(), parts)
+    def __init__(self, syntax: CallSyntax) -> None:
+        self.num_calls = 0
+        self._reader = CallReader.at_start(syntax)
+        self._leading_whitespace: str | None = ""  # None once any content has been returned
+        # The reader holds back bytes that may start the trigger, and those may be part of a character.
+        self._decoder = codecs.getincrementaldecoder("utf-8")()
+
+    @property
+    def calls(self) -> int:  # TEMPORARY ALIAS
+        return self.num_calls
+
+    def push(self, text: str, is_last: bool) -> tuple[str, list[CallDelta]]:
+        """Returns the new content and call deltas. They add up to the same result however the text is split."""
+        segments: list[Segment] = []
+        self._reader = self._reader.after(text.encode(), segments)
         if is_last and not self._reader.is_calling:
-            parts.append(Part(None, self._reader.held))
-        content, pieces = "", list[CallPiece]()
-        for part in parts:
-            decoded = self._decoder.decode(part.text)
-            if part.tool is None:
+            segments.append(Segment(None, self._reader.partial))  # it started no call after all
+        content = ""
+        deltas: list[CallDelta] = []
+        for segment in segments:
+            decoded = self._decoder.decode(segment.text)
+            if segment.tool_idx is None:
                 content += decoded
-            elif part.is_new_call or not pieces:
-                self.calls += part.is_new_call
-                pieces.append(CallPiece(self.calls - 1, part.tool if part.is_new_call else None, decoded))
+            elif segment.starts_call:
+                deltas.append(CallDelta(self.num_calls, segment.tool_idx, decoded))
+                self.num_calls += 1
+            elif deltas:
+                deltas[-1].arguments += decoded
             else:
-                pieces[-1].arguments += decoded
-        if self._blank is not None:
-            content, self._blank = self._blank + content, None
-            if not content.strip() and (self.calls or not is_last):
-                content, self._blank = "", content
-        return content, pieces
+                deltas.append(CallDelta(self.num_calls - 1, None, decoded))
+        return self._hold_back_whitespace(content, is_last), deltas
+
+    def _hold_back_whitespace(self, content: str, is_last: bool) -> str:
+        """Holds the content back while it is all whitespace, since it is then dropped if a call follows."""
+        if self._leading_whitespace is None:
+            return content
+        content = self._leading_whitespace + content
+        if not content.strip() and (self.num_calls or not is_last):
+            self._leading_whitespace = content
+            return ""
+        self._leading_whitespace = None
+        return content

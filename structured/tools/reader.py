@@ -1,158 +1,145 @@
-"""Reads a reply that may call tools. The grammar and the parser both use this, so they cannot disagree."""
+"""Follows a reply that may call tools. The grammar and the parser both use this reader, so they cannot disagree."""
 
-from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
-from itertools import islice, takewhile
 from typing import NamedTuple
 
-from surefoot.structured.reasoning_end import scan_for
-from surefoot.structured.roles import Role, Scanner
+from surefoot.structured.matching.roles import JsonScanner, Role
+from surefoot.structured.tokens.marker import scan_for
+from surefoot.structured.tools import syntax as _syntax  # TEMPORARY ALIAS
+from surefoot.structured.tools.syntax import CallSyntax, FixedTexts
 
-_LEADS = ("", " ", "\n", "\n\n")
-
-
-class CallFormat(NamedTuple):
-    """Calls are `opening` NAME `middle` ARGUMENTS, then `joint` NAME `middle` ARGUMENTS for each further one, and
-    `closing`."""
-
-    opening: str
-    middle: str
-    closing: str
-    joint: str | None  # None if the model makes one call at a time
-    trigger: str | None  # the start of `opening`, if it is a tag that ordinary text would not hold
-
-
-def starting_with(prefix: bytes, ordered: Sequence[bytes]) -> Iterator[bytes]:
-    return takewhile(lambda text: text.startswith(prefix), islice(ordered, bisect_left(ordered, prefix), None))
-
-
-class Heads:
-    """The fixed texts that may come next. Each ends with the opening brace of a tool's arguments, or ends the reply."""
-
-    def __init__(self, tools: Mapping[str, int], ending: str | None = None) -> None:
-        self.tools = {text.encode(): tool for text, tool in tools.items()}
-        self.ending = None if ending is None else ending.encode()
-        self.ordered = sorted([*self.tools, *([] if self.ending is None else [self.ending])])
-
-    def may_start(self, text: bytes) -> bool:
-        return next(starting_with(text, self.ordered), None) is not None
-
-    def start_of(self, text: bytes) -> bytes | None:
-        """The tool's head that `text` starts with. No head starts with another, so it sorts just before."""
-        at = bisect_left(self.ordered, text + b"\xff")
-        return head if at and (head := self.ordered[at - 1]) in self.tools and text.startswith(head) else None
+_INSIDE_OBJECT = JsonScanner().after(b"{")
 
 
 class CallPhase(Enum):
     TEXT = auto()  # free text, until the trigger
-    UNDECIDED = auto()  # so far it could be a call or an answer
+    UNDECIDED = auto()  # the text so far could start either a call or an answer
     ANSWER = auto()  # there will be no call
-    HEAD = auto()
+    FIXED_TEXT = auto()  # a call's prefix, or the closing text after the last call
     ARGUMENTS = auto()
 
 
-class Syntax:
-    """What one request allows."""
+class Segment(NamedTuple):
+    """A run of text that is either content or part of one call's arguments. Fixed text is in no segment."""
 
-    def __init__(
-        self, form: CallFormat, names: Sequence[str], is_required: bool, is_parallel: bool, answer: str | None
-    ) -> None:
-        """`answer` is the kind of constraint on a reply that calls nothing, if it has one."""
-        heads = {f"{name}{form.middle}{{": tool for tool, name in enumerate(names)}
-        self.names, self.answers_in_json = names, answer == "json"
-        self.trigger = (form.trigger or "").encode()
-        leads = _LEADS if is_required or answer is None else ("",)  # or a space would rule out the answer
-        self.first = Heads({lead + form.opening + head: tool for head, tool in heads.items() for lead in leads})
-        further = {form.joint + head: tool for head, tool in heads.items()} if form.joint and is_parallel else {}
-        self.further = Heads(further, form.closing)
-        phase = (
-            CallPhase.HEAD
-            if is_required
-            else CallPhase.TEXT
-            if form.trigger and answer is None
-            else CallPhase.UNDECIDED
-        )
-        self.start = CallReader(self, phase, self.first)
-
-
-class Part(NamedTuple):
-    tool: int | None  # None for content
+    tool_idx: int | None  # None for content
     text: bytes
-    is_new_call: bool = False
+    starts_call: bool = False
 
 
 class CallReader(NamedTuple):
-    syntax: Syntax
+    """An immutable position in a reply that may call tools."""
+
+    syntax: CallSyntax
     phase: CallPhase
-    heads: Heads
-    held: bytes = b""  # the start of the trigger or of a head
-    tool: int | None = None
-    json: Scanner = Scanner()
+    expected: FixedTexts  # the next fixed text is one of these
+    partial: bytes = b""  # the start of the trigger or of a fixed text, which the reply ends with
+    tool_idx: int | None = None  # of the call whose arguments are being read
+    json: JsonScanner = JsonScanner()  # the position in the arguments, or in a JSON answer
+
+    @property
+    def heads(self) -> FixedTexts:  # TEMPORARY ALIAS
+        return self.expected
+
+    @classmethod
+    def at_start(cls, syntax: CallSyntax) -> "CallReader":
+        if syntax.is_required:
+            phase = CallPhase.FIXED_TEXT
+        elif syntax.trigger and syntax.answer_kind is None:
+            phase = CallPhase.TEXT
+        else:
+            phase = CallPhase.UNDECIDED
+        return cls(syntax, phase, syntax.before_first_call)
 
     @property
     def is_calling(self) -> bool:
-        return self.phase in (CallPhase.HEAD, CallPhase.ARGUMENTS)
+        return self.phase in (CallPhase.FIXED_TEXT, CallPhase.ARGUMENTS)
 
     @property
     def may_be_calling(self) -> bool:
-        return self.is_calling or (self.phase is CallPhase.UNDECIDED and bool(self.held.strip()))
+        """Whether the reply is in a call, or ends with text that may turn out to start one."""
+        return self.is_calling or (self.phase is CallPhase.UNDECIDED and bool(self.partial.strip()))
 
     @property
-    def has_closed_its_calls(self) -> bool:
-        ending = self.heads.ending
-        return self.phase is CallPhase.HEAD and ending is not None and self.held.rstrip() == ending.rstrip()
+    def has_closed_calls(self) -> bool:
+        """Whether the closing text has been written, trailing whitespace aside."""
+        closing = self.expected.closing
+        return self.phase is CallPhase.FIXED_TEXT and closing is not None and self.partial.rstrip() == closing.rstrip()
 
     @property
     def role(self) -> Role:
         if self.phase is CallPhase.ARGUMENTS or (self.phase is CallPhase.ANSWER and self.syntax.answers_in_json):
             return self.json.role
-        return Role.STRUCTURE if self.phase is CallPhase.HEAD or self.syntax.answers_in_json else Role.FREE_TEXT
+        if self.phase is CallPhase.FIXED_TEXT or self.syntax.answers_in_json:
+            return Role.STRUCTURE
+        return Role.FREE_TEXT
 
-    def after(self, data: bytes, parts: list[Part] | None = None) -> "CallReader":
-        """As `read`, for text that the grammar allows."""
-        reader = self.read(data, [] if parts is None else parts)
+    def after(self, data: bytes, segments: list[Segment] | None = None) -> "CallReader":
+        """Like `read`, for text that the grammar is known to allow."""
+        reader = self.read(data, [] if segments is None else segments)
         assert reader is not None
         return reader
 
-    def read(self, data: bytes, parts: list[Part]) -> "CallReader | None":
-        """Adds to `parts` what is now certain. None if no call is written so; the arguments are not checked."""
+    def read(self, data: bytes, segments: list[Segment]) -> "CallReader | None":
+        """Returns the reader after `data`, and appends to `segments` the text whose meaning has become certain.
+
+        Returns None if `data` breaks a call's fixed text. The arguments are not checked.
+        """
         reader: CallReader | None = self
         while data and reader is not None:
+            # Each of these reads to the end of its phase, and returns the bytes that are left.
             if reader.phase is CallPhase.TEXT:
-                reader, data = reader._text(data, parts)
+                reader, data = reader._read_text(data, segments)
             elif reader.phase is CallPhase.ARGUMENTS:
-                reader, data = reader._arguments(data, parts)
+                reader, data = reader._read_arguments(data, segments)
             elif reader.phase is CallPhase.ANSWER:
-                parts.append(Part(None, data))
-                return reader._replace(json=reader.json.after(data)) if self.syntax.answers_in_json else reader
+                reader, data = reader._read_answer(data, segments)
             else:
-                reader, data = reader._head(data, parts)
+                reader, data = reader._read_fixed_text(data, segments)
         return reader
 
-    def _text(self, data: bytes, parts: list[Part]) -> tuple["CallReader", bytes]:
-        trigger, text = self.syntax.trigger, self.held + data
-        held, rest = scan_for(trigger, text)
-        if content := text[: len(text) - (len(held) if rest is None else len(trigger + rest))]:
-            parts.append(Part(None, content))
+    def _read_text(self, data: bytes, segments: list[Segment]) -> tuple["CallReader", bytes]:
+        trigger = self.syntax.trigger
+        text = self.partial + data
+        partial, rest = scan_for(trigger, text)
+        content = text.removesuffix(partial if rest is None else trigger + rest)
+        if content:
+            segments.append(Segment(None, content))
         if rest is None:
-            return self._replace(held=held), b""
-        return self._replace(phase=CallPhase.HEAD, held=trigger), rest
+            return self._replace(partial=partial), b""
+        return self._replace(phase=CallPhase.FIXED_TEXT, partial=trigger), rest
 
-    def _head(self, data: bytes, parts: list[Part]) -> tuple["CallReader | None", bytes]:
-        text = self.held + data
-        if (head := self.heads.start_of(text)) is not None:
-            tool = self.heads.tools[head]
-            parts.append(Part(tool, b"{", is_new_call=True))
-            inside = CallReader(self.syntax, CallPhase.ARGUMENTS, self.syntax.further, b"", tool, Scanner().after(b"{"))
-            return inside, text[len(head) :]
-        if self.heads.may_start(text):
-            return self._replace(held=text), b""
-        return self._replace(phase=CallPhase.ANSWER, held=b"") if self.phase is CallPhase.UNDECIDED else None, text
+    def _read_fixed_text(self, data: bytes, segments: list[Segment]) -> tuple["CallReader | None", bytes]:
+        text = self.partial + data
+        prefix = self.expected.prefix_of(text)
+        if prefix is not None:
+            tool_idx = self.expected.tool_of_prefix[prefix]
+            segments.append(Segment(tool_idx, b"{", starts_call=True))
+            reader = CallReader(self.syntax, CallPhase.ARGUMENTS, self.syntax.after_call, b"", tool_idx, _INSIDE_OBJECT)
+            return reader, text[len(prefix) :]
+        if self.expected.any_starts_with(text):
+            return self._replace(partial=text), b""
+        if self.phase is CallPhase.UNDECIDED:
+            return self._replace(phase=CallPhase.ANSWER, partial=b""), text
+        return None, text
 
-    def _arguments(self, data: bytes, parts: list[Part]) -> tuple["CallReader", bytes]:
-        json, end = self.json.until_closed(data)
-        parts.append(Part(self.tool, data[:end]))
-        return self._replace(json=json) if json.brackets else CallReader(self.syntax, CallPhase.HEAD, self.heads), data[
-            end:
-        ]
+    def _read_arguments(self, data: bytes, segments: list[Segment]) -> tuple["CallReader", bytes]:
+        json, num_read = self.json.until_closed(data)
+        segments.append(Segment(self.tool_idx, data[:num_read]))
+        if json.brackets:
+            return self._replace(json=json), b""
+        return CallReader(self.syntax, CallPhase.FIXED_TEXT, self.expected), data[num_read:]
+
+    def _read_answer(self, data: bytes, segments: list[Segment]) -> tuple["CallReader", bytes]:
+        segments.append(Segment(None, data))
+        if self.syntax.answers_in_json:
+            return self._replace(json=self.json.after(data)), b""
+        return self, b""
+
+
+Part = Segment  # TEMPORARY ALIAS
+
+
+class CallFormat(_syntax.CallFormat):  # TEMPORARY ALIAS
+    def __new__(cls, opening: str, middle: str, closing: str, joint: str | None, trigger: str | None) -> "CallFormat":
+        return super().__new__(cls, opening, middle, closing, joint, trigger)

@@ -1,95 +1,143 @@
-"""One reply's place among its calls. Each call's arguments get a matcher of their own, guard and all."""
+"""The recognizer for a reply that may call tools."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-import numpy as np
-
 from surefoot.structured.matcher import Matcher
-from surefoot.structured.tokens.bitmask import Mask, mask_words, set_bit
-from surefoot.structured.tools.reader import CallPhase, CallReader, Part
-from surefoot.structured.tools.tokens import CallTokens
+from surefoot.structured.tokens.bitmask import Mask, empty_mask, mask_words, set_bit
+from surefoot.structured.tools.boundary_tokens import BoundaryTokens
+from surefoot.structured.tools.reader import CallPhase, CallReader, Segment
 
 
-class _Step(NamedTuple):
+class _State(NamedTuple):
+    """The position after one token."""
+
     reader: CallReader
     matcher: Matcher | None  # of the arguments being written, or of the answer while the text may be one
-    moved: Matcher | None = None  # the matcher from an earlier step that this one moved on
+    advanced: Matcher | None = None  # the previous state's matcher, if the token advanced it; a rollback undoes that
 
 
 class CallRecognizer:
+    """A `Recognizer` that checks the fixed text of calls itself, and gives each call's arguments to a matcher of
+    their own. So a tool's arguments have every guarantee that a schema has, the guard's included.
+
+    `new_arguments_matcher` takes a tool's index. Without `answer_matcher`, a reply that calls no tool is free text.
+    """
+
     def __init__(
-        self, start: CallReader, tokens: CallTokens, arguments: Callable[[int], Matcher], answer: Matcher | None
+        self,
+        start: CallReader,
+        boundary_tokens: BoundaryTokens,
+        new_arguments_matcher: Callable[[int], Matcher],
+        answer_matcher: Matcher | None,
     ) -> None:
-        """`arguments` makes a matcher for a tool. Without `answer`, a reply that calls nothing is free."""
-        self._tokens, self._arguments, self._is_free = tokens, arguments, answer is None
-        self._size, self._spellings = tokens.vocabulary.size, tokens.vocabulary.grammar_bytes
-        self._steps = [_Step(start, answer)]
-        self._head_masks: dict[CallReader, Mask] = {}
+        self._boundary_tokens = boundary_tokens
+        self._new_arguments_matcher = new_arguments_matcher
+        self._answer_is_free = answer_matcher is None
+        self._vocab_size = boundary_tokens.vocabulary.size
+        self._token_bytes = boundary_tokens.vocabulary.grammar_bytes
+        self._states = [_State(start, answer_matcher)]
+        self._fixed_text_masks: dict[CallReader, Mask] = {}
+
+    @property
+    def reader(self) -> CallReader:
+        """The position after the tokens consumed so far."""
+        return self._states[-1].reader
 
     def compute_mask(self) -> Mask:
-        reader, matcher, _ = self._steps[-1]
-        if reader in self._head_masks:
-            return self._head_masks[reader].copy()
-        mask, is_complete = np.zeros(mask_words(self._size + 1), np.uint32), reader.has_closed_its_calls
-        words = mask[: mask_words(self._size)]
+        """Starts from the mask of the current phase, and tries one by one the tokens that may leave that phase."""
+        reader, matcher, _ = self._states[-1]
+        if reader in self._fixed_text_masks:
+            return self._fixed_text_masks[reader].copy()
+        mask = empty_mask(mask_words(self._vocab_size + 1))
+        token_words = mask[: mask_words(self._vocab_size)]  # a view
+        is_complete = reader.has_closed_calls
         if matcher is not None:
-            position = matcher.compute_mask()
+            inner = matcher.compute_mask()
             if matcher.failure is not None:
                 raise RuntimeError(matcher.failure)
-            words[:], is_complete = position.mask, position.may_stop
-        elif self._is_free and not reader.is_calling:
-            words[:], is_complete = self._tokens.text, True
-        for token in self._crossing(reader, words):
-            if is_allowed := self.consume_token(token):
+            token_words[:] = inner.mask
+            is_complete = inner.may_stop
+        elif self._answer_is_free and not reader.is_calling:
+            token_words[:] = self._boundary_tokens.free_text_mask
+            is_complete = True
+        if reader.phase is CallPhase.ARGUMENTS:
+            past_arguments, _ = self._boundary_tokens.past_arguments(reader.json)
+            token_words &= ~past_arguments
+        for token in self._tokens_to_try(reader):
+            is_allowed = self.consume_token(token)
+            if is_allowed:
                 self.rollback(1)
             set_bit(mask, token, is_allowed)
-        set_bit(mask, self._size, is_complete)
-        if reader.phase is CallPhase.HEAD:
-            self._head_masks[reader] = mask.copy()
+        set_bit(mask, self._vocab_size, is_complete)
+        if reader.phase is CallPhase.FIXED_TEXT:
+            self._fixed_text_masks[reader] = mask.copy()
         return mask
 
-    def _crossing(self, reader: CallReader, words: Mask) -> Iterable[int]:
-        """The tokens that must be tried one by one. Those that have no chance are taken out of `words`."""
-        if reader.phase is CallPhase.ARGUMENTS:
-            crossing, by_rest = self._tokens.past_arguments(reader.json)
-            words &= ~crossing
-            heads = reader.heads
-            return [t for rest in by_rest if heads.may_start(rest) or heads.start_of(rest) for t in by_rest[rest]]
-        if reader.phase is CallPhase.TEXT and self._tokens.trigger is not None:
-            return self._tokens.trigger.overhangs(reader.held)
-        return () if reader.phase is CallPhase.ANSWER else self._tokens.along_heads(reader)
-
     def consume_token(self, token: int) -> bool:
-        before, matcher, _ = self._steps[-1]
-        parts: list[Part] = []
-        if not self._spellings[token] or (reader := before.read(self._spellings[token], parts)) is None:
+        reader_before, matcher, _ = self._states[-1]
+        data = self._token_bytes[token]
+        if not data:
+            return False
+        segments: list[Segment] = []
+        reader = reader_before.read(data, segments)
+        if reader is None:
             return False
         if reader.is_calling:
-            step = self._calling(reader, matcher, parts, token)
-        elif matcher is not None and matcher.vocabulary.grammar_bytes[token] and matcher.consume_token(token):
-            step = _Step(reader, matcher, matcher)
+            state = self._consume_in_call(reader, matcher, segments, token)
         else:
-            step = _Step(reader, None) if self._is_free or reader.phase is CallPhase.UNDECIDED else None
-        if step is not None:
-            self._steps.append(step)
-        return step is not None
+            state = self._consume_outside_call(reader, matcher, token)
+        if state is None:
+            return False
+        self._states.append(state)
+        return True
 
-    def _calling(self, reader: CallReader, matcher: Matcher | None, parts: list[Part], token: int) -> _Step | None:
-        moved = None
-        for at, (tool, text, is_new_call) in enumerate(parts):
-            if tool is None:
+    def rollback(self, num_tokens: int) -> None:
+        for _ in range(num_tokens):
+            state = self._states.pop()
+            if state.advanced is not None:
+                state.advanced.rollback(1)
+
+    def _tokens_to_try(self, reader: CallReader) -> Iterable[int]:
+        """The tokens that may be allowed, but that the current phase's mask cannot decide on."""
+        if reader.phase is CallPhase.ARGUMENTS:
+            _, by_rest = self._boundary_tokens.past_arguments(reader.json)
+            expected = reader.expected
+            viable_rests = (rest for rest in by_rest if expected.any_starts_with(rest) or expected.prefix_of(rest))
+            return [token for rest in viable_rests for token in by_rest[rest]]
+        if reader.phase is CallPhase.TEXT and self._boundary_tokens.trigger is not None:
+            return self._boundary_tokens.trigger.crossing_tokens(reader.partial)
+        if reader.phase is CallPhase.ANSWER:
+            return ()
+        return self._boundary_tokens.along_fixed_text(reader)
+
+    def _consume_outside_call(self, reader: CallReader, answer: Matcher | None, token: int) -> _State | None:
+        # The call format may have made a special token ordinary that is still special to the answer's grammar.
+        if answer is not None and answer.vocabulary.grammar_bytes[token]:
+            fits_answer = answer.consume_token(token)
+            if fits_answer:
+                return _State(reader, answer, advanced=answer)
+        if self._answer_is_free or reader.phase is CallPhase.UNDECIDED:
+            return _State(reader, None)
+        return None
+
+    def _consume_in_call(
+        self, reader: CallReader, matcher: Matcher | None, segments: list[Segment], token: int
+    ) -> _State | None:
+        """Gives each of the token's segments to its call's matcher. One token may end a call and start others."""
+        advanced = None
+        for index, (tool_idx, text, starts_call) in enumerate(segments):
+            if tool_idx is None:
                 continue
-            matcher = self._arguments(tool) if is_new_call else matcher
+            if starts_call:
+                matcher = self._new_arguments_matcher(tool_idx)
             assert matcher is not None
-            if not (matcher.consume_token(token) if text == self._spellings[token] else matcher.consume_bytes(text)):
-                if moved is not None:
-                    moved.rollback(1)
+            is_whole_token = text == self._token_bytes[token]
+            is_allowed = matcher.consume_token(token) if is_whole_token else matcher.consume_bytes(text)
+            if not is_allowed:
+                if advanced is not None:
+                    advanced.rollback(1)
                 return None
-            moved = matcher if at == 0 and not is_new_call else moved
-        return _Step(reader, matcher if reader.phase is CallPhase.ARGUMENTS else None, moved)
-
-    def rollback(self, count: int) -> None:
-        for _ in range(count):
-            if (moved := self._steps.pop().moved) is not None:
-                moved.rollback(1)
+            if index == 0 and not starts_call:
+                advanced = matcher
+        return _State(reader, matcher if reader.phase is CallPhase.ARGUMENTS else None, advanced)

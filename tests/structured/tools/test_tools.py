@@ -17,8 +17,8 @@ from surefoot.structured.matcher import MatcherOptions
 from surefoot.structured.tokens.bitmask import allows, unpacked
 from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.tools.parser import CallParser
-from surefoot.structured.tools.reader import CallFormat
-from surefoot.structured.tools.toolbox import Toolbox
+from surefoot.structured.tools.syntax import CallFormat
+from surefoot.structured.tools.tool_set import ToolSet
 from tests.helpers import tiny
 
 BARE = CallFormat('{"name": "', '", "parameters": ', "}", None, None)
@@ -35,8 +35,8 @@ CALLS = [("gone", '{"to": {"x": ["}"]}}'), ("go", "{}")]
 
 
 def written(form, calls):
-    calls = calls if form.joint else calls[:1]
-    return form.opening + (form.joint or "").join(name + form.middle + text for name, text in calls) + form.closing
+    calls = calls if form.separator else calls[:1]
+    return form.opening + (form.separator or "").join(name + form.middle + text for name, text in calls) + form.closing
 
 
 def parsed(parser, pieces):
@@ -63,7 +63,7 @@ def compilers():
 @pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
 @pytest.mark.parametrize(("is_required", "answer"), [(True, None), (True, ANSWER), (False, None), (False, ANSWER)])
 def test_a_token_is_allowed_exactly_if_its_bytes_are_and_calls_are_valid(compilers, form, is_required, answer):
-    toolbox, job = Toolbox(form, SCHEMAS, is_required, True), answer and Constraint(json=answer).job
+    toolbox, job = ToolSet(form, SCHEMAS, is_required, True), answer and Constraint(json=answer).job
     compiled = [compiler.submit_tools(toolbox, job, 60).result() for compiler, _ in compilers]
     spellings, rng, called = compilers[1][1].grammar_bytes, random.Random(1), set()
 
@@ -107,10 +107,10 @@ def test_a_token_is_allowed_exactly_if_its_bytes_are_and_calls_are_valid(compile
 
 @pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
 def test_the_parser_finds_the_same_wherever_the_text_is_cut(form):
-    lead, calls = "é [TOOL <tool_c\n" if form.trigger else "", CALLS if form.joint else CALLS[:1]
+    lead, calls = "é [TOOL <tool_c\n" if form.trigger else "", CALLS if form.separator else CALLS[:1]
     cases = {lead + written(form, CALLS): (lead, calls), "\n" + written(form, CALLS): ("", calls)}
     cases |= {text: (text, []) for text in (" ", '{"name": "other"}', "a <tool_call", "[TOOL_CALLS", '{"name": "go')}
-    syntax = Toolbox(form, SCHEMAS, False, True).syntax(None)
+    syntax = ToolSet(form, SCHEMAS, False, True).syntax(None)
     for text, expected in cases.items():
         for pieces in [list(text), *([text[:at], text[at:]] for at in range(len(text) + 1))]:
             assert parsed(CallParser(syntax), pieces) == expected

@@ -1,0 +1,1 @@
+"""The parts of a `Matcher`, one job each."""

@@ -1,0 +1,75 @@
+"""A request's tools, compiled."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from surefoot.errors import GrammarError
+from surefoot.structured.compile.compiled import CompiledGrammar
+from surefoot.structured.constraint import CompileJob, Constraint
+from surefoot.structured.matcher import Calls, Matcher, MatcherOptions
+from surefoot.structured.tools.boundary_tokens import BoundaryTokens
+from surefoot.structured.tools.parser import CallParser
+from surefoot.structured.tools.reader import CallReader
+from surefoot.structured.tools.recognizer import CallRecognizer
+from surefoot.structured.tools.tool_set import ToolSet
+
+Compile = Callable[[CompileJob], CompiledGrammar]
+
+
+class CompiledTools:
+    """Takes the place of a `CompiledGrammar` for a request with tools, and is its own validator.
+
+    Each tool's schema is compiled alone, so its references stay within it. `answer` constrains a reply with no call.
+    """
+
+    def __init__(
+        self, tools: ToolSet, answer: CompileJob | None, boundary_tokens: BoundaryTokens, compile_job: Compile
+    ) -> None:
+        self._boundary_tokens = boundary_tokens
+        self._syntax = tools.syntax(answer)
+        self._answer = None if answer is None else compile_job(answer)
+        self._tools = [_compile_tool(name, schema, compile_job) for name, schema in tools.schemas.items()]
+        self.vocabulary = boundary_tokens.vocabulary
+        self.validator = self
+        self.backend = self._tools[0].backend
+        self.notes = [] if self._answer is None else list(self._answer.notes)
+        for tool in self._tools:
+            self.notes += tool.notes
+
+    def matcher(self, options: MatcherOptions) -> Matcher:
+        """A new matcher for one sequence."""
+        start = CallReader.at_start(self._syntax)
+        answer_matcher = None if self._answer is None or start.is_calling else _inner_matcher(self._answer)
+        recognizer = CallRecognizer(
+            start, self._boundary_tokens, lambda tool_idx: _inner_matcher(self._tools[tool_idx]), answer_matcher
+        )
+        answer_outline = None if self._answer is None else self._answer.outline
+        calls = Calls(start, [tool.outline for tool in self._tools])
+        return Matcher(self.vocabulary, recognizer, None, options, answer_outline, calls)
+
+    def validate(self, text: str) -> str | None:
+        """Checks each call's arguments, or else the answer, against its schema. Returns the first error, if any."""
+        content, calls = CallParser(self._syntax).push(text, is_last=True)
+        values = [(self._tools[call.tool_idx or 0], call.arguments) for call in calls]
+        if not calls and self._answer is not None:
+            values = [(self._answer, content)]
+        for grammar, value in values:
+            error = None if grammar.validator is None else grammar.validator.validate(value)
+            if error:
+                return error
+        return None
+
+
+def _compile_tool(name: str, schema: Mapping[str, Any], compile_job: Compile) -> CompiledGrammar:
+    try:
+        compiled = compile_job(Constraint(json={"type": "object", **schema}).job)
+        allows_object = _inner_matcher(compiled).consume_bytes(b"{")
+        if not allows_object:
+            raise GrammarError("they must be a JSON object; wrap them in one")
+    except GrammarError as error:
+        raise GrammarError(f"the parameters of the tool {name!r} are refused: {error}") from None
+    return compiled
+
+
+def _inner_matcher(compiled: CompiledGrammar) -> Matcher:
+    return compiled.matcher(MatcherOptions((), compiled.vocabulary.minimal_tokenizer()))
