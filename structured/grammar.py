@@ -8,7 +8,7 @@ from surefoot.errors import GrammarError, OptionError
 from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.compile.compiler import GrammarCompiler
 from surefoot.structured.constraint import MAX_COMPILE_SECONDS, read_constraint
-from surefoot.structured.matcher import Matcher, MatcherOptions
+from surefoot.structured.matching.grammar_matcher import GrammarMatcher
 from surefoot.structured.notes import SchemaNote
 from surefoot.structured.tokens.bitmask import allows
 from surefoot.structured.tokens.vocabulary import Vocabulary
@@ -37,18 +37,17 @@ class Grammar:
 
     def admits(self, text: str) -> bool:
         """Whether the engine could generate exactly this text and stop, given enough tokens."""
-        minimal_tokenizer = self._compiled.vocabulary.minimal_tokenizer()
-        tokens = minimal_tokenizer.encode(text.encode(errors="surrogatepass"))
+        tokens = self._compiled.vocabulary.minimal_tokenizer().encode(text.encode(errors="surrogatepass"))
         if tokens is None:
             return False
-        matcher = self._compiled.matcher(MatcherOptions(stop_ids=(), minimal_tokenizer=minimal_tokenizer))
+        matcher = self._compiled.grammar_matcher()
         is_admitted = _can_generate(matcher, tokens)
         if matcher.failure is not None:
             raise GrammarError(f"the grammar library gave up ({matcher.failure}); simplify the constraint")
         return is_admitted
 
 
-def _can_generate(matcher: Matcher, tokens: list[int]) -> bool:
+def _can_generate(matcher: GrammarMatcher, tokens: list[int]) -> bool:
     for token in tokens:
         if not allows(matcher.compute_mask().mask, token):
             return False

@@ -1,66 +1,56 @@
-"""One reply's place in its constraint: its thinking first, if any, and then the grammar with the guard behind it."""
+"""The engine's handle on one sequence's constraint. The work is done by the parts in `matching/`."""
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import numpy as np
-
-from surefoot.errors import GrammarError, PromptError, one_line
+from surefoot.errors import PromptError
 from surefoot.structured.backends.interface import Recognizer
-from surefoot.structured.guard.guard import Budget, Guard, Progress
+from surefoot.structured.guard.guard import Guard
 from surefoot.structured.json_schema.outline import Outline
+from surefoot.structured.matching.budget import TokenBudget
+from surefoot.structured.matching.grammar_matcher import GrammarMatcher, TokenMask
+from surefoot.structured.matching.hints import CallHints, DraftHints
+from surefoot.structured.matching.reasoning import ReasoningMatcher
+from surefoot.structured.matching.role_tracker import RoleTracker
 from surefoot.structured.matching.roles import JsonScanner, Role
+from surefoot.structured.matching.timer import MaskTimer
 from surefoot.structured.reasoning_end import ReasoningEnd
-from surefoot.structured.tokens.bitmask import Mask, allows, mask_words, set_bit
+from surefoot.structured.tokens.bitmask import allows
 from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
 from surefoot.structured.tokens.vocabulary import Vocabulary
-from surefoot.structured.tools.reader import CallReader
+from surefoot.structured.tools.recognizer import CallRecognizer
+from surefoot.structured.tools.syntax import CallSyntax
 
-_LONGEST_REWIND = 256
+__all__ = ["Matcher", "MatcherOptions", "TokenMask"]
+
+_NO_HINTS = DraftHints()
 
 
 @dataclass(frozen=True)
 class MatcherOptions:
-    """What one request asks for beside its grammar."""
+    """What one request asks of its matchers, besides the grammar."""
 
     stop_ids: Sequence[int]
     minimal_tokenizer: MinimalTokenizer  # with only the tokens that the request can generate
-    close_within: int | None = None  # tokens
-    exempts_structure: bool = False
-    marker: ReasoningEnd | None = None
-    thinking_budget: int | None = None
+    close_within: int | None = None  # the token budget, by whose end the reply must be complete
+    exempts_structure: bool = False  # whether penalties leave JSON's keys and punctuation alone
+    reasoning_end: ReasoningEnd | None = None  # set if the reply starts with reasoning
+    max_reasoning_tokens: int | None = None
+    marker: ReasoningEnd | None = None  # TEMPORARY ALIAS
+    thinking_budget: int | None = None  # TEMPORARY ALIAS
 
-
-class TokenMask(NamedTuple):
-    """What the constraint says of the next token."""
-
-    mask: Mask
-    unsteered: Mask | None = None  # what the mask would be with no budget to keep, if that differs
-    role: Role = Role.FREE_TEXT
-    may_stop: bool = False
-
-
-class Calls(NamedTuple):
-    """For a reply that may call tools."""
-
-    start: CallReader
-    outlines: Sequence[Outline | None]  # of each tool's arguments
-
-
-class _State(NamedTuple):
-    written: int  # tokens
-    fed: int  # tokens that the recognizer has had
-    thinking: bytes | None  # the part of the marker that the text ends with; None once it has passed
-    progress: Progress | None
-    scanner: JsonScanner | CallReader | None
+    def __post_init__(self) -> None:  # TEMPORARY ALIAS
+        for old, new in (("marker", "reasoning_end"), ("thinking_budget", "max_reasoning_tokens")):
+            value = getattr(self, new) if getattr(self, old) is None else getattr(self, old)
+            object.__setattr__(self, old, value)
+            object.__setattr__(self, new, value)
 
 
 class Matcher:
-    """All that it says depends only on the tokens so far, so it holds inside a draft as it does outside.
+    """Follows one sequence through its reasoning, if any, and then its grammar, if any.
 
-    A stop token is allowed exactly where the text is complete.
+    Everything that it reports depends only on the tokens consumed so far, so it holds inside a draft as it does
+    outside one.
     """
 
     def __init__(
@@ -69,184 +59,123 @@ class Matcher:
         recognizer: Recognizer | None,
         guard: Guard | None,
         options: MatcherOptions,
-        outline: Outline | None = None,
-        calls: Calls | None = None,
+        hints: DraftHints = _NO_HINTS,
     ) -> None:
-        self.vocabulary, self.options, self.outline, self.calls = vocabulary, options, outline, calls
-        self.opening = b""  # the start of the reply, if the prompt ends with it
-        self._failures: dict[int, str] = {}  # by position
-        self.masks, self.mask_seconds, self.all_mask_seconds = 0, 0.0, 0.0  # the middle one is the last mask's
-        self._recognizer, self._guard = recognizer, guard
-        self._words = mask_words(vocabulary.size)
-        scanner = calls.start if calls else JsonScanner() if options.exempts_structure else None
-        first = _State(0, 0, b"" if options.marker else None, guard.start if guard else None, scanner)
-        self._states = deque([first], maxlen=_LONGEST_REWIND)
+        self.vocabulary = vocabulary
+        self.options = options
+        self.hints = hints
+        self.mask_timer = MaskTimer()
+        self._calls = recognizer if isinstance(recognizer, CallRecognizer) else None
+        self._budget = None
+        if options.close_within is not None:
+            self._budget = TokenBudget(options.close_within, options.minimal_tokenizer)
+        self._grammar = GrammarMatcher(vocabulary, recognizer, guard, options.stop_ids, self._budget)
+        self._reasoning = None
+        if options.reasoning_end is not None:
+            self._reasoning = ReasoningMatcher(
+                self._grammar,
+                options.reasoning_end,
+                options.minimal_tokenizer,
+                options.max_reasoning_tokens,
+                self._budget,
+            )
+        self._outermost = self._reasoning or self._grammar
+        self._roles = None
+        if options.exempts_structure:
+            self._roles = RoleTracker(JsonScanner() if self._calls is None else self._calls.reader)
 
-    def begin(self, text: str) -> str:
-        """Takes in the start of the reply, which the prompt ends with, and returns the part that is past the thinking.
-        Raises unless the reply can be finished from there."""
-        self.opening = text.encode()
-        state, answer = self._states[-1], self._answer_in(self.opening)
-        if (moved := self._past(state, self.opening, None, None)) is None:
-            raise PromptError("the message to continue is not the start of anything that fits the constraint; mend it")
-        self._states.append(moved)
-        if moved.progress is not None and (limit := self.options.close_within) is not None:
-            tokens = self.options.minimal_tokenizer.encode(moved.progress.plan)
-            if tokens is None:
-                raise GrammarError("the tokens allowed cannot spell the schema's shortest reply; allow more of them")
-            if (needed := len(tokens) + len(self._rest_of_marker(moved.thinking))) > limit:
-                raise GrammarError(
-                    f"the shortest reply that fits the schema takes {needed} tokens, and there is room for {limit}; "
-                    "raise max_tokens or shorten the prompt"
-                )
-        return (answer or b"").decode()
+    def begin(self, continued_text: str) -> str:
+        """Consumes the start of the reply, which the prompt ends with, and returns the part that is not reasoning.
 
-    @property
-    def is_thinking(self) -> bool:
-        return self._states[-1].thinking is not None
+        Raises unless the reply can be finished from there, and within the token budget.
+        """
+        data = continued_text.encode()
+        self.hints = self.hints._replace(continued_text=data)
+        answer = self._answer_in(data)
+        if not self._outermost.consume_prompt_text(data):
+            raise PromptError("the message to continue is not the start of anything that fits the constraint; fix it")
+        if self._roles is not None:
+            self._roles.consume(answer)
+        if self._budget is not None and self._grammar.closing_text is not None:
+            marker_tokens = () if self._reasoning is None else self._reasoning.remaining_marker_tokens()
+            self._budget.check_room_for(self._grammar.closing_text, num_reserved=len(marker_tokens))
+        return answer.decode()
 
-    @property
-    def may_be_calling(self) -> bool:
-        state = self._states[-1]
-        return isinstance(state.scanner, CallReader) and state.scanner.may_be_calling
+    def compute_mask(self) -> TokenMask:
+        """The tokens that may come next. The mask is empty if the grammar library gives up; see `failure`."""
+        return self._outermost.compute_mask()
 
-    def answer_part(self, token: int) -> bytes | None:
-        """The part of the next token that is past the thinking, or None if the thinking goes on."""
-        return self._answer_in(self.vocabulary.token_bytes[token])
+    def consume_token(self, token: int) -> bool:
+        """Moves past a token that the mask allowed, other than a stop token. Returns False if it is refused."""
+        if self._roles is None:
+            return self._outermost.consume_token(token)
+        answer = self.answer_part(token)
+        is_allowed = self._outermost.consume_token(token)
+        if is_allowed:
+            self._roles.consume(answer)
+        return is_allowed
 
-    def _answer_in(self, data: bytes) -> bytes | None:
-        thinking, marker = self._states[-1].thinking, self.options.marker
-        return data if thinking is None or marker is None else marker.scan(thinking, data)[1]
-
-    @property
-    def role(self) -> Role:
-        state = self._states[-1]
-        if state.scanner is None or state.thinking is not None or not self.options.exempts_structure:
-            return Role.FREE_TEXT
-        return state.scanner.role
-
-    def is_penalty_exempt(self, token: int) -> bool:
-        """Whether penalties leave the next token uncounted."""
-        return self.role is not Role.FREE_TEXT and not allows(self.vocabulary.role_masks[self.role], token)
+    def rollback(self, num_tokens: int) -> None:
+        self._outermost.rollback(num_tokens)
+        if self._roles is not None:
+            self._roles.rollback(num_tokens)
 
     @property
     def failure(self) -> str | None:
         """Why the grammar library gave up at this position, if it did."""
-        return self._failures.get(self._states[-1].written)
+        return self._grammar.failure
 
-    def compute_mask(self) -> TokenMask:
-        state = self._states[-1]
-        self._failures.pop(state.written, None)
-        try:
-            return self._answering(state) if state.thinking is None else self._thinking(state)
-        except Exception as error:  # one grammar's trouble must not end the step that it shares with others
-            self._failures[state.written] = one_line(error)
-            return TokenMask(np.zeros(self._words, np.uint32))
+    @property
+    def is_reasoning(self) -> bool:
+        return self._reasoning is not None and self._reasoning.is_reasoning
 
-    def consume_token(self, token: int) -> bool:
-        """Moves past a token that the mask allowed, other than a stop token."""
-        return self.consume_bytes(self.vocabulary.token_bytes[token], token)
+    def answer_part(self, token: int) -> bytes:
+        """The bytes of the next token that are not reasoning or its end marker."""
+        return self._answer_in(self.vocabulary.token_bytes[token])
 
-    def consume_bytes(self, data: bytes, token: int | None = None) -> bool:
-        """Moves past `data`, if it is allowed, as if that were one token."""
-        state = self._states[-1]
-        try:
-            moved = self._past(state, data, token, self._budget(state))
-        except Exception as error:
-            moved, self._failures[state.written] = None, one_line(error)
-        if moved is not None:
-            self._states.append(moved._replace(written=state.written + 1))
-        return moved is not None
+    def _answer_in(self, data: bytes) -> bytes:
+        return data if self._reasoning is None else self._reasoning.answer_in(data)
 
-    def rollback(self, count: int) -> None:
-        fed = self._states[-1].fed
-        for _ in range(count):
-            self._states.pop()
-        if self._recognizer is not None and fed > self._states[-1].fed:
-            self._recognizer.rollback(fed - self._states[-1].fed)
+    @property
+    def call_syntax(self) -> CallSyntax | None:
+        """What a `CallParser` for the reply needs. None if the reply cannot call tools."""
+        return None if self._calls is None else self._calls.reader.syntax
 
-    def _budget(self, state: _State) -> Budget | None:
-        limit = self.options.close_within
-        return None if limit is None else Budget(self.options.minimal_tokenizer, limit - state.written - 1)
+    @property
+    def may_be_calling(self) -> bool:
+        """Whether the reply is in a tool call, or ends with text that may turn out to start one."""
+        return self._calls is not None and self._calls.reader.may_be_calling
 
-    def _past(self, state: _State, data: bytes, token: int | None, budget: Budget | None) -> _State | None:
-        """Feeds the recognizer too, unless the result is None. `token` is the one that spells `data`, if any."""
-        written, fed, thinking, progress, scanner = state
-        if thinking is not None and self.options.marker is not None:
-            thinking, rest = self.options.marker.scan(thinking, data)
-            if rest is None:
-                return state._replace(thinking=thinking)
-            data, token = rest, None
-        if self._guard and progress and (progress := self._guard.advance(progress, data, budget)) is None:
-            return None
-        if self._recognizer is not None:
-            tokens = self.vocabulary.minimal_tokenizer().encode(data) if token is None else [token]
-            if tokens is None:
-                return None
-            for taken, each in enumerate(tokens):
-                if not self._recognizer.consume_token(each):
-                    self._recognizer.rollback(taken)
-                    return None
-            fed += len(tokens)
-        return _State(written, fed, None, progress, scanner and scanner.after(data))
+    @property
+    def role(self) -> Role:
+        """Decides which tokens are penalized at this position."""
+        return Role.FREE_TEXT if self._roles is None or self.is_reasoning else self._roles.role
 
-    def _everything(self) -> Mask:
-        return np.full(self._words, 0xFFFFFFFF, np.uint32)
+    def is_penalty_exempt(self, token: int) -> bool:
+        """Whether penalties would leave `token` uncounted if it came next."""
+        role = self.role
+        return role is not Role.FREE_TEXT and not allows(self.vocabulary.role_masks[role], token)
 
-    def _answering(self, state: _State) -> TokenMask:
-        if self._recognizer is None:
-            return TokenMask(self._everything(), may_stop=True)
-        # The libraries stop on an id of their own, just past the vocabulary. Given the real ones, they would also
-        # allow them in mid-text wherever their spelling fits.
-        words = self._recognizer.compute_mask()
-        is_complete = allows(words, self.vocabulary.size)
-        valid = affordable = words[: self._words]
-        if self._guard and state.progress:
-            is_complete &= not state.progress.plan
-            valid, affordable = self._guard.refine(state.progress, valid, self._budget(state))
-        for token in self.options.stop_ids:
-            set_bit(valid, token, is_complete)
-            if affordable is not valid:
-                set_bit(affordable, token, is_complete)
-        return TokenMask(affordable, None if affordable is valid else valid, self.role, is_complete)
+    @property
+    def is_thinking(self) -> bool:  # TEMPORARY ALIAS
+        return self.is_reasoning
 
-    def _thinking(self, state: _State) -> TokenMask:
-        assert self.options.marker is not None
-        assert state.thinking is not None
-        limit, budget = self.options.thinking_budget, self._budget(state)
-        forced = np.zeros(self._words, np.uint32)
-        set_bit(forced, self._rest_of_marker(state.thinking)[0], True)
-        if limit is not None and state.written >= limit:
-            return TokenMask(forced)
-        valid, costly = self._everything(), []
-        if self._recognizer is not None:
-            for token in self.options.stop_ids:
-                set_bit(valid, token, False)
-            for token in self.options.marker.crossing_tokens(state.thinking):
-                if (moved := self._past(state, self.vocabulary.token_bytes[token], token, budget)) is None:
-                    set_bit(valid, token, False)
-                    continue
-                self._recognizer.rollback(moved.fed - state.fed)
-                if budget and moved.progress and not budget.covers(moved.progress.plan):
-                    costly.append(token)
-        if budget and state.progress:
-            # Any token but the forced one may leave the whole marker still to be written.
-            if not budget._replace(tokens=budget.tokens - len(self.options.marker.tokens)).covers(state.progress.plan):
-                return TokenMask(forced, valid)
-            if costly:
-                affordable = valid.copy()
-                for token in costly:
-                    set_bit(affordable, token, False)
-                return TokenMask(affordable, valid)
-        return TokenMask(valid)
+    @property
+    def outline(self) -> Outline | None:  # TEMPORARY ALIAS
+        return self.hints.outline
 
-    def _rest_of_marker(self, matched: bytes | None) -> Sequence[int]:
-        """The model's own tokens for it, from the last point at which the text so far agrees with them."""
-        if matched is None or self.options.marker is None:
-            return ()
-        tokens, spellings = self.options.marker.tokens, self.vocabulary.token_bytes
-        done = (at for at in range(len(tokens)) if matched == b"".join(spellings[token] for token in tokens[:at]))
-        if (at := next(done, None)) is not None:
-            return tokens[at:]
-        rest = self.options.minimal_tokenizer.encode(self.options.marker.spelling[len(matched) :])
-        return rest if rest and len(rest) <= len(tokens) else tokens
+    @property
+    def calls(self) -> CallHints | None:  # TEMPORARY ALIAS
+        return self.hints.calls
+
+    @property
+    def opening(self) -> bytes:  # TEMPORARY ALIAS
+        return self.hints.continued_text
+
+    @property
+    def masks(self) -> int:  # TEMPORARY ALIAS
+        return self.mask_timer.num_masks
+
+    @property
+    def all_mask_seconds(self) -> float:  # TEMPORARY ALIAS
+        return self.mask_timer.total_seconds

@@ -5,6 +5,8 @@ from surefoot.structured.compile.pipeline import CompileResult
 from surefoot.structured.guard.guard import Guard
 from surefoot.structured.json_schema.validator import SchemaValidator
 from surefoot.structured.matcher import Matcher, MatcherOptions
+from surefoot.structured.matching.grammar_matcher import GrammarMatcher
+from surefoot.structured.matching.hints import DraftHints
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
 
@@ -22,4 +24,8 @@ class CompiledGrammar:
 
     def matcher(self, options: MatcherOptions) -> Matcher:
         """A new matcher for one sequence."""
-        return Matcher(self.vocabulary, self._new_recognizer(), self._guard, options, self.outline)
+        return Matcher(self.vocabulary, self._new_recognizer(), self._guard, options, DraftHints(self.outline))
+
+    def grammar_matcher(self) -> GrammarMatcher:
+        """A new matcher for a text that is only part of a reply, such as a tool call's arguments."""
+        return GrammarMatcher(self.vocabulary, self._new_recognizer(), self._guard)

@@ -6,7 +6,8 @@ from typing import Any
 from surefoot.errors import GrammarError
 from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.constraint import CompileJob, Constraint
-from surefoot.structured.matcher import Calls, Matcher, MatcherOptions
+from surefoot.structured.matcher import Matcher, MatcherOptions
+from surefoot.structured.matching.hints import CallHints, DraftHints
 from surefoot.structured.tools.boundary_tokens import BoundaryTokens
 from surefoot.structured.tools.parser import CallParser
 from surefoot.structured.tools.reader import CallReader
@@ -39,13 +40,15 @@ class CompiledTools:
     def matcher(self, options: MatcherOptions) -> Matcher:
         """A new matcher for one sequence."""
         start = CallReader.at_start(self._syntax)
-        answer_matcher = None if self._answer is None or start.is_calling else _inner_matcher(self._answer)
+        answer_matcher = None if self._answer is None or start.is_calling else self._answer.grammar_matcher()
         recognizer = CallRecognizer(
-            start, self._boundary_tokens, lambda tool_idx: _inner_matcher(self._tools[tool_idx]), answer_matcher
+            start, self._boundary_tokens, lambda tool_idx: self._tools[tool_idx].grammar_matcher(), answer_matcher
         )
-        answer_outline = None if self._answer is None else self._answer.outline
-        calls = Calls(start, [tool.outline for tool in self._tools])
-        return Matcher(self.vocabulary, recognizer, None, options, answer_outline, calls)
+        hints = DraftHints(
+            outline=None if self._answer is None else self._answer.outline,
+            calls=CallHints(start, [tool.outline for tool in self._tools]),
+        )
+        return Matcher(self.vocabulary, recognizer, None, options, hints)
 
     def validate(self, text: str) -> str | None:
         """Checks each call's arguments, or else the answer, against its schema. Returns the first error, if any."""
@@ -63,13 +66,9 @@ class CompiledTools:
 def _compile_tool(name: str, schema: Mapping[str, Any], compile_job: Compile) -> CompiledGrammar:
     try:
         compiled = compile_job(Constraint(json={"type": "object", **schema}).job)
-        allows_object = _inner_matcher(compiled).consume_bytes(b"{")
+        allows_object = compiled.grammar_matcher().consume_bytes(b"{")
         if not allows_object:
             raise GrammarError("they must be a JSON object; wrap them in one")
     except GrammarError as error:
         raise GrammarError(f"the parameters of the tool {name!r} are refused: {error}") from None
     return compiled
-
-
-def _inner_matcher(compiled: CompiledGrammar) -> Matcher:
-    return compiled.matcher(MatcherOptions((), compiled.vocabulary.minimal_tokenizer()))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from surefoot.structured.matcher import Matcher
+from surefoot.structured.matching.grammar_matcher import GrammarMatcher
 from surefoot.structured.tokens.bitmask import Mask, empty_mask, mask_words, set_bit
 from surefoot.structured.tools.boundary_tokens import BoundaryTokens
 from surefoot.structured.tools.reader import CallPhase, CallReader, Segment
@@ -13,8 +13,8 @@ class _State(NamedTuple):
     """The position after one token."""
 
     reader: CallReader
-    matcher: Matcher | None  # of the arguments being written, or of the answer while the text may be one
-    advanced: Matcher | None = None  # the previous state's matcher, if the token advanced it; a rollback undoes that
+    matcher: GrammarMatcher | None  # of the arguments being written, or of the answer while the text may be one
+    advanced: GrammarMatcher | None = None  # the previous state's matcher if the token advanced it, for rollback
 
 
 class CallRecognizer:
@@ -28,8 +28,8 @@ class CallRecognizer:
         self,
         start: CallReader,
         boundary_tokens: BoundaryTokens,
-        new_arguments_matcher: Callable[[int], Matcher],
-        answer_matcher: Matcher | None,
+        new_arguments_matcher: Callable[[int], GrammarMatcher],
+        answer_matcher: GrammarMatcher | None,
     ) -> None:
         self._boundary_tokens = boundary_tokens
         self._new_arguments_matcher = new_arguments_matcher
@@ -111,7 +111,7 @@ class CallRecognizer:
             return ()
         return self._boundary_tokens.along_fixed_text(reader)
 
-    def _consume_outside_call(self, reader: CallReader, answer: Matcher | None, token: int) -> _State | None:
+    def _consume_outside_call(self, reader: CallReader, answer: GrammarMatcher | None, token: int) -> _State | None:
         # The call format may have made a special token ordinary that is still special to the answer's grammar.
         if answer is not None and answer.vocabulary.grammar_bytes[token]:
             fits_answer = answer.consume_token(token)
@@ -122,7 +122,7 @@ class CallRecognizer:
         return None
 
     def _consume_in_call(
-        self, reader: CallReader, matcher: Matcher | None, segments: list[Segment], token: int
+        self, reader: CallReader, matcher: GrammarMatcher | None, segments: list[Segment], token: int
     ) -> _State | None:
         """Gives each of the token's segments to its call's matcher. One token may end a call and start others."""
         advanced = None

@@ -123,10 +123,10 @@ def test_the_cache_is_bounded_and_keeps_what_is_used(target, monkeypatch):
 
 def test_slow_masks_are_filled_side_by_side_with_the_same_result(speculating, monkeypatch):
     params = SamplingParams(n=4, seed=1, max_tokens=30, structured_outputs={"json": tiny.PET, "on_length": "close"})
-    monkeypatch.setattr(masks, "_WORTH_A_THREAD", 1e9)
+    monkeypatch.setattr(masks, "_MIN_SECONDS_FOR_A_THREAD", 1e9)
     expected = speculating.generate("hi", params)[0].outputs
     threads, position = set(), Matcher.compute_mask
-    monkeypatch.setattr(masks, "_WORTH_A_THREAD", -1)
+    monkeypatch.setattr(masks, "_MIN_SECONDS_FOR_A_THREAD", -1)
     monkeypatch.setattr(masks.torch, "get_num_threads", lambda: 2)
     monkeypatch.setattr(Matcher, "compute_mask", lambda self: threads.add(threading.get_ident()) or position(self))
     assert speculating.generate("hi", params)[0].outputs == expected
