@@ -48,7 +48,7 @@ class Route(TypedDict):
 
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"
-ENFORCED = [
+ENFORCED_SCHEMAS = [
     tiny.SMALL_PET,
     Home.model_json_schema(),
     {"type": "string", "minLength": 2, "maxLength": 5},
@@ -75,17 +75,18 @@ ENFORCED = [
 ]
 
 
-def replies(llm, constraint, **options):
+def finished_replies(llm, constraint, **options):
+    """The texts of those of 12 samples that reached a stop token. There must be at least one."""
     [result] = llm.generate("hi", SamplingParams(n=12, seed=1, structured_outputs=constraint, **options))
     finished = [output.text for output in result.outputs if output.finish_reason == "stop"]
     assert finished
     return finished
 
 
-@pytest.mark.parametrize("schema", ENFORCED)
+@pytest.mark.parametrize("schema", ENFORCED_SCHEMAS)
 def test_replies_fit_the_schema(speculating, tokenizer, schema):
-    closers = dict.fromkeys(tokenizer.convert_tokens_to_ids(list('"}]')), 3)
-    for text in replies(speculating, {"json": schema}, logit_bias=closers):
+    favour_closing = dict.fromkeys(tokenizer.convert_tokens_to_ids(list('"}]')), 3)
+    for text in finished_replies(speculating, {"json": schema}, logit_bias=favour_closing):
         jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
 
 
@@ -101,20 +102,22 @@ def test_replies_fit_the_schema(speculating, tokenizer, schema):
     ],
 )
 def test_replies_fit_other_constraints(speculating, constraint, pattern):
-    assert all(re.fullmatch(pattern, text) for text in replies(speculating, constraint))
+    assert all(re.fullmatch(pattern, text) for text in finished_replies(speculating, constraint))
 
 
-def test_back_ends_mix_in_a_batch_and_give_one_answer(speculating):
+@pytest.mark.parametrize(
+    "constraint", [{"json": tiny.SMALL_PET}, {"regex": "(a|ab|é)[0-9]{0,3}"}, {"choice": ["the", "the cat"]}]
+)
+def test_backends_mix_in_a_batch_and_give_the_same_replies(speculating, constraint):
     backends = ["guidance", "xgrammar", "outlines"]
-    for constraint in ({"json": tiny.SMALL_PET}, {"regex": "(a|ab|é)[0-9]{0,3}"}, {"choice": ["the", "the cat"]}):
-        params = [SamplingParams(seed=3, n=6, structured_outputs={**constraint, "backend": name}) for name in backends]
-        results = speculating.generate(["hi"] * 3, params)
-        assert [result.grammar_backend for result in results] == backends
-        assert results[0].outputs == results[1].outputs == results[2].outputs
-        assert all(output.finish_reason == "stop" for output in results[0].outputs)
+    params = [SamplingParams(seed=3, n=6, structured_outputs={**constraint, "backend": name}) for name in backends]
+    results = speculating.generate(["hi"] * 3, params)
+    assert [result.grammar_backend for result in results] == backends
+    assert results[0].outputs == results[1].outputs == results[2].outputs
+    assert all(output.finish_reason == "stop" for output in results[0].outputs)
 
 
-def test_what_was_dropped_is_in_the_result(plain):
+def test_a_dropped_keyword_is_noted_in_the_result(plain):
     schema = {"type": "string", "pattern": r"(a)\1", "maxLength": 2}
     [result] = plain.generate("hi", SamplingParams(structured_outputs={"json": schema, "strict": False}))
     assert [(note.kind, note.keyword, note.pointer) for note in result.schema_notes] == [("dropped", "pattern", "#")]
@@ -136,10 +139,10 @@ def test_a_continued_message_and_its_reply_are_one_value(speculating, start):
 
 
 def test_a_structural_tag_constrains_only_its_calls(speculating, tokenizer):
-    def taking(item):
+    def schema_with_item(item):
         return {"properties": {"i": {"$ref": "#/$defs/Item"}}, "required": ["i"], "$defs": {"Item": item}}
 
-    schemas = {"a": taking(DIGIT), "b": taking({"type": "boolean"})}
+    schemas = {"a": schema_with_item(DIGIT), "b": schema_with_item({"type": "boolean"})}
     structures = [{"begin": f"<s>{key}=", "schema": schema, "end": ";"} for key, schema in schemas.items()]
     tag = {"type": "structural_tag", "structures": structures, "triggers": ["<s>"]}
     params = SamplingParams(n=8, seed=1, max_tokens=200, logit_bias={0: 6}, structured_outputs={"structural_tag": tag})
@@ -152,10 +155,11 @@ def test_a_structural_tag_constrains_only_its_calls(speculating, tokenizer):
 
 
 def test_a_reply_that_slips_past_the_grammar_is_an_error(target, monkeypatch):
-    compile_ = CompileWorker.compile
+    real_compile = CompileWorker.compile
 
-    def compile_wrongly(self, job, *more):
-        wrong = pickle.loads(compile_(self, job._replace(text='{"const": 10, "type": "integer"}'), *more))
+    def compile_wrongly(self, job, *args):
+        """Gives a grammar for 10, and a validator for DIGIT."""
+        wrong = pickle.loads(real_compile(self, job._replace(text='{"const": 10, "type": "integer"}'), *args))
         return pickle.dumps(wrong._replace(schema=(DIGIT, "2020-12")))
 
     monkeypatch.setattr(CompileWorker, "compile", compile_wrongly)
@@ -163,13 +167,18 @@ def test_a_reply_that_slips_past_the_grammar_is_an_error(target, monkeypatch):
         LLM(target).generate("hi", SamplingParams(structured_outputs={"json": DIGIT}))
 
 
-def test_the_last_check_tells_formats_apart_and_gives_up_rather_than_stall():
+def test_the_validator_tells_formats_apart():
     formats = SchemaValidator({"oneOf": [{"format": "uri"}, {"format": "date-time"}]}, "draft-07")
-    assert (formats.validate('"a:b"'), bool(formats.validate('"b"'))) == (None, True)
+    assert formats.validate('"a:b"') is None
+    assert formats.validate('"b"')
+
+
+def test_the_validator_gives_up_rather_than_stall():
     nodes = [{"properties": {"left": {"$ref": "#"}, "op": {"const": op}}, "required": ["op"]} for op in "+-*/"]
-    endless = SchemaValidator({"$schema": "https://json-schema.org/draft/2020-12/schema", "oneOf": nodes}, "2020-12")
-    assert endless.validate('{"left":' * 30 + "{}" + ',"op":"+"}' * 30) is None
-    assert endless.validate('{"left":{},"op":"+"}') is not None
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", "oneOf": nodes}
+    validator = SchemaValidator(schema, "2020-12")
+    assert validator.validate('{"left":' * 30 + "{}" + ',"op":"+"}' * 30) is None
+    assert validator.validate('{"left":{},"op":"+"}') is not None
 
 
 def test_special_and_stop_tokens_stay_out_of_the_text(speculating, tokenizer):
@@ -177,7 +186,8 @@ def test_special_and_stop_tokens_stay_out_of_the_text(speculating, tokenizer):
     bias = {0: 100, tiny.EOS: 90, x: 95}
     params = SamplingParams(structured_outputs={"regex": "[ -~]{9}"}, logit_bias=bias, stop_token_ids=[x], seed=1)
     output = tiny.reply_of(speculating.generate("hi", params))
-    assert (len(output.text), output.token_ids.index(x)) == (9, len(output.token_ids) - 1)
+    assert len(output.text) == 9
+    assert output.token_ids.index(x) == len(output.token_ids) - 1
 
 
 def test_the_drafter_runs_under_the_targets_mask_and_penalties(target):
@@ -187,7 +197,7 @@ def test_the_drafter_runs_under_the_targets_mask_and_penalties(target):
     assert result.speculation.accepted == result.speculation.drafted > 100
 
 
-def test_parse(tmp_path, tokenizer):
+def test_parse_returns_the_type_asked_for_or_raises(tmp_path, tokenizer):
     llm = LLM(tiny.save(tmp_path, tiny.random_model(len(tokenizer), max_position_embeddings=1024), tokenizer))
     assert isinstance(llm.parse("Who lives here?", Dog), Dog)
     assert llm.parse(tiny.user("A digit?"), DIGIT) in range(10)

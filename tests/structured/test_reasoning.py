@@ -1,4 +1,4 @@
-"""A constraint starts at the very next byte after the end of the thinking."""
+"""A constraint starts at the very next byte after the end of the reasoning."""
 
 import json
 
@@ -15,7 +15,7 @@ END = "</think>"
 
 @pytest.fixture(scope="module")
 def straddling(tmp_path_factory):
-    """It has the tokens `>{"` and `>x`, which end the marker and go on."""
+    """A model with the tokens `>{"` and `>x`, which complete the marker and go on past it."""
     tokenizer = tiny.byte_tokenizer(262, ['>{"'] * 3 + [">x", "th"] * 2, split=False)
     assert [len(tokenizer.encode(text)) for text in ('>{"', ">x")] == [1, 1]
     return tiny.save(tmp_path_factory.mktemp("straddling"), tiny.random_model(len(tokenizer)), tokenizer)
@@ -35,10 +35,10 @@ class Scripted(Proposer):
 
 
 @pytest.mark.parametrize("ending", [END + '{"name"', END + "x", END + '{{"name"'])
-@pytest.mark.parametrize("thought", ["", "a", "ab", "a</", "a<{}", "</thi"])
-def test_the_marker_may_end_anywhere_in_a_window_or_a_token(straddling, thought, ending):
+@pytest.mark.parametrize("reasoning", ["", "a", "ab", "a</", "a<{}", "</thi"])
+def test_the_marker_may_end_anywhere_in_a_draft_or_a_token(straddling, reasoning, ending):
     llm = LLM(straddling, speculative_config=tiny.ngram(4))
-    script = llm.get_tokenizer().encode(thought + ending)
+    script = llm.get_tokenizer().encode(reasoning + ending)
     options = {"seed": 1, "reasoning_end": END, "thinking_token_budget": len(script) - 1 if "x" in ending else None}
     params = SamplingParams(
         logits_processors=[tiny.following(script)], structured_outputs={"json": tiny.SMALL_PET}, **options
@@ -48,7 +48,7 @@ def test_the_marker_may_end_anywhere_in_a_window_or_a_token(straddling, thought,
     [result] = llm.generate("hi", params)
     assert result.outputs == [expected]
     assert result.speculation.accepted >= 4
-    assert expected.reasoning == thought
+    assert expected.reasoning == reasoning
     jsonschema.validate(json.loads(expected.text), tiny.SMALL_PET)
     if ending == END + '{"name"':
         assert expected.token_ids[: len(script)] == script
@@ -56,7 +56,7 @@ def test_the_marker_may_end_anywhere_in_a_window_or_a_token(straddling, thought,
 
 @pytest.mark.parametrize("budget", [0, 1, 7])
 @pytest.mark.parametrize("constraint", [None, {"choice": ["yes", "no"]}])
-def test_a_budget_forces_the_marker(speculating, tokenizer, budget, constraint):
+def test_a_reasoning_budget_forces_the_marker(speculating, tokenizer, budget, constraint):
     marker = tokenizer.encode(END)
     bias = {tiny.EOS: 100 if constraint else -100, marker[0]: -50}
     params = SamplingParams(
@@ -65,7 +65,9 @@ def test_a_budget_forces_the_marker(speculating, tokenizer, budget, constraint):
     output = tiny.reply_of(speculating.generate("hi", params))
     assert output.token_ids[budget : budget + len(marker)] == marker
     assert END not in output.text + output.reasoning
-    assert not constraint or (output.text in constraint["choice"] and not output.cut_short)
+    if constraint:
+        assert output.text in constraint["choice"]
+        assert not output.cut_short
 
 
 def test_closing_leaves_room_for_the_marker_and_the_value(speculating):
@@ -75,10 +77,11 @@ def test_closing_leaves_room_for_the_marker_and_the_value(speculating):
     )
     for output in result.outputs:
         jsonschema.validate(json.loads(output.text), tiny.PET)
-        assert (output.cut_short, len(output.reasoning) > 5) == (True, True)
+        assert output.cut_short is True
+        assert len(output.reasoning) > 5
 
 
-def test_a_prompt_that_has_closed_its_thoughts_is_constrained_at_once(plain):
+def test_a_prompt_that_has_ended_its_reasoning_is_constrained_at_once(plain):
     params = SamplingParams(reasoning_end=END, structured_outputs={"choice": ["yes"]})
     output = tiny.reply_of(plain.generate("hi<think>\n\n</think>\n\n", params))
     assert (output.text, output.reasoning) == ("yes", None)

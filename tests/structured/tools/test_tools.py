@@ -19,7 +19,7 @@ from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.tools.parser import CallParser
 from surefoot.structured.tools.syntax import CallFormat
 from surefoot.structured.tools.tool_set import ToolSet
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 BARE = CallFormat('{"name": "', '", "parameters": ', "}", None, None)
 LISTED = CallFormat('[TOOL_CALLS][{"name": "', '", "arguments": ', "}]", '}, {"name": "', "[TOOL_CALLS]")
@@ -32,92 +32,145 @@ SCHEMAS = {
 }
 ANSWER = {"type": "object", "properties": {"name": {"enum": ["gone", "g"]}}, "required": ["name"]}
 CALLS = [("gone", '{"to": {"x": ["}"]}}'), ("go", "{}")]
+STOP = 0
+MAX_WALK_BYTES = 300
 
 
-def written(form, calls):
-    calls = calls if form.separator else calls[:1]
-    return form.opening + (form.separator or "").join(name + form.middle + text for name, text in calls) + form.closing
+def calls_allowed(call_format, calls):
+    """Only the first, in a format that makes one call at a time."""
+    return calls if call_format.separator else calls[:1]
 
 
-def parsed(parser, pieces):
-    content, calls = "", []
-    for at, piece in enumerate(pieces):
-        text, parts = parser.push(piece, at == len(pieces) - 1)
-        content += text
-        for part in parts:
-            calls += [] if part.tool is None else [[list(SCHEMAS)[part.tool], ""]]
-            calls[part.index][1] += part.arguments
+def render(call_format, calls):
+    bodies = [name + call_format.middle + arguments for name, arguments in calls_allowed(call_format, calls)]
+    return call_format.opening + (call_format.separator or "").join(bodies) + call_format.closing
+
+
+def parse(syntax, chunks):
+    """Streams the chunks through a parser. Returns the content, and each call's name and arguments."""
+    parser = CallParser(syntax)
+    content = ""
+    calls = []
+    for index, chunk in enumerate(chunks):
+        new_content, deltas = parser.push(chunk, is_last=index == len(chunks) - 1)
+        content += new_content
+        for delta in deltas:
+            if delta.tool_idx is not None:
+                calls.append([list(SCHEMAS)[delta.tool_idx], ""])
+            calls[delta.index][1] += delta.arguments
     return content, [tuple(call) for call in calls]
 
 
 @pytest.fixture(scope="module")
 def compilers():
-    """For single bytes, and for tokens that are cut from calls with no regard for their parts. Token 0 stops."""
-    rng, texts = random.Random(0), [f"Hi {written(form, CALLS * 2)} {{}}".encode() for form in FORMATS.values()]
-    cuts = {text[at : at + rng.randint(2, 24)] for text in texts for at in range(len(text))}
-    single = [b"", *(bytes([byte]) for byte in range(1, 128))]
-    vocabularies = Vocabulary(single), Vocabulary(single + sorted(cuts - set(single)))
-    return [(GrammarCompiler(vocabulary), vocabulary) for vocabulary in vocabularies]
+    """One compiler for single bytes, and one whose tokens are also cut from calls with no regard for their phases."""
+    rng = random.Random(0)
+    texts = [f"Hi {render(call_format, CALLS * 2)} {{}}".encode() for call_format in FORMATS.values()]
+    cuts = {text[start : start + rng.randint(2, 24)] for text in texts for start in range(len(text))}
+    single_bytes = [b"", *(bytes([byte]) for byte in range(1, 128))]  # the empty one is STOP
+    with_cuts = single_bytes + sorted(cuts - set(single_bytes))
+    return GrammarCompiler(Vocabulary(single_bytes)), GrammarCompiler(Vocabulary(with_cuts))
 
 
-@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
-@pytest.mark.parametrize(("is_required", "answer"), [(True, None), (True, ANSWER), (False, None), (False, ANSWER)])
-def test_a_token_is_allowed_exactly_if_its_bytes_are_and_calls_are_valid(compilers, form, is_required, answer):
-    toolbox, job = ToolSet(form, SCHEMAS, is_required, True), answer and Constraint(json=answer).job
-    compiled = [compiler.submit_tools(toolbox, job, 60).result() for compiler, _ in compilers]
-    spellings, rng, called = compilers[1][1].grammar_bytes, random.Random(1), set()
-
-    def fits(matcher, data):
-        taken = 0
-        while taken < len(data) and matcher.consume_token(data[taken]):
-            taken += 1
-        matcher.rollback(taken)
-        return taken == len(data)
-
-    for walk in range(4):
-        by_byte, by_token = (
-            each.matcher(MatcherOptions([0], each.vocabulary.minimal_tokenizer())) for each in compiled
-        )
-        text, script = b"", written(form, CALLS[:: 1 if walk % 2 else -1]).encode()
-        while len(text) < 300:
-            mask, may_stop = by_token.compute_mask().mask, by_byte.compute_mask().may_stop
-            tokens = unpacked(mask, len(spellings)).nonzero()[0].tolist()
-            assert tokens == [t for t, s in enumerate(spellings) if (fits(by_byte, s) if s else may_stop)], text
-            assert all(by_token.consume_token(token) and not by_token.rollback(1) for token in tokens if token)
-            if allows(mask, 0) and len(text) >= len(script):
-                break
-            allowed = [token for token in tokens if token]
-            scripted = [token for token in allowed if script.startswith(text + spellings[token])]
-            if not allowed:
-                break
-            token = rng.choice(scripted if scripted and (walk < 2 or len(text) < len(script) / 2) else allowed)
-            assert by_token.consume_token(token)
-            assert all(map(by_byte.consume_token, spellings[token]))
-            text += spellings[token]
-        if allows(by_token.compute_mask().mask, 0):
-            content, calls = parsed(CallParser(toolbox.syntax(job)), [text.decode()])
-            assert walk >= 2 or text == script
-            assert calls or not is_required
-            assert text.decode().rstrip().endswith(written(form, calls)) or not calls
-            for value, schema in [(text, SCHEMAS[name]) for name, text in calls] or [(content, answer)] * bool(answer):
-                jsonschema.validate(json.loads(value), schema)
-            called |= {name for name, _ in calls}
-    assert called == SCHEMAS.keys()
+def new_matcher(compiler, tools, answer_job):
+    compiled = compiler.submit_tools(tools, answer_job, seconds=60).result()
+    return compiled.matcher(MatcherOptions([STOP], compiled.vocabulary.minimal_tokenizer()))
 
 
-@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
-def test_the_parser_finds_the_same_wherever_the_text_is_cut(form):
-    lead, calls = "é [TOOL <tool_c\n" if form.trigger else "", CALLS if form.separator else CALLS[:1]
-    cases = {lead + written(form, CALLS): (lead, calls), "\n" + written(form, CALLS): ("", calls)}
+def allows_each_byte(byte_matcher, data):
+    num_consumed = 0
+    for byte in data:
+        if not byte_matcher.consume_token(byte):
+            break
+        num_consumed += 1
+    byte_matcher.rollback(num_consumed)
+    return num_consumed == len(data)
+
+
+def checked_allowed_tokens(matcher, byte_matcher, text):
+    """The tokens in the matcher's mask, having checked them against a matcher that takes one byte at a time."""
+    token_bytes = matcher.vocabulary.grammar_bytes
+    allowed = unpacked(matcher.compute_mask().mask, len(token_bytes)).nonzero()[0].tolist()
+    may_stop = byte_matcher.compute_mask().may_stop
+    expected = [
+        token for token, raw in enumerate(token_bytes) if (allows_each_byte(byte_matcher, raw) if raw else may_stop)
+    ]
+    assert allowed == expected, text
+    for token in allowed:
+        if token != STOP:
+            assert matcher.consume_token(token)
+            matcher.rollback(1)
+    return allowed
+
+
+def walk(matcher, byte_matcher, script, num_scripted_bytes, rng):
+    """Generates a text that follows the script for so many bytes, and then takes any allowed tokens."""
+    token_bytes = matcher.vocabulary.grammar_bytes
+    text = b""
+    while len(text) < MAX_WALK_BYTES:
+        allowed = checked_allowed_tokens(matcher, byte_matcher, text)
+        candidates = [token for token in allowed if token != STOP]
+        if not candidates or (STOP in allowed and len(text) >= len(script)):
+            break
+        scripted = [token for token in candidates if script.startswith(text + token_bytes[token])]
+        token = rng.choice(scripted if scripted and len(text) < num_scripted_bytes else candidates)
+        assert matcher.consume_token(token)
+        for byte in token_bytes[token]:
+            assert byte_matcher.consume_token(byte)
+        text += token_bytes[token]
+    return text
+
+
+@pytest.mark.parametrize("call_format", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("is_required", [True, False], ids=["required", "optional"])
+@pytest.mark.parametrize("answer", [None, ANSWER], ids=["free answer", "json answer"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_token_is_allowed_exactly_if_its_bytes_are_and_calls_are_valid(
+    compilers, call_format, is_required, answer, seed
+):
+    tools = ToolSet(call_format, SCHEMAS, is_required, is_parallel=True)
+    answer_job = None if answer is None else Constraint(json=answer).job
+    byte_matcher, matcher = (new_matcher(compiler, tools, answer_job) for compiler in compilers)
+    # Seeds 0 and 1 follow the script to its end, with each tool first once. The others leave it halfway.
+    is_fully_scripted = seed < 2
+    scripted_calls = calls_allowed(call_format, CALLS if seed % 2 else CALLS[::-1])
+    script = render(call_format, scripted_calls).encode()
+    num_scripted_bytes = len(script) if is_fully_scripted else len(script) / 2
+
+    text = walk(matcher, byte_matcher, script, num_scripted_bytes, random.Random(seed))
+
+    if not allows(matcher.compute_mask().mask, STOP):
+        assert not is_fully_scripted
+        return
+    content, calls = parse(tools.syntax(answer_job), [text.decode()])
+    if is_fully_scripted:
+        assert text == script
+        assert calls == scripted_calls
+    if calls:
+        assert text.decode().rstrip().endswith(render(call_format, calls))
+        for name, arguments in calls:
+            jsonschema.validate(json.loads(arguments), SCHEMAS[name])
+    else:
+        assert not is_required
+        if answer is not None:
+            jsonschema.validate(json.loads(content), answer)
+
+
+@pytest.mark.parametrize("call_format", FORMATS.values(), ids=FORMATS)
+def test_the_parser_finds_the_same_wherever_the_text_is_split(call_format):
+    content = "é [TOOL <tool_c\n" if call_format.trigger else ""
+    calls = calls_allowed(call_format, CALLS)
+    cases = {content + render(call_format, calls): (content, calls), "\n" + render(call_format, calls): ("", calls)}
     cases |= {text: (text, []) for text in (" ", '{"name": "other"}', "a <tool_call", "[TOOL_CALLS", '{"name": "go')}
-    syntax = ToolSet(form, SCHEMAS, False, True).syntax(None)
+    syntax = ToolSet(call_format, SCHEMAS, is_required=False, is_parallel=True).syntax(None)
     for text, expected in cases.items():
-        for pieces in [list(text), *([text[:at], text[at:]] for at in range(len(text) + 1))]:
-            assert parsed(CallParser(syntax), pieces) == expected
+        assert parse(syntax, list(text)) == expected
+        for split in range(len(text) + 1):
+            assert parse(syntax, [text[:split], text[split:]]) == expected
 
 
 def template(calls, each="", between=""):
-    """Shows the tools, and puts `each` call in the place of the % in `calls`."""
+    """A chat template that shows the tools. It writes `calls`, with the % replaced by `each` for each call."""
     loop = "{% for c in m.tool_calls %}{% set f = c.function %}" + each + "{% if not loop.last %}" + between
     return (
         "{{ tools | tojson if tools }}{% for m in messages %}<s>{{ m.role }}: {% if m.tool_calls %}"
@@ -139,11 +192,11 @@ TEMPLATES = [
 ]
 
 
-@pytest.mark.parametrize(("text", "form"), TEMPLATES, ids=range(len(TEMPLATES)))
-def test_a_templates_own_format_is_learnt_or_left_alone(text, form):
+@pytest.mark.parametrize(("text", "call_format"), TEMPLATES, ids=range(len(TEMPLATES)))
+def test_a_templates_own_format_is_learnt_or_left_alone(text, call_format):
     tokenizer = tiny.byte_tokenizer()
     tokenizer.chat_template = text
-    assert template_format(tokenizer) == form
+    assert template_format(tokenizer) == call_format
 
 
 def test_calls_in_special_tokens_are_the_same_with_every_proposer(tmp_path):
@@ -151,22 +204,30 @@ def test_calls_in_special_tokens_are_the_same_with_every_proposer(tmp_path):
     tokenizer.add_special_tokens({"additional_special_tokens": ["<tool_call>", "</tool_call>", "<other>"]})
     tokenizer.chat_template = TAGGED
     model = tiny.random_model(len(tokenizer), max_position_embeddings=2048)
-    folder, tag = tiny.save(tmp_path, model, tokenizer), tokenizer.convert_tokens_to_ids("<tool_call>")
+    folder = tiny.save(tmp_path, model, tokenizer)
+    tag = tokenizer.convert_tokens_to_ids("<tool_call>")
     tools = [{"function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
     params = SamplingParams(n=6, seed=2, max_tokens=400, logit_bias={tag: 8}, frequency_penalty=0.3)
     prompt = Chats(tokenizer).encode(Conversation(messages=tiny.user("Go"), tools=tools), params)
     assert prompt.text.startswith(json.dumps([{"type": "function", **tool} for tool in tools]))
 
     def replies(config):
-        [result] = LLM(folder, speculative_config=config)._run(prompt, False, lambda *_: prompt, params, False)
+        llm = LLM(folder, speculative_config=config)
+        engine = internals.engine(llm)
+        result = engine.add(prompt, params)[0].request
+        while engine.is_busy:
+            engine.step()
+        assert result.error is None
         assert (result.speculation.accepted > 0) == (config != "off")
         return [(output.text, output.token_ids) for output in result.outputs if output.finish_reason == "stop"]
 
     plain = replies("off")
-    found = [re.findall(r"<tool_call>\n(.*?)\n</tool_call>", text, re.DOTALL) for text, ids in plain if tag in ids]
-    assert found
-    for call in (json.loads(call) for calls in found for call in calls):
+    calls_by_reply = [
+        re.findall(r"<tool_call>\n(.*?)\n</tool_call>", text, re.DOTALL) for text, ids in plain if tag in ids
+    ]
+    assert calls_by_reply
+    for call in (json.loads(call) for calls in calls_by_reply for call in calls):
         jsonschema.validate(call["arguments"], SCHEMAS[call["name"]])
-    assert all(found)
+    assert all(calls_by_reply)
     for config in (tiny.ngram(), tiny.drafting(folder, 4, combine=True)):
         assert replies(config) == plain
