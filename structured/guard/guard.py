@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.structured.guard.closing import Closer
-from surefoot.structured.guard.cursor import Cursor
+from surefoot.structured.guard.completion import Closer
+from surefoot.structured.guard.parser import Cursor
 from surefoot.structured.guard.tokens import Labels
 from surefoot.structured.json_schema.shapes import Shapes
 from surefoot.structured.regex.json_text import without_max_length

@@ -6,12 +6,12 @@ from typing import Generic, NamedTuple, TypeVar
 from surefoot.errors import GrammarError
 from surefoot.structured.backends.interface import DeclinedError, Rules
 from surefoot.structured.constraint import JsonStyle
-from surefoot.structured.guard.settling import settle
-from surefoot.structured.json_schema.atoms import ASSERTIONS, Mode
 from surefoot.structured.json_schema.document import Place, Schema, UnenforceableError, is_keyword
+from surefoot.structured.json_schema.predicates import ASSERTIONS, Mode
+from surefoot.structured.json_schema.pruning import settle
 from surefoot.structured.json_schema.rules import json_rules
+from surefoot.structured.json_schema.shape_builder import Shaper
 from surefoot.structured.json_schema.shapes import Shapes
-from surefoot.structured.json_schema.shaping import Shaper
 from surefoot.structured.notes import SchemaNote
 
 Built = TypeVar("Built")

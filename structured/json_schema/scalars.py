@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from itertools import pairwise
 
-from surefoot.structured.json_schema.atoms import Applied, Facet, Listed, Test, pattern_error
 from surefoot.structured.json_schema.document import Place, UnenforceableError
+from surefoot.structured.json_schema.predicates import Applied, Facet, Listed, Test, pattern_error
 from surefoot.structured.json_schema.shapes import Scalar
 from surefoot.structured.regex import patterns
 from surefoot.structured.regex.formats import format_regex

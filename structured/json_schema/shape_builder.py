@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 
 from surefoot.structured.constraint import JsonStyle
-from surefoot.structured.json_schema.atoms import (
+from surefoot.structured.json_schema.document import Place, UnenforceableError
+from surefoot.structured.json_schema.normal_form import Logic, opposite
+from surefoot.structured.json_schema.predicates import (
     ASSERTIONS,
     KEYWORDS_OF,
     Applied,
@@ -22,8 +24,6 @@ from surefoot.structured.json_schema.atoms import (
     Unique,
     pattern_error,
 )
-from surefoot.structured.json_schema.document import Place, UnenforceableError
-from surefoot.structured.json_schema.logic import Logic, opposite
 from surefoot.structured.json_schema.scalars import number_shapes, string_regex
 from surefoot.structured.json_schema.shapes import ArrayShape, Entry, Item, ObjectShape, Scalar, Shape, Shapes
 from surefoot.structured.notes import SchemaNote

@@ -5,8 +5,8 @@ import dataclasses
 import heapq
 from collections.abc import Hashable
 
-from surefoot.structured.guard.closing import Closer
-from surefoot.structured.guard.frames import identity
+from surefoot.structured.guard.completion import Closer
+from surefoot.structured.guard.containers import identity
 from surefoot.structured.json_schema.shapes import ArrayShape, Entry, Scalar, Shape, Shapes
 
 

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations, count
 from typing import NamedTuple
 
-from surefoot.structured.json_schema.atoms import (
+from surefoot.structured.json_schema.document import Place, is_well_formed
+from surefoot.structured.json_schema.predicates import (
     ASSERTIONS,
     BOUNDS,
     CONTAINERS,
@@ -41,7 +42,6 @@ from surefoot.structured.json_schema.atoms import (
     stated_by,
     values_of,
 )
-from surefoot.structured.json_schema.document import Place, is_well_formed
 from surefoot.structured.notes import SchemaNote
 
 _MOST_FACETS = 1024

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from surefoot.structured.guard.frames import Frame, InArray, InObject, opened
+from surefoot.structured.guard.containers import Frame, InArray, InObject, opened
 from surefoot.structured.json_schema.shapes import ArrayShape, Item, ObjectShape, Scalar, Shapes
 from surefoot.structured.regex.json_text import WHITESPACE
 from surefoot.structured.regex.regex import NOTHING, Regex

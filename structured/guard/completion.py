@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import count, islice
 from typing import NamedTuple
 
-from surefoot.structured.guard.cursor import Cursor, Level, Phase, Reader
-from surefoot.structured.guard.frames import Frame, InArray, InObject, opened
+from surefoot.structured.guard.containers import Frame, InArray, InObject, opened
+from surefoot.structured.guard.parser import Cursor, Level, Phase, Reader
 from surefoot.structured.json_schema.shapes import Scalar, Shape, Shapes
 from surefoot.structured.regex.regex import NOTHING, Regex, both, either, negation, plainest, within
 from surefoot.structured.regex.regex import text as literal
