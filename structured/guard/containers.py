@@ -1,4 +1,4 @@
-"""Where a reply stands inside one array or object, and what may come next there."""
+"""The parser's state inside one array or object of a given shape, and what may come next there."""
 
 import functools
 import json
@@ -6,13 +6,15 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from surefoot.structured.json_schema.shapes import ArrayShape, ObjectShape
-from surefoot.structured.regex.regex import Regex, both, either, negation, text
+from surefoot.structured.regex.regex import Regex, complement, intersection, literal, union
+
+NO_NODE = -1
 
 
 @functools.lru_cache(4096)
-def identity(item: str) -> Hashable:
-    """Equal for JSON texts that `uniqueItems` calls equal: 1 and 1.0 are, and 1 and true are not."""
-    return _hashable(json.loads(item))
+def equality_key(json_text: str) -> Hashable:
+    """A key that is equal for JSON texts that `uniqueItems` calls equal: 1 and 1.0 are, and 1 and true are not."""
+    return _hashable(json.loads(json_text))
 
 
 def _hashable(value: Any) -> Hashable:
@@ -23,75 +25,108 @@ def _hashable(value: Any) -> Hashable:
     return (bool, value) if isinstance(value, bool) else value
 
 
-class InArray(NamedTuple):
-    owner: int  # the value that this array is
+class ArrayState(NamedTuple):
+    """The counts stop growing once a higher one would change nothing, which keeps the number of states finite."""
+
+    node: int  # that the array is an instance of
     shape: ArrayShape
-    hits: tuple[int, ...]
-    begun: int = 0  # items, counted only as far as it matters
-    seen: frozenset[Hashable] = frozenset()  # finished items, if they must be unique
-    awaits: int = -1  # the value that the latest item is
+    contains_counts: tuple[int, ...]  # for each of the shape's `contains_bounds`
+    num_started: int = 0  # items
+    seen_items: frozenset[Hashable] = frozenset()  # the finished items' equality keys, if they must be unique
+    child_node: int = NO_NODE  # that the latest item is an instance of
 
     @property
     def may_close(self) -> bool:
-        quotas = zip(self.hits, self.shape.quotas, strict=True)
-        return self.begun >= self.shape.least and all(hits >= least for hits, (least, _) in quotas)
+        if self.num_started < self.shape.min_items:
+            return False
+        counts = zip(self.contains_counts, self.shape.contains_bounds, strict=True)
+        return all(count >= minimum for count, (minimum, _) in counts)
 
-    def next_items(self) -> Iterator["InArray"]:
+    def next_items(self) -> Iterator["ArrayState"]:
+        """The state at the start of the next item, for each option that the item has."""
         shape = self.shape
-        begun = min(self.begun + 1, max(len(shape.slots), shape.least, shape.most or 0))
-        for item in shape.slot(self.begun):
-            totals = [(old + new, *quota) for old, new, quota in zip(self.hits, item.hits, shape.quotas, strict=True)]
-            if all(most is None or total <= most for total, _, most in totals):
-                hits = tuple(min(total, least) if most is None else total for total, least, most in totals)
-                yield self._replace(begun=begun, hits=hits, awaits=item.value)
+        num_started = min(self.num_started + 1, max(len(shape.positions), shape.min_items, shape.max_items or 0))
+        for option in shape.options_at(self.num_started):
+            counts = self._counts_after(option.contains_hits)
+            if counts is not None:
+                yield self._replace(num_started=num_started, contains_counts=counts, child_node=option.node)
 
-    def with_item(self, item: str) -> "InArray | None":
-        """None if it is one too many of its kind."""
-        if not self.shape.unique:
+    def _counts_after(self, hits: tuple[int, ...]) -> tuple[int, ...] | None:
+        """`contains_counts` after one more item, or None if one would pass its maximum."""
+        counts = []
+        for count, hit, (minimum, maximum) in zip(self.contains_counts, hits, self.shape.contains_bounds, strict=True):
+            if maximum is not None and count + hit > maximum:
+                return None
+            counts.append(min(count + hit, minimum) if maximum is None else count + hit)
+        return tuple(counts)
+
+    def after_item(self, item_text: str) -> "ArrayState | None":
+        """The state once the latest item has ended, or None if the item is a forbidden duplicate."""
+        if not self.shape.unique_items:
             return self
-        return None if (value := identity(item)) in self.seen else self._replace(seen=self.seen | {value})
+        key = equality_key(item_text)
+        return None if key in self.seen_items else self._replace(seen_items=self.seen_items | {key})
 
 
-class InObject(NamedTuple):
-    owner: int
+class ObjectState(NamedTuple):
+    node: int  # that the object is an instance of
     shape: ObjectShape
-    begun: int = 0  # members
-    past: int = 0  # a bit for each named entry that has come, or whose turn has gone by
-    other_keys: frozenset[str] = frozenset()  # kept only if the shape is guarded
-    awaits: int = -1
-    in_other: bool = False
+    num_started: int = 0  # properties
+    used_bits: int = 0  # bit i is set if named property i has come, or was skipped in an ordered shape
+    additional_keys: frozenset[str] = frozenset()  # their JSON text so far; kept only if the shape needs the guard
+    child_node: int = NO_NODE  # that the latest property's value is an instance of
+    in_additional: bool = False  # whether the latest property is an additional one
 
     @property
-    def missing(self) -> list[int]:
-        return [at for at, entry in enumerate(self.shape.named) if entry.required and not self.past >> at & 1]
+    def unused_named(self) -> list[int]:
+        """The indices of the named properties that may still come."""
+        return [index for index in range(len(self.shape.named)) if not self.used_bits >> index & 1]
+
+    @property
+    def missing_required(self) -> list[int]:
+        """The indices of the named properties that must still come."""
+        named = enumerate(self.shape.named)
+        return [index for index, prop in named if prop.required and not self.used_bits >> index & 1]
 
     @property
     def may_close(self) -> bool:
-        return self.begun >= self.shape.least and not self.missing
+        return self.num_started >= self.shape.min_properties and not self.missing_required
 
-    def next_keys(self) -> Iterator[tuple["InObject", Regex]]:
+    def next_keys(self) -> Iterator[tuple["ObjectState", Regex]]:
+        """For each property that may come next, the state at its start and the regex for its key."""
         shape = self.shape
-        if shape.most is not None and self.begun >= shape.most:
+        if shape.max_properties is not None and self.num_started >= shape.max_properties:
             return
-        for at, entry in enumerate(shape.named):
-            if not self.past >> at & 1:
-                past = (2 << at) - 1 if shape.ordered else self.past | 1 << at
-                yield InObject(self.owner, shape, self.begun + 1, past, self.other_keys, entry.value), entry.key
-                if entry.required and shape.ordered:
-                    if shape.others_last:
-                        return
-                    break
-        past = (1 << len(shape.named)) - 1 if shape.others_last else self.past
-        for entry in shape.others:
-            entered = InObject(self.owner, shape, self.begun + 1, past, self.other_keys, entry.value, in_other=True)
-            yield entered, both(entry.key, negation(either(*map(text, sorted(self.other_keys)))))
+        num_started = self.num_started + 1
+        keys = self.additional_keys
+        for index, prop in enumerate(shape.named):
+            if self.used_bits >> index & 1:
+                continue
+            # In an ordered shape, a property uses up all those before it.
+            used_bits = (1 << (index + 1)) - 1 if shape.is_ordered else self.used_bits | 1 << index
+            yield ObjectState(self.node, shape, num_started, used_bits, keys, prop.node), prop.key
+            if prop.required and shape.is_ordered:  # nothing that comes after it may skip it
+                if shape.additional_last:
+                    return
+                break
 
-    def with_key(self, key: str) -> "InObject":
-        return self._replace(other_keys=self.other_keys | {key}) if self.in_other and self.shape.guarded else self
+        used_bits = (1 << len(shape.named)) - 1 if shape.additional_last else self.used_bits
+        for prop in shape.additional:
+            new_keys = intersection(prop.key, complement(union(*map(literal, sorted(keys)))))
+            yield ObjectState(self.node, shape, num_started, used_bits, keys, prop.node, in_additional=True), new_keys
+
+    def after_key(self, key_text: str) -> "ObjectState":
+        """The state once the latest property's key has ended."""
+        if self.in_additional and self.shape.guarded_keyword:
+            return self._replace(additional_keys=self.additional_keys | {key_text})
+        return self
 
 
-Frame = InArray | InObject
+ContainerState = ArrayState | ObjectState
 
 
-def opened(owner: int, shape: ArrayShape | ObjectShape) -> Frame:
-    return InArray(owner, shape, (0,) * len(shape.quotas)) if isinstance(shape, ArrayShape) else InObject(owner, shape)
+def open_container(node: int, shape: ArrayShape | ObjectShape) -> ContainerState:
+    """The state just after the opening bracket."""
+    if isinstance(shape, ArrayShape):
+        return ArrayState(node, shape, contains_counts=(0,) * len(shape.contains_bounds))
+    return ObjectState(node, shape)

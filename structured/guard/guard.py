@@ -1,4 +1,4 @@
-"""Takes from a grammar's mask the tokens after which the reply could not be finished, or not within its budget."""
+"""Removes from a grammar's mask the tokens after which the reply has no completion, or none within its budget."""
 
 import functools
 from typing import NamedTuple
@@ -6,119 +6,179 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.structured.guard.completion import Closer
-from surefoot.structured.guard.parser import Cursor
-from surefoot.structured.guard.tokens import Labels
-from surefoot.structured.json_schema.shapes import Shapes
+from surefoot.structured.guard.completion import CompletionFinder
+from surefoot.structured.guard.parser import ParserState
+from surefoot.structured.guard.token_classes import ClassIds
+from surefoot.structured.json_schema.shapes import ROOT_NODE, ShapeGraph
 from surefoot.structured.regex.json_text import without_max_length
 from surefoot.structured.tokens.bitmask import Mask, packed, unpacked
 from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
-_FEW_TOKENS = 48
+_MAX_TOKENS_TRIED_SINGLY = 48  # up to this many, each token is a class of its own
+
+# The verdicts on a token.
+_INVALID = 0
+_OVER_BUDGET = 1
+_ALLOWED = 2
 
 
-class Progress(NamedTuple):
-    cursor: Cursor
-    plan: bytes
-    """One way to finish that is known to work. A token that follows it is always allowed, so there is no dead end."""
+class GuardState(NamedTuple):
+    """The guard's state for one sequence."""
+
+    parser_state: ParserState
+    completion: bytes
+    """One completion that is known to work. A token that follows it is always allowed, so there is never a dead end.
+    It is empty exactly if the reply is complete."""
+
+    @property
+    def plan(self) -> bytes:  # TEMPORARY ALIAS
+        return self.completion
 
 
-class Budget(NamedTuple):
+class TokenBudget(NamedTuple):
     minimal_tokenizer: MinimalTokenizer
-    tokens: int  # left after the one being chosen
+    tokens: int  # how many are left after the one that is being chosen
 
     def covers(self, text: bytes) -> bool:
         return self.minimal_tokenizer.fits(text, self.tokens)
 
 
 class Guard:
-    """For one schema and vocabulary. It keeps no reply's state, so replies share what it has worked out."""
+    """The guard for one schema and vocabulary. It keeps no sequence's state, so all sequences share its caches."""
 
-    def __init__(self, shapes: Shapes, vocabulary: Vocabulary) -> None:
-        self._closer = Closer(shapes)
-        self._spellings = vocabulary.spellings
+    def __init__(self, graph: ShapeGraph, vocabulary: Vocabulary) -> None:
+        self._finder = CompletionFinder(graph)
+        self._token_bytes = vocabulary.spellings
         self._classes = vocabulary.classes
-        self._fillers = "".join(sample for samples in shapes.samples if len(samples) > 1 for sample in samples)
-        self._after = functools.lru_cache(2048)(self._fed)
-        self.start = Progress(self._closer.reader.start(), shapes.samples[0][0].encode())
+        # The instances that a completion may use to fill an array of unique items.
+        self._filler_text = "".join(text for instances in graph.instances if len(instances) > 1 for text in instances)
+        self._lookahead = functools.lru_cache(2048)(self._compute_lookahead)
+        self.start = GuardState(self._finder.parser.start(), graph.instances[ROOT_NODE][0].encode())
 
-    def _fed(self, cursor: Cursor, data: bytes) -> tuple[Cursor | None, bytes | None]:
-        moved = self._closer.reader.feed(cursor, data)
-        return moved, moved and self._closer.closing(moved)
-
-    def _plans(self, progress: Progress, data: bytes) -> list[bytes]:
-        _, fresh = self._after(progress.cursor, data)
-        plans = [] if fresh is None else [fresh]
-        return [*plans, progress.plan[len(data) :]] if progress.plan.startswith(data) else plans
-
-    def advance(self, progress: Progress, data: bytes, budget: Budget | None) -> Progress | None:
-        cursor, plans = self._after(progress.cursor, data)[0], self._plans(progress, data)
-        if cursor is None or not plans:
+    def advance(self, state: GuardState, data: bytes, budget: TokenBudget | None) -> GuardState | None:
+        """The state after `data`, or None if no completion follows it. A completion within the budget is preferred."""
+        parser_state, _ = self._lookahead(state.parser_state, data)
+        completions = self._completions_after(state, data)
+        if parser_state is None or not completions:
             return None
-        return Progress(cursor, next((plan for plan in plans if budget is None or budget.covers(plan)), plans[0]))
+        within_budget = (completion for completion in completions if budget is None or budget.covers(completion))
+        return GuardState(parser_state, next(within_budget, completions[0]))
 
-    def refine(self, progress: Progress, mask: Mask, budget: Budget | None) -> tuple[Mask, Mask]:
-        """The tokens that keep the reply valid, and those of them that keep it within the budget."""
-        cursor, size = progress.cursor, len(self._spellings)
-        doubtful = mask
-        if budget is None and not cursor.level.is_watched:
-            doubtful = mask & self._classes.entering[cursor.in_quotes]
-            if not doubtful.any():
+    def filter_mask(self, state: GuardState, mask: Mask, budget: TokenBudget | None) -> tuple[Mask, Mask]:
+        """Returns the tokens of `mask` that keep the reply valid, and those of them that also keep it within budget.
+
+        If the budget removes no token, the two are one object.
+        """
+        parser_state = state.parser_state
+        to_check = mask
+        if budget is None and not parser_state.level.is_guarded:
+            # The grammar is exact here, so a token can be wrong only if it goes on into a guarded container.
+            to_check = mask & self._classes.entering_container(parser_state.in_quotes)
+            if not to_check.any():
                 return mask, mask
-        flags = unpacked(doubtful, size)
-        tokens = self._classes.longest_first[flags[self._classes.longest_first]]
-        labels = self._labels(progress, tokens) if len(tokens) > _FEW_TOKENS else np.arange(len(tokens), dtype=np.int32)
+        longest_first = self._classes.longest_first
+        tokens = longest_first[unpacked(to_check, len(self._token_bytes))[longest_first]]
+        verdicts = self._verdicts(state, tokens, budget)
 
-        # The longest token stands for its class, being the least likely to spell something that has come before.
-        standing = np.full(labels.max(initial=0) + 1, -1)
-        standing[labels[::-1]] = tokens[::-1]
-        verdicts = np.zeros(len(standing), np.int8)  # 0 invalid, 1 valid, 2 also within the budget
-        for label in np.flatnonzero(standing >= 0).tolist():
-            token = standing.item(label)
-            if plans := self._plans(progress, self._spellings[token]):
-                verdicts[label] = 1 + (budget is None or self._affords(progress, token, plans, budget))
-        verdicts = verdicts[labels]
+        valid = mask
+        if (verdicts == _INVALID).any():
+            valid = self._without(mask, tokens[verdicts == _INVALID])
+        if (verdicts == _OVER_BUDGET).any():
+            return valid, self._without(mask, tokens[verdicts != _ALLOWED])
+        return valid, valid
 
-        def with_verdict(least: int) -> Mask:
-            removed = np.zeros(size, np.bool_)
-            removed[tokens[verdicts < least]] = True
-            return mask & ~packed(removed)
+    refine = filter_mask  # TEMPORARY ALIAS
 
-        valid = mask if verdicts.all() else with_verdict(1)
-        return valid, with_verdict(2) if (verdicts == 1).any() else valid
+    def _without(self, mask: Mask, tokens: NDArray[np.intp]) -> Mask:
+        removed = np.zeros(len(self._token_bytes), np.bool_)
+        removed[tokens] = True
+        return mask & ~packed(removed)
 
-    def _affords(self, progress: Progress, token: int, plans: list[bytes], budget: Budget) -> bool:
-        """Tokens that end in mid-character share a class, though some take more tokens than others to finish. So the
-        class is allowed a token for each byte that it lacks."""
-        if not progress.plan.startswith(self._spellings[token]):
-            budget = budget._replace(tokens=budget.tokens - self._classes.owed.item(token))
-        return any(map(budget.covers, plans))
+    def _compute_lookahead(self, parser_state: ParserState, data: bytes) -> tuple[ParserState | None, bytes | None]:
+        """The parser state after `data`, and a shortest completion from there."""
+        next_state = self._finder.parser.consume_bytes(parser_state, data)
+        if next_state is None:
+            return None, None
+        return next_state, self._finder.shortest_completion(next_state)
 
-    def _labels(self, progress: Progress, tokens: NDArray[np.intp]) -> Labels:
-        cursor, classes = progress.cursor, self._classes
-        if cursor.pending:
+    def _completions_after(self, state: GuardState, data: bytes) -> list[bytes]:
+        """Up to two completions after `data`: one from a new search, and the rest of the known one if that fits."""
+        _, searched = self._lookahead(state.parser_state, data)
+        completions = [] if searched is None else [searched]
+        if state.completion.startswith(data):
+            completions.append(state.completion[len(data) :])
+        return completions
+
+    def _verdicts(self, state: GuardState, tokens: NDArray[np.intp], budget: TokenBudget | None) -> NDArray[np.int8]:
+        """The verdict on each of `tokens`, which are sorted longest first. One token is tried for each class."""
+        class_ids = self._class_ids(state, tokens)
+        # The longest token represents its class, being the least likely to repeat an earlier item or key. Of several
+        # assignments to one index, the last one stays.
+        representatives = np.full(class_ids.max(initial=0) + 1, -1)
+        representatives[class_ids[::-1]] = tokens[::-1]
+        class_verdicts = np.full(len(representatives), _INVALID, np.int8)
+        for class_id in np.flatnonzero(representatives >= 0).tolist():
+            token = representatives.item(class_id)
+            completions = self._completions_after(state, self._token_bytes[token])
+            if completions:
+                is_within_budget = budget is None or self._is_within_budget(state, token, completions, budget)
+                class_verdicts[class_id] = _ALLOWED if is_within_budget else _OVER_BUDGET
+        return class_verdicts[class_ids]
+
+    def _is_within_budget(self, state: GuardState, token: int, completions: list[bytes], budget: TokenBudget) -> bool:
+        """Whether the budget covers one of the completions, for every token in the class of `token`.
+
+        Tokens that end in the middle of a character share a class, though some take more tokens than others to finish.
+        So the class is charged one token for each byte that it lacks.
+        """
+        if not state.completion.startswith(self._token_bytes[token]):
+            budget = budget._replace(tokens=budget.tokens - self._classes.missing_bytes.item(token))
+        return any(map(budget.covers, completions))
+
+    def _class_ids(self, state: GuardState, tokens: NDArray[np.intp]) -> ClassIds:
+        """The class of each of `tokens` in this state."""
+        parser_state = state.parser_state
+        if len(tokens) <= _MAX_TOKENS_TRIED_SINGLY or parser_state.partial_char:
             return np.arange(len(tokens), dtype=np.int32)
-        if not cursor.in_quotes:
-            return classes.outside_quotes[tokens]
-        # A limit on length would make each position a new state, and each length of token a class. It can be left out
-        # where no token reaches it, or the grammar's mask has already applied it.
-        reach = classes.longest_head if cursor.level.is_watched or len(cursor.reading) > 1 else 0
-        labels = classes.inside_quotes(tuple(without_max_length(regex, reach) for _, regex in cursor.reading)).copy()
-        apart = list(self._lookalikes(progress))
-        labels[apart] = labels.max() + 1 + np.arange(len(apart))
-        return labels[tokens]
+        if not parser_state.in_quotes:
+            return self._classes.outside_quotes[tokens]
 
-    def _lookalikes(self, progress: Progress) -> set[int]:
-        """Tokens whose very letters matter: those that follow the plan, and those that keep this string the same as
-        one that it may have to differ from."""
-        cursor, plan = progress.cursor, progress.plan.decode()
-        continuations = {plan}
-        if so_far := cursor.text[cursor.mark :]:
-            known, at = cursor.text[: cursor.mark] + plan + self._fillers, -1
-            while (at := known.find(so_far, at + 1)) >= 0:
-                continuations.add(known[at + len(so_far) : at + len(so_far) + self._classes.longest_head])
-        heads = {text.partition('"')[0][: self._classes.longest_head] for text in continuations}
-        by_head = self._classes.by_head
-        tokens = {token for head in heads for end in range(len(head) + 1) for token in by_head.get(head[:end], ())}
-        return tokens if all(map(str.isascii, heads)) else tokens.union(np.flatnonzero(self._classes.owed).tolist())
+        # A limit on length would make each position a new state, and each length of token a class. It can be left out
+        # where no token reaches it, or where the grammar's mask has already applied it.
+        is_applied_by_grammar = not parser_state.level.is_guarded and len(parser_state.candidates) <= 1
+        reach = 0 if is_applied_by_grammar else self._classes.max_stem_length
+        regexes = tuple(without_max_length(rest, above=reach) for _, rest in parser_state.candidates)
+        class_ids = self._classes.inside_quotes(regexes).copy()
+        singled_out = list(self._tokens_to_try_singly(state))
+        class_ids[singled_out] = class_ids.max() + 1 + np.arange(len(singled_out))
+        return class_ids[tokens]
+
+    def _tokens_to_try_singly(self, state: GuardState) -> set[int]:
+        """Inside quotes, the tokens whose exact text matters, so that no other token can stand for them.
+
+        They either follow the known completion, or keep this string equal to one that it may have to differ from.
+        """
+        parser_state = state.parser_state
+        max_length = self._classes.max_stem_length
+        completion = state.completion.decode()
+        continuations = {completion}
+        lexeme = parser_state.text[parser_state.lexeme_start :]
+        if lexeme:
+            other_text = parser_state.text[: parser_state.lexeme_start] + completion + self._filler_text
+            start = other_text.find(lexeme)
+            while start >= 0:
+                end = start + len(lexeme)
+                continuations.add(other_text[end : end + max_length])
+                start = other_text.find(lexeme, start + 1)
+
+        stems = {text.partition('"')[0][:max_length] for text in continuations}
+        by_stem = self._classes.tokens_by_stem
+        tokens = {token for stem in stems for end in range(len(stem) + 1) for token in by_stem.get(stem[:end], ())}
+        if not all(map(str.isascii, stems)):  # a token that ends in the middle of a character may follow one too
+            tokens.update(np.flatnonzero(self._classes.missing_bytes).tolist())
+        return tokens
+
+
+Progress = GuardState  # TEMPORARY ALIAS
+Budget = TokenBudget  # TEMPORARY ALIAS

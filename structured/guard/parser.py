@@ -1,7 +1,8 @@
-"""Reads JSON text against shapes, a character at a time. Unlike the grammar, it enforces all that they say.
+"""An incremental parser of JSON text against a shape graph. Unlike the grammar, it enforces all that the shapes say.
 
-Brackets nest the same way whichever shape a value turns out to have. So there is one level for each open bracket, and
-a level holds a frame for each shape that is still possible. Whitespace is skipped; the grammar bounds it.
+A value may have several possible shapes, but its brackets nest the same way in all of them. So the parser keeps one
+stack, with a level for each open bracket, and each level holds a state for every shape that is still possible.
+Whitespace is skipped, since the grammar bounds it.
 """
 
 import codecs
@@ -10,161 +11,208 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from surefoot.structured.guard.containers import Frame, InArray, InObject, opened
-from surefoot.structured.json_schema.shapes import ArrayShape, Item, ObjectShape, Scalar, Shapes
+from surefoot.structured.guard.containers import NO_NODE, ArrayState, ContainerState, ObjectState, open_container
+from surefoot.structured.json_schema.shapes import (
+    ROOT_NODE,
+    ArrayShape,
+    ItemOption,
+    ObjectShape,
+    ScalarShape,
+    ShapeGraph,
+)
 from surefoot.structured.regex.json_text import WHITESPACE
 from surefoot.structured.regex.regex import NOTHING, Regex
 
-_ENDS_BARE = WHITESPACE + ",]}"
+_ENDS_UNQUOTED = WHITESPACE + ",]}"
 
 
-class Phase(Enum):
-    OPENED = auto()  # just past a bracket
+class ParserPhase(Enum):
+    AFTER_OPENING_BRACKET = auto()
     BEFORE_KEY = auto()
-    KEY = auto()
+    IN_KEY = auto()
     BEFORE_COLON = auto()
     BEFORE_VALUE = auto()
-    STRING = auto()
-    BARE = auto()  # in a number, true, false or null
+    IN_STRING = auto()
+    IN_UNQUOTED = auto()  # a number, true, false or null
     AFTER_VALUE = auto()
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Level:
-    """The outermost is an array of one item that has no brackets."""
+class StackLevel:
+    """One open bracket, as a link of an immutable stack. The bottom level is an array of one item with no brackets."""
 
-    outer: "Level | None"
-    frames: tuple[Frame, ...]
-    keeps_text: bool  # whether this or an outer array has unique items
-    is_watched: bool
-    item_start: int = 0  # in the cursor's text
+    parent: "StackLevel | None"
+    containers: tuple[ContainerState, ...]  # one for each way to read the text so far; all arrays or all objects
+    keeps_text: bool  # whether this or an enclosing array has unique items, which must be compared
+    is_guarded: bool  # whether this or an enclosing container may be one of the graph's `guarded_nodes`
+    item_start: int = 0  # where the latest item starts in `ParserState.text`
 
-    def holding(self, frames: Iterable[Frame], item_start: int | None = None) -> "Level":
-        start = self.item_start if item_start is None else item_start
-        return Level(self.outer, tuple(dict.fromkeys(frames)), self.keeps_text, self.is_watched, start)
+    def with_containers(self, containers: Iterable[ContainerState], item_start: int | None = None) -> "StackLevel":
+        if item_start is None:
+            item_start = self.item_start
+        return StackLevel(self.parent, tuple(dict.fromkeys(containers)), self.keeps_text, self.is_guarded, item_start)
 
     @property
     def is_array(self) -> bool:
-        return isinstance(self.frames[0], InArray)
+        return isinstance(self.containers[0], ArrayState)
 
 
-class Cursor(NamedTuple):
-    level: Level
-    phase: Phase
-    reading: tuple[tuple[Any, Regex], ...] = ()
-    """What may follow in a key or a scalar: in a key for each frame, and in a scalar for each (value, shape)."""
-    text: str = ""  # without whitespace: of the outermost array of unique items, or else of this key or number
-    mark: int = 0  # where this key or scalar starts in it
-    pending: bytes = b""  # an unfinished character
+class ParserState(NamedTuple):
+    """Where the parser stands after some text. A lexeme here is a key or a scalar."""
+
+    level: StackLevel  # the top of the stack
+    phase: ParserPhase
+    candidates: tuple[tuple[Any, Regex], ...] = ()
+    """Inside a lexeme, each thing that it may turn out to be, with the regex for the rest of it. For a key that thing
+    is an `ObjectState`, and for a scalar it is (node, shape)."""
+    text: str = ""
+    """The text that may be needed later, without whitespace: that of the outermost array of unique items, or else of
+    the current key or number."""
+    lexeme_start: int = 0  # in `text`
+    partial_char: bytes = b""  # the UTF-8 of an unfinished character
 
     @property
     def in_quotes(self) -> bool:
-        return self.phase is Phase.KEY or self.phase is Phase.STRING
+        return self.phase is ParserPhase.IN_KEY or self.phase is ParserPhase.IN_STRING
 
 
-class Reader:
-    """Each method gives the next cursor, or None if the text cannot go on that way."""
+class ShapeParser:
+    """The transitions between parser states. A transition returns None if the text cannot continue that way."""
 
-    def __init__(self, shapes: Shapes) -> None:
-        self._shapes = shapes
+    def __init__(self, graph: ShapeGraph) -> None:
+        self._graph = graph
 
-    def start(self, value: int = 0) -> Cursor:
-        whole = InArray(-1, ArrayShape(((Item(value, ()),),), 1, 1, (), False), (), begun=1, awaits=value)
-        return Cursor(Level(None, (whole,), False, value in self._shapes.watched), Phase.BEFORE_VALUE)
+    def start(self, node: int = ROOT_NODE) -> ParserState:
+        """The state before an instance of the node."""
+        positions = ((ItemOption(node, ()),),)
+        one_item = ArrayShape(positions, min_items=1, max_items=1, contains_bounds=(), unique_items=False)
+        bottom = ArrayState(NO_NODE, one_item, contains_counts=(), num_started=1, child_node=node)
+        level = StackLevel(None, (bottom,), keeps_text=False, is_guarded=node in self._graph.guarded_nodes)
+        return ParserState(level, ParserPhase.BEFORE_VALUE)
 
-    def feed(self, cursor: Cursor, data: bytes) -> Cursor | None:
-        data = cursor.pending + data
+    def consume_bytes(self, state: ParserState, data: bytes) -> ParserState | None:
+        """Consumes UTF-8, which may start and end in the middle of a character."""
+        if state.partial_char:
+            data = state.partial_char + data
+            state = state._replace(partial_char=b"")
         try:
-            characters, used = codecs.utf_8_decode(data, "strict", False)
+            chars, num_decoded = codecs.utf_8_decode(data, "strict", False)
         except UnicodeDecodeError:
             return None
-        moved: Cursor | None = cursor._replace(pending=b"") if cursor.pending else cursor
-        for char in characters:
-            if moved is None:
-                break
-            moved = self.step(moved, char)
-        return moved._replace(pending=data[used:]) if moved and used < len(data) else moved
+        for char in chars:
+            next_state = self.consume_char(state, char)
+            if next_state is None:
+                return None
+            state = next_state
+        return state._replace(partial_char=data[num_decoded:]) if num_decoded < len(data) else state
 
-    def step(self, cursor: Cursor, char: str) -> Cursor | None:
-        level, phase = cursor.level, cursor.phase
-        if phase is Phase.BARE and char in _ENDS_BARE:
-            ended = self._end_scalar(cursor)
-            return ended and self.step(ended, char)
-        if cursor.reading:
-            return self._read(cursor, char)
+    def consume_char(self, state: ParserState, char: str) -> ParserState | None:
+        level = state.level
+        phase = state.phase
+        if phase is ParserPhase.IN_UNQUOTED and char in _ENDS_UNQUOTED:
+            ended = self._end_scalar(state)
+            return ended and self.consume_char(ended, char)
+        if state.candidates:
+            return self._continue_lexeme(state, char)
         if char in WHITESPACE:
-            return cursor
-        text = cursor.text + char if level.keeps_text else ""
-        if char in "]}" and (phase is Phase.OPENED or phase is Phase.AFTER_VALUE):
-            if level.outer is None or level.is_array != (char == "]"):
+            return state
+
+        text = state.text + char if level.keeps_text else ""
+        if char in "]}" and (phase is ParserPhase.AFTER_OPENING_BRACKET or phase is ParserPhase.AFTER_VALUE):
+            if level.parent is None or level.is_array != (char == "]"):
                 return None
-            return self._end_value(level.outer, {frame.owner for frame in level.frames if frame.may_close}, text)
-        if phase is Phase.AFTER_VALUE:
-            if char != "," or level.outer is None:
+            nodes = {container.node for container in level.containers if container.may_close}
+            return self._end_value(level.parent, nodes, text)
+        if phase is ParserPhase.AFTER_VALUE:
+            if char != "," or level.parent is None:
                 return None
-            return self._next_item(level, text) if level.is_array else Cursor(level, Phase.BEFORE_KEY, (), text)
-        if phase is Phase.BEFORE_COLON:
-            return Cursor(level, Phase.BEFORE_VALUE, (), text) if char == ":" else None
-        if phase is Phase.BEFORE_VALUE:
-            return self._begin_value(cursor, char)
-        if level.is_array:
-            first = self._next_item(level, cursor.text)
-            return first and self._begin_value(first, char)
-        return self._read(self.at_key(cursor), char)
+            if level.is_array:
+                return self._begin_item(level, text)
+            return ParserState(level, ParserPhase.BEFORE_KEY, (), text)
+        if phase is ParserPhase.BEFORE_COLON:
+            return ParserState(level, ParserPhase.BEFORE_VALUE, (), text) if char == ":" else None
+        if phase is ParserPhase.BEFORE_VALUE:
+            return self._begin_value(state, char)
+        if level.is_array:  # its first item
+            before_item = self._begin_item(level, state.text)
+            return before_item and self._begin_value(before_item, char)
+        return self._continue_lexeme(self.begin_key(state), char)
 
-    def at_key(self, cursor: Cursor) -> Cursor:
-        """Before the opening quote of the next key."""
-        frames = cursor.level.frames
-        keys = tuple(key for frame in frames if isinstance(frame, InObject) for key in frame.next_keys())
-        return Cursor(cursor.level, Phase.KEY, keys, cursor.text, len(cursor.text))
+    def begin_key(self, state: ParserState) -> ParserState:
+        """The state in the next key, before its opening quote."""
+        candidates = tuple(
+            candidate
+            for container in state.level.containers
+            if isinstance(container, ObjectState)
+            for candidate in container.next_keys()
+        )
+        return ParserState(state.level, ParserPhase.IN_KEY, candidates, state.text, len(state.text))
 
-    def _next_item(self, level: Level, text: str) -> Cursor | None:
-        frames = [item for frame in level.frames if isinstance(frame, InArray) for item in frame.next_items()]
-        return Cursor(level.holding(frames, len(text)), Phase.BEFORE_VALUE, (), text) if frames else None
+    def _begin_item(self, level: StackLevel, text: str) -> ParserState | None:
+        arrays = [new for old in level.containers if isinstance(old, ArrayState) for new in old.next_items()]
+        if not arrays:
+            return None
+        return ParserState(level.with_containers(arrays, item_start=len(text)), ParserPhase.BEFORE_VALUE, (), text)
 
-    def _begin_value(self, cursor: Cursor, char: str) -> Cursor | None:
-        level, values = cursor.level, dict.fromkeys(frame.awaits for frame in cursor.level.frames)
-        shapes = [(value, shape) for value in values for shape in self._shapes.of_value[value]]
+    def _begin_value(self, state: ParserState, char: str) -> ParserState | None:
+        """Consumes the first character of a value."""
+        level = state.level
+        nodes = dict.fromkeys(container.child_node for container in level.containers)
+        shapes = [(node, shape) for node in nodes for shape in self._graph.nodes[node]]
         if char not in "[{":
-            scalars = tuple(((value, shape), shape.spelling) for value, shape in shapes if isinstance(shape, Scalar))
-            phase = Phase.STRING if char == '"' else Phase.BARE
-            return self._read(Cursor(level, phase, scalars, cursor.text, len(cursor.text)), char)
-        kind = ArrayShape if char == "[" else ObjectShape
-        frames = tuple(opened(v, shape) for v, shape in shapes if not isinstance(shape, Scalar) and type(shape) is kind)
-        keeps_text = level.keeps_text or any(isinstance(frame, InArray) and frame.shape.unique for frame in frames)
-        is_watched = level.is_watched or any(frame.owner in self._shapes.watched for frame in frames)
-        inner = Level(level, frames, keeps_text, is_watched)
-        return Cursor(inner, Phase.OPENED, (), cursor.text + char if keeps_text else "") if frames else None
+            candidates = tuple(((node, shape), shape.regex) for node, shape in shapes if isinstance(shape, ScalarShape))
+            phase = ParserPhase.IN_STRING if char == '"' else ParserPhase.IN_UNQUOTED
+            return self._continue_lexeme(ParserState(level, phase, candidates, state.text, len(state.text)), char)
 
-    def _read(self, cursor: Cursor, char: str) -> Cursor | None:
-        level, phase = cursor.level, cursor.phase
-        reading = tuple([(tag, rest) for tag, regex in cursor.reading if (rest := regex.after(char)) is not NOTHING])
-        if not reading:
+        shape_class: type[ArrayShape | ObjectShape] = ArrayShape if char == "[" else ObjectShape
+        containers = tuple(open_container(node, shape) for node, shape in shapes if isinstance(shape, shape_class))
+        if not containers:
             return None
-        text = cursor.text + char if level.keeps_text or phase is not Phase.STRING else ""
-        cursor = Cursor(level, phase, reading, text, cursor.mark)
-        if char != '"' or not any(regex.is_complete for _, regex in reading):
-            return cursor
-        if phase is Phase.STRING:
-            return self._end_scalar(cursor)
-        frames = [frame.with_key(text[cursor.mark :]) for frame, regex in reading if regex.is_complete]
-        return Cursor(level.holding(frames), Phase.BEFORE_COLON, (), text if level.keeps_text else "")
+        keeps_text = level.keeps_text or any(
+            isinstance(container, ArrayState) and container.shape.unique_items for container in containers
+        )
+        is_guarded = level.is_guarded or any(container.node in self._graph.guarded_nodes for container in containers)
+        inner = StackLevel(level, containers, keeps_text, is_guarded)
+        return ParserState(inner, ParserPhase.AFTER_OPENING_BRACKET, (), state.text + char if keeps_text else "")
 
-    def _end_scalar(self, cursor: Cursor) -> Cursor | None:
-        fitting = {
-            value
-            for (value, shape), regex in cursor.reading
-            if regex.is_complete and (shape.multiples is None or shape.multiples.holds(cursor.text[cursor.mark :]))
+    def _continue_lexeme(self, state: ParserState, char: str) -> ParserState | None:
+        """Consumes a character of a key or a scalar. A closing quote also ends the lexeme."""
+        level = state.level
+        phase = state.phase
+        candidates = tuple(
+            [(owner, rest) for owner, regex in state.candidates if (rest := regex.derivative(char)) is not NOTHING]
+        )
+        if not candidates:
+            return None
+        text = state.text + char if level.keeps_text or phase is not ParserPhase.IN_STRING else ""
+        state = ParserState(level, phase, candidates, text, state.lexeme_start)
+        if char != '"' or not any(rest.is_nullable for _, rest in candidates):
+            return state
+        if phase is ParserPhase.IN_STRING:
+            return self._end_scalar(state)
+        key_text = text[state.lexeme_start :]
+        objects = [container.after_key(key_text) for container, rest in candidates if rest.is_nullable]
+        kept_text = text if level.keeps_text else ""
+        return ParserState(level.with_containers(objects), ParserPhase.BEFORE_COLON, (), kept_text)
+
+    def _end_scalar(self, state: ParserState) -> ParserState | None:
+        lexeme = state.text[state.lexeme_start :]
+        nodes = {
+            node
+            for (node, shape), rest in state.candidates
+            if rest.is_nullable and (shape.multiples is None or shape.multiples.accepts(lexeme))
         }
-        return self._end_value(cursor.level, fitting, cursor.text)
+        return self._end_value(state.level, nodes, state.text)
 
-    def _end_value(self, level: Level, values: set[int], text: str) -> Cursor | None:
-        """`values` are those that the text just read is an instance of."""
-        frames = [
-            frame.with_item(text[level.item_start :]) if isinstance(frame, InArray) else frame
-            for frame in level.frames
-            if frame.awaits in values
+    def _end_value(self, level: StackLevel, nodes: set[int], text: str) -> ParserState | None:
+        """Ends a value that is an instance of `nodes`, and keeps the containers at `level` that were expecting one."""
+        ended = [
+            container.after_item(text[level.item_start :]) if isinstance(container, ArrayState) else container
+            for container in level.containers
+            if container.child_node in nodes
         ]
-        if not any(frames):
+        containers = [container for container in ended if container is not None]
+        if not containers:
             return None
-        return Cursor(level.holding(filter(None, frames)), Phase.AFTER_VALUE, (), text if level.keeps_text else "")
+        kept_text = text if level.keeps_text else ""
+        return ParserState(level.with_containers(containers), ParserPhase.AFTER_VALUE, (), kept_text)

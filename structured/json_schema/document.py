@@ -1,7 +1,6 @@
-"""Checks that a JSON Schema is well-formed, and follows its references."""
+"""A parsed schema and its subschemas, with their JSON pointers and the targets of their references."""
 
 import dataclasses
-import functools
 import json
 import re
 from collections.abc import Iterator
@@ -9,219 +8,205 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, Self
 
-import jsonschema
 import referencing
 import referencing.jsonschema
-from jsonschema.exceptions import best_match
-from jsonschema_specifications import REGISTRY as SPECIFICATIONS
 from referencing.exceptions import Unresolvable
 
 from surefoot.errors import GrammarError, one_line
-from surefoot.structured.json_schema.sources import MAX_DEPTH, too_deep
-
-# A schema that names no draft is in the first of these that it fits.
-DRAFTS: dict[str, Any] = {
-    "2020-12": jsonschema.Draft202012Validator,
-    "2019-09": jsonschema.Draft201909Validator,
-    "draft-07": jsonschema.Draft7Validator,
-    "draft-06": jsonschema.Draft6Validator,
-    "draft-04": jsonschema.Draft4Validator,
-}
+from surefoot.structured.json_schema.drafts import (
+    DRAFTS,
+    declared_draft,
+    draft_has_keyword,
+    is_before_2019,
+    metaschema_error,
+)
+from surefoot.structured.json_schema.sources import MAX_DEPTH, too_deep_error
 
 
 class UnenforceableError(GrammarError):
-    """A well-formed keyword that cannot be enforced, and that `strict: false` may drop."""
+    """A well-formed keyword cannot be enforced. With `strict: false` it is dropped instead."""
 
-    def __init__(self, place: "Place", keyword: str, why: str) -> None:
+    def __init__(self, subschema: "Subschema", keyword: str, reason: str) -> None:
         super().__init__(
-            f"the schema's {keyword!r} at {place.pointer} cannot be enforced ({why}); "
+            f"the schema's {keyword!r} at {subschema.pointer} cannot be enforced ({reason}); "
             "rewrite it, or set strict to false to go on without it"
         )
-        self.place, self.keyword, self.why = place, keyword, why
+        self.subschema = subschema
+        self.keyword = keyword
+        self.reason = reason
 
 
-def pointer(base: str, *steps: object) -> str:
+def json_pointer(base: str, *steps: object) -> str:
+    """Appends keys and indices to a JSON pointer."""
     return base + "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in steps)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Place:
-    """A subschema, with what its references need. `Schema` makes one object for each, so they compare by identity."""
+class Subschema:
+    """A schema at one location in a document. There is one object for each, so they compare by identity."""
 
-    value: Any
+    contents: Any  # a dict or a bool
     pointer: str
-    resolver: Any
-    schema: "Schema"
-    draft: str  # an embedded schema may name another
-    is_derived: bool = False
-    _made: dict[object, "Place"] = dataclasses.field(default_factory=dict, repr=False)
+    resolver: Any  # for its references
+    document: "SchemaDocument"
+    draft: str  # an embedded schema may name another draft than the document's
+    is_synthetic: bool = False
+    _related: dict[object, "Subschema"] = dataclasses.field(default_factory=dict, repr=False)
+    """Caches the results of `child`, `synthetic` and `resolve`."""
 
-    def knows(self, keyword: str) -> bool:
-        """Whether its own draft has this keyword."""
-        keyword = {"minContains": "unevaluatedItems", "then": "if", "else": "if"}.get(keyword, keyword)
-        return keyword in DRAFTS[self.draft].VALIDATORS or keyword.startswith("exclusive")
+    def draft_has(self, keyword: str) -> bool:
+        return draft_has_keyword(self.draft, keyword)
 
-    def child(self, *steps: str | int) -> "Place":
-        if steps not in self._made:
-            value = self.value
+    def child(self, *steps: str | int) -> "Subschema":
+        if steps not in self._related:
+            contents = self.contents
             for step in steps:
-                value = value[step]
-            self._made[steps] = self.schema.place(
-                value, pointer(self.pointer, *steps), self.resolver, self.draft, entering=True
+                contents = contents[step]
+            pointer = json_pointer(self.pointer, *steps)
+            resolver = self.document.resolver_inside(contents, self.resolver)
+            self._related[steps] = self.document.subschema(contents, pointer, resolver, self.draft)
+        return self._related[steps]
+
+    def children(self, keyword: str) -> list["Subschema"]:
+        """The subschemas in the list under a keyword such as `anyOf`."""
+        return [self.child(keyword, index) for index in range(len(self.contents[keyword]))]
+
+    def synthetic(self, contents: Any) -> "Subschema":
+        """A schema that the compiler writes to stand for a part of this one. It must have no references."""
+        key = json.dumps(contents)
+        if key not in self._related:
+            self._related[key] = Subschema(
+                contents, self.pointer, self.resolver, self.document, self.draft, is_synthetic=True
             )
-        return self._made[steps]
+        return self._related[key]
 
-    def children(self, keyword: str) -> list["Place"]:
-        return [self.child(keyword, at) for at in range(len(self.value[keyword]))]
-
-    def derived(self, value: Any) -> "Place":
-        """A schema that stands for a part of this one, and has no references."""
-        key = json.dumps(value)
-        if key not in self._made:
-            self._made[key] = Place(value, self.pointer, self.resolver, self.schema, self.draft, is_derived=True)
-        return self._made[key]
-
-    def target(self, keyword: str) -> "Place":
-        if keyword not in self._made:
-            self._made[keyword] = self.schema.resolve(self, keyword)
-        return self._made[keyword]
+    def resolve(self, keyword: str) -> "Subschema":
+        """The target of this schema's `$ref`, `$dynamicRef` or `$recursiveRef`."""
+        if keyword not in self._related:
+            self._related[keyword] = self.document.resolve(self, keyword)
+        return self._related[keyword]
 
 
-class Schema:
-    def __init__(self, document: Any, draft: str) -> None:
-        self.document, self.draft = document, draft
-        self._validator_class = DRAFTS[draft]
-        self._specification = referencing.jsonschema.specification_with(
-            self._validator_class.ID_OF(self._validator_class.META_SCHEMA)
-        )
-        self._places: dict[object, Place] = {}
+class SchemaDocument:
+    """A whole schema. It creates its `Subschema` objects on demand."""
+
+    def __init__(self, contents: Any, draft: str) -> None:
+        self.contents = contents
+        self.draft = draft
+        validator_class = DRAFTS[draft]
+        metaschema_id = validator_class.ID_OF(validator_class.META_SCHEMA)
+        self._specification = referencing.jsonschema.specification_with(metaschema_id)
+        self._subschemas: dict[object, Subschema] = {}
 
     @classmethod
-    def checked(cls, text: str) -> Self:
-        """Raises unless the schema is well-formed."""
-        document = json.loads(text)
-        if len(list(_levels(document))) > MAX_DEPTH:
-            raise too_deep()
-        named = str(document.get("$schema", "")) if isinstance(document, dict) else ""
-        if re.search("draft-0[0-3]", named):
-            raise GrammarError("the schema is in draft 3 or older, which is not supported; write it in a later one")
-        drafts = [own] if (own := _named_draft(document)) else list(DRAFTS)
-        for draft in drafts:
-            if _fault(document, draft) is None:
-                return cls(document, draft)
-        raise _broken(document, "#", drafts[0])
+    def parse(cls, text: str) -> Self:
+        """Parses JSON text and determines its draft. Raises `GrammarError` unless it is a well-formed schema."""
+        contents = json.loads(text)
+        if len(list(_containers_by_depth(contents))) > MAX_DEPTH:
+            raise too_deep_error()
+        if isinstance(contents, dict) and re.search("draft-0[0-3]", str(contents.get("$schema", ""))):
+            raise GrammarError("the schema is in draft 3 or older, which is not supported; write it in a later draft")
+        declared = declared_draft(contents)
+        candidates = [declared] if declared else list(DRAFTS)
+        for draft in candidates:
+            if metaschema_error(contents, draft) is None:
+                return cls(contents, draft)
+        raise _malformed_error(contents, "#", candidates[0])
+
+    @property
+    def document(self) -> Any:  # TEMPORARY ALIAS
+        return self.contents
 
     @cached_property
-    def root(self) -> Place:
+    def root(self) -> Subschema:
         # An empty registry fetches nothing.
-        resolver = referencing.Registry().resolver_with_root(self._specification.create_resource(self.document))
-        return self.place(self.document, "#", resolver, self.draft, entering=False)
+        resolver = referencing.Registry().resolver_with_root(self._specification.create_resource(self.contents))
+        return self.subschema(self.contents, "#", resolver, self.draft)
+
+    def may_use(self, *keywords: str) -> bool:
+        """Whether any of these is a key anywhere in the document. It rules out rare keywords quickly."""
+        return not self._all_keys.isdisjoint(keywords)
 
     @cached_property
-    def _pointers(self) -> dict[int, str]:
-        pointers = {id(self.document): "#"}
-        for value in chain.from_iterable(_levels(self.document)):
-            pointers.update({id(part): pointer(pointers[id(value)], key) for key, part in _containers_in(value)})
+    def _all_keys(self) -> set[str]:
+        containers = chain.from_iterable(_containers_by_depth(self.contents))
+        return set().union(*(container for container in containers if isinstance(container, dict)))
+
+    @cached_property
+    def _pointers_by_id(self) -> dict[int, str]:
+        """The JSON pointer of every object and array in the document."""
+        pointers = {id(self.contents): "#"}
+        for container in chain.from_iterable(_containers_by_depth(self.contents)):
+            for key, inner in _inner_containers(container):
+                pointers[id(inner)] = json_pointer(pointers[id(container)], key)
         return pointers
 
-    @cached_property
-    def mentions(self) -> set[str]:
-        """Every key in the document, to rule out rare keywords quickly."""
-        return set().union(*(value for level in _levels(self.document) for value in level if isinstance(value, dict)))
+    def resolver_inside(self, contents: Any, outer_resolver: Any) -> Any:
+        """The resolver for a nested schema, whose `$id` may change the base URI."""
+        if isinstance(contents, dict) and isinstance(contents.get("$id", contents.get("id")), str):
+            return outer_resolver.in_subresource(self._specification.create_resource(contents))
+        return outer_resolver
 
-    def place(self, value: Any, where: str, resolver: Any, draft: str, entering: bool) -> Place:
-        draft = _named_draft(value) or draft
-        if entering and isinstance(value, dict) and isinstance(value.get("$id", value.get("id")), str):
-            resolver = resolver.in_subresource(self._specification.create_resource(value))
-        scope: tuple[str, ...] = ()
-        if "$dynamicRef" in self.mentions or "$recursiveRef" in self.mentions:
-            scope = tuple(dict.fromkeys(reversed([uri for uri, _ in resolver.dynamic_scope()])))
-        key = where, id(value), scope, draft
-        if key not in self._places:
-            self._places[key] = Place(value, where, resolver, self, draft)
-        return self._places[key]
+    def subschema(self, contents: Any, pointer: str, resolver: Any, outer_draft: str) -> Subschema:
+        """The one `Subschema` for this location. With dynamic references there is one for each dynamic scope."""
+        draft = declared_draft(contents) or outer_draft
+        dynamic_scope: tuple[str, ...] = ()
+        if self.may_use("$dynamicRef", "$recursiveRef"):
+            dynamic_scope = tuple(dict.fromkeys(reversed([uri for uri, _ in resolver.dynamic_scope()])))
+        key = pointer, id(contents), dynamic_scope, draft
+        if key not in self._subschemas:
+            self._subschemas[key] = Subschema(contents, pointer, resolver, self, draft)
+        return self._subschemas[key]
 
-    def resolve(self, source: Place, keyword: str) -> Place:
-        reference = source.value[keyword]
-        try:
-            if keyword == "$recursiveRef":
-                found = referencing.jsonschema.lookup_recursive_ref(source.resolver)
-            else:
-                found = source.resolver.lookup(reference)
-        except (Unresolvable, AttributeError, TypeError, ValueError) as error:
-            if type(error) is Unresolvable:
-                raise UnenforceableError(source, keyword, f"{reference!r} is remote, and is never fetched") from None
-            raise GrammarError(
-                f"the schema's reference {reference!r} at {source.pointer} points at nothing; correct it"
-            ) from None
-        where = self._pointers.get(id(found.contents), reference)
-        known = len(self._places)
-        target = self.place(found.contents, where, found.resolver, source.draft, entering=False)
-        # The metaschema has looked only where its draft keeps definitions.
-        kept_in = "definitions" if "draft" in self.draft else r"(definitions|\$defs)"
-        is_new = len(self._places) > known and not re.fullmatch(f"#(/{kept_in}/[^/]+)*", where)
-        if is_new and _fault(found.contents, self.draft):
-            raise _broken(found.contents, where, self.draft)
+    def resolve(self, source: Subschema, keyword: str) -> Subschema:
+        """Follows a reference, and checks that its target is a well-formed schema."""
+        resolved = _look_up(source, keyword)
+        pointer = self._pointers_by_id.get(id(resolved.contents), source.contents[keyword])
+        num_known = len(self._subschemas)
+        target = self.subschema(resolved.contents, pointer, resolved.resolver, source.draft)
+        is_new = len(self._subschemas) > num_known
+        if is_new and not self._was_checked(pointer) and metaschema_error(resolved.contents, self.draft):
+            raise _malformed_error(resolved.contents, pointer, self.draft)
         return target
 
-
-def _named_draft(schema: Any) -> str | None:
-    named = schema.get("$schema") if isinstance(schema, dict) else None
-    return next((draft for draft in DRAFTS if draft in named), None) if isinstance(named, str) else None
-
-
-def _containers_in(value: Any) -> list[tuple[str | int, Any]]:
-    inner = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    return [(key, part) for key, part in inner if isinstance(part, (dict, list))]
+    def _was_checked(self, pointer: str) -> bool:
+        """Whether this is the root, or is where the draft keeps definitions. The metaschema has looked at those."""
+        definitions = "definitions" if is_before_2019(self.draft) else r"(definitions|\$defs)"
+        return re.fullmatch(f"#(/{definitions}/[^/]+)*", pointer) is not None
 
 
-def _levels(document: Any) -> Iterator[list[Any]]:
-    """The objects and arrays at each depth."""
-    level = [document]
+def _look_up(source: Subschema, keyword: str) -> Any:
+    reference = source.contents[keyword]
+    try:
+        if keyword == "$recursiveRef":
+            return referencing.jsonschema.lookup_recursive_ref(source.resolver)
+        return source.resolver.lookup(reference)
+    except (Unresolvable, AttributeError, TypeError, ValueError) as error:
+        if type(error) is Unresolvable:  # its subclasses are for a bad pointer or anchor in a known document
+            raise UnenforceableError(source, keyword, f"{reference!r} is remote, and is never fetched") from None
+        raise GrammarError(
+            f"the schema's reference {reference!r} at {source.pointer} points at nothing; correct it"
+        ) from None
+
+
+def _inner_containers(value: Any) -> list[tuple[str | int, Any]]:
+    """The objects and arrays directly inside a JSON value, each with its key or index."""
+    if not isinstance(value, (dict, list)):
+        return []
+    entries = value.items() if isinstance(value, dict) else enumerate(value)
+    return [(key, inner) for key, inner in entries if isinstance(inner, (dict, list))]
+
+
+def _containers_by_depth(root: Any) -> Iterator[list[Any]]:
+    """The root, then the objects and arrays at each depth below it."""
+    level = [root]
     while level:
         yield level
-        level = [part for value in level for _, part in _containers_in(value)]
+        level = [inner for value in level for _, inner in _inner_containers(value)]
 
 
-@functools.cache
-def _checker(draft: str) -> Any:
-    """A validator for the draft's metaschema. Following its references is most of the cost of compiling a typical
-    schema, so they are replaced by their targets, and the vocabularies of later drafts are merged."""
-    metaschema = DRAFTS[draft].META_SCHEMA
-    merged: dict[str, Any] = {}
-
-    def inlined(part: Any, resolver: Any) -> Any:
-        if not isinstance(part, dict):
-            return [inlined(inner, resolver) for inner in part] if isinstance(part, list) else part
-        if part.get("$ref") == "#" or part.get("$dynamicRef") == "#meta" or part.get("$recursiveRef") == "#":
-            return merged
-        if isinstance(part.get("$ref"), str):
-            found = resolver.lookup(part["$ref"])
-            return inlined(found.contents, found.resolver)
-        return {key: inlined(inner, resolver) for key, inner in part.items()}
-
-    whole = inlined(metaschema, SPECIFICATIONS.resolver(DRAFTS[draft].ID_OF(metaschema).rstrip("#")))
-    merged.update({key: whole[key] for key in ("type", "dependencies") if key in whole})
-    merged["properties"] = {k: v for part in (*whole.get("allOf", ()), whole) for k, v in part["properties"].items()}
-    return DRAFTS[draft](merged)
-
-
-def _fault(value: Any, draft: str) -> Any:
-    return best_match(_checker(draft).iter_errors(value))
-
-
-def is_keyword(key: str) -> bool:
-    """In any draft, annotations included."""
-    return any(key in _checker(draft).schema["properties"] for draft in DRAFTS)
-
-
-def is_well_formed(value: Any) -> bool:
-    """In any draft."""
-    return any(_fault(value, draft) is None for draft in DRAFTS)
-
-
-def _broken(value: Any, where: str, draft: str) -> GrammarError:
-    fault = _fault(value, draft)
+def _malformed_error(contents: Any, pointer: str, draft: str) -> GrammarError:
+    error = metaschema_error(contents, draft)
     return GrammarError(
-        f"the schema is broken at {pointer(where, *fault.absolute_path)}: {one_line(fault.message)}; correct it"
+        f"the schema is broken at {json_pointer(pointer, *error.absolute_path)}: {one_line(error.message)}; correct it"
     )

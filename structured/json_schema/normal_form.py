@@ -1,375 +1,435 @@
-"""Resolves references, `allOf`, `anyOf`, `oneOf`, `not`, `if` and dependencies into a list of facets.
+"""Rewrites the requirements on one instance into disjunctive normal form: a list of conjunctions of predicates.
 
-It is a tableau: take the facts that hold outright, then split on each choice, dropping a branch as soon as it
-contradicts itself. What is claimed of a member or an item is not opened until that value's turn comes, which is how
-recursive schemas end. Where a branch has to be left out, the loss is recorded, and an empty list then proves nothing.
+This resolves references, `allOf`, `anyOf`, `oneOf`, `not`, `if` and dependencies. The method is a tableau: collect the
+predicates that hold unconditionally, then split on each choice, and drop a branch as soon as it contradicts itself.
+
+The requirements on a property or an item stay unexpanded until that value is normalized in its turn, which is why
+recursive schemas terminate. Where a branch has to be left out, a note records it, and an empty list of conjunctions
+then does not prove that the requirements are unsatisfiable.
 """
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations, count
 from typing import NamedTuple
 
-from surefoot.structured.json_schema.document import Place, is_well_formed
-from surefoot.structured.json_schema.predicates import (
-    ASSERTIONS,
-    BOUNDS,
-    CONTAINERS,
+from surefoot.structured.json_schema.conjunction import Conjunction
+from surefoot.structured.json_schema.document import Subschema
+from surefoot.structured.json_schema.goals import DETACHED, Goal, branch_alternatives, conditional_alternatives
+from surefoot.structured.json_schema.keywords import (
     DEPENDENCIES,
-    GENERAL,
-    KEYWORDS_OF,
-    KINDS,
+    KEYWORDS_BY_TYPE,
+    KEYWORDS_FOR_ANY_TYPE,
     REFERENCES,
-    Applied,
-    Atom,
-    Claim,
-    Claims,
-    Facet,
-    Items,
-    Kind,
-    Listed,
-    Member,
-    Members,
-    Mode,
-    Names,
-    Present,
-    Quota,
-    Size,
-    Test,
-    Trail,
-    kinds_of,
-    spelt_out,
-    stated_by,
-    values_of,
+    UNEVALUATED,
+    allowed_types,
+    dependent_schema,
+    enum_values,
+    keywords_in_force,
+    predicates_of,
+    schema_for_constant,
+)
+from surefoot.structured.json_schema.predicates import (
+    CONTAINER_TYPES,
+    JSON_TYPES,
+    AppliedSubschema,
+    ContainsCount,
+    HasProperty,
+    InEnum,
+    ItemRange,
+    JsonType,
+    Polarity,
+    Predicate,
+    PropertyGroup,
+    PropertyNames,
+    PropertyValue,
+    Requirement,
+    Requirements,
+    ScalarAssertion,
+    SizeRange,
+    lacks_property,
 )
 from surefoot.structured.notes import SchemaNote
 
-_MOST_FACETS = 1024
-_MOST_WAYS_TO_FAIL = 32
-_MOST_BRANCHES_COMBINED = 4
-_TYPE_AND_PROSE = {"type", "title", "description", "default", "examples"}
-_CHOICES = {"enum", "const", "anyOf", "oneOf", "if", *DEPENDENCIES}
-_OPPOSITE_BOUND = dict(zip(BOUNDS, reversed(BOUNDS), strict=True))
+_MAX_CONJUNCTIONS = 1024
+_MAX_WAYS_TO_FAIL = 32
+_TYPE_AND_ANNOTATIONS = {"type", "title", "description", "default", "examples"}
+_CHOICE_KEYWORDS = {"enum", "const", "anyOf", "oneOf", "if", *DEPENDENCIES}
+_NEGATED_BOUNDS = {
+    "minimum": "exclusiveMaximum",
+    "exclusiveMinimum": "maximum",
+    "maximum": "exclusiveMinimum",
+    "exclusiveMaximum": "minimum",
+}
+_NOT_NEGATED = "it cannot be negated, so a value that must fail this schema fails another keyword"
 
 
-class _Goal(NamedTuple):
-    place: Place
-    mode: Mode
-    trail: Trail
-
-    def then(self, place: Place, keyword: str, branch: int = 0) -> "_Goal":
-        apart = () if self.place.knows(keyword) else (math.inf,)  # another draft's keyword evaluates nothing
-        return _Goal(place, self.mode, (*apart, *self.trail, list(self.place.value).index(keyword), branch))
-
-    def failing(self) -> "_Goal":
-        return self._replace(mode=Mode.FAILS)
+class NormalForm(NamedTuple):
+    conjunctions: list[Conjunction]  # an instance that satisfies any one of them meets the requirements
+    notes: list[SchemaNote]  # what was left out; if there are none, the conjunctions cover every valid instance
 
 
-def opposite(claim: Claim) -> Claim:
-    return Claim(claim.place, Mode.HOLDS if claim.mode is Mode.FAILS else Mode.FAILS)
+class Normalizer:
+    """Computes and caches the normal forms for one schema document."""
 
-
-def _absent(key: str, place: Place) -> Member:
-    return Member(key, Claim(place.schema.root.derived(False), Mode.HOLDS))
-
-
-class Logic:
     def __init__(self) -> None:
-        self._facets: dict[Claims, tuple[list[Facet], list[SchemaNote]] | None] = {}  # None while being worked out
-        self._keywords: dict[tuple[Place, bool], list[str]] = {}
-        self._losses: list[SchemaNote] = []
-        self._asides = count()
+        self._normal_forms: dict[Requirements, NormalForm | None] = {}  # None while it is being computed
+        self._keywords_cache: dict[tuple[Subschema, bool], list[str]] = {}
+        self._notes: list[SchemaNote] = []  # of the innermost computation in progress
+        self._detached_ids = count()
 
-    def simplified(self, claims: Iterable[Claim]) -> Claims:
-        """Without bare references and claims that say nothing, so that equal values are worked out once."""
+    def simplify(self, requirements: Iterable[Requirement]) -> Requirements:
+        """Follows bare references and drops vacuous requirements, so that equivalent lists share one normal form."""
         kept = []
-        for place, mode in claims:
-            place = self._last_reference(place, mode)
-            if isinstance(place.value, dict) and "type" in place.value and place.value.keys() <= _TYPE_AND_PROSE:
-                place = place.schema.root.derived({"type": place.value["type"]})
-            if mode is Mode.FAILS or place.value is False or self.keywords(place, mode):
-                kept.append(Claim(place, mode))
+        for subschema, polarity in requirements:
+            subschema = self._follow_bare_refs(subschema, polarity)
+            contents = subschema.contents
+            if isinstance(contents, dict) and "type" in contents and contents.keys() <= _TYPE_AND_ANNOTATIONS:
+                subschema = subschema.document.root.synthetic({"type": contents["type"]})
+            if polarity is Polarity.INVALID or contents is False or self._keywords(subschema, polarity):
+                kept.append(Requirement(subschema, polarity))
         return tuple(dict.fromkeys(kept))
 
-    def _last_reference(self, place: Place, mode: Mode) -> Place:
-        return self._last_reference(place.target("$ref"), mode) if self.keywords(place, mode) == ["$ref"] else place
+    def normalize(self, requirements: Requirements) -> NormalForm:
+        """The normal form of requirements that `simplify` returned."""
+        normal_form = self._normal_forms.get(requirements)
+        if normal_form is None:
+            self._normal_forms[requirements] = None
+            outer_notes = self._notes
+            self._notes = []
+            goals = [Goal(*requirement, (index,)) for index, requirement in enumerate(requirements)]
+            conjunctions = []
+            for json_type in self._candidate_types(requirements):
+                conjunctions += self._expand(Conjunction(json_type), goals)
+            normal_form = self._normal_forms[requirements] = NormalForm(conjunctions, self._notes)
+            self._notes = outer_notes
+        return normal_form
 
-    def facets(self, claims: Claims) -> tuple[list[Facet], list[SchemaNote]]:
-        """The ways for all of the claims to hold, and what was left out."""
-        if (known := self._facets.get(claims)) is None:
-            self._facets[claims] = None
-            outer, self._losses = self._losses, []
-            goals = [_Goal(*claim, (at,)) for at, claim in enumerate(claims)]
-            facets = [facet for kind in self._kinds(claims) for facet in self._apply(Facet(kind), goals)]
-            known = self._facets[claims] = facets, self._losses
-            self._losses = outer
-        return known
+    def _is_unsatisfiable(self, requirements: Iterable[Requirement]) -> bool:
+        """True only if it is proved that no instance meets the requirements."""
+        simplified = self.simplify(requirements)
+        if simplified in self._normal_forms and self._normal_forms[simplified] is None:  # the schema is recursive
+            return False
+        conjunctions, notes = self.normalize(simplified)
+        return not conjunctions and not notes
 
-    def _kinds(self, claims: Claims) -> Sequence[Kind]:
-        """Those worth trying. Most values state one type outright."""
-        for place, mode in claims:
-            if mode is not Mode.FAILS and "type" in self.keywords(place, mode):
-                return kinds_of(place.value)
-        return KINDS
+    def _follow_bare_refs(self, subschema: Subschema, polarity: Polarity) -> Subschema:
+        """It recurses so that a cycle of references raises `RecursionError`, which `compile_schema` reports."""
+        if self._keywords(subschema, polarity) == ["$ref"]:
+            return self._follow_bare_refs(subschema.resolve("$ref"), polarity)
+        return subschema
 
-    def is_impossible(self, claims: Iterable[Claim]) -> bool:
-        """True only if that is proved."""
-        simple = self.simplified(claims)
-        return not (simple in self._facets and self._facets[simple] is None) and not any(self.facets(simple))
+    def _candidate_types(self, requirements: Requirements) -> Sequence[JsonType]:
+        """The types worth trying. Most schemas state a single type."""
+        for subschema, polarity in requirements:
+            if polarity is not Polarity.INVALID and "type" in self._keywords(subschema, polarity):
+                return allowed_types(subschema.contents)
+        return JSON_TYPES
 
-    def keywords(self, place: Place, mode: Mode) -> list[str]:
-        key = place, mode is Mode.ENFORCED
-        if key not in self._keywords:
-            schema = place.value if isinstance(place.value, dict) else {}
-            hides_siblings = "$ref" in schema and "draft" in place.draft
-            self._keywords[key] = [
-                keyword
-                for keyword in schema
-                if keyword in ASSERTIONS
-                and (
-                    (keyword == "$ref" or (place.knows(keyword) and not hides_siblings))
-                    or (mode is Mode.ENFORCED and is_well_formed(_with_partners(schema, keyword)))
-                )
-            ]
-        return self._keywords[key]
+    def _keywords(self, subschema: Subschema, polarity: Polarity) -> list[str]:
+        key = subschema, polarity is Polarity.VALID_AS_INTENDED
+        if key not in self._keywords_cache:
+            self._keywords_cache[key] = keywords_in_force(*key)
+        return self._keywords_cache[key]
 
-    def _relevant(self, place: Place, mode: Mode, kind: Kind) -> list[str]:
-        return [keyword for keyword in self.keywords(place, mode) if keyword in GENERAL or keyword in KEYWORDS_OF[kind]]
+    def _keywords_for_type(self, subschema: Subschema, polarity: Polarity, json_type: JsonType) -> list[str]:
+        return [
+            keyword
+            for keyword in self._keywords(subschema, polarity)
+            if keyword in KEYWORDS_FOR_ANY_TYPE or keyword in KEYWORDS_BY_TYPE[json_type]
+        ]
 
-    def _lose(self, place: Place, keyword: str, reason: str) -> None:
-        self._losses.append(SchemaNote("narrowed", keyword, place.pointer, reason))
+    def _note_narrowed(self, subschema: Subschema, keyword: str, reason: str) -> None:
+        self._notes.append(SchemaNote("narrowed", keyword, subschema.pointer, reason))
 
-    def _gather(self, goal: _Goal, kind: Kind, into: list[_Goal]) -> bool:
-        """Adds a goal and those that follow from it with no choice. False if one rules this kind out."""
-        into.append(goal)
-        place = goal.place
-        if goal.mode is Mode.FAILS or isinstance(place.value, bool):
-            return goal.mode is Mode.FAILS or place.value is True
-        keywords = self.keywords(place, goal.mode)
-        if "type" in keywords and kind not in kinds_of(place.value):
+    # Making goals hold.
+
+    def _expand(self, base: Conjunction, goals: Sequence[Goal]) -> list[Conjunction]:
+        """The ways to extend `base` so that it meets all the goals."""
+        json_type = base.json_type
+        collected: list[Goal] = []
+        for goal in goals:
+            is_possible = self._collect_goals(goal, json_type, collected)
+            if not is_possible:
+                return []
+        negative = [goal.subschema for goal in collected if goal.polarity is Polarity.INVALID]
+        positive = [
+            goal for goal in collected if goal.polarity is not Polarity.INVALID and goal.subschema.contents is not True
+        ]
+        goal_keywords = [
+            (goal, keyword)
+            for goal in positive
+            for keyword in self._keywords_for_type(goal.subschema, goal.polarity, json_type)
+        ]
+
+        predicates: list[Predicate] = []
+        for goal, keyword in goal_keywords:
+            predicates += predicates_of(goal.subschema, keyword, goal.polarity, json_type)
+        predicates += [AppliedSubschema(goal.subschema, goal.path) for goal in positive]
+        conjunctions = self._extend(base, *predicates)
+
+        for goal, keyword in goal_keywords:
+            if keyword in _CHOICE_KEYWORDS:
+                conjunctions = self._split(conjunctions, goal, keyword)
+        if negative:
+            conjunctions = [new for old in conjunctions for new in self._fail_all(old, negative)]
+        # These come last, as they depend on which branches were taken.
+        for goal, keyword in goal_keywords:
+            if keyword in UNEVALUATED:
+                conjunctions = [
+                    new for old in conjunctions for new in self._extend(old, *self._unevaluated(old, goal, keyword))
+                ]
+        return conjunctions
+
+    def _collect_goals(self, goal: Goal, json_type: JsonType, collected: list[Goal]) -> bool:
+        """Appends the goal and those that it implies through references, `allOf` and `not`.
+
+        Returns false if one of them rules out this type.
+        """
+        collected.append(goal)
+        subschema = goal.subschema
+        if goal.polarity is Polarity.INVALID:
+            return True
+        if isinstance(subschema.contents, bool):
+            return subschema.contents
+        keywords = self._keywords(subschema, goal.polarity)
+        if "type" in keywords and json_type not in allowed_types(subschema.contents):
             return False
         for keyword in keywords:
-            inner = [place.target(keyword)] if keyword in REFERENCES else []
-            for at, part in enumerate(place.children(keyword) if keyword == "allOf" else inner):
-                if not self._gather(goal.then(part, keyword, at), kind, into):
-                    return False
             if keyword == "not":
-                into.append(goal.then(place.child("not"), keyword).failing())
+                collected.append(goal.subgoal(subschema.child("not"), keyword).must_fail())
+            elif keyword == "allOf" or keyword in REFERENCES:
+                for index, conjunct in enumerate(_conjuncts(subschema, keyword)):
+                    is_possible = self._collect_goals(goal.subgoal(conjunct, keyword, index), json_type, collected)
+                    if not is_possible:
+                        return False
         return True
 
-    def _apply(self, facet: Facet, goals: Sequence[_Goal]) -> list[Facet]:
-        kind = facet.kind
-        gathered: list[_Goal] = []
-        if not all(self._gather(goal, kind, gathered) for goal in goals):
-            return []
-        holding = [goal for goal in gathered if goal.mode is not Mode.FAILS and goal.place.value is not True]
-        steps = [(goal, keyword) for goal in holding for keyword in self._relevant(goal.place, goal.mode, kind)]
-        atoms = [atom for goal, keyword in steps for atom in stated_by(goal.place, keyword, goal.mode, kind)]
-        facets = self._with(facet, *atoms, *(Applied(goal.place, goal.trail) for goal in holding))
+    def _extend(self, base: Conjunction, *predicates: Predicate) -> list[Conjunction]:
+        """A list of `base` with the predicates added, or an empty list if that is a contradiction."""
+        extended = base.extended(predicates)
+        return [] if self._is_contradiction(extended) else [extended]
 
-        for goal, keyword in (step for step in steps if step[1] in _CHOICES):
-            for key in goal.place.value[keyword] if keyword in DEPENDENCIES else [""]:
-                most = max(_MOST_FACETS, len(goal.place.value[keyword]) if keyword in ("anyOf", "oneOf") else 0)
-                facets = [new for old in facets for new in self._choices(old, goal, keyword, key)]
-                if len(facets) > most:
-                    self._lose(goal.place, keyword, f"only the first {most} combinations of choices are generated")
-                    del facets[most:]
-        if failing := [goal.place for goal in gathered if goal.mode is Mode.FAILS]:
-            facets = [new for old in facets for new in self._without(old, failing)]
-        for goal, keyword in steps:
-            if keyword.startswith("unevaluated"):
-                facets = [new for old in facets for new in self._with(old, *self._unevaluated(old, goal, keyword))]
-        return facets
-
-    def _with(self, facet: Facet, *atoms: Atom) -> list[Facet]:
-        grown = facet.plus(atoms)
-        return [] if self._contradicts_itself(grown) else [grown]
-
-    def _contradicts_itself(self, facet: Facet) -> bool:
-        size, required = facet.size, {present.key for present in facet.of(Present)}
-        if size.most is not None and size.most < max(size.least, len(required)):
+    def _is_contradiction(self, conjunction: Conjunction) -> bool:
+        """True only if it is proved that no instance satisfies the conjunction."""
+        size = conjunction.size
+        required_keys = conjunction.required_keys
+        if size.maximum is not None and size.maximum < max(size.minimum, len(required_keys)):
             return True
-        if facet.kind == "object":
-            return any(map(self.is_impossible, facet.claims_on_keys(sorted(required)).values()))
-        if facet.kind == "array":
-            firsts = sorted({rule.start for rule in facet.of(Items) if rule.start < size.least})
-            return any(self.is_impossible(facet.claims_on_item(index)) for index in firsts)
-        return facet.listed_values() == []
+        if conjunction.json_type == "object":
+            return any(map(self._is_unsatisfiable, conjunction.requirements_on_keys(sorted(required_keys)).values()))
+        if conjunction.json_type == "array":
+            indices = sorted({items.start for items in conjunction.get(ItemRange) if items.start < size.minimum})
+            return any(self._is_unsatisfiable(conjunction.requirements_on_item(index)) for index in indices)
+        return conjunction.enumerated_values() == []
 
-    def _choices(self, facet: Facet, goal: _Goal, keyword: str, key: str) -> list[Facet]:
-        """`key` picks one of the dependencies."""
-        place = goal.place
-        if keyword in ("enum", "const") and facet.kind in CONTAINERS:
-            options = [[goal.then(spelt_out(place, value), keyword)] for value in values_of(place, keyword, facet.kind)]
-        elif keyword in ("anyOf", "oneOf"):
-            options = _branches(goal, keyword)
+    def _split(self, conjunctions: list[Conjunction], goal: Goal, keyword: str) -> list[Conjunction]:
+        """Splits each conjunction on the choice that a keyword offers. Each dependency is a choice of its own."""
+        if keyword in DEPENDENCIES:
+            for key in goal.subschema.contents[keyword]:
+                conjunctions = [new for old in conjunctions for new in self._split_on_key(old, goal, keyword, key)]
+                conjunctions = self._truncate(conjunctions, goal, keyword)
+            return conjunctions
+        conjunctions = [new for old in conjunctions for new in self._split_on_alternatives(old, goal, keyword)]
+        return self._truncate(conjunctions, goal, keyword)
+
+    def _truncate(self, conjunctions: list[Conjunction], goal: Goal, keyword: str) -> list[Conjunction]:
+        limit = _MAX_CONJUNCTIONS
+        if keyword in ("anyOf", "oneOf"):
+            limit = max(limit, len(goal.subschema.contents[keyword]))
+        if len(conjunctions) > limit:
+            reason = f"only the first {limit} combinations of choices are generated"
+            self._note_narrowed(goal.subschema, keyword, reason)
+        return conjunctions[:limit]
+
+    def _split_on_alternatives(self, base: Conjunction, goal: Goal, keyword: str) -> list[Conjunction]:
+        if keyword in ("anyOf", "oneOf"):
+            alternatives = branch_alternatives(goal, keyword)
         elif keyword == "if":
-            options = _outcomes(goal)
-        elif keyword in DEPENDENCIES:
-            needs = goal.then(_dependent(place, keyword, key), keyword, list(place.value[keyword]).index(key))
-            present = (new for old in self._with(facet, Present(key, False)) for new in self._apply(old, [needs]))
-            return [*self._with(facet, _absent(key, place)), *present]
+            alternatives = conditional_alternatives(goal)
+        elif base.json_type in CONTAINER_TYPES:
+            constants = enum_values(goal.subschema, keyword, base.json_type)
+            alternatives = [[goal.subgoal(schema_for_constant(goal.subschema, each), keyword)] for each in constants]
         else:
-            return [facet]
-        return [new for option in options for new in self._apply(facet, option)]
+            return [base]  # an enum of scalars is already an `InEnum`
+        return [conjunction for goals in alternatives for conjunction in self._expand(base, goals)]
 
-    def _unevaluated(self, facet: Facet, goal: _Goal, keyword: str) -> Iterator[Atom]:
-        if len(goal.trail) > 1 or facet.of(Applied)[1:]:
-            self._lose(goal.place, keyword, "it is applied to all that the branch taken has not declared")
-        inner = [atom for atom in facet.of(Applied) if atom.trail[: len(goal.trail)] == goal.trail]
-        inner = [atom for atom in inner if not atom.place.is_derived]  # a constant evaluates nothing
-        schemas = [atom.place.value for atom in inner]
-        claim = Claim(goal.place.child(keyword), goal.mode)
-        if any(keyword in atom.place.value for atom in inner if atom.trail != goal.trail):
-            return
-        if facet.kind == "object" and not any("additionalProperties" in schema for schema in schemas):
-            keys = frozenset(key for schema in schemas for key in schema.get("properties", ()))
-            matching = tuple(key for schema in schemas for key in schema.get("patternProperties", ()))
-            yield Members(keys, matching, False, claim, goal.place)
-        if facet.kind == "array":
-            rules = [rule for atom in inner for rule in self._item_rules(atom.place)]
-            if all(rule.stop for rule in rules):
-                yield Items(max((rule.stop or 0 for rule in rules), default=0), None, claim)
+    def _split_on_key(self, base: Conjunction, goal: Goal, keyword: str, key: str) -> list[Conjunction]:
+        """Either the object lacks `key`, or it has `key` and meets the dependency."""
+        subschema = goal.subschema
+        index = list(subschema.contents[keyword]).index(key)
+        dependency = goal.subgoal(dependent_schema(subschema, keyword, key), keyword, index)
+        with_key = self._extend(base, HasProperty(key, is_explicit=False))
+        conjunctions = self._extend(base, lacks_property(key, subschema))
+        for conjunction in with_key:
+            conjunctions += self._expand(conjunction, [dependency])
+        return conjunctions
+
+    def _unevaluated(self, conjunction: Conjunction, goal: Goal, keyword: str) -> Iterator[Predicate]:
+        """The predicate that an `unevaluated` keyword amounts to, given the subschemas that were applied under it."""
+        all_applied = conjunction.get(AppliedSubschema)
+        if len(goal.path) > 1 or len(all_applied) > 1:
+            reason = "it is applied to everything that the chosen branch does not declare"
+            self._note_narrowed(goal.subschema, keyword, reason)
+        evaluating = [
+            applied
+            for applied in all_applied
+            if applied.path[: len(goal.path)] == goal.path
+            and not applied.subschema.is_synthetic  # a constant evaluates nothing
+        ]
+        if any(keyword in applied.subschema.contents for applied in evaluating if applied.path != goal.path):
+            return  # the same keyword further in has evaluated everything
+
+        schemas = [applied.subschema.contents for applied in evaluating]
+        requirement = Requirement(goal.subschema.child(keyword), goal.polarity)
+        if conjunction.json_type == "array":
+            stops = [items.stop for applied in evaluating for items in self._item_ranges(applied.subschema)]
+            if None not in stops:
+                yield ItemRange(max(filter(None, stops), default=0), None, requirement)
             if any("contains" in schema for schema in schemas):
-                self._lose(goal.place, keyword, "it is applied to items that match 'contains' too")
+                self._note_narrowed(goal.subschema, keyword, "it is applied to items that match 'contains' too")
+        elif not any("additionalProperties" in schema for schema in schemas):
+            keys = frozenset(key for schema in schemas for key in schema.get("properties", ()))
+            patterns = tuple(pattern for schema in schemas for pattern in schema.get("patternProperties", ()))
+            yield PropertyGroup(keys, patterns, True, requirement, goal.subschema)
 
-    def _item_rules(self, place: Place) -> list[Items]:
-        keywords = self._relevant(place, Mode.HOLDS, "array")
-        atoms = (atom for keyword in keywords for atom in stated_by(place, keyword, Mode.HOLDS, "array"))
-        return [atom for atom in atoms if isinstance(atom, Items)]
+    def _item_ranges(self, subschema: Subschema) -> Iterator[ItemRange]:
+        for keyword in self._keywords_for_type(subschema, Polarity.VALID, "array"):
+            for predicate in predicates_of(subschema, keyword, Polarity.VALID, "array"):
+                if isinstance(predicate, ItemRange):
+                    yield predicate
 
-    def _aside(self, place: Place) -> _Goal:
-        """A goal that holds only so that another fails. Its trail is apart, as it evaluates nothing."""
-        return _Goal(place, Mode.HOLDS, (math.inf, next(self._asides)))
+    # Making subschemas fail, for `not`, `oneOf` and `else`.
 
-    def _excludes(self, facet: Facet, place: Place) -> bool:
-        outer, self._losses = self._losses, []
-        is_proved = not self._apply(facet, [self._aside(place)]) and not self._losses
-        self._losses = outer
+    def _detached_goal(self, subschema: Subschema) -> Goal:
+        """A goal that holds only so that another schema fails, and that therefore evaluates nothing."""
+        return Goal(subschema, Polarity.VALID, (DETACHED, next(self._detached_ids)))
+
+    def _is_disjoint(self, conjunction: Conjunction, subschema: Subschema) -> bool:
+        """True only if it is proved that every instance of the conjunction already fails the subschema."""
+        outer_notes = self._notes
+        self._notes = []
+        overlap = self._expand(conjunction, [self._detached_goal(subschema)])
+        is_proved = not overlap and not self._notes
+        self._notes = outer_notes
         return is_proved
 
-    def _without(self, base: Facet, places: Sequence[Place]) -> list[Facet]:
-        """The ways for all of `places` to fail."""
-        facets = [base]
-        for place in places:
-            ways = [way for facet in facets for way in self._ways_to_fail(facet, place)]
-            if ways != facets:
-                # A way that asks for all that another does, and more, adds no value.
-                needed: list[tuple[frozenset[Atom], Facet]] = []
-                for added, way in sorted(((way.added_to(base), way) for way in ways), key=lambda pair: len(pair[0])):
-                    if not any(other <= added for other, _ in needed):
-                        needed.append((added, way))
-                if len(needed) > _MOST_WAYS_TO_FAIL:
-                    self._lose(place, "not", "only the simplest ways for a value to differ from it are generated")
-                facets = [way for _, way in needed[:_MOST_WAYS_TO_FAIL]]
-        return facets
+    def _fail_all(self, base: Conjunction, subschemas: Sequence[Subschema]) -> list[Conjunction]:
+        """The ways to extend `base` so that it fails every one of the subschemas."""
+        conjunctions = [base]
+        for subschema in subschemas:
+            failing = [new for old in conjunctions for new in self._fail_schema(old, subschema)]
+            if failing != conjunctions:
+                failing = _drop_subsumed(failing, base)
+                if len(failing) > _MAX_WAYS_TO_FAIL:
+                    self._note_narrowed(subschema, "not", "only the simplest ways to fail this schema are generated")
+                conjunctions = failing[:_MAX_WAYS_TO_FAIL]
+        return conjunctions
 
-    def _ways_to_fail(self, facet: Facet, place: Place) -> list[Facet]:
-        if self._excludes(facet, place):
-            return [facet]
-        keywords = self._relevant(place, Mode.FAILS, facet.kind)
-        return [way for keyword in keywords for way in self._ways_to_break(facet, place, keyword)]
+    def _fail_schema(self, base: Conjunction, subschema: Subschema) -> list[Conjunction]:
+        """The ways to extend `base` so that it fails the subschema, which is to fail any one of its keywords."""
+        if self._is_disjoint(base, subschema):
+            return [base]
+        keywords = self._keywords_for_type(subschema, Polarity.INVALID, base.json_type)
+        return [conjunction for keyword in keywords for conjunction in self._fail_keyword(base, subschema, keyword)]
 
-    def _ways_to_break(self, facet: Facet, place: Place, keyword: str) -> Iterator[Facet]:
-        if keyword in REFERENCES or keyword == "allOf":
-            for part in place.children(keyword) if keyword == "allOf" else [place.target(keyword)]:
-                yield from self._ways_to_fail(facet, part)
+    def _fail_keyword(self, base: Conjunction, subschema: Subschema, keyword: str) -> Iterator[Conjunction]:
+        if keyword == "allOf" or keyword in REFERENCES:
+            for conjunct in _conjuncts(subschema, keyword):
+                yield from self._fail_schema(base, conjunct)
         elif keyword in ("anyOf", "oneOf"):
-            yield from self._without(facet, place.children(keyword))
-            for pair in combinations(place.children(keyword) if keyword == "oneOf" else (), 2):
-                yield from self._apply(facet, list(map(self._aside, pair)))
+            branches = subschema.children(keyword)
+            yield from self._fail_all(base, branches)
+            if keyword == "oneOf":  # it also fails where two branches hold
+                for pair in combinations(branches, 2):
+                    yield from self._expand(base, list(map(self._detached_goal, pair)))
         elif keyword == "not":
-            yield from self._apply(facet, [self._aside(place.child("not"))])
+            yield from self._expand(base, [self._detached_goal(subschema.child("not"))])
         elif keyword == "if":
-            condition = self._aside(place.child("if"))
-            for outcome, goal in (("then", condition), ("else", condition.failing())):
-                if outcome in place.value:
-                    yield from self._apply(facet, [goal, self._aside(place.child(outcome)).failing()])
+            condition = self._detached_goal(subschema.child("if"))
+            for outcome, premise in (("then", condition), ("else", condition.must_fail())):
+                if outcome in subschema.contents:
+                    yield from self._expand(base, [premise, self._detached_goal(subschema.child(outcome)).must_fail()])
         elif keyword in DEPENDENCIES:
-            for key in place.value[keyword]:
-                for present in self._with(facet, Present(key, False)):
-                    yield from self._ways_to_fail(present, _dependent(place, keyword, key))
-        elif keyword in ("enum", "const") and facet.kind in CONTAINERS:
-            yield from self._without(facet, [spelt_out(place, v) for v in values_of(place, keyword, facet.kind)])
-        elif keyword.startswith("unevaluated"):
-            self._lose(place, keyword, "a value that must not fit here differs in some other way")
+            for key in subschema.contents[keyword]:
+                for with_key in self._extend(base, HasProperty(key, is_explicit=False)):
+                    yield from self._fail_schema(with_key, dependent_schema(subschema, keyword, key))
+        elif keyword in ("enum", "const") and base.json_type in CONTAINER_TYPES:
+            constants = enum_values(subschema, keyword, base.json_type)
+            yield from self._fail_all(base, [schema_for_constant(subschema, constant) for constant in constants])
+        elif keyword in UNEVALUATED:
+            self._note_narrowed(subschema, keyword, _NOT_NEGATED)
         else:
-            for atom in stated_by(place, keyword, Mode.HOLDS, facet.kind):
-                for atoms in self._denials(facet, atom, place, keyword):
-                    yield from self._with(facet, *atoms)
+            for predicate in predicates_of(subschema, keyword, Polarity.VALID, base.json_type):
+                for negation in self._negations(base, predicate, subschema, keyword):
+                    yield from self._extend(base, *negation)
 
-    def _denials(self, facet: Facet, atom: Atom, place: Place, keyword: str) -> Iterator[Sequence[Atom]]:
-        """The ways for one atom to be false."""
-        match atom:
-            case Listed(values):
-                yield [Listed(values, holds=False)]
-            case Test(name, argument) if name in BOUNDS:
-                yield [Test(_OPPOSITE_BOUND[name], argument, True, place)]
-            case Test(name, argument):
-                yield [Test(name, argument, False, place)]
-            case Size(least, most):
-                yield [Size(0, least - 1) if most is None else Size(most + 1, None)]
-            case Present(key):
-                yield [_absent(key, place)]
-            case Member(key, claim):
-                yield [Present(key, False), Member(key, opposite(claim))]
-            case Items(start, None, claim):
-                yield [Quota(start, opposite(claim), 1, None)]
-            case Items(start, stop, claim):
-                yield [Size(start + 1, None), Items(start, stop, opposite(claim))]
-            case Quota(start, claim, least, most):
-                yield from [[Quota(start, claim, 0, least - 1)]] if least else []
-                yield from [] if most is None else [[Quota(start, claim, most + 1, None)]]
-            case Members(claim=claim) | Names(claim) if self.simplified([claim]):
-                for key in facet.named_keys:
-                    if isinstance(atom, Members) and atom.covers(key):
-                        yield [Present(key, False), Member(key, opposite(claim))]
-                    elif isinstance(atom, Names):
-                        spelling = Claim(place.derived({"enum": [key]}), Mode.HOLDS)
-                        yield from [[Present(key, False)]] if self.is_impossible([claim, spelling]) else []
-                if isinstance(atom, Names) or all(
-                    rule.patterns or rule.claim.place.value is not False for rule in facet.of(Members)
-                ):
-                    self._lose(place, keyword, "a value that must not fit here differs by a key that is named")
-            case Members() | Names():
-                pass
+    def _negations(
+        self, base: Conjunction, predicate: Predicate, subschema: Subschema, keyword: str
+    ) -> Iterator[Sequence[Predicate]]:
+        """The ways for one predicate to be false. Each is a list of predicates that must all hold."""
+        match predicate:
+            case InEnum(values):
+                yield [InEnum(values, holds=False)]
+            case ScalarAssertion(name, argument) if name in _NEGATED_BOUNDS:
+                yield [ScalarAssertion(_NEGATED_BOUNDS[name], argument, True, subschema)]
+            case ScalarAssertion(name, argument):
+                yield [ScalarAssertion(name, argument, False, subschema)]
+            case SizeRange(minimum, maximum):  # one keyword gives only one of the two
+                yield [SizeRange(0, minimum - 1) if maximum is None else SizeRange(maximum + 1, None)]
+            case HasProperty(key):
+                yield [lacks_property(key, subschema)]
+            case PropertyValue(key, requirement):
+                yield [HasProperty(key, is_explicit=False), PropertyValue(key, requirement.negated())]
+            case ItemRange(start, None, requirement):
+                yield [ContainsCount(start, requirement.negated(), 1, None)]
+            case ItemRange(start, stop, requirement):  # a single position
+                yield [SizeRange(start + 1, None), ItemRange(start, stop, requirement.negated())]
+            case ContainsCount(start, requirement, minimum, maximum):
+                if minimum:
+                    yield [ContainsCount(start, requirement, 0, minimum - 1)]
+                if maximum is not None:
+                    yield [ContainsCount(start, requirement, maximum + 1, None)]
+            case PropertyGroup() | PropertyNames():
+                yield from self._negations_by_named_key(base, predicate, subschema, keyword)
             case _:
-                self._lose(place, keyword, "a value that must not fit here differs in some other way")
+                self._note_narrowed(subschema, keyword, _NOT_NEGATED)
+
+    def _negations_by_named_key(
+        self, base: Conjunction, predicate: PropertyGroup | PropertyNames, subschema: Subschema, keyword: str
+    ) -> Iterator[Sequence[Predicate]]:
+        """The ways for a predicate on many keys to be false. Only keys that `base` names are tried as the culprit."""
+        requirement = predicate.requirement
+        if not self.simplify([requirement]):
+            return  # it is always true
+        for key in base.named_keys:
+            has_key = HasProperty(key, is_explicit=False)
+            if isinstance(predicate, PropertyNames):
+                is_this_key = Requirement(subschema.synthetic({"enum": [key]}), Polarity.VALID)
+                if self._is_unsatisfiable([requirement, is_this_key]):
+                    yield [has_key]
+            elif predicate.covers(key):
+                yield [has_key, PropertyValue(key, requirement.negated())]
+
+        forbids_unnamed_keys = any(
+            not group.patterns and group.requirement.subschema.contents is False for group in base.get(PropertyGroup)
+        )
+        if isinstance(predicate, PropertyNames) or not forbids_unnamed_keys:
+            self._note_narrowed(subschema, keyword, "a value that must fail it does so only through a named key")
 
 
-def _with_partners(schema: dict[str, object], keyword: str) -> dict[str, object]:
-    return {key: schema[key] for key in (("if", "then", "else") if keyword == "if" else (keyword,)) if key in schema}
+def _conjuncts(subschema: Subschema, keyword: str) -> list[Subschema]:
+    """The schemas that `allOf` or a reference applies."""
+    return subschema.children(keyword) if keyword == "allOf" else [subschema.resolve(keyword)]
 
 
-def _dependent(place: Place, keyword: str, key: str) -> Place:
-    needs = place.value[keyword][key]
-    return place.derived({"required": needs}) if isinstance(needs, list) else place.child(keyword, key)
+def _drop_subsumed(conjunctions: Sequence[Conjunction], base: Conjunction) -> list[Conjunction]:
+    """Drops each extension of `base` that has all the predicates of another, as it adds no instances.
 
-
-def _tracks_evaluation(place: Place) -> bool:
-    return not place.schema.mentions.isdisjoint(("unevaluatedProperties", "unevaluatedItems"))
-
-
-def _branches(goal: _Goal, keyword: str) -> list[list[_Goal]]:
-    branches = [goal.then(place, keyword, at) for at, place in enumerate(goal.place.children(keyword))]
-    if keyword == "oneOf" and not _are_distinct_names(goal.place):
-        return [[one, *(other.failing() for other in branches if other is not one)] for one in branches]
-    if _tracks_evaluation(goal.place) and keyword == "anyOf" and len(branches) <= _MOST_BRANCHES_COMBINED:
-        return [list(some) for size in range(len(branches)) for some in combinations(branches, size + 1)]
-    return [[branch] for branch in branches]
-
-
-def _are_distinct_names(place: Place) -> bool:
-    """A `oneOf` of constants is how schemas document an enum. It can be long, and needs no proof for each pair."""
-    branches = place.value["oneOf"]
-    constants = [branch.get("const") for branch in branches if isinstance(branch, dict) and "$ref" not in branch]
-    return place.knows("const") and len({c for c in constants if isinstance(c, str | int)}) == len(branches)
-
-
-def _outcomes(goal: _Goal) -> list[list[_Goal]]:
-    place = goal.place
-    if not ("then" in place.value or "else" in place.value or _tracks_evaluation(place)):
-        return [[]]
-    condition = goal.then(place.child("if"), "if")._replace(mode=Mode.HOLDS)
-    then, otherwise = ([goal.then(place.child(key), key)] if key in place.value else [] for key in ("then", "else"))
-    return [[condition, *then], [condition.failing(), *otherwise]]
+    The rest are returned with the simplest first.
+    """
+    additions = {conjunction: conjunction.added_since(base) for conjunction in conjunctions}
+    kept: dict[frozenset[Predicate], Conjunction] = {}
+    for conjunction, added in sorted(additions.items(), key=lambda entry: len(entry[1])):
+        if not any(other <= added for other in kept):
+            kept[added] = conjunction
+    return list(kept.values())

@@ -1,99 +1,131 @@
-"""Writes shapes as a context-free grammar, in terms that every back end shares.
+"""Writes the shape graph as a context-free grammar, in the form that every backend takes.
 
-It admits all that the shapes do. It admits more only where a shape is `guarded`.
+The grammar admits all that the shapes do. It admits more only where a shape has a `guarded_keyword`.
 """
 
 import functools
 
 from surefoot.structured.backends.interface import ROOT, Rules
-from surefoot.structured.json_schema.document import Schema
-from surefoot.structured.json_schema.shapes import ArrayShape, Entry, ObjectShape, Scalar, Shapes
+from surefoot.structured.json_schema.document import SchemaDocument
+from surefoot.structured.json_schema.shapes import (
+    ROOT_NODE,
+    ArrayShape,
+    ObjectShape,
+    PropertyShape,
+    ScalarShape,
+    Shape,
+    ShapeGraph,
+)
 from surefoot.structured.regex.json_text import whitespace
-from surefoot.structured.regex.regex import EMPTY, NOTHING, Regex, either, name, optional, repeat, seq, text
+from surefoot.structured.regex.regex import EPSILON, NOTHING, Regex, concat, literal, optional, repeat, rule_ref, union
 
 
-def json_rules(schema: Schema, shapes: Shapes, max_whitespace: int) -> Rules:
-    has_patterns = not schema.mentions.isdisjoint(("pattern", "patternProperties"))
-    return _Writer(shapes, max_whitespace).rules._replace(has_patterns=has_patterns)
+def grammar_rules(document: SchemaDocument, graph: ShapeGraph, max_whitespace: int) -> Rules:
+    writer = _RuleWriter(graph, max_whitespace)
+    return Rules(writer.rules, writer.terminals, has_patterns=document.may_use("pattern", "patternProperties"))
 
 
-class _Writer:
-    def __init__(self, shapes: Shapes, max_whitespace: int) -> None:
-        self.rules = Rules({}, {})
-        self._shapes = shapes
-        self._terminals: dict[Regex, Regex] = {}
-        # Whitespace belongs to the punctuation beside it, so that each run of it is one lexeme's and stays bounded.
-        self._space = whitespace(max_whitespace)
-        self._mark = functools.cache(self._punctuation)
-        self._reached = [0]
-        self._names = {0: ROOT}
-        for value in self._reached:  # grows as it goes
-            alternatives = (
-                self._terminal(shape.spelling)
-                if isinstance(shape, Scalar)
-                else self._array(shape)
-                if isinstance(shape, ArrayShape)
-                else self._object(shape)
-                for shape in shapes.of_value[value]
-            )
-            self.rules.rules[self._names[value]] = either(*alternatives)
+class _RuleWriter:
+    """Writes `rules` and `terminals` on construction, for the nodes that the root reaches."""
 
-    def _value(self, value: int) -> Regex:
-        if isinstance(shape := (own := self._shapes.of_value[value])[0], Scalar) and len(own) == 1:
-            return self._terminal(shape.spelling)
-        if value not in self._names:
-            self._names[value] = f"value_{value}"
-            self._reached.append(value)
-        return name(self._names[value])
+    def __init__(self, graph: ShapeGraph, max_whitespace: int) -> None:
+        self.rules: dict[str, Regex] = {}
+        self.terminals: dict[str, Regex] = {}
+        self._graph = graph
+        self._whitespace = whitespace(max_whitespace)
+        self._terminal_refs: dict[Regex, Regex] = {}
+        self._punctuation = functools.cache(self._make_punctuation)
+        self._rule_names = {ROOT_NODE: ROOT}
+        self._reached_nodes = [ROOT_NODE]
+        for node in self._reached_nodes:  # the list grows during the loop
+            self.rules[self._rule_names[node]] = union(*map(self._shape, graph.nodes[node]))
+
+    def _node(self, node: int) -> Regex:
+        """A reference to the node's rule, or to a terminal if the node is a single scalar."""
+        shapes = self._graph.nodes[node]
+        if len(shapes) == 1 and isinstance(shapes[0], ScalarShape):
+            return self._terminal(shapes[0].regex)
+        if node not in self._rule_names:
+            self._rule_names[node] = f"value_{node}"
+            self._reached_nodes.append(node)
+        return rule_ref(self._rule_names[node])
 
     def _terminal(self, regex: Regex) -> Regex:
-        if regex not in self._terminals:
-            label = f"T{len(self._terminals)}"
-            self.rules.terminals[label], self._terminals[regex] = regex, name(label)
-        return self._terminals[regex]
+        """A reference to the terminal for this regex."""
+        if regex not in self._terminal_refs:
+            name = f"T{len(self.terminals)}"
+            self.terminals[name] = regex
+            self._terminal_refs[regex] = rule_ref(name)
+        return self._terminal_refs[regex]
 
-    def _rule(self, body: Regex) -> Regex:
-        if body is EMPTY or body is NOTHING or body.op == "name":
+    def _helper_rule(self, body: Regex) -> Regex:
+        """A reference to a new rule, so that `body` is written once however often it is used."""
+        if body is EPSILON or body is NOTHING or body.kind == "rule_ref":
             return body
-        label = f"part_{len(self.rules.rules)}"
-        self.rules.rules[label] = body
-        return name(label)
+        name = f"part_{len(self.rules)}"
+        self.rules[name] = body
+        return rule_ref(name)
 
-    def _punctuation(self, char: str) -> Regex:
-        before, after = (EMPTY if char in "[{" else self._space), (EMPTY if char in "]}" else self._space)
-        return self._terminal(seq(before, text(char), after))
+    def _make_punctuation(self, char: str) -> Regex:
+        """A terminal for `char` with the whitespace beside it, so that each run is in one lexeme and stays bounded."""
+        before = EPSILON if char in "[{" else self._whitespace
+        after = EPSILON if char in "]}" else self._whitespace
+        return self._terminal(concat(before, literal(char), after))
 
-    def _enclosed(self, brackets: str, contents: Regex, may_be_empty: bool) -> Regex:
-        full = NOTHING if contents is NOTHING else seq(contents, self._mark(brackets[1]))
-        return seq(
-            self._mark(brackets[0]), either(full, self._terminal(text(brackets[1])) if may_be_empty else NOTHING)
-        )
+    def _shape(self, shape: Shape) -> Regex:
+        if isinstance(shape, ScalarShape):
+            return self._terminal(shape.regex)
+        return self._array(shape) if isinstance(shape, ArrayShape) else self._object(shape)
+
+    def _bracketed(self, opener: str, contents: Regex, closer: str, may_be_empty: bool) -> Regex:
+        non_empty = NOTHING if contents is NOTHING else concat(contents, self._punctuation(closer))
+        start = self._punctuation(opener)
+        empty = self._terminal(literal(closer)) if may_be_empty else NOTHING  # the opener has taken the whitespace
+        return concat(start, union(non_empty, empty))
 
     def _array(self, shape: ArrayShape) -> Regex:
         def item(index: int) -> Regex:
-            return either(*(self._value(option.value) for option in shape.slot(index)))
+            return union(*(self._node(option.node) for option in shape.options_at(index)))
 
-        comma, fixed = self._mark(","), max(1, len(shape.slots) - 1)
-        most = None if shape.most is None else max(0, shape.most - fixed)
-        rest = repeat(seq(comma, item(fixed)), max(0, shape.least - fixed), most)
-        for index in reversed(range(1, fixed)):
-            rest = self._rule(either(seq(comma, item(index), rest), EMPTY if index >= shape.least else NOTHING))
-        return self._enclosed("[]", seq(item(0), rest), shape.least == 0)
+        comma = self._punctuation(",")
+        # The leading items are written out one by one, and all later ones as a repeat. The first has no comma.
+        num_leading = max(1, len(shape.positions) - 1)
+        min_repeats = max(0, shape.min_items - num_leading)
+        max_repeats = None if shape.max_items is None else max(0, shape.max_items - num_leading)
+        rest = repeat(concat(comma, item(num_leading)), min_repeats, max_repeats)
+        for index in reversed(range(1, num_leading)):
+            early_end = EPSILON if index >= shape.min_items else NOTHING
+            rest = self._helper_rule(union(concat(comma, item(index), rest), early_end))
+        return self._bracketed("[", concat(item(0), rest), "]", may_be_empty=shape.min_items == 0)
 
     def _object(self, shape: ObjectShape) -> Regex:
-        def member(entry: Entry) -> Regex:
-            return seq(self._terminal(entry.key), self._mark(":"), self._value(entry.value))
+        def member(prop: PropertyShape) -> Regex:
+            return concat(self._terminal(prop.key), self._punctuation(":"), self._node(prop.node))
 
-        comma, in_order = self._mark(","), shape.named if shape.ordered else ()
-        other = self._rule(either(*map(member, shape.others if shape.ordered else (*shape.named, *shape.others))))
-        run = repeat(seq(comma, other))
-        at_end, between = (run, EMPTY) if shape.others_last else (EMPTY, self._rule(run))
-        # `first` is the members from here on if none has come yet, and `later` if one has.
-        later, first = at_end, seq(other, run) if shape.others_last else NOTHING
-        for entry in reversed(in_order):
-            own, rest = seq(member(entry), between), self._rule(later)
-            first = either(seq(own, rest), NOTHING if entry.required else first)
-            later = seq(seq(comma, own) if entry.required else optional(seq(comma, own)), rest)
-        if not shape.others_last:
-            first = either(first, seq(other, between, later))
-        return self._enclosed("{}", first, not shape.least and not any(entry.required for entry in shape.named))
+        comma = self._punctuation(",")
+        # Free members may come in any order and any number of times. If named ones are free, the guard counts them.
+        ordered = shape.named if shape.is_ordered else ()
+        free = shape.additional if shape.is_ordered else (*shape.named, *shape.additional)
+        free_member = self._helper_rule(union(*map(member, free)))
+        free_members = repeat(concat(comma, free_member))
+
+        # The grammar is built from the last member back. `as_first` is the members from here on if none has come yet,
+        # and `as_later` is the same with a leading comma, for when one has.
+        if shape.additional_last:
+            between = EPSILON
+            as_first = concat(free_member, free_members)
+            as_later = free_members
+        else:
+            between = self._helper_rule(free_members)
+            as_first = NOTHING
+            as_later = EPSILON
+        for prop in reversed(ordered):
+            this = concat(member(prop), between)
+            rest = self._helper_rule(as_later)
+            as_first = union(concat(this, rest), NOTHING if prop.required else as_first)
+            as_later = concat(concat(comma, this) if prop.required else optional(concat(comma, this)), rest)
+        if not shape.additional_last:
+            as_first = union(as_first, concat(free_member, between, as_later))
+
+        may_be_empty = shape.min_properties == 0 and not any(prop.required for prop in shape.named)
+        return self._bracketed("{", as_first, "}", may_be_empty)

@@ -1,107 +1,147 @@
-"""The strings and numbers that a facet allows."""
+"""Turns a conjunction of type string or number into regexes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
-from surefoot.structured.json_schema.document import Place, UnenforceableError
-from surefoot.structured.json_schema.predicates import Applied, Facet, Listed, Test, pattern_error
-from surefoot.structured.json_schema.shapes import Scalar
+from surefoot.structured.json_schema.conjunction import Conjunction
+from surefoot.structured.json_schema.document import Subschema, UnenforceableError
+from surefoot.structured.json_schema.predicates import InEnum, ScalarAssertion, pattern_error
+from surefoot.structured.json_schema.shapes import ScalarShape
 from surefoot.structured.regex import patterns
 from surefoot.structured.regex.formats import format_regex
-from surefoot.structured.regex.json_text import is_tractable
-from surefoot.structured.regex.numbers import (
-    Bound,
-    Form,
-    Multiples,
-    Range,
-    decimal_places,
-    is_multiple,
-    number_regex,
-)
-from surefoot.structured.regex.regex import ANY_CHARACTER, NOTHING, Regex, both, either, negation, repeat, text
+from surefoot.structured.regex.json_text import has_small_complements
+from surefoot.structured.regex.multiples import Multiples, decimal_places, is_multiple
+from surefoot.structured.regex.numbers import Bound, Interval, NumberForm, number_regex
+from surefoot.structured.regex.regex import ANY_CHAR, NOTHING, Regex, complement, intersection, literal, repeat, union
 
-Narrow = Callable[[Place, str, str], None]
-"""Reports that a keyword was narrowed, and why."""
+NoteNarrowed = Callable[[Subschema, str, str], None]
+"""Records that a subschema's keyword was narrowed, and the reason."""
+
+_NON_MULTIPLE_PLACES = 6  # the decimals of a number that only has to avoid being a multiple
+_MAX_EXACT_DENOMINATOR = 1024  # a float with a larger denominator is taken to be a rounded decimal, as 0.01 is
+_MAX_EXACT_FLOAT_INTEGER = 2**53
 
 
-def _excluded(facet: Facet) -> list[str | float]:
-    return [value for listed in facet.of(Listed) if not listed.holds for value in listed.values]
+def string_regex(conjunction: Conjunction, note_narrowed: NoteNarrowed) -> Regex:
+    """The regex for the contents of the strings that satisfy the conjunction, before JSON escaping."""
+    assertions = conjunction.get(ScalarAssertion)
+    values = conjunction.enumerated_values()
+    if values is not None:
+        formats = intersection(*(_assertion_regex(each) for each in assertions if each.keyword == "format"))
+        return union(*(literal(value) for value in values if formats.matches(value)))
 
-
-def _tested(test: Test) -> Regex:
-    try:
-        read = format_regex if test.keyword == "format" else patterns.containing
-        return read(test.argument, False) if test.holds else negation(read(test.argument, True))
-    except (patterns.BrokenPatternError, patterns.UnsupportedPatternError) as error:
-        raise pattern_error(test.argument, test.place, error) from None
-
-
-def string_regex(facet: Facet, narrow: Narrow) -> Regex:
-    """For the string's contents."""
-    if (values := facet.listed_values()) is not None:
-        in_format = both(*(_tested(test) for test in facet.of(Test) if test.keyword == "format"))
-        return either(*(text(value) for value in values if in_format.matches(value)))
-    for test in (test for test in facet.of(Test) if not is_tractable(_tested(test))):
-        if test.holds:
-            raise UnenforceableError(test.place, test.keyword, "its negative look-ahead is too complex")
-        narrow(test.place, test.keyword, "it is too complex to negate, so strings that must not match it are left out")
+    for assertion in assertions:
+        if has_small_complements(_assertion_regex(assertion)):
+            continue
+        if assertion.holds:
+            raise UnenforceableError(assertion.subschema, assertion.keyword, "its negative look-ahead is too complex")
+        reason = "it is too complex to negate, so strings that must not match it are left out"
+        note_narrowed(assertion.subschema, assertion.keyword, reason)
         return NOTHING
-    length = repeat(ANY_CHARACTER, facet.size.least, facet.size.most)
-    unlisted = negation(either(*(text(str(value)) for value in _excluded(facet))))
-    strings = both(*map(_tested, facet.of(Test)), length, unlisted)
-    if strings.shortest is not None:
+
+    length = repeat(ANY_CHAR, conjunction.size.minimum, conjunction.size.maximum)
+    not_excluded = complement(union(*map(literal, _excluded_values(conjunction))))
+    strings = intersection(*map(_assertion_regex, assertions), length, not_excluded)
+    if strings.shortest_match is not None:
         return strings
-    for test in facet.of(Test)[:1] if not strings.surely_matches_nothing else ():
-        narrow(test.place, test.keyword, "no string was found that fits it and the rules beside it")
+    if assertions and not strings.is_provably_empty:
+        reason = "no string was found that fits it and the rules beside it"
+        note_narrowed(assertions[0].subschema, assertions[0].keyword, reason)
     return NOTHING
 
 
-def number_shapes(facet: Facet, digits: int, narrow: Narrow) -> list[Scalar]:
-    divisors = [test for test in facet.of(Test) if test.keyword == "multipleOf"]
-    wholeness = {test.holds for test in facet.of(Test) if test.keyword == "integer"}
-    if any(test.holds and test.argument % 1 == 0 for test in divisors):
-        wholeness.add(True)
-    if len(wholeness) == 2:
+def number_shapes(conjunction: Conjunction, max_digits: int, note_narrowed: NoteNarrowed) -> list[ScalarShape]:
+    """The shapes of the numbers that satisfy the conjunction: one for each enum value or interval."""
+    form = _number_form(conjunction)
+    if form is None:
         return []
-    form: Form = "integer" if True in wholeness else "fraction" if wholeness else "any"
+    multiple_ofs = _assertions(conjunction, "multipleOf")
 
-    if (values := facet.listed_values()) is not None:
-        values = [v for v in values if all(is_multiple(v, test.argument) is test.holds for test in divisors)]
+    values = conjunction.enumerated_values()
+    if values is not None:
         # Draft 4 does not count 1.0 as an integer, so there it is not the same as 1.
-        is_bare = form == "integer" or any(atom.place.draft == "draft-04" for atom in facet.of(Applied))
-        return [Scalar(_numeral(value, is_bare)) for value in values]
+        allows_point_zero = form != "integer" and all(each.draft != "draft-04" for each in conjunction.subschemas)
+        return [
+            ScalarShape(_enum_number_regex(value, allows_point_zero))
+            for value in values
+            if all(is_multiple(value, assertion.argument) is assertion.holds for assertion in multiple_ofs)
+        ]
 
-    wanted = tuple(test.argument for test in divisors if test.holds and test.argument != 1)
-    unwanted = tuple(test.argument for test in divisors if not test.holds)
-    places = None
-    if wanted or unwanted:
-        places = 0 if form == "integer" else min(map(decimal_places, wanted)) if wanted else 6
-    for test in divisors:
-        if decimal_places(test.argument) and test.argument.as_integer_ratio()[1] > 1024:
-            narrow(test.place, test.keyword, "multiples that fail a validator's floating-point division are left out")
+    for assertion in multiple_ofs:
+        if assertion.argument.as_integer_ratio()[1] > _MAX_EXACT_DENOMINATOR:
+            reason = "multiples that fail a validator's floating-point division are left out"
+            note_narrowed(assertion.subschema, assertion.keyword, reason)
+    divisors = tuple(assertion.argument for assertion in multiple_ofs if assertion.holds and assertion.argument != 1)
+    non_divisors = tuple(assertion.argument for assertion in multiple_ofs if not assertion.holds)
+    max_places = _max_places(form, divisors) if divisors or non_divisors else None
+
     shapes = []
-    for span in _spans(facet):
-        multiples = None if places is None else Multiples(span, wanted, unwanted, digits, places)
-        shapes.append(Scalar(number_regex(span, form, digits, places), multiples))
-    return [shape for shape in shapes if shape.spelling is not NOTHING]
+    for interval in _intervals(conjunction):
+        regex = number_regex(interval, form, max_digits, max_places)
+        multiples = None if max_places is None else Multiples(interval, divisors, non_divisors, max_digits, max_places)
+        if regex is not NOTHING:
+            shapes.append(ScalarShape(regex, multiples))
+    return shapes
 
 
-def _numeral(value: float, is_bare: bool) -> Regex:
+def _assertions(conjunction: Conjunction, *keywords: str) -> list[ScalarAssertion]:
+    return [assertion for assertion in conjunction.get(ScalarAssertion) if assertion.keyword in keywords]
+
+
+def _excluded_values(conjunction: Conjunction) -> list[Any]:
+    return [value for enum in conjunction.get(InEnum) if not enum.holds for value in enum.values]
+
+
+def _assertion_regex(assertion: ScalarAssertion) -> Regex:
+    """The strings that surely pass a `pattern` or a `format`, or that surely fail it if it must not hold."""
+    translate = format_regex if assertion.keyword == "format" else patterns.search_regex
+    try:
+        regex = translate(assertion.argument, wide=not assertion.holds)
+    except (patterns.InvalidPatternError, patterns.UnsupportedPatternError) as error:
+        raise pattern_error(assertion.argument, assertion.subschema, error) from None
+    return regex if assertion.holds else complement(regex)
+
+
+def _number_form(conjunction: Conjunction) -> NumberForm | None:
+    """Whether the number must be an integer, must not be one, or may be either. None if it would have to be both."""
+    integer_assertions = _assertions(conjunction, "integer")
+    has_whole_divisor = any(each.holds and each.argument % 1 == 0 for each in _assertions(conjunction, "multipleOf"))
+    is_integer = has_whole_divisor or any(assertion.holds for assertion in integer_assertions)
+    is_non_integer = any(not assertion.holds for assertion in integer_assertions)
+    if is_integer:
+        return None if is_non_integer else "integer"
+    return "non_integer" if is_non_integer else "any"
+
+
+def _max_places(form: NumberForm, divisors: Sequence[float]) -> int:
+    """How many decimals to allow in a number that `multipleOf` applies to."""
+    if form == "integer":
+        return 0
+    return min(map(decimal_places, divisors), default=_NON_MULTIPLE_PLACES)
+
+
+def _enum_number_regex(value: float, allows_point_zero: bool) -> Regex:
     if value % 1:
-        return text(repr(value))
-    return either(text(str(int(value))), NOTHING if is_bare or abs(value) > 2**53 else text(f"{int(value)}.0"))
+        return literal(repr(value))
+    numeral = str(int(value))
+    if allows_point_zero and abs(value) <= _MAX_EXACT_FLOAT_INTEGER:
+        return union(literal(numeral), literal(f"{numeral}.0"))
+    return literal(numeral)
 
 
-def _spans(facet: Facet) -> list[Range]:
-    """The range that the bounds leave, cut at each excluded value."""
-    lows, highs = (
-        [Bound(test.argument, test.keyword != end) for test in facet.of(Test) if test.keyword.lower().endswith(end)]
-        for end in ("minimum", "maximum")
+def _intervals(conjunction: Conjunction) -> list[Interval]:
+    """The interval that the bounds leave, cut at each excluded value."""
+
+    def bounds(inclusive: str, exclusive: str) -> list[Bound]:
+        assertions = _assertions(conjunction, inclusive, exclusive)
+        return [Bound(assertion.argument, assertion.keyword == exclusive) for assertion in assertions]
+
+    # Of two bounds at one value, the exclusive one is the tighter.
+    low = max(bounds("minimum", "exclusiveMinimum"), default=None)
+    high = min(
+        bounds("maximum", "exclusiveMaximum"), key=lambda each: (each.value, not each.is_exclusive), default=None
     )
-    whole = Range(max(lows, default=None), min(highs, key=lambda bound: (bound.value, not bound.is_open), default=None))
-    cuts = [
-        Bound(value, True)
-        for value in sorted(set(_excluded(facet)))
-        if not isinstance(value, str) and whole.holds(value)
-    ]
-    return [Range(low, high) for low, high in pairwise([whole.low, *cuts, whole.high])]
+    excluded = sorted(set(_excluded_values(conjunction)))
+    cuts = [Bound(value, is_exclusive=True) for value in excluded if Interval(low, high).contains(value)]
+    return [Interval(*ends) for ends in pairwise([low, *cuts, high])]

@@ -1,236 +1,330 @@
-"""Turns facets into shapes. Narrowing for generation's sake happens here, after the logic, where it cannot widen."""
+"""Builds the shape graph from the normal form.
+
+The defaults for generation, such as "only declared keys", are applied here. They come after all negation has been
+resolved, so they can only narrow the set of instances and never widen it.
+"""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
+from typing import NamedTuple
 
 from surefoot.structured.constraint import JsonStyle
-from surefoot.structured.json_schema.document import Place, UnenforceableError
-from surefoot.structured.json_schema.normal_form import Logic, opposite
+from surefoot.structured.json_schema.conjunction import Conjunction
+from surefoot.structured.json_schema.document import Subschema, UnenforceableError
+from surefoot.structured.json_schema.keywords import KEYWORDS_BY_TYPE, annotation_notes
+from surefoot.structured.json_schema.normal_form import Normalizer
 from surefoot.structured.json_schema.predicates import (
-    ASSERTIONS,
-    KEYWORDS_OF,
-    Applied,
-    Claim,
-    Claims,
-    Facet,
-    Items,
-    Members,
-    Mode,
-    Names,
-    Present,
-    Quota,
-    Test,
-    Unique,
+    AppliedSubschema,
+    ContainsCount,
+    HasProperty,
+    ItemRange,
+    JsonType,
+    Polarity,
+    PropertyGroup,
+    PropertyNames,
+    Requirement,
+    Requirements,
+    ScalarAssertion,
+    UniqueItems,
     pattern_error,
 )
 from surefoot.structured.json_schema.scalars import number_shapes, string_regex
-from surefoot.structured.json_schema.shapes import ArrayShape, Entry, Item, ObjectShape, Scalar, Shape, Shapes
+from surefoot.structured.json_schema.shapes import (
+    ArrayShape,
+    ItemOption,
+    ObjectShape,
+    PropertyShape,
+    ScalarShape,
+    Shape,
+    ShapeGraph,
+)
 from surefoot.structured.notes import SchemaNote
-from surefoot.structured.regex import formats, patterns
-from surefoot.structured.regex.json_text import is_tractable, quoted
-from surefoot.structured.regex.regex import ANYTHING, NOTHING, Regex, both, either, negation, text
+from surefoot.structured.regex import patterns
+from surefoot.structured.regex.json_text import has_small_complements, json_string
+from surefoot.structured.regex.regex import ANY_STRING, NOTHING, Regex, complement, intersection, literal, union
 
-_MOST_QUOTAS = 4
-_MOST_KEY_GROUPS = 128
-_TYPED = set[str]().union(*KEYWORDS_OF.values()) - {"format"}
-_DRAFT_3 = {"divisibleBy", "extends", "disallow"}
-_BY_PLAIN_NAME = {keyword.lower(): keyword for keyword in ASSERTIONS if keyword.lower() != keyword}
+_MAX_CONTAINS = 4
+_MAX_KEY_CLASSES = 128
+_TYPE_IMPLYING_KEYWORDS = set[str]().union(*KEYWORDS_BY_TYPE.values()) - {"format"}
 
 
-class Shaper:
-    def __init__(self, root: Place, style: JsonStyle) -> None:
-        schema = root.schema
+class _KeyClass(NamedTuple):
+    """The keys that match these patterns of `patternProperties` and no others."""
+
+    regex: Regex
+    matched_patterns: frozenset[str]
+
+
+class ShapeBuilder:
+    """Builds `graph` on construction, with one node for each distinct list of requirements that the root reaches."""
+
+    def __init__(self, root: Subschema, style: JsonStyle) -> None:
         self._style = style
-        self._logic = Logic()
-        # Equal strings must be equal texts wherever the guard compares them.
-        self._one_spelling = style.any_key_order or not schema.mentions.isdisjoint(
-            ("uniqueItems", "minProperties", "maxProperties")
+        self._normalizer = Normalizer()
+        # Wherever the guard compares strings, equal strings must have equal JSON text.
+        self._canonical_strings = style.any_key_order or root.document.may_use(
+            "uniqueItems", "minProperties", "maxProperties"
         )
-        self._numbers: dict[Claims, int] = {}
-        self._claims: list[Claims] = []
-        self.notes: dict[SchemaNote, None] = {}
-        self.tests_behind: dict[Regex, Test] = {}
-        """A pattern or format that each string's spelling comes from."""
-        self.shapes = Shapes([])
-        self._value([Claim(root, Mode.ENFORCED)])
-        for claims in self._claims:  # grows as it goes
-            self.shapes.of_value.append(self._shapes(claims))
+        self._nodes: dict[Requirements, int] = {}
+        self.requirements: list[Requirements] = []  # by node
+        self.notes: dict[SchemaNote, None] = {}  # an ordered set
+        self.assertion_by_regex: dict[Regex, ScalarAssertion] = {}
+        """For a string shape's regex, a pattern or format to blame if a backend declines it."""
+        self.graph = ShapeGraph([])
 
-    def places_of(self, value: int) -> list[Place]:
-        return [atom.place for facet in self._logic.facets(self._claims[value])[0] for atom in facet.of(Applied)]
+        self._node_for([Requirement(root, Polarity.VALID_AS_INTENDED)])
+        for requirements in self.requirements:  # the list grows during the loop
+            self.graph.nodes.append(self._shapes(requirements))
 
-    def claims_of(self, value: int) -> Claims:
-        return self._claims[value]
+    def subschemas_of(self, node: int) -> list[Subschema]:
+        """The subschemas that were applied in any of the node's conjunctions."""
+        conjunctions = self._normalizer.normalize(self.requirements[node]).conjunctions
+        return [subschema for conjunction in conjunctions for subschema in conjunction.subschemas]
 
-    def _value(self, claims: Iterable[Claim]) -> int:
-        simple = self._logic.simplified(claims)
-        if simple not in self._numbers:
-            self._numbers[simple] = len(self._claims)
-            self._claims.append(simple)
-        return self._numbers[simple]
+    def _node_for(self, requirements: Iterable[Requirement]) -> int:
+        """The node for these requirements. A new node gets its shapes later."""
+        simplified = self._normalizer.simplify(requirements)
+        if simplified not in self._nodes:
+            self._nodes[simplified] = len(self.requirements)
+            self.requirements.append(simplified)
+        return self._nodes[simplified]
 
-    def _narrow(self, place: Place, keyword: str, reason: str) -> None:
-        self.notes[SchemaNote("narrowed", keyword, place.pointer, reason)] = None
+    def _note_narrowed(self, subschema: Subschema, keyword: str, reason: str) -> None:
+        self.notes[SchemaNote("narrowed", keyword, subschema.pointer, reason)] = None
 
-    def _facets(self, claims: Claims) -> list[Facet]:
-        facets, losses = self._logic.facets(claims)
-        self.notes.update(dict.fromkeys(losses))
-        for place in dict.fromkeys(atom.place for facet in facets for atom in facet.of(Applied)):
-            self.notes.update(dict.fromkeys(_annotations(place)))
-        return facets
+    def _normalize(self, requirements: Requirements) -> list[Conjunction]:
+        """Returns the conjunctions, and records the notes that go with them."""
+        conjunctions, notes = self._normalizer.normalize(requirements)
+        self.notes.update(dict.fromkeys(notes))
+        for subschema in dict.fromkeys(each for conjunction in conjunctions for each in conjunction.subschemas):
+            self.notes.update(dict.fromkeys(annotation_notes(subschema)))
+        return conjunctions
 
-    def _shapes(self, claims: Claims) -> list[Shape]:
-        facets = self._facets(claims)
+    def _shapes(self, requirements: Requirements) -> list[Shape]:
+        conjunctions = self._normalize(requirements)
         if self._style.declared_only:
-            facets = self._meant(facets)
-        shapes: list[Shape] = [shape for facet in facets if facet.kind == "object" for shape in self._objects(facet)]
-        shapes += [self._array(facet) for facet in facets if facet.kind == "array"]
-        if (strings := self._strings(facets)) is not NOTHING:
-            shapes.append(Scalar(spelling := quoted(strings, self._one_spelling)))
-            tests = (test for facet in facets if facet.kind == "string" for test in facet.of(Test))
-            self.tests_behind.update((spelling, test) for test in tests)
-        bare = [Scalar(text(json.dumps(value))) for facet in facets for value in _words(facet)]
-        for facet in facets:
-            if facet.kind == "number":
-                bare += number_shapes(facet, self._style.max_digits, self._narrow)
-        if plain := [scalar.spelling for scalar in bare if scalar.multiples is None]:
-            shapes.append(Scalar(either(*plain)))
-        return shapes + [scalar for scalar in bare if scalar.multiples]
+            conjunctions = self._drop_unintended_types(conjunctions)
+            conjunctions = [each for each in conjunctions if not self._needs_undeclared_key(each)] or conjunctions
 
-    def _meant(self, facets: list[Facet]) -> list[Facet]:
-        """Without the types and keys that a schema allows only by saying nothing against them."""
+        shapes: list[Shape] = []
+        for conjunction in _of_type(conjunctions, "object"):
+            shapes += self._object_shapes(conjunction)
+        shapes += map(self._array_shape, _of_type(conjunctions, "array"))
+        shapes += self._string_shapes(_of_type(conjunctions, "string"))
+        shapes += self._unquoted_shapes(conjunctions)
+        return shapes
 
-        def says(facet: Facet, keywords: Iterable[str]) -> bool:
-            return any(keyword in atom.place.value for atom in facet.of(Applied) for keyword in keywords)
+    # The defaults of `declared_only`.
 
-        untyped = [facet for facet in facets if not says(facet, ("type", "enum", "const")) and says(facet, _TYPED)]
-        if unmeant := [facet for facet in untyped if not says(facet, KEYWORDS_OF[facet.kind])]:
-            self._narrow(unmeant[0].of(Applied)[0].place, "type", "it is missing, so the other keywords decide it")
-            facets = [facet for facet in facets if facet not in unmeant]
-        strays = [facet for facet in facets if facet.kind == "object" and self._has_stray_key(facet)]
-        return [facet for facet in facets if facet not in strays] or facets
-
-    def _has_stray_key(self, facet: Facet) -> bool:
-        wanted = {*_declared(facet), *(present.key for present in facet.of(Present) if present.asked)}
-        return self._closes(facet) and any(present.key not in wanted for present in facet.of(Present))
-
-    def _closes(self, facet: Facet) -> bool:
-        schemas = [atom.place.value for atom in facet.of(Applied)]
-        speaks = any("additionalProperties" in schema or "unevaluatedProperties" in schema for schema in schemas)
-        return self._style.declared_only and not speaks and len(_declared(facet)) >= max(1, facet.size.least)
-
-    def _strings(self, facets: Iterable[Facet]) -> Regex:
-        return either(*(string_regex(facet, self._narrow) for facet in facets if facet.kind == "string"))
-
-    def _objects(self, facet: Facet) -> list[ObjectShape]:
-        """Where several lists of properties meet, the schema does not say which comes first. Taken at its word, it
-        gets both usual orders: as they are read, and the outermost first."""
-        orders = [_declared(facet)]
-        if len(facet.of(Applied)) > 1 and not (self._style.declared_only or self._style.any_key_order):
-            orders.append(_declared(facet, outermost_first=True))
-        return [self._object(facet, dict.fromkeys(order)) for order in dict.fromkeys(map(tuple, orders))]
-
-    def _object(self, facet: Facet, declared: dict[str, None]) -> ObjectShape:
-        names = both(*(self._strings(self._facets(self._logic.simplified([atom.claim]))) for atom in facet.of(Names)))
-        required = {present.key for present in facet.of(Present)}
-        keys = list(dict.fromkeys([*declared, *(present.key for present in facet.of(Present)), *facet.named_keys]))
-        closes, claims = self._closes(facet), facet.claims_on_keys(keys)
-        named = [
-            Entry(quoted(text(key), True) if names.matches(key) else NOTHING, self._value(claims[key]), key in required)
-            for key in keys
-            if key in required or key in declared or not closes
+    def _drop_unintended_types(self, conjunctions: list[Conjunction]) -> list[Conjunction]:
+        """Where `type` is missing, keeps the types that the keywords are about: `properties` then means an object."""
+        unintended = [
+            conjunction
+            for conjunction in conjunctions
+            if not conjunction.has_keyword("type", "enum", "const")
+            and conjunction.has_keyword(*_TYPE_IMPLYING_KEYWORDS)
+            and not conjunction.has_keyword(*KEYWORDS_BY_TYPE[conjunction.json_type])
         ]
-        others = []
-        for group, matched in self._key_groups(facet):
-            rules = [rule for rule in facet.of(Members) if matched.isdisjoint(rule.patterns) != rule.inside]
-            if closes and not matched:
-                place = next(atom.place for atom in facet.of(Applied) if atom.place.value.get("properties"))
-                self._narrow(place, "additionalProperties", "it is missing, so only declared keys are generated")
-            elif any(rule.claim.place.value is False for rule in rules):
-                continue
-            elif not is_tractable(group):
-                place = next(rule.place for rule in facet.of(Members) if rule.patterns)
-                self._narrow(place, "patternProperties", "keys that must not match a complex pattern are left out")
-            else:
-                unnamed = both(group, names, negation(either(*map(text, keys))))
-                others.append(Entry(quoted(unnamed, self._one_spelling), self._value(rule.claim for rule in rules)))
-        ordered = not (self._style.any_key_order and named and len(named) + len(others) > 1)
-        return ObjectShape(
-            tuple(named),
-            tuple(others),
-            facet.size.least,
-            facet.size.most,
-            ordered,
-            ordered and self._style.declared_only,
+        if unintended:
+            self._note_narrowed(unintended[0].subschemas[0], "type", "it is missing, so the other keywords decide it")
+        return [conjunction for conjunction in conjunctions if conjunction not in unintended]
+
+    def _needs_undeclared_key(self, conjunction: Conjunction) -> bool:
+        """Whether an object that is closed by default has an undeclared key only to take a branch or fail a schema."""
+        if conjunction.json_type != "object" or not self._is_closed_by_default(conjunction):
+            return False
+        explicit_keys = [predicate.key for predicate in conjunction.get(HasProperty) if predicate.is_explicit]
+        return not {*_declared_keys(conjunction), *explicit_keys}.issuperset(conjunction.required_keys)
+
+    def _is_closed_by_default(self, conjunction: Conjunction) -> bool:
+        """Whether the object is treated as if it had `additionalProperties: false`."""
+        return (
+            self._style.declared_only
+            and not conjunction.has_keyword("additionalProperties", "unevaluatedProperties")
+            and len(_declared_keys(conjunction)) >= max(1, conjunction.size.minimum)
         )
 
-    def _key_groups(self, facet: Facet) -> list[tuple[Regex, frozenset[str]]]:
-        """All keys, split by which patterns they match."""
-        groups: list[tuple[Regex, frozenset[str]]] = [(ANYTHING, frozenset())]
-        owners = {pattern: rule.place for rule in reversed(facet.of(Members)) for pattern in rule.patterns}
-        for pattern, place in owners.items():
+    # Scalars.
+
+    def _string_contents(self, conjunctions: Sequence[Conjunction]) -> Regex:
+        return union(*(string_regex(conjunction, self._note_narrowed) for conjunction in conjunctions))
+
+    def _string_shapes(self, conjunctions: Sequence[Conjunction]) -> list[ScalarShape]:
+        """One shape for all the strings, or none."""
+        contents = self._string_contents(conjunctions)
+        if contents is NOTHING:
+            return []
+        regex = json_string(contents, self._canonical_strings)
+        for conjunction in conjunctions:
+            for assertion in conjunction.get(ScalarAssertion):
+                self.assertion_by_regex[regex] = assertion
+        return [ScalarShape(regex)]
+
+    def _unquoted_shapes(self, conjunctions: Sequence[Conjunction]) -> list[ScalarShape]:
+        """Booleans, null and numbers. They share one shape, apart from numbers that the guard must check."""
+        shapes = [
+            ScalarShape(literal(json.dumps(value)))
+            for conjunction in _of_type(conjunctions, "boolean", "null")
+            for value in conjunction.enumerated_values() or ()
+        ]
+        for conjunction in _of_type(conjunctions, "number"):
+            shapes += number_shapes(conjunction, self._style.max_digits, self._note_narrowed)
+        unguarded = [shape.regex for shape in shapes if shape.multiples is None]
+        guarded = [shape for shape in shapes if shape.multiples is not None]
+        return [ScalarShape(union(*unguarded)), *guarded] if unguarded else guarded
+
+    # Objects.
+
+    def _object_shapes(self, conjunction: Conjunction) -> list[ObjectShape]:
+        """One shape for each order of the declared keys that is allowed.
+
+        Where several `properties` apply, the schema does not say which comes first. Without `declared_only`, both usual
+        orders are allowed: reading order, and the outermost `properties` first.
+        """
+        orders = [_declared_keys(conjunction)]
+        if len(conjunction.subschemas) > 1 and not (self._style.declared_only or self._style.any_key_order):
+            orders.append(_declared_keys(conjunction, outermost_first=True))
+        return [self._object_shape(conjunction, order) for order in dict.fromkeys(orders)]
+
+    def _object_shape(self, conjunction: Conjunction, declared_keys: Sequence[str]) -> ObjectShape:
+        allowed_names = intersection(*map(self._names_regex, conjunction.get(PropertyNames)))
+        is_closed = self._is_closed_by_default(conjunction)
+        required_keys = set(conjunction.required_keys)
+        intended_keys = required_keys.union(declared_keys)
+        named_keys = list(dict.fromkeys([*declared_keys, *conjunction.required_keys, *conjunction.named_keys]))
+
+        named = []
+        for key, requirements in conjunction.requirements_on_keys(named_keys).items():
+            if key in intended_keys or not is_closed:
+                key_regex = json_string(literal(key), True) if allowed_names.matches(key) else NOTHING
+                named.append(PropertyShape(key_regex, self._node_for(requirements), key in required_keys))
+
+        additional = []
+        for keys, requirements in self._additional_keys(conjunction, is_closed):
+            unnamed_keys = intersection(keys, allowed_names, complement(union(*map(literal, named_keys))))
+            key_regex = json_string(unnamed_keys, self._canonical_strings)
+            additional.append(PropertyShape(key_regex, self._node_for(requirements)))
+
+        is_ordered = not (self._style.any_key_order and named and len(named) + len(additional) > 1)
+        return ObjectShape(
+            named=tuple(named),
+            additional=tuple(additional),
+            min_properties=conjunction.size.minimum,
+            max_properties=conjunction.size.maximum,
+            is_ordered=is_ordered,
+            additional_last=is_ordered and self._style.declared_only,
+        )
+
+    def _names_regex(self, names: PropertyNames) -> Regex:
+        conjunctions = self._normalize(self._normalizer.simplify([names.requirement]))
+        return self._string_contents(_of_type(conjunctions, "string"))
+
+    def _additional_keys(self, conjunction: Conjunction, is_closed: bool) -> Iterator[tuple[Regex, list[Requirement]]]:
+        """Each class of keys that may be generated beside the named ones, with the requirements on their values."""
+        groups = conjunction.get(PropertyGroup)
+        for keys, matched_patterns in self._key_classes(conjunction):
+            requirements = [
+                group.requirement
+                for group in groups
+                if matched_patterns.isdisjoint(group.patterns) == group.is_inverted
+            ]
+            if is_closed and not matched_patterns:
+                subschema = next(each for each in conjunction.subschemas if each.contents.get("properties"))
+                reason = "it is missing, so only declared keys are generated"
+                self._note_narrowed(subschema, "additionalProperties", reason)
+            elif any(requirement.subschema.contents is False for requirement in requirements):
+                continue
+            elif has_small_complements(keys):
+                yield keys, requirements
+            else:
+                subschema = next(group.subschema for group in groups if group.patterns)
+                reason = "keys that must not match a complex pattern are left out"
+                self._note_narrowed(subschema, "patternProperties", reason)
+
+    def _key_classes(self, conjunction: Conjunction) -> list[_KeyClass]:
+        """Partitions all possible keys by which patterns they match. Keys on which dialects disagree are left out."""
+        classes = [_KeyClass(ANY_STRING, frozenset())]
+        groups = reversed(conjunction.get(PropertyGroup))
+        subschema_by_pattern = {pattern: group.subschema for group in groups for pattern in group.patterns}
+        for pattern, subschema in subschema_by_pattern.items():
             try:
-                narrow, wide = patterns.containing(pattern), patterns.containing(pattern, wide=True)
-            except (patterns.BrokenPatternError, patterns.UnsupportedPatternError) as error:
-                raise pattern_error(pattern, place, error) from None
+                surely_matching = patterns.search_regex(pattern)
+                maybe_matching = patterns.search_regex(pattern, wide=True)
+            except (patterns.InvalidPatternError, patterns.UnsupportedPatternError) as error:
+                raise pattern_error(pattern, subschema, error) from None
             split = []
-            for group, matched in groups:
-                if both(group, wide).surely_matches_nothing:
-                    split.append((group, matched))
+            for keys, matched_patterns in classes:
+                if intersection(keys, maybe_matching).is_provably_empty:
+                    split.append(_KeyClass(keys, matched_patterns))
                 else:
-                    split += [(both(group, narrow), matched | {pattern}), (both(group, negation(wide)), matched)]
-            groups = [(group, matched) for group, matched in split if group.shortest is not None]
-            if len(groups) > _MOST_KEY_GROUPS:
-                self._narrow(place, "patternProperties", "a key matches few of its patterns at once")
-                groups = sorted(groups, key=lambda pair: len(pair[1]))[:_MOST_KEY_GROUPS]
-        return groups
+                    split.append(_KeyClass(intersection(keys, surely_matching), matched_patterns | {pattern}))
+                    split.append(_KeyClass(intersection(keys, complement(maybe_matching)), matched_patterns))
+            classes = [key_class for key_class in split if key_class.regex.shortest_match is not None]
+            if len(classes) > _MAX_KEY_CLASSES:
+                reason = "keys that match many of its patterns at once are left out"
+                self._note_narrowed(subschema, "patternProperties", reason)
+                classes = sorted(classes, key=lambda key_class: len(key_class.matched_patterns))[:_MAX_KEY_CLASSES]
+        return classes
 
-    def _array(self, facet: Facet) -> ArrayShape:
-        never = [Items(q.start, None, opposite(q.claim)) for q in facet.of(Quota) if q.most == 0 and not q.least]
-        quotas = [q for q in dict.fromkeys(facet.of(Quota)) if q.least or q.most]
-        if len(quotas) > _MOST_QUOTAS:
-            place = next((a.place for a in facet.of(Applied) if "contains" in a.place.value), quotas[0].claim.place)
-            raise UnenforceableError(place, "contains", f"more than {_MOST_QUOTAS} counts apply to one array")
-        facet = facet.plus(never)
-        last = max([0, *(rule.stop or rule.start for rule in facet.of(Items)), *(quota.start for quota in quotas)])
-        slots = tuple(tuple(self._items(facet, quotas, index)) for index in range(last + 1))
-        least, most = facet.size.least, facet.size.most
-        unique = bool(facet.of(Unique)) and (most is None or most > 1)
-        return ArrayShape(slots, least, most, tuple((quota.least, quota.most) for quota in quotas), unique)
+    # Arrays.
 
-    def _items(self, facet: Facet, quotas: list[Quota], index: int) -> Iterator[Item]:
-        """An item that is not counted need not fail the quota's claim, unless the quota has a most."""
-        for hits in product(*((0, 1) if quota.start <= index else (0,) for quota in quotas)):
-            claims = facet.claims_on_item(index)
-            for quota, hit in zip(quotas, hits, strict=True):
-                if hit or (quota.most is not None and quota.start <= index):
-                    claims.append(quota.claim if hit else opposite(quota.claim))
-            yield Item(self._value(claims), hits)
+    def _array_shape(self, conjunction: Conjunction) -> ArrayShape:
+        counts = [count for count in dict.fromkeys(conjunction.get(ContainsCount)) if count.minimum or count.maximum]
+        if len(counts) > _MAX_CONTAINS:
+            with_contains = (each for each in conjunction.subschemas if "contains" in each.contents)
+            subschema = next(with_contains, counts[0].requirement.subschema)
+            raise UnenforceableError(subschema, "contains", f"more than {_MAX_CONTAINS} counts apply to one array")
+        # A count that must be zero needs no counting: every item fails its requirement.
+        conjunction = conjunction.extended(
+            ItemRange(count.start, None, count.requirement.negated())
+            for count in conjunction.get(ContainsCount)
+            if count.minimum == 0 and count.maximum == 0
+        )
+
+        # From the last of these indices on, all positions are alike.
+        boundaries = [items.stop or items.start for items in conjunction.get(ItemRange)]
+        boundaries += [count.start for count in counts]
+        indices = range(max(boundaries, default=0) + 1)
+        size = conjunction.size
+        return ArrayShape(
+            positions=tuple(tuple(self._item_options(conjunction, counts, index)) for index in indices),
+            min_items=size.minimum,
+            max_items=size.maximum,
+            contains_bounds=tuple((count.minimum, count.maximum) for count in counts),
+            unique_items=bool(conjunction.get(UniqueItems)) and (size.maximum is None or size.maximum > 1),
+        )
+
+    def _item_options(self, conjunction: Conjunction, counts: list[ContainsCount], index: int) -> Iterator[ItemOption]:
+        """One option for each subset of the counts that the item at `index` might count towards.
+
+        An item that is not counted has to fail the count's requirement only if the count has a maximum.
+        """
+        for hits in product(*((0, 1) if count.start <= index else (0,) for count in counts)):
+            requirements = conjunction.requirements_on_item(index)
+            for count, hit in zip(counts, hits, strict=True):
+                if hit:
+                    requirements.append(count.requirement)
+                elif count.maximum is not None and count.start <= index:
+                    requirements.append(count.requirement.negated())
+            yield ItemOption(self._node_for(requirements), hits)
 
 
-def _words(facet: Facet) -> list[bool | None]:
-    return (facet.listed_values() or []) if facet.kind in ("boolean", "null") else []
+def _of_type(conjunctions: Iterable[Conjunction], *json_types: JsonType) -> list[Conjunction]:
+    return [conjunction for conjunction in conjunctions if conjunction.json_type in json_types]
 
 
-def _declared(facet: Facet, outermost_first: bool = False) -> dict[str, None]:
-    """The keys under `properties`, in the order that a reader of the schema meets them."""
+def _declared_keys(conjunction: Conjunction, outermost_first: bool = False) -> tuple[str, ...]:
+    """The keys under every `properties` that applies, in the order that a reader of the schema meets them."""
 
-    def rank(atom: Applied) -> tuple[float, ...]:
-        return len(atom.trail) * outermost_first, *atom.trail, list(atom.place.value).index("properties")
+    def rank(applied: AppliedSubschema) -> tuple[float, ...]:
+        depth = len(applied.path) if outermost_first else 0
+        return depth, *applied.path, list(applied.subschema.contents).index("properties")
 
-    lists = sorted(
-        (atom for atom in facet.of(Applied) if isinstance(atom.place.value.get("properties"), dict)), key=rank
-    )
-    return dict.fromkeys(key for atom in lists for key in atom.place.value["properties"])
-
-
-def _annotations(place: Place) -> Iterator[SchemaNote]:
-    for keyword, argument in place.value.items():
-        meant = _BY_PLAIN_NAME.get(keyword.lower().replace("_", ""), keyword)
-        if keyword == "format" and str(argument) not in formats.STANDARD:
-            yield SchemaNote("annotation", keyword, place.pointer, f"{argument!r} is not a standard format")
-        elif meant != keyword:
-            yield SchemaNote("annotation", keyword, place.pointer, f"it is not a keyword; did you mean {meant!r}?")
-        elif keyword in _DRAFT_3:
-            yield SchemaNote("annotation", keyword, place.pointer, "it has been no keyword since draft 3")
+    declaring = [
+        applied
+        for applied in conjunction.get(AppliedSubschema)
+        if isinstance(applied.subschema.contents.get("properties"), dict)
+    ]
+    declaring.sort(key=rank)
+    return tuple(dict.fromkeys(key for applied in declaring for key in applied.subschema.contents["properties"]))

@@ -1,90 +1,111 @@
-"""What is left of a schema once its logic is resolved: for each value, the shapes that it may take.
+"""The shape graph: what is left of a schema once its logic is resolved. The grammar and the guard both read it.
 
-Values are numbered, 0 being the whole reply, and shapes refer to them by number.
+A node of the graph stands for a set of JSON values, and is identified by its index. It has a list of shapes, which are
+alternatives. The shape of an array or an object refers to other nodes for its contents, so the graph may have cycles.
 """
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from surefoot.structured.regex.numbers import Multiples
+from surefoot.structured.regex.multiples import Multiples
 from surefoot.structured.regex.regex import Regex
+
+ROOT_NODE = 0
+"""The node for the whole reply."""
 
 
 @dataclass(frozen=True)
-class Scalar:
-    spelling: Regex  # of its JSON text, quotes included
+class ScalarShape:
+    regex: Regex  # for its JSON text, quotes included
     multiples: Multiples | None = None
 
     @property
-    def inner_values(self) -> list[int]:
+    def child_nodes(self) -> list[int]:
         return []
 
     @property
-    def guarded(self) -> str | None:
-        """A keyword that the shape's grammar rule does not enforce."""
+    def guarded_keyword(self) -> str | None:
+        """A keyword that the shape's grammar rule does not enforce, so that the guard must. Every shape has this."""
         return "multipleOf" if self.multiples else None
 
 
-class Item(NamedTuple):
-    value: int
-    hits: tuple[int, ...]  # 1 for each quota that it counts towards
+class ItemOption(NamedTuple):
+    """One thing that a position of an array may hold."""
+
+    node: int
+    contains_hits: tuple[int, ...]  # for each of the array's `contains_bounds`, 1 if this item counts towards it
 
 
 @dataclass(frozen=True, eq=False)
 class ArrayShape:
-    slots: tuple[tuple[Item, ...], ...]  # what each position may hold; the last stands for all later ones
-    least: int
-    most: int | None
-    quotas: tuple[tuple[int, int | None], ...]  # least and most
-    unique: bool
+    positions: tuple[tuple[ItemOption, ...], ...]  # the options at each index; the last entry serves all later indices
+    min_items: int
+    max_items: int | None
+    contains_bounds: tuple[tuple[int, int | None], ...]  # the minimum and maximum count of each `contains`
+    unique_items: bool
 
-    def slot(self, index: int) -> tuple[Item, ...]:
-        return self.slots[min(index, len(self.slots) - 1)] if self.most is None or index < self.most else ()
-
-    @property
-    def inner_values(self) -> list[int]:
-        return [item.value for slot in self.slots for item in slot]
+    def options_at(self, index: int) -> tuple[ItemOption, ...]:
+        if self.max_items is not None and index >= self.max_items:
+            return ()
+        return self.positions[min(index, len(self.positions) - 1)]
 
     @property
-    def guarded(self) -> str | None:
-        return "uniqueItems" if self.unique else "contains" if self.quotas else None
+    def child_nodes(self) -> list[int]:
+        return [option.node for options in self.positions for option in options]
+
+    @property
+    def guarded_keyword(self) -> str | None:
+        if self.unique_items:
+            return "uniqueItems"
+        return "contains" if self.contains_bounds else None
 
 
-class Entry(NamedTuple):
-    key: Regex  # of its JSON text
-    value: int
+class PropertyShape(NamedTuple):
+    key: Regex  # for its JSON text, quotes included
+    node: int
     required: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class ObjectShape:
-    named: tuple[Entry, ...]
-    others: tuple[Entry, ...]  # for any number of keys each
-    least: int
-    most: int | None
-    ordered: bool  # whether the named keys keep their order
-    others_last: bool
+    named: tuple[PropertyShape, ...]  # each is for one key
+    additional: tuple[PropertyShape, ...]  # each is for any number of keys
+    min_properties: int
+    max_properties: int | None
+    is_ordered: bool  # whether the named properties must keep their order
+    additional_last: bool  # whether additional properties must follow all named ones
 
     @property
-    def inner_values(self) -> list[int]:
-        return [entry.value for entry in (*self.named, *self.others)]
+    def child_nodes(self) -> list[int]:
+        return [prop.node for prop in (*self.named, *self.additional)]
 
     @property
-    def guarded(self) -> str | None:
-        if self.least > max(1, sum(entry.required for entry in self.named)):
+    def guarded_keyword(self) -> str | None:
+        num_required = sum(prop.required for prop in self.named)
+        if self.min_properties > max(1, num_required):
             return "minProperties"
-        if self.most is not None and (self.others or self.most < len(self.named)):
+        if self.max_properties is not None and (self.additional or self.max_properties < len(self.named)):
             return "maxProperties"
-        return None if self.ordered else "key_order"
+        return None if self.is_ordered else "key_order"
 
 
-Shape = Scalar | ArrayShape | ObjectShape
+Shape = ScalarShape | ArrayShape | ObjectShape
 
 
 @dataclass
-class Shapes:
-    of_value: list[list[Shape]]
-    samples: list[tuple[str, ...]] = field(default_factory=list)
-    """Distinct instances of each value, a shortest first: one, or as many as an array of unique items needs."""
-    watched: frozenset[int] = frozenset()
-    """Values inside which the grammar admits too much, so that the guard must check its masks."""
+class ShapeGraph:
+    """`ShapeBuilder` fills in `nodes`, and `prune` the other fields."""
+
+    nodes: list[list[Shape]]
+    instances: list[tuple[str, ...]] = field(default_factory=list)
+    """Distinct instances of each node as JSON text, a shortest one first. There is one, or as many as an array of
+    unique items needs, or none if the node is unsatisfiable."""
+    guarded_nodes: frozenset[int] = frozenset()
+    """The nodes inside which the grammar admits too much, so that the guard must check every mask."""
+
+    @property
+    def watched(self) -> frozenset[int]:  # TEMPORARY ALIAS
+        return self.guarded_nodes
+
+
+Shapes = ShapeGraph  # TEMPORARY ALIAS

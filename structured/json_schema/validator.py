@@ -1,4 +1,4 @@
-"""The last check of a finished reply, by `jsonschema`. It runs in the engine's loop, so it is given little time."""
+"""Validates a finished reply with `jsonschema`, as a last check that is independent of the grammar."""
 
 import functools
 import json
@@ -12,70 +12,80 @@ import regex
 from jsonschema.exceptions import best_match
 
 from surefoot.errors import one_line
-from surefoot.structured.json_schema.document import DRAFTS, pointer
+from surefoot.structured.json_schema.document import json_pointer
+from surefoot.structured.json_schema.drafts import DRAFTS
 from surefoot.structured.regex import patterns
-from surefoot.structured.regex.formats import STANDARD, format_regex
+from surefoot.structured.regex.formats import STANDARD_FORMATS, format_regex
 
-SECONDS = 0.2
-
-
-@functools.cache
-def _format_checker() -> jsonschema.FormatChecker:
-    """jsonschema passes any value for a format that it has no package for, so that a `oneOf` of two would fail."""
-    checker = jsonschema.FormatChecker(STANDARD & jsonschema.FormatChecker.checkers.keys())
-    for name in STANDARD - checker.checkers.keys():
-        checker.checks(name)(functools.partial(_may_be_in_format, name))
-    return checker
-
-
-def _may_be_in_format(name: str, value: object) -> bool:
-    return not isinstance(value, str) or format_regex(name, wide=True).matches(value)
+_TIME_LIMIT_SECONDS = 0.2  # it runs in the engine's loop
 
 
 class SchemaValidator:
-    def __init__(self, document: Any, draft: str) -> None:
-        # With its `$schema`, a reference to the root would go back to jsonschema's own class.
-        self._document = (
-            {k: v for k, v in document.items() if k != "$schema"} if isinstance(document, dict) else document
-        )
+    def __init__(self, schema: Any, draft: str) -> None:
+        if isinstance(schema, dict):
+            # With `$schema`, a reference to the root would switch back to jsonschema's own class, with no time limit.
+            schema = {keyword: argument for keyword, argument in schema.items() if keyword != "$schema"}
+        self._schema = schema
         self._draft = draft
         self._deadline = 0.0
 
-    @functools.cached_property
-    def _validator(self) -> Any:
-        standard = DRAFTS[self._draft]
-
-        def reference(*arguments: Any) -> Any:
-            self._seconds_left()  # recursion through a oneOf takes exponential time
-            return standard.VALIDATORS["$ref"](*arguments)
-
-        def pattern(_: Any, source: str, value: Any, __: Any) -> Iterator[jsonschema.ValidationError]:
-            if isinstance(value, str) and not regex.search(
-                patterns.compiled(source).pattern, value, timeout=self._seconds_left()
-            ):
-                yield jsonschema.ValidationError(f"{value!r} does not match {source!r}")
-
-        # In 2019-09 it does not see that additionalProperties has evaluated a key.
-        skipped = {"unevaluatedProperties": _cannot_judge} if self._draft == "2019-09" else {}
-        extended = jsonschema.validators.extend(standard, {"$ref": reference, "pattern": pattern, **skipped})  # type: ignore[no-untyped-call]
-        return extended(self._document, registry=referencing.Registry(), format_checker=_format_checker())
-
-    def _seconds_left(self) -> float:
-        if (left := self._deadline - time.monotonic()) <= 0:
-            raise TimeoutError
-        return left
-
     def validate(self, text: str) -> str | None:
-        """Why `text` does not fit the schema, if it does not."""
-        self._deadline = time.monotonic() + SECONDS
+        """Why `text` does not fit the schema. None if it fits, or if jsonschema cannot decide within the time limit."""
+        self._deadline = time.monotonic() + _TIME_LIMIT_SECONDS
         try:
             error = best_match(self._validator.iter_errors(json.loads(text)))
         except json.JSONDecodeError as error:
             return one_line(error)
         except Exception:
-            return None  # it cannot judge, or not in time: the grammar's word stands
-        return None if error is None else f"{one_line(error.message)} at {pointer('#', *error.absolute_path)}"
+            return None  # the grammar has accepted the text, and that stands
+        return None if error is None else f"{one_line(error.message)} at {json_pointer('#', *error.absolute_path)}"
+
+    @functools.cached_property
+    def _validator(self) -> Any:
+        """The draft's validator, with a deadline in the keywords that can take long."""
+        standard = DRAFTS[self._draft]
+
+        def timed_ref(*arguments: Any) -> Any:
+            self._check_deadline()  # recursion through a oneOf takes exponential time
+            return standard.VALIDATORS["$ref"](*arguments)
+
+        def timed_pattern(_validator: Any, pattern: str, instance: Any, _schema: Any) -> Iterator[Exception]:
+            if isinstance(instance, str):
+                python_syntax = patterns.python_pattern(pattern).pattern
+                seconds_left = self._check_deadline()
+                if not regex.search(python_syntax, instance, timeout=seconds_left):
+                    yield jsonschema.ValidationError(f"{instance!r} does not match {pattern!r}")
+
+        overrides: dict[str, Any] = {"$ref": timed_ref, "pattern": timed_pattern}
+        if self._draft == "2019-09":  # there, jsonschema does not see that additionalProperties has evaluated a key
+            overrides["unevaluatedProperties"] = _give_up
+        extended = jsonschema.validators.extend(standard, overrides)  # type: ignore[no-untyped-call]
+        return extended(self._schema, registry=referencing.Registry(), format_checker=_format_checker())
+
+    def _check_deadline(self) -> float:
+        """Returns the seconds that are left, or raises `TimeoutError`."""
+        seconds_left = self._deadline - time.monotonic()
+        if seconds_left <= 0:
+            raise TimeoutError
+        return seconds_left
 
 
-def _cannot_judge(*_: Any) -> None:
+def _give_up(*_: Any) -> None:
+    """Stands in for a keyword that jsonschema gets wrong, so that `validate` does not decide."""
     raise LookupError
+
+
+@functools.cache
+def _format_checker() -> jsonschema.FormatChecker:
+    """jsonschema's checks of the standard formats, with our wide patterns for those that it has no package for.
+
+    By itself it would pass any string for such a format, so that a `oneOf` of two of them would always fail.
+    """
+    checker = jsonschema.FormatChecker(STANDARD_FORMATS & jsonschema.FormatChecker.checkers.keys())
+    for name in STANDARD_FORMATS - checker.checkers.keys():
+        checker.checks(name)(functools.partial(_may_be_in_format, name))
+    return checker
+
+
+def _may_be_in_format(name: str, instance: object) -> bool:
+    return not isinstance(instance, str) or format_regex(name, wide=True).matches(instance)

@@ -1,312 +1,357 @@
-"""Regular expressions with intersection and complement, matched by Brzozowski's derivatives.
+"""Regular expressions with intersection and complement, matched by Brzozowski derivatives.
 
-The state of a match is itself an expression: what may still follow. Equal expressions are one object, so states
-compare by identity and each step is worked out once. Automata libraries build every state up front, which a length
-limit of thousands beside a pattern does not allow.
+The derivative of a regex by a character is the regex for what may follow that character. So the state of a match is
+itself a regex, and the derivatives form a DFA that is built lazily. Equal regexes are interned as one object, so states
+compare by identity and each transition is computed once. Automata libraries build every state up front, which is too
+slow for a pattern with a length limit in the thousands.
 """
 
-import bisect
 import heapq
-import string
-import sys
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
-Op = Literal["chars", "text", "seq", "either", "both", "not", "repeat", "name"]
-Ranges = tuple[tuple[int, int], ...]  # of code points, sorted, both ends included
-ALPHABET: Ranges = ((0, 0xD7FF), (0xE000, sys.maxunicode))
+from surefoot.structured.regex.char_ranges import ALPHABET, SURROGATES, contains, merge, sample_chars, subtract
+from surefoot.structured.regex.char_ranges import Ranges as Ranges  # TEMPORARY ALIAS (the re-export)
 
-_PLAINEST = string.ascii_lowercase + string.digits + string.ascii_uppercase + "_-. "
-_SEARCH_STATES = 4000
+RegexKind = Literal["char_class", "literal", "concat", "union", "intersection", "complement", "repeat", "rule_ref"]
+
+# The search for a shortest match gives up after this many states, plus some for each character that a match must have.
+_MAX_SEARCH_STATES = 4000
+_SEARCH_STATES_PER_CHAR = 4
 
 
 class Regex:
-    """Made by the functions below, which simplify. `args` is, for each `op`:
+    """A node of a regular expression. Build it with the functions below, which simplify and intern it.
 
-    chars: the ranges. text: a string. seq, either, both: the parts. not: one part. repeat: a part, the least and the
-    most times (None for no limit). name: a grammar rule's name, which makes this a rule's body and not matchable.
+    What `args` holds depends on `kind`:
+
+    - char_class: the ranges of code points.
+    - literal: one string.
+    - concat, union, intersection: the parts.
+    - complement: one part.
+    - repeat: one part, the minimum count, and the maximum count (None for no limit).
+    - rule_ref: the name of a grammar rule or terminal. A regex that has one is a rule's body, and cannot be matched.
     """
 
-    def __init__(self, op: Op, args: tuple[Any, ...]) -> None:
-        self.op, self.args = op, args
-        self.parts: tuple[Regex, ...] = () if op in ("chars", "text", "name") else args[:1] if op == "repeat" else args
-        self.is_plain: bool = op != "both" and op != "not"
-        self.negates: bool = op == "not"
+    def __init__(self, kind: RegexKind, args: tuple[Any, ...]) -> None:
+        self.kind = kind
+        self.args = args
+        self.parts: tuple[Regex, ...] = args
+        if kind in ("char_class", "literal", "rule_ref"):
+            self.parts = ()
+        elif kind == "repeat":
+            self.parts = args[:1]
+
+        self.is_classical: bool = kind != "intersection" and kind != "complement"
+        """Whether it has no intersection or complement at any depth."""
+        self.has_complement: bool = kind == "complement"
         for part in self.parts:
-            self.is_plain &= part.is_plain
-            self.negates |= part.negates
-        self.least = self._least()
-        """No match is shorter, and it is 0 exactly if the empty text matches."""
-        self._after: dict[str, Regex] = {}
-        self._searched_out = False
+            self.is_classical &= part.is_classical
+            self.has_complement |= part.has_complement
+
+        self.min_length = self._compute_min_length()
+        """A lower bound on the length of a match. It is 0 exactly if the empty string matches."""
+        self._derivatives: dict[str, Regex] = {}
+        self._search_was_exhaustive = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _interned, (self.op, self.args)
+        return _intern, (self.kind, self.args)
 
-    def _least(self) -> int:
-        lengths = [part.least for part in self.parts]
-        match self.op:
-            case "text":
+    def _compute_min_length(self) -> int:
+        lengths = [part.min_length for part in self.parts]
+        match self.kind:
+            case "literal":
                 return len(self.args[0])
-            case "seq":
+            case "concat":
                 return sum(lengths)
-            case "either":
+            case "union":
                 return min(lengths, default=1)
-            case "both":
+            case "intersection":
                 return max(lengths)
-            case "not":
-                return int(lengths[0] == 0)
+            case "complement":
+                return 1 if lengths[0] == 0 else 0
             case "repeat":
                 return int(lengths[0] * self.args[1])
         return 1
 
     @property
-    def is_complete(self) -> bool:
-        return self.least == 0
+    def is_nullable(self) -> bool:
+        """Whether it matches the empty string. As the state of a match: whether the text so far is accepted."""
+        return self.min_length == 0
 
     @property
-    def is_literals(self) -> bool:
-        return all(one.op == "text" for one in (self.parts if self.op == "either" else (self,)))
+    def alternatives(self) -> tuple["Regex", ...]:
+        """The parts of a union, or else this regex alone."""
+        return self.parts if self.kind == "union" else (self,)
 
-    def after(self, char: str) -> "Regex":
-        """What may follow `char`."""
-        if (rest := self._after.get(char)) is None:
-            rest = self._after[char] = self._derive(char)
+    @property
+    def is_literal_set(self) -> bool:
+        """Whether it is a literal or a union of literals."""
+        return all(alternative.kind == "literal" for alternative in self.alternatives)
+
+    def derivative(self, char: str) -> "Regex":
+        """The regex for what may follow `char`."""
+        if (rest := self._derivatives.get(char)) is None:
+            rest = self._derivatives[char] = self._compute_derivative(char)
         return rest
 
-    def after_all(self, characters: str) -> "Regex":
+    def matches(self, text: str) -> bool:
         state = self
-        for char in characters:
-            state = state.after(char)
-        return state
+        for char in text:
+            state = state.derivative(char)
+        return state.is_nullable
 
-    def matches(self, characters: str) -> bool:
-        return self.after_all(characters).is_complete
-
-    def _leading(self) -> Iterator[tuple[int, "Regex"]]:
-        """The parts that can take the first character."""
-        for at, part in enumerate(self.parts):
-            yield at, part
-            if self.op == "seq" and part.least:
+    def _leading_parts(self) -> Iterator[tuple[int, "Regex"]]:
+        """The parts that can consume the first character, with their indices."""
+        for index, part in enumerate(self.parts):
+            yield index, part
+            if self.kind == "concat" and part.min_length > 0:
                 return
 
-    def _derive(self, char: str) -> "Regex":
-        match self.op:
-            case "chars":
-                return EMPTY if _has(self.args, char) else NOTHING
-            case "text":
-                return text(self.args[0][1:]) if self.args[0][:1] == char else NOTHING
-            case "seq":
-                return either(*(seq(part.after(char), *self.parts[at + 1 :]) for at, part in self._leading()))
-            case "either":
-                return either(*(part.after(char) for part in self.parts))
-            case "both":
-                return both(*(part.after(char) for part in self.parts))
-            case "not":
-                return negation(self.parts[0].after(char))
-        part, least, most = self.args
-        return seq(part.after(char), repeat(part, max(0, least - 1), most and most - 1))
+    def _compute_derivative(self, char: str) -> "Regex":
+        match self.kind:
+            case "char_class":
+                return EPSILON if contains(self.args, char) else NOTHING
+            case "literal":
+                return literal(self.args[0][1:]) if self.args[0][:1] == char else NOTHING
+            case "concat":
+                leading = self._leading_parts()
+                return union(*(concat(part.derivative(char), *self.parts[index + 1 :]) for index, part in leading))
+            case "union":
+                return union(*(part.derivative(char) for part in self.parts))
+            case "intersection":
+                return intersection(*(part.derivative(char) for part in self.parts))
+            case "complement":
+                return complement(self.parts[0].derivative(char))
+        part, min_count, max_count = self.args
+        max_left = None if max_count is None else max_count - 1
+        return concat(part.derivative(char), repeat(part, max(0, min_count - 1), max_left))
 
     @cached_property
-    def first_sets(self) -> frozenset["Regex"]:
-        """The character sets that a first character is tested against."""
-        if self.op == "chars":
+    def first_classes(self) -> frozenset["Regex"]:
+        """The character classes and one-character literals that the first character is tested against."""
+        if self.kind == "char_class":
             return frozenset([self])
-        if self.op == "text":
-            return frozenset(map(text, self.args[0][:1]))
-        return frozenset().union(*(part.first_sets for _, part in self._leading()))
+        if self.kind == "literal":
+            return frozenset(map(literal, self.args[0][:1]))
+        return frozenset().union(*(part.first_classes for _, part in self._leading_parts()))
 
     @cached_property
-    def edges(self) -> dict["Regex", Ranges]:
-        """Each next state, with the characters that lead to it."""
-        leading: dict[Regex, list[Ranges]] = {}
-        for ranges in partition(self.first_sets):
-            if (rest := self.after(chr(ranges[0][0]))) is not NOTHING:
-                leading.setdefault(rest, []).append(ranges)
-        return {rest: united(chain(*sets)) if sets[1:] else sets[0] for rest, sets in leading.items()}
+    def transitions(self) -> dict["Regex", Ranges]:
+        """Each derivative other than `NOTHING`, with the characters that lead to it."""
+        classes_by_state: dict[Regex, list[Ranges]] = {}
+        for ranges in partition_alphabet(self.first_classes):
+            state = self.derivative(chr(ranges[0][0]))
+            if state is not NOTHING:
+                classes_by_state.setdefault(state, []).append(ranges)
+        return {
+            state: merge(chain(*classes)) if len(classes) > 1 else classes[0]
+            for state, classes in classes_by_state.items()
+        }
 
     @cached_property
-    def shortest(self) -> str | None:
-        """A shortest match, or None if there is none or a bounded search finds none."""
-        if not self.is_plain and self.op != "either":
-            return self._search()
-        match self.op:
-            case "chars":
-                return next(plainest(self.args))
-            case "text":
+    def shortest_match(self) -> str | None:
+        """A shortest string that matches. None if there is none, or if a bounded search finds none."""
+        if not self.is_classical and self.kind != "union":
+            return self._search_shortest_match()
+        match self.kind:
+            case "char_class":
+                return next(sample_chars(self.args))
+            case "literal":
                 return str(self.args[0])
-            case "either":
-                found = (part.shortest for part in self.parts)
-                return min((one for one in found if one is not None), key=lambda one: (len(one), one), default=None)
+            case "union":
+                texts = [part.shortest_match for part in self.parts if part.shortest_match is not None]
+                return min(texts, key=lambda text: (len(text), text), default=None)
             case "repeat":
-                return (self.parts[0].shortest or "") * int(self.args[1])
-        return "".join(part.shortest or "" for part in self.parts)
+                return (self.parts[0].shortest_match or "") * int(self.args[1])
+        return "".join(part.shortest_match or "" for part in self.parts)
 
-    def _search(self) -> str | None:
-        """A*, going deepest first among equals. Mostly a part's own shortest match will do, and saves the search."""
-        guesses = (part.shortest for part in self.parts if part.is_plain and self.op == "both")
-        if matching := [guess for guess in guesses if guess is not None and self.matches(guess)]:
-            return min(matching)
-        queue, seen = [(self.least, 0, "", self)], set[Regex]()
-        while queue and len(seen) < _SEARCH_STATES + 4 * self.least:
-            _, _, path, state = heapq.heappop(queue)
-            if state.is_complete:
-                return path
-            if state not in seen:
-                seen.add(state)
-                for rest, ranges in state.edges.items():
-                    longer = path + next(plainest(ranges))
-                    heapq.heappush(queue, (len(longer) + rest.least, -len(longer), longer, rest))
-        self._searched_out = not queue
+    def _search_shortest_match(self) -> str | None:
+        """A* over the derivatives, with `min_length` as the heuristic. Ties go to the longer prefix."""
+        if self.kind == "intersection":
+            # Usually the shortest match of one part matches the others too, which saves the search.
+            candidates = (part.shortest_match for part in self.parts if part.is_classical)
+            matching = [text for text in candidates if text is not None and self.matches(text)]
+            if matching:
+                return min(matching)
+
+        max_states = _MAX_SEARCH_STATES + _SEARCH_STATES_PER_CHAR * self.min_length
+        queue = [(self.min_length, 0, "", self)]
+        visited: set[Regex] = set()
+        while queue and len(visited) < max_states:
+            _, _, prefix, state = heapq.heappop(queue)
+            if state.is_nullable:
+                return prefix
+            if state not in visited:
+                visited.add(state)
+                for next_state, ranges in state.transitions.items():
+                    longer = prefix + next(sample_chars(ranges))
+                    heapq.heappush(queue, (len(longer) + next_state.min_length, -len(longer), longer, next_state))
+        self._search_was_exhaustive = not queue
         return None
 
     @property
-    def surely_matches_nothing(self) -> bool:
-        return self is NOTHING or (self.shortest is None and self._searched_out)
+    def is_provably_empty(self) -> bool:
+        """Whether it is known to match nothing. False if the search for a match gave up."""
+        return self is NOTHING or (self.shortest_match is None and self._search_was_exhaustive)
+
+    @property
+    def op(self) -> str:  # TEMPORARY ALIAS of kind, with the old values
+        return _OLD_OPS.get(self.kind, self.kind)
+
+    @property
+    def is_plain(self) -> bool:  # TEMPORARY ALIAS
+        return self.is_classical
+
+    @property
+    def is_complete(self) -> bool:  # TEMPORARY ALIAS
+        return self.is_nullable
+
+    @property
+    def is_literals(self) -> bool:  # TEMPORARY ALIAS
+        return self.is_literal_set
+
+    @property
+    def edges(self) -> dict["Regex", Ranges]:  # TEMPORARY ALIAS
+        return self.transitions
+
+    @property
+    def shortest(self) -> str | None:  # TEMPORARY ALIAS
+        return self.shortest_match
 
 
-_EXPRESSIONS: WeakValueDictionary[tuple[Any, ...], Regex] = WeakValueDictionary()
+_INTERNED: WeakValueDictionary[tuple[Any, ...], Regex] = WeakValueDictionary()
 
 
-def _interned(op: Op, args: tuple[Any, ...]) -> Regex:
-    key = op, frozenset(args) if op in ("either", "both") else args
-    if (regex := _EXPRESSIONS.get(key)) is None:
-        regex = _EXPRESSIONS[key] = Regex(op, args)
+def _intern(kind: RegexKind, args: tuple[Any, ...]) -> Regex:
+    key = kind, frozenset(args) if kind in ("union", "intersection") else args
+    if (regex := _INTERNED.get(key)) is None:
+        regex = _INTERNED[key] = Regex(kind, args)
     return regex
 
 
-def _has(ranges: Ranges, char: str) -> bool:
-    at = bisect.bisect_right(ranges, (ord(char), sys.maxunicode))
-    return at > 0 and ord(char) <= ranges[at - 1][1]
-
-
 @lru_cache(1024)
-def partition(sets: frozenset[Regex]) -> tuple[Ranges, ...]:
-    """The alphabet in order, split into classes that none of the one-character expressions tells apart."""
-    members = [one.args if one.op == "chars" else ((ord(one.args[0]),) * 2,) for one in sets]
+def partition_alphabet(classes: frozenset[Regex]) -> tuple[Ranges, ...]:
+    """Splits the alphabet, in order, into sets of characters that none of the one-character regexes tells apart.
+
+    Given a regex's `first_classes`, all characters of one set have the same derivative.
+    """
+    members = [regex.args if regex.kind == "char_class" else ((ord(regex.args[0]),) * 2,) for regex in classes]
     cuts = {cut for ranges in (*members, ALPHABET) for low, high in ranges for cut in (low, high + 1)}
-    classes: dict[tuple[bool, ...], list[tuple[int, int]]] = {}
-    for low, end in pairwise(sorted(cuts)):
-        if low != 0xD800:
-            classes.setdefault(tuple(_has(ranges, chr(low)) for ranges in members), []).append((low, end - 1))
-    return tuple(map(united, classes.values()))
+    by_membership: dict[tuple[bool, ...], list[tuple[int, int]]] = {}
+    for low, stop in pairwise(sorted(cuts)):
+        if low != SURROGATES[0]:
+            membership = tuple(contains(ranges, chr(low)) for ranges in members)
+            by_membership.setdefault(membership, []).append((low, stop - 1))
+    return tuple(map(merge, by_membership.values()))
 
 
-def plainest(ranges: Ranges, count: int = 128) -> Iterator[str]:
-    """Some characters of a set, those that look best as filler first."""
-    preferred = (char for char in _PLAINEST if _has(ranges, char))
-    others = (chr(code) for low, high in ranges for code in range(low, high + 1) if chr(code) not in _PLAINEST)
-    return islice(chain(preferred, others), count)
-
-
-def united(ranges: Iterable[tuple[int, int]]) -> Ranges:
-    merged: list[tuple[int, int]] = []
-    for low, high in sorted(ranges):
-        if merged and low <= merged[-1][1] + 1:
-            merged[-1] = merged[-1][0], max(high, merged[-1][1])
-        else:
-            merged.append((low, high))
-    return tuple(merged)
-
-
-def within(ranges: Ranges, low: int, high: int) -> Ranges:
-    near = ranges[
-        max(0, bisect.bisect_left(ranges, (low, 0)) - 1) : bisect.bisect_right(ranges, (high, sys.maxunicode))
-    ]
-    return tuple((max(start, low), min(end, high)) for start, end in near if end >= low)
-
-
-def without(ranges: Ranges, removed: Iterable[tuple[int, int]]) -> Ranges:
-    kept, gaps = [], united(removed)
-    for start, end in ranges:
-        for low, high in islice(gaps, max(0, bisect.bisect_right(gaps, (start, sys.maxunicode)) - 1), None):
-            if low > end:
-                break
-            if start < low:
-                kept.append((start, low - 1))
-            start = max(start, high + 1)
-        if start <= end:
-            kept.append((start, end))
-    return tuple(kept)
-
-
-def chars(ranges: Iterable[tuple[int, int]]) -> Regex:
-    """One character. Surrogates are left out, as UTF-8 has none."""
-    kept = without(united(ranges), [(0xD800, 0xDFFF)])
+def char_class(ranges: Iterable[tuple[int, int]]) -> Regex:
+    """One character from the ranges. Surrogates are left out, as UTF-8 has none."""
+    kept = subtract(merge(ranges), [SURROGATES])
     if len(kept) == 1 and kept[0][0] == kept[0][1]:
-        return text(chr(kept[0][0]))
-    return _interned("chars", kept) if kept else NOTHING
+        return literal(chr(kept[0][0]))
+    return _intern("char_class", kept) if kept else NOTHING
 
 
-def one_of(characters: str) -> Regex:
-    return chars((ord(char), ord(char)) for char in characters)
+def one_of(chars: str) -> Regex:
+    return char_class((ord(char), ord(char)) for char in chars)
 
 
-def text(exactly: str) -> Regex:
-    if not exactly.isascii() and any("\ud800" <= char <= "\udfff" for char in exactly):
+def literal(text: str) -> Regex:
+    """Exactly this text. With a lone surrogate in it, which UTF-8 cannot encode, nothing matches."""
+    if not text.isascii() and any("\ud800" <= char <= "\udfff" for char in text):
         return NOTHING
-    return _interned("text", (exactly,))
+    return _intern("literal", (text,))
 
 
-def name(rule: str) -> Regex:
-    return _interned("name", (rule,))
+def rule_ref(name: str) -> Regex:
+    """A reference to a grammar rule or terminal, for use in a rule's body."""
+    return _intern("rule_ref", (name,))
 
 
-def _flattened(op: Op, parts: Iterable[Regex], neutral: Regex) -> list[Regex]:
+def _flatten(kind: RegexKind, parts: Iterable[Regex], identity: Regex) -> list[Regex]:
+    """The operands of an associative operator, with nested uses of it spliced in and its identity element dropped."""
     flat: list[Regex] = []
     for part in parts:
-        if part.op == op:
+        if part.kind == kind:
             flat += part.parts
-        elif part is not neutral:
+        elif part is not identity:
             flat.append(part)
     return flat
 
 
-def seq(*parts: Regex) -> Regex:
+def concat(*parts: Regex) -> Regex:
     if NOTHING in parts:
         return NOTHING
-    kept = _flattened("seq", parts, EMPTY)
-    return _interned("seq", tuple(kept)) if len(kept) > 1 else kept[0] if kept else EMPTY
+    kept = _flatten("concat", parts, EPSILON)
+    if not kept:
+        return EPSILON
+    return kept[0] if len(kept) == 1 else _intern("concat", tuple(kept))
 
 
-def either(*parts: Regex) -> Regex:
-    kept = tuple(dict.fromkeys(_flattened("either", parts, NOTHING)))
+def union(*parts: Regex) -> Regex:
+    kept = tuple(dict.fromkeys(_flatten("union", parts, NOTHING)))
     if not kept:
         return NOTHING
-    return ANYTHING if ANYTHING in kept else kept[0] if len(kept) == 1 else _interned("either", kept)
+    if ANY_STRING in kept:
+        return ANY_STRING
+    return kept[0] if len(kept) == 1 else _intern("union", kept)
 
 
-def both(*parts: Regex) -> Regex:
-    kept = tuple(dict.fromkeys(_flattened("both", parts, ANYTHING)))
-    if NOTHING in kept or any(part.op == "not" and part.parts[0] in kept for part in kept):
+def intersection(*parts: Regex) -> Regex:
+    kept = tuple(dict.fromkeys(_flatten("intersection", parts, ANY_STRING)))
+    if not kept:
+        return ANY_STRING
+    if NOTHING in kept or any(part.kind == "complement" and part.parts[0] in kept for part in kept):
         return NOTHING
-    if EMPTY in kept:
-        return EMPTY if all(part.is_complete for part in kept) else NOTHING
-    return _interned("both", kept) if len(kept) > 1 else kept[0] if kept else ANYTHING
+    if EPSILON in kept:
+        return EPSILON if all(part.is_nullable for part in kept) else NOTHING
+    return kept[0] if len(kept) == 1 else _intern("intersection", kept)
 
 
-def negation(part: Regex) -> Regex:
-    if part is NOTHING or part is ANYTHING:
-        return ANYTHING if part is NOTHING else NOTHING
-    return part.parts[0] if part.op == "not" else _interned("not", (part,))
-
-
-def repeat(part: Regex, least: int = 0, most: int | None = None) -> Regex:
-    if most is not None and most < least:
+def complement(part: Regex) -> Regex:
+    if part is NOTHING:
+        return ANY_STRING
+    if part is ANY_STRING:
         return NOTHING
-    if most == 0 or part is EMPTY or part is NOTHING:
-        return NOTHING if part is NOTHING and least else EMPTY
-    return part if least == most == 1 else _interned("repeat", (part, 0 if part.is_complete else least, most))
+    return part.parts[0] if part.kind == "complement" else _intern("complement", (part,))
+
+
+def repeat(part: Regex, min_count: int = 0, max_count: int | None = None) -> Regex:
+    if max_count is not None and max_count < min_count:
+        return NOTHING
+    if part is NOTHING:
+        return NOTHING if min_count else EPSILON
+    if part is EPSILON or max_count == 0:
+        return EPSILON
+    if min_count == max_count == 1:
+        return part
+    return _intern("repeat", (part, 0 if part.is_nullable else min_count, max_count))
 
 
 def optional(part: Regex) -> Regex:
     return repeat(part, 0, 1)
 
 
-NOTHING = _interned("either", ())
-EMPTY = text("")
-ANY_CHARACTER = chars(ALPHABET)
-ANYTHING = repeat(ANY_CHARACTER)
+NOTHING = _intern("union", ())
+"""Matches no string at all."""
+EPSILON = literal("")
+"""Matches only the empty string."""
+ANY_CHAR = char_class(ALPHABET)
+ANY_STRING = repeat(ANY_CHAR)
+
+# TEMPORARY ALIAS: all that follows.
+EMPTY, either, name, text = EPSILON, union, rule_ref, literal
+_OLD_OPS = {
+    "char_class": "chars",
+    "literal": "text",
+    "concat": "seq",
+    "union": "either",
+    "intersection": "both",
+    "complement": "not",
+    "rule_ref": "name",
+}

@@ -1,0 +1,109 @@
+"""A small summary of the shape graph, from which the JSON lookup drafter predicts a reply's keys and punctuation.
+
+It is used only for drafts, so it may be approximate.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from surefoot.structured.json_schema.shapes import ArrayShape, ObjectShape, ScalarShape, Shape, ShapeGraph
+from surefoot.structured.regex.regex import Regex
+
+_MAX_LITERALS = 64
+
+
+class KeySummary(NamedTuple):
+    text: bytes  # as JSON, quotes included
+    node: int
+    required: bool
+
+    @property
+    def spelling(self) -> bytes:  # TEMPORARY ALIAS
+        return self.text
+
+    @property
+    def value(self) -> int:  # TEMPORARY ALIAS
+        return self.node
+
+
+class NodeSummary(NamedTuple):
+    """What the values of one node look like. The defaults stand for a value of which nothing is known."""
+
+    openers: bytes = b""  # how a value that is not in `literals` may start: {, [, " or, for any number, 0
+    literals: tuple[bytes, ...] = ()  # the JSON text of enum values, booleans and null
+    keys: tuple[KeySummary, ...] = ()
+    additional_node: int | None = None  # for the value of a key that is not in `keys`; None if there can be no such key
+    items: tuple[int, ...] = ()  # the node at each index of an array; the last entry serves all later indices
+    min_items: int = 0
+    max_items: int | None = None
+
+    @property
+    def other_value(self) -> int | None:  # TEMPORARY ALIAS
+        return self.additional_node
+
+    @property
+    def least_items(self) -> int:  # TEMPORARY ALIAS
+        return self.min_items
+
+    @property
+    def most_items(self) -> int | None:  # TEMPORARY ALIAS
+        return self.max_items
+
+
+SchemaSummary = Sequence[NodeSummary]
+"""Indexed by node, as the shape graph is. Node 0 is the whole reply."""
+
+
+def summarize(graph: ShapeGraph) -> SchemaSummary:
+    return [_summarize_node(shapes) for shapes in graph.nodes]
+
+
+def _summarize_node(shapes: Sequence[Shape]) -> NodeSummary:
+    """Merges a node's alternatives. It takes the keys of all its objects, and the items of its first array."""
+    objects = [shape for shape in shapes if isinstance(shape, ObjectShape)]
+    arrays = [shape for shape in shapes if isinstance(shape, ArrayShape)]
+    scalars = [shape for shape in shapes if isinstance(shape, ScalarShape)]
+    scalar_openers, literals = _summarize_scalars(scalars)
+    summary = NodeSummary(
+        openers=(b"{" if objects else b"") + (b"[" if arrays else b"") + scalar_openers,
+        literals=tuple(sorted(literals[:_MAX_LITERALS], reverse=True)),
+        keys=_summarize_keys(objects),
+        additional_node=next((prop.node for shape in objects for prop in shape.additional), None),
+    )
+    if not arrays:
+        return summary
+    array = arrays[0]
+    items = tuple(options[0].node for options in array.positions if options)
+    return summary._replace(items=items, min_items=array.min_items, max_items=array.max_items)
+
+
+def _summarize_scalars(scalars: Sequence[ScalarShape]) -> tuple[bytes, list[bytes]]:
+    """Their openers and their literals. A numeral that is only one piece of a range does not count as a literal."""
+    openers = b""
+    literals = []
+    for scalar in scalars:
+        for part in scalar.regex.alternatives:
+            if part.kind == "literal" and (scalar.regex.is_literal_set or not part.args[0][-1:].isdigit()):
+                literals.append(part.args[0].encode(errors="replace"))
+                continue
+            opener = b'"' if _starts_with_quote(part) else b"0"
+            if opener not in openers:
+                openers += opener
+    return openers, literals
+
+
+def _summarize_keys(objects: Sequence[ObjectShape]) -> tuple[KeySummary, ...]:
+    keys: dict[str, KeySummary] = {}
+    for shape in objects:
+        for prop in shape.named:
+            if prop.key.kind == "literal":
+                text = prop.key.args[0]
+                required = prop.required and len(objects) == 1
+                keys.setdefault(text, KeySummary(text.encode(errors="replace"), prop.node, required))
+    return tuple(keys.values())
+
+
+def _starts_with_quote(regex: Regex) -> bool:
+    while regex.parts:
+        regex = regex.parts[0]
+    return regex.kind == "literal" and regex.args[0].startswith('"')
