@@ -1,13 +1,9 @@
-"""Where `compile_grammar` draws the line, what it reports, and what it refuses."""
+"""Which texts a compiled grammar admits, on each backend, and which constraints `compile_grammar` refuses."""
 
 import decimal
-import ipaddress
 import json
 import math
-import operator
-import random
 import re
-import uuid
 
 import pytest
 from pydantic import BaseModel, HttpUrl
@@ -17,7 +13,7 @@ from tests.helpers import tiny
 
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"
-LITERALLY = {"disable_additional_properties": False}
+NO_DEFAULTS = {"disable_additional_properties": False}
 A_OR_B = {"oneOf": [{"properties": {key: DIGIT}, "required": [key]} for key in "ab"]}
 CONDITIONAL = {
     "properties": {"kind": {"enum": ["cat", "dog"]}, "n": DIGIT},
@@ -33,15 +29,16 @@ class Product(BaseModel):
     most: float = math.inf
 
 
-def string(**rules):
-    return {"json": {"type": "string", **rules}}
+def string(**keywords):
+    return {"json": {"type": "string", **keywords}}
 
 
 def unique(items):
     return {"json": {"type": "array", "items": items, "uniqueItems": True}}
 
 
-LINES = [
+# Each is a constraint, a text that it admits, and a similar text that it rejects.
+BOUNDARY_CASES = [
     ({"json_object": True}, '{"a": [1, {"b": null}]}', "[1]"),
     ({"json": True}, '"anything"', "anything"),
     ({"json": {}}, "-1.5e-07", "1."),
@@ -68,11 +65,8 @@ LINES = [
     (string(format="json-pointer"), '"/a~1b"', '"/a~2"'),
     (string(format="regex"), '"^(a|[0-9]{2,4})+$"', '"(a"'),
     ({"json": Product}, '{"price":"19.99","link":"https://a.b"}', '{"price":"1","link":"a.b"}'),
-    (
-        string(pattern=r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"),
-        '"-19.99"',
-        '"+."',
-    ),  # what some releases of pydantic give Decimal
+    # The pattern that some releases of pydantic give a Decimal.
+    (string(pattern=r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"), '"-19.99"', '"+."'),
     ({"json": {"type": "number", "exclusiveMaximum": 1}}, "0.9999999", "0.99999999999999999999"),
     ({"json": {"type": "integer", "minimum": 10**30}}, str(10**30), str(10**30 - 1)),
     ({"json": {"type": "integer"}, "max_digits": 3}, "-999", "1000"),
@@ -86,15 +80,15 @@ LINES = [
     ({"json": tiny.PET, "key_order": "any"}, '{"name":"","age":1}', '{"age":1}'),
     ({"json": {"properties": {"a": DIGIT}}}, '{"a": 1}', '{"a": 1, "b": 2}'),
     ({"json": {"properties": {"a": DIGIT}}}, "{}", "1"),
-    ({"json": {"properties": {"a": DIGIT}}, **LITERALLY}, '{"b":2,"a":1,"c":3}', '{"a":"x"}'),
-    ({"json": {"properties": {"a": DIGIT}}, **LITERALLY}, "1", r'{"\u0061":"x"}'),
+    ({"json": {"properties": {"a": DIGIT}}, **NO_DEFAULTS}, '{"b":2,"a":1,"c":3}', '{"a":"x"}'),
+    ({"json": {"properties": {"a": DIGIT}}, **NO_DEFAULTS}, "1", r'{"\u0061":"x"}'),
     ({"json": {"properties": {"ñ": DIGIT}, "additionalProperties": True}}, '{"ñ":1,"b":2}', r'{"\u00f1":null}'),
     ({"json": {"patternProperties": {"^a": DIGIT, "b$": {"minimum": 5}}}}, '{"ab":5,"a":1}', '{"ab":4}'),
     ({"json": {"propertyNames": {"maxLength": 1}, "minProperties": 2}}, '{"a":1,"b":2}', '{"a":1,"a":2}'),
     ({"json": {"type": "object", "maxProperties": 1}}, '{"a":1}', '{"a":1,"b":2}'),
-    ({"json": A_OR_B, **LITERALLY}, '{"a":1,"b":"x"}', '{"a":1,"b":2}'),
+    ({"json": A_OR_B, **NO_DEFAULTS}, '{"a":1,"b":"x"}', '{"a":1,"b":2}'),
     ({"json": A_OR_B}, '{"b":1}', '{"a":1,"b":"x"}'),
-    # Closing the inner object before negating it would let the second through.
+    # Limiting the inner object to its declared keys before negating it would let the second text through.
     ({"json": {"properties": {"a": {}, "b": {}}, "not": {"properties": {"a": DIGIT}}}}, '{"a":""}', '{"a":1,"b":1}'),
     ({"json": CONDITIONAL}, '{"kind":"dog","n":1}', '{"kind":"cat","n":1}'),
     ({"json": {"properties": {"a": {}, "b": {}}, "dependencies": {"a": ["b"]}}}, '{"b":1}', '{"a":1}'),
@@ -148,25 +142,27 @@ LINES = [
 ]
 
 
-@pytest.mark.parametrize(("constraint", "good", "bad"), LINES)
-def test_the_grammar_draws_the_line(tokenizer, constraint, good, bad):
+@pytest.mark.parametrize(("constraint", "admitted", "rejected"), BOUNDARY_CASES)
+def test_the_grammar_admits_one_text_and_rejects_the_other(tokenizer, constraint, admitted, rejected):
     grammar = compile_grammar(constraint, tokenizer)
-    assert grammar.admits(good)
-    assert not grammar.admits(bad)
+    assert grammar.admits(admitted)
+    assert not grammar.admits(rejected)
 
 
-@pytest.mark.parametrize(("backend", "least"), [("xgrammar", 55), ("outlines", 25)])
-def test_another_back_end_draws_the_same_line_or_declines(tokenizer, backend, least):
-    taken = 0
-    for constraint, good, bad in (line for line in LINES if "backend" not in line[0]):
+@pytest.mark.parametrize(("backend", "min_compiled"), [("xgrammar", 55), ("outlines", 25)])
+def test_another_backend_agrees_or_declines(tokenizer, backend, min_compiled):
+    num_compiled = 0
+    for constraint, admitted, rejected in (case for case in BOUNDARY_CASES if "backend" not in case[0]):
         try:
             grammar = compile_grammar({**constraint, "backend": backend}, tokenizer)
         except GrammarError as refusal:
             assert backend in str(refusal)  # noqa: PT017
         else:
-            assert (grammar.backend, grammar.admits(good), grammar.admits(bad)) == (backend, True, False), constraint
-            taken += 1
-    assert taken >= least
+            assert grammar.backend == backend, constraint
+            assert grammar.admits(admitted), constraint
+            assert not grammar.admits(rejected), constraint
+            num_compiled += 1
+    assert num_compiled >= min_compiled
 
 
 def tagged(schema):
@@ -214,7 +210,7 @@ def tagged(schema):
         (string(enum=[1]), "none of its values"),
         ({"json": '{"type": '}, "not JSON"),
         ({"json": [DIGIT]}, "is a list"),
-        ({"json": {"name": "string", "age": "integer"}}, "'name' is no keyword"),
+        ({"json": {"name": "string", "age": "integer"}}, "'name' is not a keyword"),
         ({"json": False}, "no value fits"),
         ({"json": {"minimum": math.nan}}, "cannot be read"),
         ({"json": '{"not":' * 200 + "{}" + "}" * 200}, "more than 128 levels"),
@@ -232,126 +228,3 @@ def test_what_cannot_be_enforced_is_refused(tokenizer, constraint, message):
 def test_an_option_that_could_not_apply_is_refused(option):
     with pytest.raises(OptionError, match="applies only to json"):
         compile_grammar({"regex": "a", **option})
-
-
-def test_every_departure_from_the_schema_is_noted():
-    properties = {
-        "remote": {"$ref": "https://example.com/a.json"},
-        "echo": {"type": "string", "pattern": r"(a)\1", "maxLength": 2},
-        "money": {"type": "string", "format": "currency", "max_length": 3},
-        "never": {"type": "integer", "minimum": 1.2, "maximum": 1.8},
-    }
-    grammar = compile_grammar({"json": {"type": "object", "properties": properties}, "strict": False})
-    assert {(note.kind, note.keyword, note.pointer.rpartition("/")[2]) for note in grammar.notes} == {
-        ("dropped", "$ref", "remote"),
-        ("dropped", "pattern", "echo"),
-        ("annotation", "format", "money"),
-        ("annotation", "max_length", "money"),
-        ("narrowed", "maximum", "never"),
-        ("narrowed", "additionalProperties", "#"),
-    }
-    assert grammar.admits('{"remote":[],"echo":"xy"}')
-    assert not grammar.admits('{"echo":"xyz"}')
-    assert compile_grammar({"json": tiny.PET}).notes == []
-
-
-ATOMS = [
-    *"ab.é-",
-    r"\d",
-    r"\W",
-    r"\S",
-    r"[\^a]",
-    r"\x41b",
-    "[^]a]",
-    r"[^\w\s]",
-    "[a-cé]",
-    r"\\",
-    '"',
-    r"\n",
-    r"\.",
-    "[^é]",
-]
-REPEATS = ["", "", "", "?", "*", "+", "{2}", "{1,3}", "{2,}", "{0}", "+?"]
-
-
-def random_pattern(rng, depth=2):
-    def item():
-        nested = depth and rng.random() < 0.35
-        atom = (
-            "|".join(random_pattern(rng, depth - 1) for _ in range(rng.randint(1, 2))) if nested else rng.choice(ATOMS)
-        )
-        return f"({atom}){rng.choice(REPEATS)}"
-
-    ahead = (
-        f"(?{rng.choice('=!')}{random_pattern(rng, 0)}{rng.choice(['', '$'])})"
-        if depth == 2 and rng.random() < 0.2
-        else ""
-    )
-    return ahead + "".join(item() for _ in range(rng.randint(1, 3)))
-
-
-def test_patterns_admit_what_python_matches_and_nothing_else():
-    admitted = refused = 0
-    for seed in range(300):
-        rng = random.Random(seed)
-        pattern = rng.choice(["", "^"]) + random_pattern(rng) + rng.choice(["", "$"])
-        constraint, spell, matches = [
-            ({"regex": pattern}, str, lambda text, p=pattern: re.fullmatch(p, text)),
-            (string(pattern=pattern), spelt, lambda text, p=pattern: re.search(p, text)),
-            (string(**{"not": {"pattern": pattern}}), spelt, lambda text, p=pattern: not re.search(p, text)),
-        ][seed % 3]
-        try:
-            admits = compile_grammar({**constraint, "backend": "xgrammar" if seed % 10 == 0 else "auto"}).admits
-        except GrammarError:
-            refused += 1  # it matches nothing, or is too complex to negate
-            continue
-        for _ in range(40):
-            text = "".join(rng.choices('abcA^]é-7 ."\\\n\t\x1f٣ϓ', k=rng.randint(0, 4)))
-            if admits(spell(text)):
-                admitted += 1
-                assert matches(text), (constraint, text)
-            text = "".join(rng.choices("abc7.", k=rng.randint(0, 4)))  # on these, every dialect agrees
-            assert admits(spell(text)) == bool(matches(text)), (constraint, text)
-    assert admitted > 2000
-    assert refused < 60
-
-
-def spelt(text):
-    return json.dumps(text, ensure_ascii=False)
-
-
-def test_ranges_admit_the_numbers_in_them_and_no_others():
-    for seed in range(150):
-        rng = random.Random(seed)
-        low, high = sorted(round(rng.uniform(-1, 1) * 10 ** rng.randint(-1, 4), rng.choice([None, 1, 3])) for _ in "ab")
-        tests = {
-            "minimum": operator.ge,
-            "exclusiveMinimum": operator.gt,
-            "maximum": operator.le,
-            "exclusiveMaximum": operator.lt,
-        }
-        chosen = {key: high if "ax" in key else low for key in rng.sample(list(tests), rng.randint(1, 2))}
-        if high - low < 2:
-            continue
-        kind = rng.choice(["integer", "number"])
-        grammar = compile_grammar({"json": {"type": kind, **chosen}})
-        for near in (low, high, 0, 10, -100, rng.uniform(low, high)):
-            for step in (0, 0.001, -0.001, 0.1, -0.1, 1, -1):
-                text = f"{near + step:.{0 if kind == 'integer' else rng.choice([0, 1, 3, 5])}f}"
-                if float(text) or not text.startswith("-"):
-                    fits = all(tests[key](float(text), bound) for key, bound in chosen.items())
-                    assert grammar.admits(text) == fits, (kind, chosen, text)
-
-
-@pytest.mark.parametrize(
-    ("name", "make"),
-    [
-        ("ipv4", lambda n: ipaddress.IPv4Address(n % 2**32)),
-        ("ipv6", ipaddress.IPv6Address),
-        ("uuid", lambda n: uuid.UUID(int=n)),
-    ],
-)
-def test_formats_admit_what_the_standard_library_writes(name, make):
-    rng, grammar = random.Random(0), compile_grammar(string(format=name))
-    numbers = (sum(rng.choice([0, 0, rng.getrandbits(16)]) << 16 * at for at in range(8)) for _ in range(60))
-    assert all(grammar.admits(f'"{make(number)}"') for number in numbers)

@@ -19,7 +19,7 @@ ZOO = {
 }
 
 
-def closing(schema, max_tokens, **options):
+def closing_params(schema, max_tokens, **options):
     return SamplingParams(max_tokens=max_tokens, structured_outputs={"json": schema, "on_length": "close"}, **options)
 
 
@@ -27,7 +27,9 @@ def closing(schema, max_tokens, **options):
 def test_every_budget_ends_in_a_valid_value(target, drafter, rule):
     llm = LLM(target, speculative_config=tiny.drafting(drafter, 4, verification=rule))
     budgets = range(48, 120, 6)
-    results = llm.generate(["hi"] * len(budgets), [closing(ZOO, budget, n=3, temperature=1.5) for budget in budgets])
+    results = llm.generate(
+        ["hi"] * len(budgets), [closing_params(ZOO, budget, n=3, temperature=1.5) for budget in budgets]
+    )
     for budget, result in zip(budgets, results, strict=True):
         assert result.error is None
         for output in result.outputs:
@@ -38,30 +40,33 @@ def test_every_budget_ends_in_a_valid_value(target, drafter, rule):
 
 
 def test_only_a_budget_below_the_shortest_reply_is_refused(plain, tokenizer):
-    enough = len(tokenizer.encode('{"name":"","age":0}'))
-    assert json.loads(tiny.reply_of(plain.generate("hi", closing(tiny.PET, enough))).text).keys() == {"name", "age"}
-    with pytest.raises(GrammarError, match=f"takes {enough} tokens, and there is room for {enough - 1}"):
-        plain.generate("hi", closing(tiny.PET, enough - 1))
+    min_tokens = len(tokenizer.encode('{"name":"","age":0}'))
+    assert json.loads(tiny.reply_of(plain.generate("hi", closing_params(tiny.PET, min_tokens))).text).keys() == {
+        "name",
+        "age",
+    }
+    with pytest.raises(GrammarError, match=f"takes {min_tokens} tokens, and there is room for {min_tokens - 1}"):
+        plain.generate("hi", closing_params(tiny.PET, min_tokens - 1))
 
 
 def test_a_reply_is_cut_short_exactly_if_it_needed_more_room(speculating):
-    """With one seed, a reply that was not steered is the one that an ample budget gives."""
+    """With one seed, a reply that the budget did not change is the one that an ample budget gives."""
     constraint = {"json": tiny.SMALL_PET, "max_whitespace": 1}
     ample = SamplingParams(seed=5, n=24, structured_outputs=constraint)
     tight = SamplingParams(seed=5, n=24, max_tokens=44, structured_outputs={**constraint, "on_length": "close"})
-    free, closed = (result.outputs for result in speculating.generate(["hi"] * 2, [ample, tight]))
-    for whole, output in zip(free, closed, strict=True):
-        assert output.cut_short == (len(whole.token_ids) > 44)
-        assert output.cut_short or output == whole
-    assert 0 < sum(output.cut_short for output in closed) < 24
+    ample_outputs, tight_outputs = (result.outputs for result in speculating.generate(["hi"] * 2, [ample, tight]))
+    for ample_output, output in zip(ample_outputs, tight_outputs, strict=True):
+        assert output.cut_short == (len(ample_output.token_ids) > 44)
+        assert output.cut_short or output == ample_output
+    assert 0 < sum(output.cut_short for output in tight_outputs) < 24
 
 
-def test_a_reply_that_was_hurried_is_marked_though_it_ends_early(plain, tokenizer):
+def test_a_reply_that_the_budget_changed_is_marked_though_it_ends_early(plain, tokenizer):
     schema = {"type": "array", "items": {"const": "x" * 20}}
-    wants_more = dict.fromkeys(tokenizer.convert_tokens_to_ids([",", '"']), 50)
+    bias_to_go_on = dict.fromkeys(tokenizer.convert_tokens_to_ids([",", '"']), 50)
     params = SamplingParams(
         max_tokens=40,
-        logit_bias=wants_more,
+        logit_bias=bias_to_go_on,
         structured_outputs={"json": schema, "on_length": "close", "max_whitespace": 0},
     )
     output = tiny.reply_of(plain.generate("hi", params))
@@ -69,9 +74,9 @@ def test_a_reply_that_was_hurried_is_marked_though_it_ends_early(plain, tokenize
     assert (output.finish_reason, output.cut_short) == ("length", True)
 
 
-def test_the_close_uses_only_tokens_that_the_request_allows(speculating, tokenizer):
-    single = [tiny.EOS, *tokenizer.convert_tokens_to_ids(list('{}":,0namegx'))]
-    [result] = speculating.generate("hi", closing(tiny.PET, 22, n=8, allowed_token_ids=single))
+def test_the_completion_uses_only_tokens_that_the_request_allows(speculating, tokenizer):
+    allowed_ids = [tiny.EOS, *tokenizer.convert_tokens_to_ids(list('{}":,0namegx'))]
+    [result] = speculating.generate("hi", closing_params(tiny.PET, 22, n=8, allowed_token_ids=allowed_ids))
     assert all(json.loads(output.text).keys() == {"name", "age"} for output in result.outputs)
     with pytest.raises(OptionError, match="closing needs a stop token"):
-        speculating.generate("hi", closing(tiny.PET, 22, allowed_token_ids=single[1:]))
+        speculating.generate("hi", closing_params(tiny.PET, 22, allowed_token_ids=allowed_ids[1:]))
