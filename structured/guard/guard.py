@@ -36,7 +36,7 @@ class GuardState(NamedTuple):
         return self.completion
 
 
-class TokenBudget(NamedTuple):
+class RemainingBudget(NamedTuple):
     minimal_tokenizer: MinimalTokenizer
     tokens: int  # how many are left after the one that is being chosen
 
@@ -49,14 +49,14 @@ class Guard:
 
     def __init__(self, graph: ShapeGraph, vocabulary: Vocabulary) -> None:
         self._finder = CompletionFinder(graph)
-        self._token_bytes = vocabulary.spellings
+        self._token_bytes = vocabulary.grammar_bytes
         self._classes = vocabulary.classes
         # The instances that a completion may use to fill an array of unique items.
         self._filler_text = "".join(text for instances in graph.instances if len(instances) > 1 for text in instances)
         self._lookahead = functools.lru_cache(2048)(self._compute_lookahead)
         self.start = GuardState(self._finder.parser.start(), graph.instances[ROOT_NODE][0].encode())
 
-    def advance(self, state: GuardState, data: bytes, budget: TokenBudget | None) -> GuardState | None:
+    def advance(self, state: GuardState, data: bytes, budget: RemainingBudget | None) -> GuardState | None:
         """The state after `data`, or None if no completion follows it. A completion within the budget is preferred."""
         parser_state, _ = self._lookahead(state.parser_state, data)
         completions = self._completions_after(state, data)
@@ -65,7 +65,7 @@ class Guard:
         within_budget = (completion for completion in completions if budget is None or budget.covers(completion))
         return GuardState(parser_state, next(within_budget, completions[0]))
 
-    def filter_mask(self, state: GuardState, mask: Mask, budget: TokenBudget | None) -> tuple[Mask, Mask]:
+    def filter_mask(self, state: GuardState, mask: Mask, budget: RemainingBudget | None) -> tuple[Mask, Mask]:
         """Returns the tokens of `mask` that keep the reply valid, and those of them that also keep it within budget.
 
         If the budget removes no token, the two are one object.
@@ -110,7 +110,9 @@ class Guard:
             completions.append(state.completion[len(data) :])
         return completions
 
-    def _verdicts(self, state: GuardState, tokens: NDArray[np.intp], budget: TokenBudget | None) -> NDArray[np.int8]:
+    def _verdicts(
+        self, state: GuardState, tokens: NDArray[np.intp], budget: RemainingBudget | None
+    ) -> NDArray[np.int8]:
         """The verdict on each of `tokens`, which are sorted longest first. One token is tried for each class."""
         class_ids = self._class_ids(state, tokens)
         # The longest token represents its class, being the least likely to repeat an earlier item or key. Of several
@@ -126,7 +128,9 @@ class Guard:
                 class_verdicts[class_id] = _ALLOWED if is_within_budget else _OVER_BUDGET
         return class_verdicts[class_ids]
 
-    def _is_within_budget(self, state: GuardState, token: int, completions: list[bytes], budget: TokenBudget) -> bool:
+    def _is_within_budget(
+        self, state: GuardState, token: int, completions: list[bytes], budget: RemainingBudget
+    ) -> bool:
         """Whether the budget covers one of the completions, for every token in the class of `token`.
 
         Tokens that end in the middle of a character share a class, though some take more tokens than others to finish.
@@ -181,4 +185,4 @@ class Guard:
 
 
 Progress = GuardState  # TEMPORARY ALIAS
-Budget = TokenBudget  # TEMPORARY ALIAS
+Budget = RemainingBudget  # TEMPORARY ALIAS

@@ -41,10 +41,8 @@ def test_every_budget_ends_in_a_valid_value(target, drafter, rule):
 
 def test_only_a_budget_below_the_shortest_reply_is_refused(plain, tokenizer):
     min_tokens = len(tokenizer.encode('{"name":"","age":0}'))
-    assert json.loads(tiny.reply_of(plain.generate("hi", closing_params(tiny.PET, min_tokens))).text).keys() == {
-        "name",
-        "age",
-    }
+    output = tiny.reply_of(plain.generate("hi", closing_params(tiny.PET, min_tokens)))
+    assert json.loads(output.text).keys() == {"name", "age"}
     with pytest.raises(GrammarError, match=f"takes {min_tokens} tokens, and there is room for {min_tokens - 1}"):
         plain.generate("hi", closing_params(tiny.PET, min_tokens - 1))
 

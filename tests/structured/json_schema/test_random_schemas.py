@@ -43,7 +43,7 @@ def pick_token(rng, allowed, token_bytes):
 def random_walk(rng, grammar, budget, eos):
     """Generates a text from the masks, or None if it goes on too long. Some tokens are rolled back, as drafts are."""
     compiled = grammar._compiled
-    token_bytes = compiled.vocabulary.spellings
+    token_bytes = compiled.vocabulary.grammar_bytes
     minimal_tokenizer = compiled.vocabulary.minimal_tokenizer(frozenset([eos]))
     matcher = compiled.matcher(MatcherOptions([eos], minimal_tokenizer, close_within=budget))
     matcher.begin("")
