@@ -34,10 +34,10 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | Path, **options: Any) -> None:
-        background = EngineThread(partial(start_engine, model, EngineConfig(**options)))
-        self._background: EngineThread | None = background
-        self._end_thread = weakref.finalize(self, background.close, _CLOSED)
-        self._named: dict[str, asyncio.Future[OutputStream]] = {}  # a request has its name before it has a feed
+        engine_thread = EngineThread(partial(start_engine, model, EngineConfig(**options)))
+        self._background: EngineThread | None = engine_thread
+        self._end_thread = weakref.finalize(self, engine_thread.close, _CLOSED)
+        self._streams_by_id: dict[str, asyncio.Future[OutputStream]] = {}  # a request has its name before it has a feed
 
     def __enter__(self) -> Self:
         return self
@@ -89,9 +89,9 @@ class AsyncLLM:
 
     async def abort(self, request_id: str) -> None:
         """If that request is running, its stream ends with the finish reason "abort"."""
-        if request_id in self._named:
-            background = self._open()
-            self._named[request_id].add_done_callback(lambda feed: background.abort(feed.result()))
+        if request_id in self._streams_by_id:
+            engine_thread = self._open()
+            self._streams_by_id[request_id].add_done_callback(lambda feed: engine_thread.abort(feed.result()))
 
     def _open(self) -> EngineThread:
         if self._background is None:
@@ -101,24 +101,24 @@ class AsyncLLM:
     async def _stream(
         self, prompt: Any, encode: Encoder, given: SamplingParams | None, name: str | None, only_new: bool
     ) -> AsyncGenerator[RequestOutput]:
-        background, params = self._open(), SamplingParams() if given is None else given
-        processor = background.engine.processor
-        if name in self._named:
+        engine_thread, params = self._open(), SamplingParams() if given is None else given
+        processor = engine_thread.engine.processor
+        if name in self._streams_by_id:
             raise OptionError(f"request_id {name!r} is in use; give each running request its own")
         started: asyncio.Future[OutputStream] = asyncio.get_running_loop().create_future()
-        self._named |= {} if name is None else {name: started}
+        self._streams_by_id |= {} if name is None else {name: started}
         try:
             arrival = await asyncio.to_thread(
                 lambda: processor.process(encode(processor.tokenizer, prompt, params), params)
             )
-            with background.feed([arrival], is_streamed=True) as feed:
+            with engine_thread.feed([arrival], is_streamed=True) as feed:
                 started.set_result(feed)
                 snapshots = _Snapshots(feed, only_new)
                 async for deltas in feed:
                     yield snapshots.after(deltas)
         finally:
             if name is not None:
-                del self._named[name]
+                del self._streams_by_id[name]
 
 
 class _Snapshots:

@@ -42,9 +42,9 @@ def run(args: argparse.Namespace) -> None:
         with collector_paused():
             if config.replicas:
                 prepare_environment(config.ray_address)
-                from surefoot.engine.replicas.deploying import serve_replicas as serve
+                from surefoot.engine.replicas.deployment import serve_replicas as serve
             else:
-                from surefoot.engine.server.serving import serve
+                from surefoot.engine.server.launch import serve
 
         serve(args.model, engine, params.model_dump(exclude_unset=True), config, listener)
 

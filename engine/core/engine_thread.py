@@ -43,7 +43,7 @@ class EngineThread:
 
         Readers are woken at most once in `stream_interval` seconds, except for a reply's first token and its end.
         """
-        self.watcher = StatsLogger()
+        self.stats_logger = StatsLogger()
         self.stopped: StoppedError | None = None
         self._entries: dict[SequenceState, _Entry] = {}
         self._sent = self._added = 0  # replies; each count has one writer at a time
@@ -57,7 +57,7 @@ class EngineThread:
         loaded.result()
 
     @property
-    def open_replies(self) -> int:
+    def num_open_sequences(self) -> int:
         return self._sent - self._added + len(self._entries)
 
     @contextlib.contextmanager
@@ -151,14 +151,14 @@ class EngineThread:
                 self.engine.abort(feed.replies)
                 self._fail(feed, error)
             elif reply.output.finish_reason is not None or tokens > entry.tokens:
-                self.watcher.moved(reply, entry.tokens)
+                self.stats_logger.moved(reply, entry.tokens)
                 if not entry.tokens or reply.output.finish_reason is not None:
                     self._next_wake = 0.0
                 entry.tokens = tokens
                 if reply.output.finish_reason is not None:
                     del self._entries[reply]
                     if feed.open == 1:
-                        self.watcher.ended(feed.replies)
+                        self.stats_logger.ended(feed.replies)
                 if feed.post(entry.place):
                     self._to_wake.add(feed)
 
@@ -166,8 +166,8 @@ class EngineThread:
         entries = [(reply, entry) for reply in feed.replies if (entry := self._entries.pop(reply, None))]
         if self.stopped is None:
             for reply, entry in entries:
-                self.watcher.moved(reply, entry.tokens)
-            self.watcher.ended(feed.replies)
+                self.stats_logger.moved(reply, entry.tokens)
+            self.stats_logger.ended(feed.replies)
         feed.error, self._next_wake = error, 0.0
         self._to_wake.add(feed)
 

@@ -11,7 +11,7 @@ _PREFIX_CHARACTERS = 256
 _MOST_TOGETHER = 4
 
 
-def kinship(body: bytes) -> str:
+def affinity_key(body: bytes) -> str:
     """A digest of the request's constraint, or else of how its prompt starts. Empty if it has neither."""
     try:
         fields = json.loads(body)
@@ -34,7 +34,7 @@ class Affinity:
     @contextlib.contextmanager
     def session(self, body: bytes) -> Iterator[str]:
         """Empty for any replica."""
-        kind = kinship(body)
+        kind = affinity_key(body)
         self._open[kind] += 1
         try:
             yield kind if self._open[kind] <= _MOST_TOGETHER else ""

@@ -17,7 +17,7 @@ from surefoot.engine.startup.gc_pause import collector_paused
 REPLICA_HEADER = b"x-surefoot-replica"
 
 
-class Order(NamedTuple):
+class ReplicaConfig(NamedTuple):
     model: str
     engine: EngineConfig
     defaults: Mapping[str, Any]
@@ -26,15 +26,15 @@ class Order(NamedTuple):
 
 
 class Replica:
-    def __init__(self, order: Order, board: Any) -> None:
-        self._board = board
+    def __init__(self, order: ReplicaConfig, aggregator: Any) -> None:
+        self._board = aggregator
         if order.local_replicas:
             keep_replica_on_loopback()
         with collector_paused():
             # Imported here, as the front and Ray's controller need this class but not torch.
             from surefoot.engine.core.engine_thread import EngineThread
             from surefoot.engine.server.app import make_app
-            from surefoot.engine.server.serving import warm_up
+            from surefoot.engine.server.launch import warm_up
             from surefoot.engine.startup.build import start_engine
 
             start = partial(start_engine, order.model, order.engine, neighbours=max(1, order.local_replicas))
@@ -56,7 +56,7 @@ class Replica:
         await asyncio.to_thread(self._post_metrics)
 
     def _post_metrics(self) -> None:
-        self._board.post.remote(self._name, list(self._background.watcher.registry.collect()))  # type: ignore[attr-defined]
+        self._board.post.remote(self._name, list(self._background.stats_logger.registry.collect()))  # type: ignore[attr-defined]
 
     async def exchange(self, scope: dict[str, Any], body: bytes) -> AsyncIterator[Message]:
         """Yields the response's ASGI messages. Cancelling it is a client's hanging up."""

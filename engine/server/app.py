@@ -19,8 +19,7 @@ from surefoot.engine.server.config import OPEN_PATHS, ServerConfig
 from surefoot.engine.server.errors import ApiError, api_error, json_response
 from surefoot.engine.server.generation import AdmissionControl, GenerationResponse
 from surefoot.engine.server.metrics import Metrics
-from surefoot.engine.server.request_limits import RequestLimitsMiddleware
-from surefoot.engine.server.requests import (
+from surefoot.engine.server.protocol import (
     ChatRequest,
     CompletionRequest,
     Detokenize,
@@ -28,6 +27,7 @@ from surefoot.engine.server.requests import (
     TokenizeChat,
     TokenizeText,
 )
+from surefoot.engine.server.request_limits import RequestLimitsMiddleware
 from surefoot.engine.server.service import Service, prompts_of
 from surefoot.errors import StoppedError, SurefootError
 
@@ -48,20 +48,20 @@ Tokenize = Annotated[
 ]
 
 
-def make_app(background: EngineThread, name: str, defaults: Mapping[str, Any], config: ServerConfig) -> ASGIApp:
+def make_app(engine_thread: EngineThread, name: str, defaults: Mapping[str, Any], config: ServerConfig) -> ASGIApp:
     # FastAPI's own documentation pages load their scripts from other hosts.
     app = FastAPI(title="Surefoot", version=version("surefoot"), docs_url=None, redoc_url=None, responses=_ERRORS)
-    metrics = background.watcher = Metrics(background.engine, name)
-    gate, service = (
-        AdmissionControl(background, metrics, config.max_queued_requests),
-        Service(background.engine.processor, name, defaults),
+    metrics = engine_thread.stats_logger = Metrics(engine_thread.engine, name)
+    admission, service = (
+        AdmissionControl(engine_thread, metrics, config.max_queued_requests),
+        Service(engine_thread.engine.processor, name, defaults),
     )
-    _add_model_routes(app, gate, service)
+    _add_model_routes(app, admission, service)
 
     @app.get("/health")
     async def health() -> Response:
-        if background.stopped is not None:
-            raise StoppedError(str(background.stopped))
+        if engine_thread.stopped is not None:
+            raise StoppedError(str(engine_thread.stopped))
         return Response()
 
     @app.get("/metrics")
@@ -75,7 +75,7 @@ def make_app(background: EngineThread, name: str, defaults: Mapping[str, Any], c
     return RequestLimitsMiddleware(app, config, OPEN_PATHS)
 
 
-def _add_model_routes(app: FastAPI, gate: AdmissionControl, service: Service) -> None:
+def _add_model_routes(app: FastAPI, admission: AdmissionControl, service: Service) -> None:
     card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "surefoot"}
     card["max_model_len"] = service.processor.max_model_len
 
@@ -87,12 +87,12 @@ def _add_model_routes(app: FastAPI, gate: AdmissionControl, service: Service) ->
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatRequest) -> Response:
         check(body.model)
-        return GenerationResponse(gate, body.n, partial(service.chat, body))
+        return GenerationResponse(admission, body.n, partial(service.chat, body))
 
     @app.post("/v1/completions")
     async def completions(body: CompletionRequest) -> Response:
         check(body.model)
-        return GenerationResponse(gate, body.n * len(prompts_of(body)), partial(service.completion, body))
+        return GenerationResponse(admission, body.n * len(prompts_of(body)), partial(service.completion, body))
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -106,12 +106,12 @@ def _add_model_routes(app: FastAPI, gate: AdmissionControl, service: Service) ->
     @app.post("/tokenize")
     async def tokenize(body: Tokenize, request: Request) -> Response:
         check(body.model)
-        return json_response(await gate.prepare(request.scope, 1, partial(service.tokenize, body)))
+        return json_response(await admission.prepare(request.scope, 1, partial(service.tokenize, body)))
 
     @app.post("/detokenize")
     async def detokenize(body: Detokenize, request: Request) -> Response:
         check(body.model)
-        return json_response(await gate.prepare(request.scope, 1, partial(service.detokenize, body)))
+        return json_response(await admission.prepare(request.scope, 1, partial(service.detokenize, body)))
 
 
 def _static(file: str, media_type: str) -> Callable[[], Awaitable[Response]]:

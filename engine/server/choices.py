@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from surefoot.engine.core.output_stream import Delta
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.outputs import Logprob
-from surefoot.engine.server.requests import CompletionRequest, Generation, Json
+from surefoot.engine.server.protocol import CompletionRequest, GenerationRequest, Json
 from surefoot.structured.tools.parser import CallParser, CallPiece
 
 _LOWEST = -9999.0  # stands for minus infinity, as it does at OpenAI
@@ -43,7 +43,7 @@ class _Thoughts:
 
 
 class Choice(ABC):
-    def __init__(self, index: int, reply: SequenceState, body: Generation) -> None:
+    def __init__(self, index: int, reply: SequenceState, body: GenerationRequest) -> None:
         self.tokens = 0  # written so far
         self._index, self._reply, self._body, self._is_first = index, reply, body, True
         self._spellings = reply.vocabulary.token_bytes

@@ -10,8 +10,8 @@ from fastapi import Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from surefoot.engine.server.requests import ChatRequest, CompletionRequest, Json, UnsupportedError
-from surefoot.engine.server.wire import to_json
+from surefoot.engine.server.json_encoding import to_json
+from surefoot.engine.server.protocol import ChatRequest, CompletionRequest, Json, UnsupportedError
 from surefoot.errors import GenerationError, GrammarError, PromptError, StoppedError, SurefootError, one_line
 from surefoot.options import suggest
 

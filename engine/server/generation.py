@@ -13,8 +13,8 @@ from surefoot.engine.core.output_stream import OutputStream
 from surefoot.engine.server.config import MAX_REPLIES
 from surefoot.engine.server.errors import api_error, queue_full
 from surefoot.engine.server.metrics import Metrics
-from surefoot.engine.server.replies import PreparedRequest
 from surefoot.engine.server.request_limits import BODY_BYTES
+from surefoot.engine.server.response_writer import PreparedRequest
 from surefoot.errors import GrammarError, OptionError
 
 Result = TypeVar("Result")
@@ -30,9 +30,9 @@ _STREAM_HEADERS = [
 class AdmissionControl:
     """Bounds the work that has been taken on."""
 
-    def __init__(self, background: EngineThread, metrics: Metrics, max_queued: int) -> None:
-        self.background, self.metrics = background, metrics
-        self._capacity = background.engine.config.max_num_seqs + max_queued
+    def __init__(self, engine_thread: EngineThread, metrics: Metrics, max_queued: int) -> None:
+        self.engine_thread, self.metrics = engine_thread, metrics
+        self._capacity = engine_thread.engine.config.max_num_seqs + max_queued
         self._preparing = 0
         self._threads = ThreadPoolExecutor(_WORKERS, "surefoot-intake")
         self._slow_lane = ThreadPoolExecutor(1, "surefoot-large-intake")
@@ -42,8 +42,8 @@ class AdmissionControl:
         if replies > MAX_REPLIES:
             raise OptionError(f"n times the number of prompts is {replies}; ask for at most {MAX_REPLIES} replies")
         # A grammar goes on compiling when its client has left, so those count too. One with tools holds two entries.
-        compiling = len(self.background.engine.processor.compiler.pending) - _WORKERS
-        if max(self._preparing + self.background.open_replies, compiling) >= self._capacity:
+        compiling = len(self.engine_thread.engine.processor.compiler.pending) - _WORKERS
+        if max(self._preparing + self.engine_thread.num_open_sequences, compiling) >= self._capacity:
             self.metrics.turned_away.inc()
             raise queue_full()
         self._preparing += replies
@@ -63,9 +63,9 @@ class AdmissionControl:
 class GenerationResponse(Response):
     """Its status waits for the first token, so that a refusal is a plain 400 even to a client that streams."""
 
-    def __init__(self, gate: AdmissionControl, replies: int, make_job: Callable[[], PreparedRequest]) -> None:
+    def __init__(self, admission: AdmissionControl, replies: int, make_job: Callable[[], PreparedRequest]) -> None:
         super().__init__()
-        self._gate, self._replies, self._make_job = gate, replies, make_job
+        self._gate, self._replies, self._make_job = admission, replies, make_job
         self._has_started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -81,7 +81,7 @@ class GenerationResponse(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             job = await self._gate.prepare(scope, self._replies, self._make_job)
-            with self._gate.background.feed(job.arrivals, job.is_streamed) as feed:
+            with self._gate.engine_thread.feed(job.arrivals, job.is_streamed) as feed:
                 if job.body.stream:
                     await self._stream(job, feed, send)
                     ending = "data: [DONE]\n\n"

@@ -8,19 +8,19 @@ from surefoot.engine.core.pending_request import PendingRequest
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.inputs.processor import InputProcessor
 from surefoot.engine.inputs.prompts import EncodedPrompt, encode_prompt, encode_text, with_schema
-from surefoot.engine.server import sampling
-from surefoot.engine.server.chats import Chats
+from surefoot.engine.server import sampling_params
+from surefoot.engine.server.chat_encoder import ChatRequestEncoder
 from surefoot.engine.server.choices import ChatChoice, Choice, CompletionChoice
-from surefoot.engine.server.replies import PreparedRequest
-from surefoot.engine.server.requests import (
+from surefoot.engine.server.protocol import (
     ChatRequest,
     CompletionRequest,
     Detokenize,
-    Generation,
+    GenerationRequest,
     Json,
     TokenizeChat,
     TokenizeText,
 )
+from surefoot.engine.server.response_writer import PreparedRequest
 from surefoot.errors import OptionError, PromptError
 from surefoot.sampling.params import SamplingParams
 
@@ -34,14 +34,14 @@ class Service:
     def __init__(self, processor: InputProcessor, name: str, defaults: Mapping[str, Any]) -> None:
         """`defaults` are sampling options, for requests that leave them out."""
         self.name, self.processor, self._defaults = name, processor, defaults
-        self._tokenizer, self._chats = processor.tokenizer, Chats(processor.tokenizer)
+        self._tokenizer, self._chats = processor.tokenizer, ChatRequestEncoder(processor.tokenizer)
 
     def chat(self, body: ChatRequest) -> PreparedRequest:
-        params = sampling.split(sampling.chat_params(body, self._defaults))
+        params = sampling_params.split(sampling_params.chat_params(body, self._defaults))
         return self._job(body, [self._chats.encode(body, params[0])], params, lambda at, r: ChatChoice(at, r, body))
 
     def completion(self, body: CompletionRequest) -> PreparedRequest:
-        params = sampling.split(sampling.completion_params(body, self._defaults))
+        params = sampling_params.split(sampling_params.completion_params(body, self._defaults))
         prompts = [
             encode_text(self._tokenizer, with_schema(prompt, params[0]), body.add_special_tokens)
             if isinstance(prompt, str)
@@ -58,7 +58,7 @@ class Service:
 
     def _job(
         self,
-        body: Generation,
+        body: GenerationRequest,
         prompts: Sequence[EncodedPrompt],
         params: Sequence[SamplingParams],
         choice: Callable[[int, SequenceState], Choice],
@@ -69,7 +69,7 @@ class Service:
         replies = (reply for arrival in arrivals for reply in arrival.replies)
         return PreparedRequest(body, self.name, arrivals, [choice(index, reply) for index, reply in enumerate(replies)])
 
-    def _truncated(self, prompt: EncodedPrompt, body: Generation, params: SamplingParams) -> EncodedPrompt:
+    def _truncated(self, prompt: EncodedPrompt, body: GenerationRequest, params: SamplingParams) -> EncodedPrompt:
         if (kept := body.truncate_prompt_tokens) == 0:
             raise OptionError("truncate_prompt_tokens cannot be 0; give a length, or -1 for as much as fits")
         if kept == -1 and (kept := self.processor.max_model_len - (params.max_tokens or 1)) < 1:

@@ -74,7 +74,7 @@ def test_a_stream_that_is_given_up_frees_its_blocks(llm, way):
 
     asyncio.run(run())
     pool = internals.scheduler(llm).pool
-    assert (internals.engine_thread(llm).open_replies, pool.free) == (0, pool.size)
+    assert (internals.engine_thread(llm).num_open_sequences, pool.free) == (0, pool.size)
 
 
 def test_a_request_can_be_aborted_before_it_has_begun(llm):
@@ -102,13 +102,13 @@ def test_requests_count_from_when_they_are_sent_even_in_a_long_step(llm):
         await asyncio.to_thread(in_step.wait)
         second = asyncio.create_task(collected(llm.generate("a", SamplingParams(max_tokens=1, n=3), "second")))
         await asyncio.sleep(0)
-        await llm._named["second"]
-        count = internals.engine_thread(llm).open_replies
+        await llm._streams_by_id["second"]
+        count = internals.engine_thread(llm).num_open_sequences
         may_go_on.set()
         await asyncio.gather(first, second)
         return count
 
-    assert (asyncio.run(run()), internals.engine_thread(llm).open_replies) == (4, 0)
+    assert (asyncio.run(run()), internals.engine_thread(llm).num_open_sequences) == (4, 0)
 
 
 def test_a_failure_is_raised_in_its_own_stream_alone(llm):

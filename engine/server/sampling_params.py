@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from surefoot.engine.server.requests import (
+from surefoot.engine.server.protocol import (
     AS_IN_THE_LIBRARY,
     ChatRequest,
     CompletionRequest,
-    Generation,
+    GenerationRequest,
     Json,
     Prediction,
     SchemaFormat,
@@ -53,7 +53,7 @@ def split(options: Json) -> list[SamplingParams]:
     return [SamplingParams(**options)]
 
 
-def _given(body: Generation, defaults: Mapping[str, Any]) -> Json:
+def _given(body: GenerationRequest, defaults: Mapping[str, Any]) -> Json:
     names = body.model_fields_set.intersection([*AS_IN_THE_LIBRARY, "stop", "bad_words"])
     options = {name: getattr(body, name) for name in names} | {"n": body.n}
     if body.best_of not in (None, body.n):
@@ -69,7 +69,7 @@ def _given(body: Generation, defaults: Mapping[str, Any]) -> Json:
     return options | {"structured_outputs": _constraint(body, defaults.get("structured_outputs"))}
 
 
-def _constraint(body: Generation, default: Json | None) -> Json | None:
+def _constraint(body: GenerationRequest, default: Json | None) -> Json | None:
     """`structured_outputs` may hold only options, for a constraint that another field gives."""
     options = {name: value for name, value in (body.structured_outputs or {}).items() if value is not None}
     options = {name: value for name, value in options.items() if value is not False or name not in _IDLE_IF_FALSE}

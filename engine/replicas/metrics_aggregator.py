@@ -8,7 +8,7 @@ from prometheus_client import Metric, generate_latest
 _STALE_SECONDS = 10
 
 
-class MetricsBoard:
+class MetricsAggregator:
     """A Ray actor."""
 
     def __init__(self) -> None:

@@ -10,8 +10,8 @@ from surefoot.engine.core.output_stream import Delta
 from surefoot.engine.core.pending_request import PendingRequest
 from surefoot.engine.outputs import SpeculationStats
 from surefoot.engine.server.choices import Choice, prompt_logprobs
-from surefoot.engine.server.requests import ChatRequest, Generation, Json
-from surefoot.engine.server.wire import to_json, to_json_in_pieces
+from surefoot.engine.server.json_encoding import to_json, to_json_in_pieces
+from surefoot.engine.server.protocol import ChatRequest, GenerationRequest, Json
 
 _MOST_ENTRIES_AT_ONCE = 4000  # tokens and logprobs, which take about 30 ms to write
 
@@ -20,7 +20,7 @@ _MOST_ENTRIES_AT_ONCE = 4000  # tokens and logprobs, which take about 30 ms to w
 class PreparedRequest:
     """A request that is ready for the engine."""
 
-    body: Generation
+    body: GenerationRequest
     model: str
     arrivals: Sequence[PendingRequest]
     choices: Sequence[Choice]  # one for each reply, n for each prompt

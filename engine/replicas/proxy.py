@@ -21,13 +21,13 @@ from surefoot.engine.server.errors import ApiError, queue_full
 _FORWARDED = ("type", "http_version", "method", "scheme", "path", "raw_path", "root_path", "query_string")
 
 
-class Front:
+class Proxy:
     """An ASGI app, behind a `Guard` that has read the body."""
 
     def __init__(
-        self, handle: DeploymentHandle[Any], board: Any, running_replicas: Callable[[], int], capacity: int
+        self, handle: DeploymentHandle[Any], aggregator: Any, running_replicas: Callable[[], int], capacity: int
     ) -> None:
-        self._handle, self._board, self._running_replicas = handle, board, running_replicas
+        self._handle, self._board, self._running_replicas = handle, aggregator, running_replicas
         self._affinity = Affinity()
         # Ray's own limit counts requests that are still being routed as queued, so it refuses bursts that would fit.
         self._room = asyncio.Semaphore(capacity)

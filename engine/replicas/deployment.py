@@ -17,11 +17,11 @@ from ray.serve.handle import DeploymentHandle
 from surefoot import errors
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.replicas.cluster import connected
-from surefoot.engine.replicas.front import Front
-from surefoot.engine.replicas.metrics_board import MetricsBoard
-from surefoot.engine.replicas.replica import Order, Replica
+from surefoot.engine.replicas.metrics_aggregator import MetricsAggregator
+from surefoot.engine.replicas.proxy import Proxy
+from surefoot.engine.replicas.replica import Replica, ReplicaConfig
 from surefoot.engine.server.config import OPEN_PATHS, ServerConfig
-from surefoot.engine.server.listening import run_app
+from surefoot.engine.server.http_server import run_app
 from surefoot.engine.server.request_limits import RequestLimitsMiddleware
 from surefoot.errors import GenerationError, OptionError, SurefootError, one_line
 
@@ -41,7 +41,7 @@ def serve_replicas(
     # The key stays here, and a folder is named so that another working directory finds it.
     own = config.model_copy(update={"api_key": None, "served_model_name": config.served_model_name or model})
     source = str(Path(model).resolve()) if model and Path(model).is_dir() else model
-    order = Order(source, engine.model_copy(update={"num_threads": threads}), defaults, own, count * is_local)
+    order = ReplicaConfig(source, engine.model_copy(update={"num_threads": threads}), defaults, own, count * is_local)
     # A server that is started again takes over any replicas that a killed one has left on a cluster.
     name = f"surefoot-{socket.gethostname()}-{listener.getsockname()[1]}"
     with connected(config.ray_address, count * threads):
@@ -49,10 +49,10 @@ def serve_replicas(
         serve.start(proxy_location="Disabled", logging_config=_QUIET)
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         try:
-            board = ray.remote(num_cpus=0, max_restarts=-1)(MetricsBoard).remote()
-            handle = _deploy(name, order, board, count, threads, gpus)
+            aggregator = ray.remote(num_cpus=0, max_restarts=-1)(MetricsAggregator).remote()
+            handle = _deploy(name, order, aggregator, count, threads, gpus)
             capacity = count * order.engine.max_num_seqs + config.max_queued_requests
-            front = Front(handle, board, partial(_running_replicas, name), capacity)
+            front = Proxy(handle, aggregator, partial(_running_replicas, name), capacity)
             run_app(RequestLimitsMiddleware(front, config, OPEN_PATHS), config, listener, front.stop)
         finally:
             if not is_local:
@@ -69,7 +69,9 @@ def _gpus_each(engine: EngineConfig, count: int, is_local: bool) -> int:
     return each
 
 
-def _deploy(name: str, order: Order, board: Any, count: int, cpus: int, gpus: int) -> DeploymentHandle[Any]:
+def _deploy(
+    name: str, order: ReplicaConfig, aggregator: Any, count: int, cpus: int, gpus: int
+) -> DeploymentHandle[Any]:
     routing: dict[str, Any] = {
         "request_router_class": _ROUTER,
         "request_router_kwargs": {"num_fallback_replicas": count},
@@ -87,7 +89,7 @@ def _deploy(name: str, order: Order, board: Any, count: int, cpus: int, gpus: in
         logging_config=_QUIET,
     )
     try:
-        return serve.run(deployment.bind(order, board), name=name, route_prefix=None)
+        return serve.run(deployment.bind(order, aggregator), name=name, route_prefix=None)
     except RuntimeError as error:
         raise _cause("\n".join([str(error), *(each.message for each in _deployments(name))])) from error
 
