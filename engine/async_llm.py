@@ -1,8 +1,7 @@
-"""The streaming interface."""
+"""`AsyncLLM`, the streaming interface: the engine steps in a thread of its own, and each request is a stream."""
 
 import asyncio
 import copy
-import gc
 import weakref
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import replace
@@ -10,15 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.core.engine_thread import EngineThread
 from surefoot.engine.core.output_stream import Delta, OutputStream
-from surefoot.engine.inputs.prompts import Chat, Prompt, encode_chat, encode_prompt
-from surefoot.engine.llm import Encoder
-from surefoot.engine.outputs import CompletionOutput, RequestOutput
+from surefoot.engine.core.sequence import SequenceState
+from surefoot.engine.inputs.chat import Chat, encode_chat
+from surefoot.engine.inputs.prompts import Prompt, PromptEncoder, encode_prompt
+from surefoot.engine.outputs import CompletionOutput, RequestOutput, SpeculationStats
 from surefoot.engine.startup.build import start_engine
 from surefoot.errors import OptionError, SurefootError
 from surefoot.sampling.params import SamplingParams
@@ -35,9 +34,10 @@ class AsyncLLM:
 
     def __init__(self, model: str | Path, **options: Any) -> None:
         engine_thread = EngineThread(partial(start_engine, model, EngineConfig(**options)))
-        self._background: EngineThread | None = engine_thread
-        self._end_thread = weakref.finalize(self, engine_thread.close, _CLOSED)
-        self._streams_by_id: dict[str, asyncio.Future[OutputStream]] = {}  # a request has its name before it has a feed
+        self._engine_thread: EngineThread | None = engine_thread
+        self._close_thread = weakref.finalize(self, engine_thread.close, _CLOSED)
+        # Futures, as a request can be aborted by its id while it is being tokenized and has no stream yet.
+        self._streams_by_id: dict[str, asyncio.Future[OutputStream]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -52,15 +52,17 @@ class AsyncLLM:
         await asyncio.to_thread(self.close)
 
     def close(self) -> None:
-        """Ends open streams with an error, and frees the weights and the cache."""
-        self._end_thread()
-        self._background = None
-        if torch.cuda.is_initialized():
-            gc.collect()
-            torch.cuda.empty_cache()
+        """Ends open streams with an error, and frees the weights and the KV cache."""
+        self._close_thread()
+        self._engine_thread = None
+
+    # TEMPORARY ALIAS
+    @property
+    def _background(self) -> EngineThread | None:
+        return self._engine_thread
 
     def get_tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._open().engine.tokenizer
+        return self._open_thread().engine.tokenizer
 
     def generate(
         self,
@@ -84,69 +86,67 @@ class AsyncLLM:
         continue_final_message: bool = False,
     ) -> AsyncGenerator[RequestOutput]:
         """Answers one chat, as `LLM.chat` does."""
-        encode = partial(encode_chat, template_options=chat_template_kwargs, continues=continue_final_message)
+        encode = partial(
+            encode_chat, chat_template_kwargs=chat_template_kwargs, continue_final_message=continue_final_message
+        )
         return self._stream(messages, encode, sampling_params, request_id, deltas)
 
     async def abort(self, request_id: str) -> None:
-        """If that request is running, its stream ends with the finish reason "abort"."""
+        """Ends the request's stream with the finish reason "abort". An id that is not running is ignored."""
         if request_id in self._streams_by_id:
-            engine_thread = self._open()
-            self._streams_by_id[request_id].add_done_callback(lambda feed: engine_thread.abort(feed.result()))
+            engine_thread = self._open_thread()
+            self._streams_by_id[request_id].add_done_callback(lambda submitted: engine_thread.abort(submitted.result()))
 
-    def _open(self) -> EngineThread:
-        if self._background is None:
+    def _open_thread(self) -> EngineThread:
+        if self._engine_thread is None:
             raise SurefootError(_CLOSED)
-        return self._background
+        return self._engine_thread
 
     async def _stream(
-        self, prompt: Any, encode: Encoder, given: SamplingParams | None, name: str | None, only_new: bool
+        self,
+        prompt: Any,
+        encode: PromptEncoder,
+        sampling_params: SamplingParams | None,
+        request_id: str | None,
+        deltas_only: bool,
     ) -> AsyncGenerator[RequestOutput]:
-        engine_thread, params = self._open(), SamplingParams() if given is None else given
+        engine_thread = self._open_thread()
         processor = engine_thread.engine.processor
-        if name in self._streams_by_id:
-            raise OptionError(f"request_id {name!r} is in use; give each running request its own")
-        started: asyncio.Future[OutputStream] = asyncio.get_running_loop().create_future()
-        self._streams_by_id |= {} if name is None else {name: started}
+        tokenizer = engine_thread.engine.tokenizer
+        params = SamplingParams() if sampling_params is None else sampling_params
+        if request_id in self._streams_by_id:
+            raise OptionError(f"request_id {request_id!r} is in use; give each running request its own")
+        submitted: asyncio.Future[OutputStream] = asyncio.get_running_loop().create_future()
+        if request_id is not None:
+            self._streams_by_id[request_id] = submitted
         try:
-            arrival = await asyncio.to_thread(
-                lambda: processor.process(encode(processor.tokenizer, prompt, params), params)
-            )
-            with engine_thread.feed([arrival], is_streamed=True) as feed:
-                started.set_result(feed)
-                snapshots = _Snapshots(feed, only_new)
-                async for deltas in feed:
-                    yield snapshots.after(deltas)
+            request = await asyncio.to_thread(lambda: processor.process(encode(tokenizer, prompt, params), params))
+            with engine_thread.submit([request], is_streamed=True) as stream:
+                submitted.set_result(stream)
+                snapshots = _SnapshotBuilder(stream.seqs, deltas_only)
+                async for deltas in stream:
+                    yield snapshots.advance(deltas)
         finally:
-            if name is not None:
-                del self._streams_by_id[name]
+            if request_id is not None:
+                del self._streams_by_id[request_id]
 
 
-class _Snapshots:
-    """Results that the engine's thread does not go on changing."""
+class _SnapshotBuilder:
+    """Builds the results that a stream yields. They are copies, as the engine thread goes on changing the originals."""
 
-    def __init__(self, feed: OutputStream, only_new: bool) -> None:
-        self._replies, self._only_new = feed.replies, only_new
-        self._outputs = [CompletionOutput(index) for index in range(len(feed.replies))]
+    def __init__(self, seqs: Sequence[SequenceState], deltas_only: bool) -> None:
+        self._seqs = seqs
+        self._deltas_only = deltas_only
+        self._outputs = [CompletionOutput(index) for index in range(len(seqs))]
 
-    def after(self, deltas: Sequence[Delta]) -> RequestOutput:
-        if self._only_new:
-            self._outputs = [_emptied(output) for output in self._outputs]
+    def advance(self, deltas: Sequence[Delta]) -> RequestOutput:
+        """Applies the deltas, and returns the request's result as of then."""
+        if self._deltas_only:
+            self._outputs = [_without_content(output) for output in self._outputs]
         for delta in deltas:
-            live, before = self._replies[delta.place].output, self._outputs[delta.place]
-            logprobs = None if live.logprobs is None else live.logprobs[delta.tokens]
-            thinks, total = self._replies[delta.place].thoughts is not None, before.cumulative_logprob
-            for token, table in zip(live.token_ids[delta.tokens], logprobs or (), strict=False):
-                total = (total or 0.0) + table[token].logprob
-            self._outputs[delta.place] = replace(
-                live if delta.is_last else before,
-                text=before.text + delta.text,
-                token_ids=before.token_ids + live.token_ids[delta.tokens],
-                logprobs=None if logprobs is None else (before.logprobs or []) + logprobs,
-                cumulative_logprob=total,
-                reasoning=(before.reasoning or "") + delta.thoughts if thinks else None,
-            )
-        request = self._replies[0].request
-        stats = replace(request.speculation, **{name: copy.copy(v) for name, v in vars(request.speculation).items()})
+            self._outputs[delta.seq_idx] = _extended(self._outputs[delta.seq_idx], self._seqs[delta.seq_idx], delta)
+        request = self._seqs[0].request
+        stats = SpeculationStats(**{name: copy.copy(value) for name, value in vars(request.speculation).items()})
         return replace(
             request,
             outputs=list(self._outputs),
@@ -156,6 +156,31 @@ class _Snapshots:
         )
 
 
-def _emptied(output: CompletionOutput) -> CompletionOutput:
-    logprobs: list[Any] | None = None if output.logprobs is None else []
-    return replace(output, text="", token_ids=[], logprobs=logprobs, reasoning=output.reasoning and "")
+def _extended(previous: CompletionOutput, seq: SequenceState, delta: Delta) -> CompletionOutput:
+    """A copy of `previous` with the delta appended. The last delta also brings the finish reason and its like."""
+    new_token_ids = seq.output.token_ids[delta.tokens]
+    logprobs = None
+    cumulative_logprob = previous.cumulative_logprob
+    if seq.output.logprobs is not None:
+        new_logprobs = seq.output.logprobs[delta.tokens]
+        logprobs = (previous.logprobs or []) + new_logprobs
+        for token, table in zip(new_token_ids, new_logprobs, strict=True):
+            cumulative_logprob = (cumulative_logprob or 0.0) + table[token].logprob
+    return replace(
+        seq.output if delta.is_last else previous,
+        text=previous.text + delta.text,
+        token_ids=previous.token_ids + new_token_ids,
+        logprobs=logprobs,
+        cumulative_logprob=cumulative_logprob,
+        reasoning=None if seq.thoughts is None else (previous.reasoning or "") + delta.reasoning,
+    )
+
+
+def _without_content(output: CompletionOutput) -> CompletionOutput:
+    return replace(
+        output,
+        text="",
+        token_ids=[],
+        logprobs=None if output.logprobs is None else [],
+        reasoning=None if output.reasoning is None else "",
+    )

@@ -23,11 +23,11 @@ class EngineConfig(Options):
     quantization: Literal["int8"] | None = None
     """Round the model's weights to 8 bits as they load. That is faster, and changes its replies a little."""
     kernels: Literal["auto", "avx512", "avx512bf16", "avx2", "portable", "triton", "reference"] = "auto"
-    """Which implementation of the ops to run. auto is the fastest for the device, short of avx512bf16, which rounds."""
+    """Which implementation of the ops to run. auto is the fastest for the device, but not avx512bf16, which rounds."""
     tensor_parallel_size: int = Field(default=1, ge=1, le=256)
     """Split the model's layers over this many GPUs, or on a CPU over this many processes."""
     batch_invariant: bool = False
-    """On a GPU, give one answer for one seed however requests are batched, more slowly. A CPU always does."""
+    """On a GPU, make a seeded reply independent of the batch, at some cost in speed. On a CPU it always is."""
     enforce_eager: bool = False
     """Capture no CUDA graphs."""
     async_scheduling: bool | None = None
@@ -41,9 +41,9 @@ class EngineConfig(Options):
     max_model_len: int | None = Field(default=None, ge=2)
     """Most tokens in a prompt and its reply together. The default is the model's context."""
     max_num_seqs: int = Field(default=64, ge=1, le=4096)
-    """Most replies in progress at once."""
+    """Most sequences in progress at once."""
     max_num_batched_tokens: int = Field(default=512, ge=1)
-    """Most tokens in one step: prefill chunks, decoding and drafts together."""
+    """Most tokens in one step: chunked prefill, decoding and draft tokens together."""
     enable_prefix_caching: bool = True
     """Reuse the KV cache of a prefix that an earlier request had."""
     kv_cache_memory_bytes: int | None = Field(default=None, ge=1)
@@ -57,11 +57,11 @@ class EngineConfig(Options):
     max_compile_seconds: float = Field(default=MAX_COMPILE_SECONDS, gt=0, le=3600)
     """A constraint that takes longer to compile is refused."""
     logprobs_mode: LogprobsMode = "raw_logprobs"
-    """For requests that do not choose."""
+    """The logprobs_mode of requests that set none."""
 
     @field_validator("speculative_config", mode="before")
     @classmethod
-    def _named_or_spelt_out(cls, value: Any) -> Any:
+    def _parse_speculative_config(cls, value: Any) -> Any:
         if value is None or value is False or value == "off":  # some YAML readers make a bare `off` false
             return None
         if value == "auto":
@@ -76,16 +76,20 @@ class EngineConfig(Options):
 
     @field_validator("dtype", mode="before")
     @classmethod
-    def _any_spelling(cls, value: object) -> str:
+    def _normalize_dtype(cls, value: object) -> str:
+        """Also takes a `torch.dtype`, and vLLM's names half and float."""
         name = str(value).removeprefix("torch.")
         return {"half": "float16", "float": "float32"}.get(name, name)
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        drafts = self.speculative_config and self.speculative_config.num_speculative_tokens
-        if drafts and drafts >= self.max_num_batched_tokens:
-            raise OptionError(f"{drafts} drafts and a token do not fit in one step; raise max_num_batched_tokens")
-        sizes = ("kv_cache_memory_bytes", "num_kv_blocks", "gpu_memory_utilization")
-        if len(given := [name for name in sizes if getattr(self, name)]) > 1:
+    def _check_consistency(self) -> Self:
+        num_draft_tokens = self.speculative_config and self.speculative_config.num_speculative_tokens
+        if num_draft_tokens and num_draft_tokens >= self.max_num_batched_tokens:
+            raise OptionError(
+                f"{num_draft_tokens} draft tokens and one more do not fit in one step; raise max_num_batched_tokens"
+            )
+        cache_options = ("kv_cache_memory_bytes", "num_kv_blocks", "gpu_memory_utilization")
+        given = [name for name in cache_options if getattr(self, name)]
+        if len(given) > 1:
             raise OptionError(f"{given[0]} and {given[1]} both size the cache; give one")
         return self

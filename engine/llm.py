@@ -1,17 +1,15 @@
-"""The offline interface."""
+"""`LLM`, the offline interface: each call steps the engine until its requests have finished."""
 
-import functools
-import gc
 import json
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
-import torch
 from pydantic import ValidationError
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
@@ -19,7 +17,8 @@ from transformers import PreTrainedTokenizerBase
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.core.engine import Engine
 from surefoot.engine.core.sequence import SequenceState
-from surefoot.engine.inputs.prompts import Chat, EncodedPrompt, Prompt, encode_chat, encode_prompt
+from surefoot.engine.inputs.chat import Chat, encode_chat
+from surefoot.engine.inputs.prompts import Prompt, PromptEncoder, encode_prompt
 from surefoot.engine.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from surefoot.engine.startup.build import start_engine
 from surefoot.errors import GenerationError, OptionError, SurefootError, one_line
@@ -28,7 +27,8 @@ from surefoot.structured.json_schema.sources import is_type, type_adapter
 
 Model = TypeVar("Model")
 Params = SamplingParams | Sequence[SamplingParams] | None
-Encoder = Callable[[PreTrainedTokenizerBase, Any, Any], EncodedPrompt]
+
+logger = logging.getLogger("surefoot")
 
 
 class LLM:
@@ -49,15 +49,11 @@ class LLM:
         self.close()
 
     def close(self) -> None:
-        """Frees the weights and the cache."""
+        """Frees the weights and the KV cache."""
         with self._lock:
-            is_on_gpu = self._engine is not None and self._engine.device.type == "cuda"
             if self._engine is not None:
                 self._engine.close()
             self._engine = None
-            if is_on_gpu:
-                gc.collect()  # graphs and the objects whose stages they replay refer to each other
-                torch.cuda.empty_cache()
 
     def get_tokenizer(self) -> PreTrainedTokenizerBase:
         return self._open_engine().tokenizer
@@ -66,11 +62,7 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool | None = None
     ) -> list[RequestOutput]:
         """Continues each prompt as it stands. By default a batch shows a progress bar, if stderr is a terminal."""
-        is_batch = (
-            isinstance(prompts, Sequence)
-            and not isinstance(prompts, str | bytes)
-            and not _starts_with(prompts, Integral)
-        )
+        is_batch = not isinstance(prompts, bytes) and _is_batch(prompts, element_type=Integral)
         return self._run(prompts, is_batch, encode_prompt, sampling_params, use_tqdm)
 
     def chat(
@@ -82,12 +74,15 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
     ) -> list[RequestOutput]:
-        """Answers each chat, through the model's chat template. A message that is continued counts as the start of
-        the reply: with the text returned, it fits the constraint."""
-        encode = functools.partial(encode_chat, template_options=chat_template_kwargs, continues=continue_final_message)
-        is_batch = (
-            isinstance(messages, Sequence) and not isinstance(messages, str) and not _starts_with(messages, Mapping)
+        """Answers each chat, through the model's chat template.
+
+        With `continue_final_message`, the last message is the start of the reply: a constraint applies to that message
+        and the returned text together.
+        """
+        encode = partial(
+            encode_chat, chat_template_kwargs=chat_template_kwargs, continue_final_message=continue_final_message
         )
+        is_batch = _is_batch(messages, element_type=Mapping)
         return self._run(messages, is_batch, encode, sampling_params, use_tqdm)
 
     @overload
@@ -123,20 +118,13 @@ class LLM:
         It is greedy unless `sampling_params` is given. With `allow_cut_short`, a reply that runs out of tokens is
         closed and returned, valid but perhaps incomplete.
         """
-        params = sampling_params or SamplingParams(temperature=0)
-        if not isinstance(params, SamplingParams) or params.n > 1 or "json" in (params.structured_outputs or {}):
-            raise OptionError("parse returns one value for its own schema; give one SamplingParams without n or json")
-        constraint = {"show_schema": True, **(params.structured_outputs or {}), "json": schema}
-        if allow_cut_short and constraint.setdefault("on_length", "close") != "close":
-            raise OptionError('allow_cut_short needs the reply closed; leave on_length out, or set it to "close"')
+        params = _params_for_parse(sampling_params, schema, allow_cut_short)
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        [result] = self._run(
-            chat, False, encode_chat, params.model_copy(update={"structured_outputs": constraint}), False
-        )
+        [result] = self._run(chat, is_batch=False, encode=encode_chat, sampling_params=params, use_tqdm=False)
         [output] = result.outputs
         for note in result.schema_notes:
             if note.kind == "dropped":
-                logging.getLogger("surefoot").warning("%s", note)
+                logger.warning("%s", note)
         if output.cut_short and not (allow_cut_short and output.finish_reason == "length"):
             raise GenerationError(
                 f"the reply was cut short after {len(output.token_ids)} tokens; raise max_tokens, drop the stop "
@@ -156,61 +144,88 @@ class LLM:
         return self._engine
 
     def _run(
-        self,
-        given: Any,
-        is_batch: bool,
-        encode: Encoder,
-        params: Params,
-        use_tqdm: bool | None,
+        self, inputs: Any, is_batch: bool, encode: PromptEncoder, sampling_params: Params, use_tqdm: bool | None
     ) -> list[RequestOutput]:
-        prompts = given if is_batch else [given]
-        each = (
-            params if isinstance(params, Sequence) else [SamplingParams() if params is None else params] * len(prompts)
-        )
-        if len(each) != len(prompts):
-            raise OptionError(
-                f"there are {len(prompts)} prompts and {len(each)} sampling_params; give one, or one each"
-            )
+        """Runs one prompt or chat, or a batch of them, to the end."""
+        prompts = inputs if is_batch else [inputs]
+        params_per_prompt = _params_per_prompt(sampling_params, len(prompts))
         results: list[RequestOutput] = []
-        replies: list[SequenceState] = []
+        seqs: list[SequenceState] = []
         with self._lock:
             engine = self._open_engine()
             try:
-                for prompt, own in zip(prompts, each, strict=True):
-                    result, added = submit(engine, prompt, encode, own)
+                for prompt, params in zip(prompts, params_per_prompt, strict=True):
+                    result, new_seqs = submit(engine, prompt, encode, params)
                     results.append(result)
-                    replies += added
-                _drain(engine, len(replies), (None if len(replies) > 1 else False) if use_tqdm is None else use_tqdm)
+                    seqs += new_seqs
+                _step_until_idle(engine, len(seqs), use_tqdm)
             except BaseException:  # Ctrl-C above all: the next call must find the engine empty
-                engine.abort(replies)
+                engine.abort(seqs)
                 raise
         for index, result in enumerate(results):
             if result.error is not None:
                 if not is_batch:
                     raise result.error
-                logging.getLogger("surefoot").warning("request %d failed: %s", index, result.error)
+                logger.warning("request %d failed: %s", index, result.error)
         return results
 
 
-def _starts_with(items: Sequence[object], kind: type) -> bool:
-    return len(items) > 0 and isinstance(items[0], kind)
-
-
 def submit(
-    engine: Engine, prompt: Any, encode: Encoder, params: SamplingParams
+    engine: Engine, prompt: Any, encode: PromptEncoder, params: SamplingParams
 ) -> tuple[RequestOutput, list[SequenceState]]:
-    """The result fills in as the engine steps. One that is refused has its error already, and no replies."""
+    """Adds a request to the engine. Returns its result, which fills in as the engine steps, and its sequences.
+
+    A request that is refused does not raise: its result has the error, and it has no sequences.
+    """
     try:
-        replies = engine.add(encode(engine.tokenizer, prompt, params), params)
+        seqs = engine.add(encode(engine.tokenizer, prompt, params), params)
     except SurefootError as error:
-        text, output = prompt if isinstance(prompt, str) else None, CompletionOutput(0, finish_reason="error")
-        metrics = RequestMetrics(time.perf_counter())
-        return RequestOutput(text, [], [output], metrics, error=error.with_traceback(None)), []
-    return replies[0].request, replies
+        refused = RequestOutput(
+            prompt=prompt if isinstance(prompt, str) else None,
+            prompt_token_ids=[],
+            outputs=[CompletionOutput(0, finish_reason="error")],
+            metrics=RequestMetrics(time.perf_counter()),
+            error=error.with_traceback(None),
+        )
+        return refused, []
+    return seqs[0].request, seqs
 
 
-def _drain(engine: Engine, total: int, show_progress: bool | None) -> None:
-    """With `show_progress` None, tqdm shows the bar on a terminal only."""
-    with tqdm(total=total, unit="reply", disable=None if show_progress is None else not show_progress) as bar:
+def _is_batch(inputs: object, element_type: type) -> bool:
+    """Whether `inputs` is a list of prompts or chats, rather than one, which is text or a list of `element_type`."""
+    if isinstance(inputs, str) or not isinstance(inputs, Sequence):
+        return False
+    return len(inputs) == 0 or not isinstance(inputs[0], element_type)
+
+
+def _params_per_prompt(params: Params, num_prompts: int) -> Sequence[SamplingParams]:
+    if params is None:
+        params = SamplingParams()
+    if not isinstance(params, Sequence):
+        return [params] * num_prompts
+    if len(params) != num_prompts:
+        raise OptionError(f"there are {num_prompts} prompts and {len(params)} sampling_params; give one, or one each")
+    return params
+
+
+def _params_for_parse(sampling_params: SamplingParams | None, schema: Any, allow_cut_short: bool) -> SamplingParams:
+    """A copy of the caller's params, with the schema as the constraint."""
+    params = sampling_params or SamplingParams(temperature=0)
+    if not isinstance(params, SamplingParams) or params.n > 1 or "json" in (params.structured_outputs or {}):
+        raise OptionError("parse returns one value for its own schema; give one SamplingParams without n or json")
+    constraint = {"show_schema": True, **(params.structured_outputs or {}), "json": schema}
+    if allow_cut_short:
+        if constraint.get("on_length", "close") != "close":
+            raise OptionError('allow_cut_short needs the reply closed; leave on_length out, or set it to "close"')
+        constraint["on_length"] = "close"
+    return params.model_copy(update={"structured_outputs": constraint})
+
+
+def _step_until_idle(engine: Engine, num_seqs: int, use_tqdm: bool | None) -> None:
+    hide_bar: bool | None = not use_tqdm
+    if use_tqdm is None and num_seqs > 1:
+        hide_bar = None  # tqdm then shows it on a terminal only
+    with tqdm(total=num_seqs, unit="reply", disable=hide_bar) as bar:
         while engine.is_busy:
-            bar.update(sum(reply.output.finish_reason is not None for reply in engine.step()))
+            advanced = engine.step()
+            bar.update(sum(seq.output.finish_reason is not None for seq in advanced))

@@ -13,6 +13,8 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 @dataclass(frozen=True)
 class Logprob:
+    """One token's log-probability at one position. Rank 1 is the likeliest token."""
+
     logprob: float
     rank: int
     decoded_token: str
@@ -20,7 +22,7 @@ class Logprob:
 
 @dataclass
 class CompletionOutput:
-    """One reply."""
+    """The output of one sequence: its reply, and why it ended."""
 
     index: int
     text: str = ""
@@ -35,18 +37,21 @@ class CompletionOutput:
 
 @dataclass
 class SpeculationStats:
-    """Summed over a request's replies. A draft that breaks the grammar counts as drafted and not accepted."""
+    """Counts of draft tokens, summed over a request's sequences.
+
+    A draft token that breaks the grammar counts as drafted and not accepted.
+    """
 
     target_passes: int = 0  # prefill is left out
     drafted: int = 0
     accepted: int = 0
-    drafted_by_position: list[int] = field(default_factory=list)  # entry j: the passes with more than j drafts
+    drafted_by_position: list[int] = field(default_factory=list)  # entry j: the passes with more than j draft tokens
     accepted_by_position: list[int] = field(default_factory=list)
     drafted_by_source: dict[str, int] = field(default_factory=dict)  # grammar, suffix, prediction, ngram or model
     accepted_by_source: dict[str, int] = field(default_factory=dict)
 
     def count_pass(self, sources: Sequence[str], accepted: int) -> None:
-        """Adds a pass of the target over drafts that came from `sources`."""
+        """Counts one pass of the target. `sources` has each draft token's source; the first `accepted` were kept."""
         self.target_passes += 1
         self.drafted += len(sources)
         self.accepted += accepted
@@ -55,19 +60,18 @@ class SpeculationStats:
                 self.drafted_by_position.append(0)
                 self.accepted_by_position.append(0)
             self.drafted_by_position[position] += 1
-            self.accepted_by_position[position] += position < accepted
             self.drafted_by_source[source] = self.drafted_by_source.get(source, 0) + 1
-            self.accepted_by_source[source] = self.accepted_by_source.get(source, 0) + (position < accepted)
+            self.accepted_by_source.setdefault(source, 0)
+            if position < accepted:
+                self.accepted_by_position[position] += 1
+                self.accepted_by_source[source] += 1
 
     def add(self, other: "SpeculationStats") -> None:
         self.target_passes += other.target_passes
         self.drafted += other.drafted
         self.accepted += other.accepted
-        for counts, more in (
-            (self.drafted_by_position, other.drafted_by_position),
-            (self.accepted_by_position, other.accepted_by_position),
-        ):
-            counts[:] = map(sum, zip_longest(counts, more, fillvalue=0))
+        _add_by_position(self.drafted_by_position, other.drafted_by_position)
+        _add_by_position(self.accepted_by_position, other.accepted_by_position)
         for source, drafted in other.drafted_by_source.items():
             self.drafted_by_source[source] = self.drafted_by_source.get(source, 0) + drafted
             self.accepted_by_source[source] = self.accepted_by_source.get(source, 0) + other.accepted_by_source[source]
@@ -78,9 +82,13 @@ class SpeculationStats:
         return 1 + self.accepted / self.target_passes if self.target_passes else 1.0
 
 
+def _add_by_position(totals: list[int], counts: list[int]) -> None:
+    totals[:] = [total + count for total, count in zip_longest(totals, counts, fillvalue=0)]
+
+
 @dataclass
 class RequestMetrics:
-    """Readings of `time.perf_counter`."""
+    """When a request reached each stage, by `time.perf_counter`."""
 
     arrival_time: float
     first_token_time: float | None = None
@@ -90,6 +98,8 @@ class RequestMetrics:
 
 @dataclass
 class RequestOutput:
+    """The result of one request, with an output for each of its `n` sequences."""
+
     prompt: str | None  # after the chat template; None if it was given as token ids
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
@@ -99,7 +109,7 @@ class RequestOutput:
     num_cached_tokens: int = 0
     grammar_backend: str | None = None
     schema_notes: list[SchemaNote] = field(default_factory=list)
-    error: SurefootError | None = None  # why a reply's finish_reason is "error"
+    error: SurefootError | None = None  # why an output's finish_reason is "error"
 
     @property
     def finished(self) -> bool:

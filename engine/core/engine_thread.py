@@ -19,174 +19,220 @@ from surefoot.engine.core.pending_request import PendingRequest
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.errors import StoppedError, SurefootError, one_line
 
+logger = logging.getLogger("surefoot")
+
 
 class StatsLogger:
-    """Is told of progress in the engine's thread, before the readers are."""
+    """Hooks for metrics, which do nothing here. They run in the engine thread, before readers see the progress."""
 
-    def moved(self, reply: SequenceState, tokens_before: int) -> None:
-        """The reply has more tokens, or has ended in whatever way."""
+    def on_progress(self, seq: SequenceState, num_previous_tokens: int) -> None:
+        """Called when a sequence has more tokens, or has finished for any reason."""
 
-    def ended(self, replies: Sequence[SequenceState]) -> None:
-        """All of a feed's replies have."""
+    def on_stream_end(self, seqs: Sequence[SequenceState]) -> None:
+        """Called once all the sequences of an output stream have finished."""
 
 
 @dataclass
-class _Entry:
-    feed: OutputStream
-    place: int
-    tokens: int = 0
+class _OpenSequence:
+    """Where an unfinished sequence's output goes."""
+
+    stream: OutputStream
+    seq_idx: int  # into `stream.seqs`
+    num_reported_tokens: int = 0
 
 
 class EngineThread:
-    def __init__(self, start: Callable[[], Engine], stream_interval: float = 0.0) -> None:
-        """Returns once the engine has loaded. It loads in its own thread, so that only one has a team of workers.
+    """Steps an engine in a loop, runs other threads' commands between steps, and posts output to `OutputStream`s.
 
-        Readers are woken at most once in `stream_interval` seconds, except for a reply's first token and its end.
+    The public methods may be called from any thread. The private ones, but for `_send` and `_on_rank_failure`, run
+    in the engine thread.
+    """
+
+    def __init__(self, start_engine: Callable[[], Engine], stream_interval: float = 0.0) -> None:
+        """Returns once the engine has loaded. It loads in the new thread, so that only one has a pool of CPU workers.
+
+        Readers are woken at most once in `stream_interval` seconds, except for a sequence's first token and its end.
         """
         self.stats_logger = StatsLogger()
-        self.stopped: StoppedError | None = None
-        self._entries: dict[SequenceState, _Entry] = {}
-        self._sent = self._added = 0  # replies; each count has one writer at a time
+        self.stop_message: str | None = None  # why the engine has died or been stopped, once it has
+
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._to_wake: set[OutputStream] = set()
-        self._stream_interval, self._next_wake = stream_interval, 0.0
-        self._door = threading.Lock()  # no command gets in behind the last one that is run
+        self._send_lock = threading.Lock()  # so that no command is queued behind the last one that is run
+        self._num_sent_seqs = 0  # written under the lock
+        self._num_received_seqs = 0  # written by the engine thread
+        self._open_seqs: dict[SequenceState, _OpenSequence] = {}
+
+        self._streams_to_wake: set[OutputStream] = set()
+        self._stream_interval = stream_interval
+        self._next_wake_time = 0.0
+
         loaded: Future[None] = Future()
-        self._thread = threading.Thread(target=self._run, args=(start, loaded), name="surefoot-engine", daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, args=(start_engine, loaded), name="surefoot-engine", daemon=True
+        )
         self._thread.start()
         loaded.result()
 
     @property
     def num_open_sequences(self) -> int:
-        return self._sent - self._added + len(self._entries)
+        """Sequences that have been submitted and have not finished, those still in the command queue included."""
+        return self._num_sent_seqs - self._num_received_seqs + len(self._open_seqs)
 
     @contextlib.contextmanager
-    def feed(self, arrivals: Sequence[PendingRequest], is_streamed: bool) -> Iterator[OutputStream]:
-        """Queues the arrivals. Leaving the block aborts whatever has not finished."""
-        feed = OutputStream([reply for arrival in arrivals for reply in arrival.replies], is_streamed)
-        if not self._send(partial(self._add, feed, arrivals), len(feed.replies)):
-            raise StoppedError(str(self.stopped))
+    def submit(self, requests: Sequence[PendingRequest], is_streamed: bool) -> Iterator[OutputStream]:
+        """Queues the requests and yields one stream for them all. Leaving the block aborts what has not finished."""
+        stream = OutputStream([seq for request in requests for seq in request.replies], is_streamed)
+        was_queued = self._send(partial(self._add, stream, requests), len(stream.seqs))
+        if not was_queued:
+            raise StoppedError(self.stop_message)
         try:
-            yield feed
+            yield stream
         finally:
-            if feed.open:
-                self.abort(feed)
+            if stream.num_unfinished:
+                self.abort(stream)
 
-    def abort(self, feed: OutputStream) -> None:
-        """Its reader gets the finish reason "abort"."""
-        self._send(partial(self._abort, feed))
+    def abort(self, stream: OutputStream) -> None:
+        """Ends the stream's sequences with the finish reason "abort"."""
+        self._send(partial(self._abort, stream))
 
-    def stop(self, why: str) -> None:
-        """Open requests get an error once the current step has ended."""
-        self._send(partial(self._stop, why))
+    def stop(self, message: str) -> None:
+        """Stops the engine after the current step. Open streams raise a `StoppedError` with the message."""
+        self._send(partial(self._stop, message))
 
-    def close(self, why: str) -> None:
-        self.stop(why)
+    def close(self, message: str) -> None:
+        """Stops the engine, and waits until the thread has closed it."""
+        self.stop(message)
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _send(self, command: Callable[[], None], replies: int = 0) -> bool:
-        with self._door:
-            if self.stopped is None:
-                self._sent += replies
-                self._commands.put(command)
-            return self.stopped is None
+    def _send(self, command: Callable[[], None], num_seqs: int = 0) -> bool:
+        """Queues a command for the engine thread. Returns False if the engine has stopped."""
+        with self._send_lock:
+            if self.stop_message is not None:
+                return False
+            self._num_sent_seqs += num_seqs
+            self._commands.put(command)
+            return True
 
-    def _run(self, start: Callable[[], Engine], loaded: Future[None]) -> None:
+    def _on_rank_failure(self, message: str) -> None:
+        logger.error("%s", message)
+        self.stop(message)
+
+    def _run(self, start_engine: Callable[[], Engine], loaded: Future[None]) -> None:
         try:
-            self.engine = start()
+            self.engine = start_engine()
         except BaseException as error:
             loaded.set_exception(error)
             return
         if self.engine.ranks is not None:
-            self.engine.ranks.on_failure.append(self._lose_rank)
+            self.engine.ranks.on_failure.append(self._on_rank_failure)
         loaded.set_result(None)
+
         try:
-            while self.stopped is None:
-                self._turn()
-        except BaseException as error:  # a step is shared, and half of one cannot be undone
-            # Its message is left out of the log, as it may quote a prompt.
-            where = "".join(traceback.format_tb(error.__traceback__))
-            logging.getLogger("surefoot").error("the engine died of %s\n%s", type(error).__name__, where)
+            while self.stop_message is None:
+                self._run_once()
+        except BaseException as error:  # fatal, as requests share a step, and half a step cannot be undone
+            # The error's message is left out of the log, as it may quote a prompt.
+            stack = "".join(traceback.format_tb(error.__traceback__))
+            logger.error("the engine died of %s\n%s", type(error).__name__, stack)
             cause = one_line(error) if isinstance(error, SurefootError) else type(error).__name__
             self._stop(f"the engine died ({cause}); restart it")
-        while not self._commands.empty():
-            self._commands.get()()
-        self._wake()
+        self._run_commands(self._commands.qsize())  # no more can be queued
+        self._wake_readers()
         self.engine.close()
 
-    def _lose_rank(self, why: str) -> None:
-        logging.getLogger("surefoot").error("%s", why)
-        self.stop(why)
+    def _run_once(self) -> None:
+        """Runs the queued commands and one step, and wakes readers if that is due."""
+        num_commands = self._commands.qsize()
+        if num_commands == 0 and not self.engine.is_busy:
+            num_commands = 1  # an idle engine blocks until one comes
+        self._run_commands(num_commands)
 
-    def _turn(self) -> None:
-        for _ in range(self._commands.qsize() or not self.engine.is_busy):  # an idle engine waits for one
-            self._commands.get()()
-        if self.stopped is None and self.engine.is_busy:
-            self._post(self.engine.step())
-        if self._to_wake and (now := time.monotonic()) >= self._next_wake:
-            self._next_wake = now + self._stream_interval
-            self._wake()
+        if self.stop_message is None and self.engine.is_busy:
+            self._post_outputs(self.engine.step())
 
-    def _add(self, feed: OutputStream, arrivals: Sequence[PendingRequest]) -> None:
-        self._entries.update((reply, _Entry(feed, place)) for place, reply in enumerate(feed.replies))
-        self._added += len(feed.replies)
-        if self.stopped is not None:
-            self._fail(feed, StoppedError(str(self.stopped)))
+        now = time.monotonic()
+        if self._streams_to_wake and now >= self._next_wake_time:
+            self._next_wake_time = now + self._stream_interval
+            self._wake_readers()
+
+    def _run_commands(self, count: int) -> None:
+        for _ in range(count):
+            command = self._commands.get()
+            command()
+
+    def _add(self, stream: OutputStream, requests: Sequence[PendingRequest]) -> None:
+        self._open_seqs.update((seq, _OpenSequence(stream, seq_idx)) for seq_idx, seq in enumerate(stream.seqs))
+        self._num_received_seqs += len(stream.seqs)
+        if self.stop_message is not None:
+            self._fail(stream, StoppedError(self.stop_message))
             return
-        for arrival in arrivals:
-            self.engine.enqueue(arrival)
+        for request in requests:
+            self.engine.enqueue(request)
 
-    def _abort(self, feed: OutputStream) -> None:
-        if self.stopped is None:
-            self.engine.abort(replies := [reply for reply in feed.replies if reply in self._entries])
-            self._post(replies)
+    def _abort(self, stream: OutputStream) -> None:
+        if self.stop_message is None:
+            seqs = [seq for seq in stream.seqs if seq in self._open_seqs]
+            self.engine.abort(seqs)
+            self._post_outputs(seqs)
 
-    def _post(self, replies: Iterable[SequenceState]) -> None:
-        for reply in replies:
-            if (entry := self._entries.get(reply)) is None:
+    def _stop(self, message: str) -> None:
+        with self._send_lock:
+            if self.stop_message is None:
+                self.stop_message = message
+        for stream in {entry.stream for entry in self._open_seqs.values()}:
+            self._fail(stream, StoppedError(message))
+
+    def _post_outputs(self, seqs: Iterable[SequenceState]) -> None:
+        """Passes on what these sequences have gained. A sequence with an error fails its whole stream."""
+        for seq in seqs:
+            entry = self._open_seqs.get(seq)
+            if entry is None:
                 continue
-            feed, tokens = entry.feed, len(reply.output.token_ids)
-            if (error := reply.request.error) is not None:
-                self.engine.abort(feed.replies)
-                self._fail(feed, error)
-            elif reply.output.finish_reason is not None or tokens > entry.tokens:
-                self.stats_logger.moved(reply, entry.tokens)
-                if not entry.tokens or reply.output.finish_reason is not None:
-                    self._next_wake = 0.0
-                entry.tokens = tokens
-                if reply.output.finish_reason is not None:
-                    del self._entries[reply]
-                    if feed.open == 1:
-                        self.stats_logger.ended(feed.replies)
-                if feed.post(entry.place):
-                    self._to_wake.add(feed)
+            if seq.request.error is not None:
+                self.engine.abort(entry.stream.seqs)
+                self._fail(entry.stream, seq.request.error)
+            elif seq.output.finish_reason is not None or len(seq.output.token_ids) > entry.num_reported_tokens:
+                self._post_progress(seq, entry)
 
-    def _fail(self, feed: OutputStream, error: SurefootError) -> None:
-        entries = [(reply, entry) for reply in feed.replies if (entry := self._entries.pop(reply, None))]
-        if self.stopped is None:
-            for reply, entry in entries:
-                self.stats_logger.moved(reply, entry.tokens)
-            self.stats_logger.ended(feed.replies)
-        feed.error, self._next_wake = error, 0.0
-        self._to_wake.add(feed)
+    def _post_progress(self, seq: SequenceState, entry: _OpenSequence) -> None:
+        stream = entry.stream
+        is_finished = seq.output.finish_reason is not None
+        self.stats_logger.on_progress(seq, entry.num_reported_tokens)
+        if is_finished or entry.num_reported_tokens == 0:
+            self._next_wake_time = 0.0
+        entry.num_reported_tokens = len(seq.output.token_ids)
+        if is_finished:
+            del self._open_seqs[seq]
+            if stream.num_unfinished == 1:
+                self.stats_logger.on_stream_end(stream.seqs)
+        should_wake = stream.post(entry.seq_idx)
+        if should_wake:
+            self._streams_to_wake.add(stream)
 
-    def _stop(self, why: str) -> None:
-        with self._door:
-            self.stopped = self.stopped or StoppedError(why)
-        for feed in {entry.feed for entry in self._entries.values()}:
-            self._fail(feed, StoppedError(why))
+    def _fail(self, stream: OutputStream, error: SurefootError) -> None:
+        """Forgets the stream's sequences, and has its reader raise the error."""
+        for seq in stream.seqs:
+            entry = self._open_seqs.pop(seq, None)
+            if entry is not None and self.stop_message is None:
+                self.stats_logger.on_progress(seq, entry.num_reported_tokens)
+        if self.stop_message is None:
+            self.stats_logger.on_stream_end(stream.seqs)
+        stream.error = error
+        self._next_wake_time = 0.0
+        self._streams_to_wake.add(stream)
 
-    def _wake(self) -> None:
-        by_loop: defaultdict[AbstractEventLoop, list[OutputStream]] = defaultdict(list)
-        while self._to_wake:
-            feed = self._to_wake.pop()
-            by_loop[feed.loop].append(feed)
-        for loop, feeds in by_loop.items():
+    def _wake_readers(self) -> None:
+        """Wakes the readers that have new output, with one call into each event loop."""
+        streams_by_loop: defaultdict[AbstractEventLoop, list[OutputStream]] = defaultdict(list)
+        for stream in self._streams_to_wake:
+            streams_by_loop[stream.loop].append(stream)
+        self._streams_to_wake.clear()
+        for loop, streams in streams_by_loop.items():
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(_tell, feeds)
+                loop.call_soon_threadsafe(_set_wakeups, streams)
 
 
-def _tell(feeds: Iterable[OutputStream]) -> None:
-    for feed in feeds:
-        feed.has_news.set()
+def _set_wakeups(streams: Iterable[OutputStream]) -> None:
+    for stream in streams:
+        stream.wakeup.set()

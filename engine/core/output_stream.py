@@ -1,4 +1,4 @@
-"""Carries replies from the engine's thread to a reader on an event loop. The engine never waits for the reader."""
+"""Carries sequences' new output from the engine thread to a reader on an event loop."""
 
 import asyncio
 from collections import deque
@@ -10,52 +10,67 @@ from surefoot.errors import SurefootError
 
 
 class Delta(NamedTuple):
-    """What a reply gained."""
+    """What one sequence has generated since its last delta."""
 
-    place: int  # of the reply in its feed
-    tokens: slice  # of its lists by token, which only grow and so may be read from any thread
+    seq_idx: int  # into `OutputStream.seqs`
+    tokens: slice  # into the sequence's per-token lists, which only grow and so may be read from any thread
     text: str
-    thoughts: str
+    reasoning: str
     is_last: bool
 
 
 class OutputStream:
-    """Replies that are read together. If one fails, all do. A reader that lags holds no more than their text."""
+    """An async iterator over the deltas of sequences that are read together. If one of them fails, all do.
 
-    def __init__(self, replies: Sequence[SequenceState], is_streamed: bool) -> None:
-        """Unless `is_streamed`, each reply has one delta, and the reader gets them all at once."""
-        self.replies, self.loop, self.has_news = replies, asyncio.get_running_loop(), asyncio.Event()
-        self.error: SurefootError | None = None
-        self.open = len(replies)  # those that the engine has not finished
+    The engine never waits for the reader, and a reader that lags holds no more than its sequences' text.
+    Unless `is_streamed`, each sequence has a single delta, and the reader gets them all at once.
+    """
+
+    def __init__(self, seqs: Sequence[SequenceState], is_streamed: bool) -> None:
+        self.seqs = seqs
+        self.loop = asyncio.get_running_loop()
+        self.wakeup = asyncio.Event()  # must be set on `loop`
         self._is_streamed = is_streamed
         self._deltas: deque[Delta] = deque()
-        self._posted, self._unread = [0] * len(replies), len(replies)
 
-    def post(self, place: int) -> bool:
-        """For the engine's thread, when a reply has moved. Returns whether to wake the reader."""
-        reply = self.replies[place]
-        is_last = reply.output.finish_reason is not None
+        # Written by the engine thread.
+        self.error: SurefootError | None = None
+        self.num_unfinished = len(seqs)
+        self._num_posted_tokens = [0] * len(seqs)
+
+        # Written by the reader.
+        self._num_unread = len(seqs)  # sequences whose last delta has not been read
+
+    def post(self, seq_idx: int) -> bool:
+        """Queues a sequence's new output, in the engine thread. Returns whether to wake the reader."""
+        seq = self.seqs[seq_idx]
+        is_last = seq.output.finish_reason is not None
         if is_last or self._is_streamed:
-            tokens = slice(self._posted[place], len(reply.output.token_ids))
-            thoughts = "" if reply.thoughts is None else reply.thoughts.take()
-            self._deltas.append(Delta(place, tokens, reply.text.take(), thoughts, is_last))
-            self._posted[place] = tokens.stop
-        self.open -= is_last
-        return self._is_streamed or not self.open
+            tokens = slice(self._num_posted_tokens[seq_idx], len(seq.output.token_ids))
+            reasoning = "" if seq.thoughts is None else seq.thoughts.take()
+            self._deltas.append(Delta(seq_idx, tokens, seq.text.take(), reasoning, is_last))
+            self._num_posted_tokens[seq_idx] = tokens.stop
+        if is_last:
+            self.num_unfinished -= 1
+        return self._is_readable
+
+    @property
+    def _is_readable(self) -> bool:
+        return self._is_streamed or self.num_unfinished == 0
 
     def __aiter__(self) -> "OutputStream":
         return self
 
     async def __anext__(self) -> list[Delta]:
-        """All that has come since the last time."""
-        while self._unread:
-            self.has_news.clear()
+        """Waits for deltas, and returns all that have been posted since the last call."""
+        while self._num_unread:
+            self.wakeup.clear()
             error = self.error  # read first, as deltas that came before it must not be lost
-            if self._deltas and (self._is_streamed or not self.open):
+            if self._deltas and self._is_readable:
                 deltas = [self._deltas.popleft() for _ in range(len(self._deltas))]
-                self._unread -= sum(delta.is_last for delta in deltas)
+                self._num_unread -= sum(delta.is_last for delta in deltas)
                 return deltas
             if error is not None:
                 raise error
-            await self.has_news.wait()
+            await self.wakeup.wait()
         raise StopAsyncIteration

@@ -1,1 +1,4 @@
-"""Turns prompts, chats and tools into token ids, and a request into sequences."""
+"""What every front end shares: prompts, chats and tools become token ids, and a request becomes sequences.
+
+`reply_parser.py` goes the other way, from a reply's text to content, reasoning and tool calls.
+"""

@@ -1,6 +1,7 @@
-"""Learns how a model writes tool calls, by having its chat template render some."""
+"""Detects how a model writes tool calls, by having its chat template render probe conversations."""
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -14,45 +15,96 @@ HERMES_FORMAT = CallFormat(
     joint='}\n</tool_call>\n<tool_call>\n{"name": "',
     trigger="<tool_call>",
 )
-"""Hermes's, which many models have seen."""
+"""The fallback for a template whose own format cannot be detected. Many models have seen it in training."""
 
-_NAMES, _ID, _ANSWER = ("probe_one", "probe_two"), "probeid00", "Probe answer"
+_FIRST_NAME = "probe_one"
+_SECOND_NAME = "probe_two"
+_CALL_ID = "probeid00"
+_QUESTION = {"role": "user", "content": "A question"}
+_ANSWER = "Probe answer"
 _PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A probe."}}}
 _TOOLS = [
     {"type": "function", "function": {"name": name, "description": "A probe.", "parameters": _PARAMETERS}}
-    for name in _NAMES
+    for name in (_FIRST_NAME, _SECOND_NAME)
 ]
-_ARGUMENTS = r'\{\s*"probe_key":\s*"probe_value"\s*\}'
-_CALL_ID = re.compile(rf', ?"id": ?"{_ID}"|\[CALL_ID\]{_ID}')  # Mistral's; the server makes these up, not the model
-_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
+_ARGUMENTS_PATTERN = r'\{\s*"probe_key":\s*"probe_value"\s*\}'
+# Mistral's templates render each call's id. Surefoot makes the ids up, so the model is not asked to write them.
+_CALL_ID_PATTERN = re.compile(rf', ?"id": ?"{_CALL_ID}"|\[CALL_ID\]{_CALL_ID}')
+_TAG_PATTERN = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    """How one model is shown tools, and how it writes calls."""
+
+    call_format: CallFormat
+    is_native: bool  # the template renders tools and calls itself; otherwise they go into the messages as text
+    has_system_role: bool  # the template renders a system message
+
+
+def detect_tool_format(tokenizer: PreTrainedTokenizerBase) -> ToolFormat:
+    """Probes the chat template. That takes several renders, so keep the result for as long as the model."""
+    native_format = detect_call_format(tokenizer)
+    return ToolFormat(
+        call_format=native_format or HERMES_FORMAT,
+        is_native=native_format is not None,
+        has_system_role=_has_system_role(tokenizer),
+    )
 
 
 def detect_call_format(tokenizer: PreTrainedTokenizerBase) -> CallFormat | None:
-    """None unless the template shows tools, and writes a call as its name and then its arguments in JSON."""
-    one = re.fullmatch(f"(.*?){_NAMES[0]}(.*?){_ARGUMENTS}(.*)", _calls_text(tokenizer, 1), re.DOTALL)
-    if one is None or any(probe in part for part in one.groups() for probe in (_NAMES[0], _ID)):
+    """The template's own format. None unless it shows tools, and writes a call as a name and then JSON arguments."""
+    one_call = _render_calls(tokenizer, [_FIRST_NAME])
+    match = re.fullmatch(f"(.*?){_FIRST_NAME}(.*?){_ARGUMENTS_PATTERN}(.*)", one_call, re.DOTALL)
+    if match is None:
         return None
-    opening, middle, closing = map(re.escape, one.groups())
-    pattern = f"{opening}{_NAMES[0]}{middle}{_ARGUMENTS}(.*){_NAMES[1]}{middle}{_ARGUMENTS}{closing}"
-    two, tag = re.fullmatch(pattern, _calls_text(tokenizer, 2), re.DOTALL), _TAG.match(one[1])
-    joint = two[1] if two and not (tokenizer.eos_token and str(tokenizer.eos_token) in two[1]) else None
-    return CallFormat(one[1], one[2], one[3], joint, tag[0] if tag else None)
+    opening, middle, closing = match.groups()
+    if any(_FIRST_NAME in text or _CALL_ID in text for text in (opening, middle, closing)):
+        return None  # the text around a call is not fixed
+    joint = _detect_joint(tokenizer, opening, middle, closing)
+    tag = _TAG_PATTERN.match(opening)
+    return CallFormat(opening, middle, closing, joint, tag[0] if tag else None)
 
 
-def _calls_text(tokenizer: PreTrainedTokenizerBase, count: int) -> str:
-    """What stands in the place of an ordinary answer. Empty if that cannot be told."""
-    functions = [{"name": name, "arguments": {"probe_key": "probe_value"}} for name in _NAMES[:count]]
-    calls = [{"id": _ID, "type": "function", "function": function} for function in functions]
-    before, found, after = _rendered(tokenizer, content=_ANSWER).partition(_ANSWER)
-    text, before, after = _rendered(tokenizer, content="", tool_calls=calls).rstrip(), before.rstrip(), after.strip()
-    if not (found and _NAMES[0] in before and text.startswith(before) and text.endswith(after)):
+def _detect_joint(tokenizer: PreTrainedTokenizerBase, opening: str, middle: str, closing: str) -> str | None:
+    """The text between one call's arguments and the next call's name. None if a reply can hold only one call."""
+    first_call = re.escape(opening + _FIRST_NAME + middle) + _ARGUMENTS_PATTERN
+    second_call = re.escape(_SECOND_NAME + middle) + _ARGUMENTS_PATTERN + re.escape(closing)
+    two_calls = _render_calls(tokenizer, [_FIRST_NAME, _SECOND_NAME])
+    match = re.fullmatch(f"{first_call}(.*){second_call}", two_calls, re.DOTALL)
+    if match is None or (tokenizer.eos_token and str(tokenizer.eos_token) in match[1]):
+        return None
+    return match[1]
+
+
+def _render_calls(tokenizer: PreTrainedTokenizerBase, names: list[str]) -> str:
+    """What the template writes for calls of these tools, where an ordinary answer would be. Empty if unclear."""
+    answered = _render(tokenizer, [_QUESTION, {"role": "assistant", "content": _ANSWER}], tools=list(_TOOLS))
+    prefix, answer, suffix = answered.partition(_ANSWER)
+    prefix = prefix.rstrip()
+    suffix = suffix.strip()
+    if not answer or _FIRST_NAME not in prefix:  # the template does not show the tools
         return ""
-    return _CALL_ID.sub("", text.removeprefix(before).removesuffix(after).strip())
+
+    calls = [
+        {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": {"probe_key": "probe_value"}}}
+        for name in names
+    ]
+    reply = {"role": "assistant", "content": "", "tool_calls": calls}
+    called = _render(tokenizer, [_QUESTION, reply], tools=list(_TOOLS)).rstrip()
+    if not (called.startswith(prefix) and called.endswith(suffix)):
+        return ""
+    return _CALL_ID_PATTERN.sub("", called.removeprefix(prefix).removesuffix(suffix).strip())
 
 
-def _rendered(tokenizer: PreTrainedTokenizerBase, **reply: Any) -> str:
-    chat = [{"role": "user", "content": "A question"}, {"role": "assistant", **reply}]
+def _has_system_role(tokenizer: PreTrainedTokenizerBase) -> bool:
+    system = {"role": "system", "content": "A probe"}
+    return system["content"] in _render(tokenizer, [system, _QUESTION], add_generation_prompt=True)
+
+
+def _render(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, Any]], **template_kwargs: Any) -> str:
+    """The rendered chat, or an empty string if the template refuses it."""
     try:
-        return str(tokenizer.apply_chat_template(chat, tools=list(_TOOLS), tokenize=False))
-    except Exception:  # a template refuses what it does not know in any way it likes
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, **template_kwargs))
+    except Exception:  # a template is a program, and may fail in any way
         return ""

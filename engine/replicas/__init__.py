@@ -1,1 +1,1 @@
-"""`surefoot serve --replicas`. Ray Serve places, routes, checks and restarts; this is the API in front of it."""
+"""`surefoot serve --replicas`. Ray Serve places, routes to, checks and restarts the replicas; a proxy has the API."""

@@ -1,4 +1,4 @@
-"""Starts a Ray that keeps to this machine, or joins a given one."""
+"""Starts a local Ray cluster that listens only on loopback, or joins a given cluster."""
 
 import contextlib
 import logging
@@ -13,7 +13,7 @@ _OBJECT_STORE_BYTES = 256 << 20  # only requests' bodies pass through it
 
 
 def prepare_environment(address: str | None) -> None:
-    """Before Ray is imported, which reads these once. Its processes inherit them."""
+    """Sets the variables that Ray and its processes read. Call it before importing Ray, which reads them once."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address is None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this makes loopback the node's address
@@ -22,12 +22,13 @@ def prepare_environment(address: str | None) -> None:
 
 
 @contextlib.contextmanager
-def connected(address: str | None, local_cpus: int) -> Iterator[None]:
+def ray_connection(address: str | None, local_cpus: int) -> Iterator[None]:
+    """Joins the cluster at `address` for the length of the block, or with None starts a local one."""
     import ray
 
     try:
         if address is None:
-            # Even with reporting and the dashboard off, that process asks the clouds' metadata services where it is.
+            # Even with reporting and the dashboard off, Ray's API server would query cloud metadata services.
             with mock.patch("ray._private.node.Node.start_api_server"):
                 ray.init(
                     "local",
@@ -40,7 +41,7 @@ def connected(address: str | None, local_cpus: int) -> Iterator[None]:
             ray.init(address, logging_level=logging.ERROR)
     except Exception as error:  # Ray raises many kinds
         if address is None:
-            raise OptionError(f"cannot start Ray ({one_line(error)}); mend that, or leave out --replicas") from error
+            raise OptionError(f"cannot start Ray ({one_line(error)}); fix that, or leave out --replicas") from error
         raise OptionError(f"cannot join Ray at {address!r} ({one_line(error)}); check --ray-address") from error
     try:
         yield
@@ -49,8 +50,10 @@ def connected(address: str | None, local_cpus: int) -> Iterator[None]:
 
 
 def keep_replica_on_loopback() -> None:
-    """Once a replica's constructor has run, Serve opens a gRPC port for it on every interface, and has no setting for
-    that. Nothing here uses the port."""
+    """Patches Ray Serve to bind this replica's gRPC port, which Surefoot does not use, to loopback.
+
+    Once a replica's constructor has run, Serve opens that port on every interface, and has no setting to prevent it.
+    """
     from ray.serve._private import replica
 
     bind = vars(replica)["add_port_to_grpc_server"]

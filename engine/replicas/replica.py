@@ -1,4 +1,4 @@
-"""One replica: the whole single server, less its socket."""
+"""One replica: a whole server, which gets its requests from Ray rather than from a socket."""
 
 import asyncio
 import gc
@@ -18,58 +18,65 @@ REPLICA_HEADER = b"x-surefoot-replica"
 
 
 class ReplicaConfig(NamedTuple):
+    """What each replica is started with."""
+
     model: str
     engine: EngineConfig
-    defaults: Mapping[str, Any]
+    defaults: Mapping[str, Any]  # sampling options, for requests that leave them out
     server: ServerConfig
-    local_replicas: int  # 0 on a given cluster
+    num_local_replicas: int  # that share this machine; 0 on a cluster that was joined
 
 
 class Replica:
-    def __init__(self, order: ReplicaConfig, aggregator: Any) -> None:
-        self._board = aggregator
-        if order.local_replicas:
+    """The class that Ray Serve deploys. `aggregator` is a handle to the `MetricsAggregator` actor."""
+
+    def __init__(self, config: ReplicaConfig, aggregator: Any) -> None:
+        self._aggregator = aggregator
+        if config.num_local_replicas:
             keep_replica_on_loopback()
         with collector_paused():
-            # Imported here, as the front and Ray's controller need this class but not torch.
+            # Imported here, as the proxy and Ray's controller need this class but not torch.
             from surefoot.engine.core.engine_thread import EngineThread
             from surefoot.engine.server.app import make_app
             from surefoot.engine.server.launch import warm_up
+            from surefoot.engine.server.metrics import Metrics
             from surefoot.engine.startup.build import start_engine
 
-            start = partial(start_engine, order.model, order.engine, neighbours=max(1, order.local_replicas))
-            self._background = EngineThread(start, order.server.stream_interval_seconds)
-            warm_up(self._background, order.defaults)
-            self._app = make_app(self._background, str(order.server.served_model_name), order.defaults, order.server)
-            self._name = serve.get_replica_context().replica_id.unique_id
+            start = partial(start_engine, config.model, config.engine, neighbours=max(1, config.num_local_replicas))
+            self._engine_thread = EngineThread(start, config.server.stream_interval_seconds)
+            warm_up(self._engine_thread.engine, config.defaults)
+            model_name = str(config.server.served_model_name)
+            self._metrics = Metrics(self._engine_thread.engine, model_name)
+            self._app = make_app(self._engine_thread, self._metrics, model_name, config.defaults, config.server)
+            self._replica_id = serve.get_replica_context().replica_id.unique_id
             gc.freeze()
 
     def __del__(self) -> None:
-        """Serve calls this before it ends a replica. The other ranks' end would otherwise be reported as a death."""
-        if hasattr(self, "_background"):
-            self._background.close("the replica is shutting down")
+        """Closes the engine, or its other ranks' exit would be logged as a crash. Serve calls this on shutdown."""
+        if hasattr(self, "_engine_thread"):
+            self._engine_thread.close("the replica is shutting down")
 
     async def check_health(self) -> None:
-        """Ray replaces a replica for which this raises. Its calls also set the pace of the metrics."""
-        if self._background.stopped is not None:
-            raise RuntimeError(str(self._background.stopped))
-        await asyncio.to_thread(self._post_metrics)
+        """Raises if the engine has stopped, so that Ray replaces the replica. Each call also reports the metrics."""
+        if self._engine_thread.stop_message is not None:
+            raise RuntimeError(self._engine_thread.stop_message)
+        await asyncio.to_thread(self._report_metrics)
 
-    def _post_metrics(self) -> None:
-        self._board.post.remote(self._name, list(self._background.stats_logger.registry.collect()))  # type: ignore[attr-defined]
+    def _report_metrics(self) -> None:
+        self._aggregator.report.remote(self._replica_id, list(self._metrics.registry.collect()))
 
-    async def exchange(self, scope: dict[str, Any], body: bytes) -> AsyncIterator[Message]:
-        """Yields the response's ASGI messages. Cancelling it is a client's hanging up."""
+    async def handle_http(self, scope: dict[str, Any], body: bytes) -> AsyncIterator[Message]:
+        """Runs one HTTP request and yields its response's ASGI messages. Cancelling it aborts the request."""
         inbox: asyncio.Queue[Message] = asyncio.Queue()
-        outbox: asyncio.Queue[Message | None] = asyncio.Queue()
+        outbox: asyncio.Queue[Message | None] = asyncio.Queue()  # None follows the last message
         inbox.put_nowait({"type": "http.request", "body": body})
-        answering = asyncio.ensure_future(self._app(scope, inbox.get, outbox.put))
-        answering.add_done_callback(lambda _: outbox.put_nowait(None))
+        responding = asyncio.ensure_future(self._app(scope, inbox.get, outbox.put))
+        responding.add_done_callback(lambda _: outbox.put_nowait(None))
         try:
             while (message := await outbox.get()) is not None:
                 if message["type"] == "http.response.start":
-                    message["headers"] = [*message["headers"], (REPLICA_HEADER, self._name.encode())]
+                    message["headers"] = [*message["headers"], (REPLICA_HEADER, self._replica_id.encode())]
                 yield message
-            answering.result()
+            responding.result()
         finally:
-            answering.cancel()
+            responding.cancel()

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The ASGI app and its routes."""
 
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -15,9 +15,10 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from surefoot.engine.core.engine_thread import EngineThread
-from surefoot.engine.server.config import OPEN_PATHS, ServerConfig
-from surefoot.engine.server.errors import ApiError, api_error, json_response
-from surefoot.engine.server.generation import AdmissionControl, GenerationResponse
+from surefoot.engine.server.admission import AdmissionControl
+from surefoot.engine.server.config import PUBLIC_PATHS, ServerConfig
+from surefoot.engine.server.errors import ApiError, json_response, to_api_error
+from surefoot.engine.server.generation import GenerationResponse
 from surefoot.engine.server.metrics import Metrics
 from surefoot.engine.server.protocol import (
     ChatRequest,
@@ -28,19 +29,19 @@ from surefoot.engine.server.protocol import (
     TokenizeText,
 )
 from surefoot.engine.server.request_limits import RequestLimitsMiddleware
-from surefoot.engine.server.service import Service, prompts_of
+from surefoot.engine.server.service import PreparedRequest, Service
 from surefoot.errors import StoppedError, SurefootError
 
-_PAGE = {
+_PLAYGROUND_FILES = {
     "/": ("playground.html", "text/html"),
     "/playground.js": ("playground.js", "text/javascript"),
     "/playground.css": ("playground.css", "text/css"),
 }
-_PAGE_HEADERS = {
+_PLAYGROUND_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
 }
-_ERRORS: dict[int | str, Json] = {"4XX": {"description": "OpenAI's error object."}}
+_ERROR_RESPONSES: dict[int | str, Json] = {"4XX": {"description": "OpenAI's error object."}}
 
 Tokenize = Annotated[
     Annotated[TokenizeText, Tag("Text")] | Annotated[TokenizeChat, Tag("Chat")],
@@ -48,80 +49,96 @@ Tokenize = Annotated[
 ]
 
 
-def make_app(engine_thread: EngineThread, name: str, defaults: Mapping[str, Any], config: ServerConfig) -> ASGIApp:
-    # FastAPI's own documentation pages load their scripts from other hosts.
-    app = FastAPI(title="Surefoot", version=version("surefoot"), docs_url=None, redoc_url=None, responses=_ERRORS)
-    metrics = engine_thread.stats_logger = Metrics(engine_thread.engine, name)
-    admission, service = (
-        AdmissionControl(engine_thread, metrics, config.max_queued_requests),
-        Service(engine_thread.engine.processor, name, defaults),
+def make_app(
+    engine_thread: EngineThread, metrics: Metrics, model_name: str, defaults: Mapping[str, Any], config: ServerConfig
+) -> ASGIApp:
+    """Builds the app, and has the engine thread report to `metrics`."""
+    engine_thread.stats_logger = metrics
+    # FastAPI's documentation pages are off, as they load their scripts from other hosts.
+    app = FastAPI(
+        title="Surefoot", version=version("surefoot"), docs_url=None, redoc_url=None, responses=_ERROR_RESPONSES
     )
-    _add_model_routes(app, admission, service)
+    service = Service(engine_thread.engine, model_name, defaults)
+    admission = AdmissionControl(engine_thread, metrics, config.max_queued_requests)
+    _add_model_routes(app, service, admission, partial(GenerationResponse, engine_thread, admission, metrics))
+    _add_monitoring_routes(app, engine_thread, metrics)
+    for path, (file_name, media_type) in _PLAYGROUND_FILES.items():
+        app.add_api_route(path, _static_route(file_name, media_type), include_in_schema=False)
+    for error_type in (ApiError, SurefootError, RequestValidationError, HTTPException):
+        app.add_exception_handler(error_type, _error_response)
+    return RequestLimitsMiddleware(app, config, PUBLIC_PATHS)
 
+
+def _add_model_routes(
+    app: FastAPI,
+    service: Service,
+    admission: AdmissionControl,
+    generate: Callable[[int, Callable[[], PreparedRequest]], Response],
+) -> None:
+    """Adds the routes that use the model. `generate` takes the number of sequences, and how to prepare them."""
+    model_card = {
+        "id": service.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "surefoot",
+        "max_model_len": service.max_model_len,
+    }
+
+    def check_model(model: str | None) -> None:
+        if model and model != service.model_name:
+            message = f"the model {model[:200]!r} is not served here; ask for {service.model_name!r}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(body: ChatRequest) -> Response:
+        check_model(body.model)
+        return generate(body.n, partial(service.prepare_chat, body))
+
+    @app.post("/v1/completions")
+    async def completions(body: CompletionRequest) -> Response:
+        check_model(body.model)
+        return generate(body.n * len(body.prompts), partial(service.prepare_completion, body))
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [model_card]})
+
+    @app.get("/v1/models/{model:path}")
+    async def model(model: str) -> Response:
+        check_model(model)
+        return json_response(model_card)
+
+    @app.post("/tokenize")
+    async def tokenize(body: Tokenize, request: Request) -> Response:
+        check_model(body.model)
+        return json_response(await admission.admit(request.scope, 1, partial(service.tokenize, body)))
+
+    @app.post("/detokenize")
+    async def detokenize(body: Detokenize, request: Request) -> Response:
+        check_model(body.model)
+        return json_response(await admission.admit(request.scope, 1, partial(service.detokenize, body)))
+
+
+def _add_monitoring_routes(app: FastAPI, engine_thread: EngineThread, metrics: Metrics) -> None:
     @app.get("/health")
     async def health() -> Response:
-        if engine_thread.stopped is not None:
-            raise StoppedError(str(engine_thread.stopped))
+        if engine_thread.stop_message is not None:
+            raise StoppedError(engine_thread.stop_message)
         return Response()
 
     @app.get("/metrics")
     async def prometheus_metrics() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    for path, (file, media_type) in _PAGE.items():
-        app.add_api_route(path, _static(file, media_type), include_in_schema=False)
-    for kind in (ApiError, SurefootError, RequestValidationError, HTTPException):
-        app.add_exception_handler(kind, _error_response)
-    return RequestLimitsMiddleware(app, config, OPEN_PATHS)
 
-
-def _add_model_routes(app: FastAPI, admission: AdmissionControl, service: Service) -> None:
-    card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "surefoot"}
-    card["max_model_len"] = service.processor.max_model_len
-
-    def check(model: str | None) -> None:
-        if model not in (None, "", service.name):
-            message = f"the model {str(model)[:200]!r} is not served here; ask for {service.name!r}"
-            raise ApiError(404, message, "model", "model_not_found")
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(body: ChatRequest) -> Response:
-        check(body.model)
-        return GenerationResponse(admission, body.n, partial(service.chat, body))
-
-    @app.post("/v1/completions")
-    async def completions(body: CompletionRequest) -> Response:
-        check(body.model)
-        return GenerationResponse(admission, body.n * len(prompts_of(body)), partial(service.completion, body))
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
-
-    @app.get("/v1/models/{model:path}")
-    async def model(model: str) -> Response:
-        check(model)
-        return json_response(card)
-
-    @app.post("/tokenize")
-    async def tokenize(body: Tokenize, request: Request) -> Response:
-        check(body.model)
-        return json_response(await admission.prepare(request.scope, 1, partial(service.tokenize, body)))
-
-    @app.post("/detokenize")
-    async def detokenize(body: Detokenize, request: Request) -> Response:
-        check(body.model)
-        return json_response(await admission.prepare(request.scope, 1, partial(service.detokenize, body)))
-
-
-def _static(file: str, media_type: str) -> Callable[[], Awaitable[Response]]:
-    content = (resources.files("surefoot.engine.server") / "static" / file).read_bytes()
+def _static_route(file_name: str, media_type: str) -> Callable[[], Awaitable[Response]]:
+    content = (resources.files("surefoot.engine.server") / "static" / file_name).read_bytes()
 
     async def serve() -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
+        return Response(content, headers=_PLAYGROUND_HEADERS, media_type=media_type)
 
     return serve
 
 
 async def _error_response(_: Request, error: Exception) -> Response:
-    return api_error(error).response()
+    return to_api_error(error).response()

@@ -1,188 +1,206 @@
-"""Writes one reply as OpenAI's `choices` have it. A whole reply is written as one delta, so both ways agree."""
+"""Writes one sequence's output as an entry of OpenAI's `choices`.
+
+A response that is not streamed is written as a single delta, so that the two forms cannot differ.
+"""
 
 import codecs
-import secrets
-import string
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from surefoot.engine.core.output_stream import Delta
 from surefoot.engine.core.sequence import SequenceState
-from surefoot.engine.outputs import Logprob
+from surefoot.engine.inputs.reply_parser import ParsedDelta, ReplyParser, ToolCallDelta
+from surefoot.engine.outputs import Logprob, RequestOutput
 from surefoot.engine.server.protocol import CompletionRequest, GenerationRequest, Json
-from surefoot.structured.tools.parser import CallParser, CallPiece
 
-_LOWEST = -9999.0  # stands for minus infinity, as it does at OpenAI
-_Table = dict[int, Logprob]
-
-
-def finite(logprob: float) -> float:
-    return logprob if logprob > _LOWEST else _LOWEST
+_MIN_LOGPROB = -9999.0  # stands for minus infinity, as it does at OpenAI
+_LogprobTable = dict[int, Logprob]  # one position's entries, by token id
 
 
-def _likeliest(table: _Table, count: int | None) -> list[tuple[int, Logprob]]:
-    return sorted(table.items(), key=lambda entry: entry[1].rank)[:count]
+class ChoiceWriter(ABC):
+    """Writes the fields that the choices of chat and text completions share."""
 
-
-class _Thoughts:
-    """Leaves out the tag that opens the thinking, if the model writes one."""
-
-    def __init__(self, marker: str) -> None:
-        self._tag, self._held = marker.strip().replace("</", "<", 1) if marker.startswith("</") else "", ""
-
-    def push(self, text: str, is_last: bool) -> str:
-        if self._tag:
-            text, self._held = self._held + text, ""
-            if text.lstrip().startswith(self._tag):
-                text = text.lstrip().removeprefix(self._tag)
-            elif self._tag.startswith(text.lstrip()) and not is_last:
-                self._held = text
-                return ""
-            self._tag = ""
-        return text
-
-
-class Choice(ABC):
-    def __init__(self, index: int, reply: SequenceState, body: GenerationRequest) -> None:
-        self.tokens = 0  # written so far
-        self._index, self._reply, self._body, self._is_first = index, reply, body, True
-        self._spellings = reply.vocabulary.token_bytes
-        self._thoughts = _Thoughts(reply.sampling.params.reasoning_end or "</think>")
-        self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    def __init__(self, index: int, seq: SequenceState, body: GenerationRequest) -> None:
+        self.num_written_tokens = 0
+        self._index = index
+        self._seq = seq
+        self._body = body
+        self._is_first = True
+        self._parser = ReplyParser(seq)
+        self._token_bytes = seq.vocabulary.token_bytes
+        self._source_decoder = _utf8_decoder()
 
     @abstractmethod
-    def _own_fields(self, delta: Delta, thoughts: str) -> tuple[Json, bool]:
-        """And whether they say anything."""
+    def _content_fields(self, delta: Delta, parsed: ParsedDelta) -> tuple[Json, bool]:
+        """Returns the fields that are particular to the route, and whether they hold any new content."""
 
     def write(self, delta: Delta) -> Json | None:
-        """None if there is nothing to say yet."""
-        reply, body = self._reply, self._body
-        ids = reply.output.token_ids[delta.tokens]
-        self.tokens += len(ids)
-        own, has_news = self._own_fields(delta, self._thoughts.push(delta.thoughts, delta.is_last or bool(delta.text)))
-        choice = {"index": self._index, "logprobs": None, "finish_reason": None, **own}
-        if body.return_token_ids:
-            choice["token_ids"] = ids
-        if body.return_token_sources:
-            sourced = zip(ids, reply.sources[delta.tokens], strict=True)
-            choice["token_sources"] = [{"text": self._text_of(token), "source": source} for token, source in sourced]
-        if delta.is_last:
-            choice |= {"finish_reason": self._finish_reason(), "stop_reason": reply.output.stop_reason}
-        has_news |= self._is_first or delta.is_last or body.return_token_ids or body.return_token_sources
-        self._is_first = False
-        return choice if has_news or choice["logprobs"] else None
+        """The choice for this delta, or None if it has nothing to send yet."""
+        output = self._seq.output
+        token_ids = output.token_ids[delta.tokens]
+        self.num_written_tokens += len(token_ids)
+        parsed = self._parser.push(delta.text, delta.reasoning, delta.is_last)
+        fields, has_content = self._content_fields(delta, parsed)
 
-    def _text_of(self, token: int) -> str:
-        """A character goes with the token that completes it. A stop token has none."""
-        return "" if token in self._reply.sampling.stop_ids else self._characters.decode(self._spellings[token])
+        choice = {"index": self._index, "logprobs": None, "finish_reason": None, **fields}
+        if self._body.return_token_ids:
+            choice["token_ids"] = token_ids
+        if self._body.return_token_sources:
+            choice["token_sources"] = [
+                {"text": self._decode_next(token), "source": source}
+                for token, source in zip(token_ids, self._seq.sources[delta.tokens], strict=True)
+            ]
+        if delta.is_last:
+            choice["finish_reason"] = self._finish_reason()
+            choice["stop_reason"] = output.stop_reason
+
+        lists_tokens = self._body.return_token_ids or self._body.return_token_sources or choice["logprobs"]
+        should_send = has_content or lists_tokens or self._is_first or delta.is_last
+        self._is_first = False
+        return choice if should_send else None
+
+    def _decode_next(self, token: int) -> str:
+        """The next token's text. A character goes with the token that completes it, and a stop token has no text."""
+        if token in self._seq.sampling.stop_ids:
+            return ""
+        return self._source_decoder.decode(self._token_bytes[token])
 
     def _finish_reason(self) -> str:
-        """A stop string that cuts a constrained reply is not a normal stop: clients would take the text for valid."""
-        output, params = self._reply.output, self._reply.sampling.params
-        return "length" if output.cut_short and params.structured_outputs else str(output.finish_reason)
+        output = self._seq.output
+        if output.cut_short and self._seq.sampling.params.structured_outputs:
+            return "length"  # even if a stop string cut it, as clients take "stop" to mean that the text is valid
+        return str(output.finish_reason)
 
 
-class ChatChoice(Choice):
-    _parser: CallParser | None = None
+class ChatChoiceWriter(ChoiceWriter):
+    """Writes a choice of /v1/chat/completions."""
 
-    def _own_fields(self, delta: Delta, thoughts: str) -> tuple[Json, bool]:
-        matcher, is_streamed = self._reply.matcher, self._body.stream
-        content, calls = delta.text, []
-        if matcher is not None and matcher.calls is not None:
-            self._parser = self._parser or CallParser(matcher.calls.start.syntax)
-            content, pieces = self._parser.push(content, delta.is_last)
-            calls = [_call(piece, matcher.calls.start.syntax.names, is_streamed) for piece in pieces]
+    def _content_fields(self, delta: Delta, parsed: ParsedDelta) -> tuple[Json, bool]:
+        is_streamed = self._body.stream
         message: Json = {"role": "assistant"} if self._is_first else {}
-        if content or (self._is_first and self._parser is None) or (delta.is_last and not self._has_called):
-            message["content"] = content
+        # A reply that only calls tools has null content. Any other has a string, even if an empty one.
+        opens_plain_reply = self._is_first and not self._parser.may_call_tools
+        ends_without_calls = delta.is_last and not self._parser.has_called_tools
+        if parsed.content or opens_plain_reply or ends_without_calls:
+            message["content"] = parsed.content
         elif not is_streamed:
             message["content"] = None
-        if thoughts:
-            message["reasoning_content"] = message["reasoning"] = thoughts
-        if calls:
-            message["tool_calls"] = calls
-        return {"delta" if is_streamed else "message": message, "logprobs": self._logprobs(delta)}, bool(message)
-
-    @property
-    def _has_called(self) -> bool:
-        return self._parser is not None and self._parser.calls > 0
+        message |= _reasoning_fields(parsed.reasoning)
+        if parsed.tool_calls:
+            message["tool_calls"] = [_tool_call(call, is_streamed) for call in parsed.tool_calls]
+        fields = {"delta" if is_streamed else "message": message, "logprobs": self._logprobs(delta)}
+        return fields, bool(message)
 
     def _finish_reason(self) -> str:
         reason = super()._finish_reason()
-        return "tool_calls" if reason == "stop" and self._has_called else reason
+        return "tool_calls" if reason == "stop" and self._parser.has_called_tools else reason
 
     def _logprobs(self, delta: Delta) -> Json | None:
-        output, count = self._reply.output, self._reply.sampling.params.logprobs
+        output = self._seq.output
         if output.logprobs is None:
             return None
-
-        def entry(token: int, logprob: Logprob) -> Json:
-            spelling = list(self._spellings[token])
-            return {"token": logprob.decoded_token, "logprob": finite(logprob.logprob), "bytes": spelling}
-
-        content = [
-            entry(token, table[token]) | {"top_logprobs": [entry(*each) for each in _likeliest(table, count)]}
-            for token, table in zip(output.token_ids[delta.tokens], output.logprobs[delta.tokens], strict=True)
-        ]
+        num_top = self._seq.sampling.params.logprobs
+        content = []
+        for token, table in zip(output.token_ids[delta.tokens], output.logprobs[delta.tokens], strict=True):
+            top = [self._logprob_entry(other, entry) for other, entry in _by_rank(table)[:num_top]]
+            content.append({**self._logprob_entry(token, table[token]), "top_logprobs": top})
         return {"content": content}
 
-
-def _call(piece: CallPiece, names: Sequence[str], is_streamed: bool) -> Json:
-    call: Json = {"index": piece.index} if is_streamed else {}
-    if piece.tool is None:
-        return call | {"function": {"arguments": piece.arguments}}
-    identifier = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))  # as Mistral demands
-    function = {"name": names[piece.tool], "arguments": piece.arguments}
-    return call | {"id": identifier, "type": "function", "function": function}
+    def _logprob_entry(self, token: int, entry: Logprob) -> Json:
+        return {
+            "token": entry.decoded_token,
+            "logprob": _finite(entry.logprob),
+            "bytes": list(self._token_bytes[token]),
+        }
 
 
-class CompletionChoice(Choice):
-    def __init__(self, index: int, reply: SequenceState, body: CompletionRequest, echo: str | None) -> None:
-        super().__init__(index, reply, body)
-        self._echo, self._shows_reply, self._offset = echo, body.max_tokens != 0, 0
-        self._offsets = codecs.getincrementaldecoder("utf-8")(errors="replace")
+class CompletionChoiceWriter(ChoiceWriter):
+    """Writes a choice of /v1/completions. `echo` is the prompt's text, if it is to come before the reply."""
+
+    def __init__(self, index: int, seq: SequenceState, body: CompletionRequest, echo: str | None) -> None:
+        super().__init__(index, seq, body)
+        self._echo = echo
+        self._hides_reply = body.max_tokens == 0  # the engine generates one token even so
+        self._text_offset = 0
+        self._offset_decoder = _utf8_decoder()
 
     def write(self, delta: Delta) -> Json | None:
-        return super().write(delta if self._shows_reply else Delta(delta.place, slice(0), "", "", delta.is_last))
+        if self._hides_reply:
+            delta = delta._replace(tokens=slice(0), text="", reasoning="")
+        return super().write(delta)
 
     def _finish_reason(self) -> str:
-        return super()._finish_reason() if self._shows_reply else "length"
+        return "length" if self._hides_reply else super()._finish_reason()
 
-    def _own_fields(self, delta: Delta, thoughts: str) -> tuple[Json, bool]:
-        request, output = self._reply.request, self._reply.output
-        echoes = self._is_first and self._echo is not None
-        own: Json = {"text": (self._echo if echoes and self._echo else "") + delta.text}
-        if thoughts:
-            own["reasoning_content"] = own["reasoning"] = thoughts
+    def _content_fields(self, delta: Delta, parsed: ParsedDelta) -> tuple[Json, bool]:
+        request = self._seq.request
+        output = self._seq.output
+        echo = self._echo if self._is_first else None
+        fields: Json = {"text": (echo or "") + parsed.content, **_reasoning_fields(parsed.reasoning)}
         if output.logprobs is not None:
-            ids, tables = output.token_ids[delta.tokens], list[_Table | None](output.logprobs[delta.tokens])
-            if echoes:
-                ids, tables = request.prompt_token_ids + ids, (request.prompt_logprobs or []) + tables
-            own["logprobs"] = self._logprobs(ids, tables)
+            token_ids = output.token_ids[delta.tokens]
+            tables: Sequence[_LogprobTable | None] = output.logprobs[delta.tokens]
+            if echo is not None:
+                token_ids = request.prompt_token_ids + token_ids
+                tables = [*(request.prompt_logprobs or ()), *tables]
+            fields["logprobs"] = self._logprobs(token_ids, tables)
         if self._is_first and self._body.return_token_ids:
-            own["prompt_token_ids"] = request.prompt_token_ids
+            fields["prompt_token_ids"] = request.prompt_token_ids
         if self._is_first and "prompt_logprobs" in self._body.model_fields_set:
-            own["prompt_logprobs"] = prompt_logprobs(self._reply)
-        return own, bool(delta.text or thoughts)
+            fields["prompt_logprobs"] = prompt_logprobs(request)
+        return fields, bool(parsed.content or parsed.reasoning)
 
-    def _logprobs(self, ids: Sequence[int], tables: Sequence[_Table | None]) -> Json:
+    def _logprobs(self, token_ids: Sequence[int], tables: Sequence[_LogprobTable | None]) -> Json:
+        """OpenAI's legacy form, with a list for each field. The prompt's first token has no table."""
         offsets = []
-        for token in ids:
-            offsets.append(self._offset)
-            self._offset += len(self._offsets.decode(self._spellings[token]))
-        # Tokens that are parts of characters share a name. The likeliest is written last, and so is the one kept.
-        tops = [{e.decoded_token: finite(e.logprob) for _, e in _likeliest(t or {}, None)[::-1]} for t in tables]
+        for token in token_ids:
+            offsets.append(self._text_offset)
+            self._text_offset += len(self._offset_decoder.decode(self._token_bytes[token]))
         return {
-            "tokens": [self._spellings[token].decode(errors="replace") for token in ids],
-            "token_logprobs": [t and finite(t[token].logprob) for token, t in zip(ids, tables, strict=True)],
-            "top_logprobs": [dict(reversed(top.items())) or None for top in tops],
+            "tokens": [self._token_bytes[token].decode(errors="replace") for token in token_ids],
+            "token_logprobs": [
+                _finite(table[token].logprob) if table else None for token, table in zip(token_ids, tables, strict=True)
+            ],
+            "top_logprobs": [_logprobs_by_text(table) if table else None for table in tables],
             "text_offset": offsets,
         }
 
 
-def prompt_logprobs(reply: SequenceState) -> list[Json | None]:
-    """As vLLM has them."""
+def prompt_logprobs(request: RequestOutput) -> list[Json | None]:
+    """The prompt's logprobs in vLLM's shape."""
     return [
-        {str(token): vars(e) | {"logprob": finite(e.logprob)} for token, e in table.items()} if table else None
-        for table in reply.request.prompt_logprobs or ()
+        {str(token): vars(entry) | {"logprob": _finite(entry.logprob)} for token, entry in table.items()}
+        if table
+        else None
+        for table in request.prompt_logprobs or ()
     ]
+
+
+def _reasoning_fields(reasoning: str) -> Json:
+    """The reasoning, under both of the names that clients look for."""
+    return {"reasoning_content": reasoning, "reasoning": reasoning} if reasoning else {}
+
+
+def _tool_call(call: ToolCallDelta, is_streamed: bool) -> Json:
+    fields: Json = {"index": call.index} if is_streamed else {}
+    if call.name is None:
+        return fields | {"function": {"arguments": call.arguments}}
+    return fields | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _logprobs_by_text(table: _LogprobTable) -> dict[str, float]:
+    # Tokens that are parts of characters decode to the same text. The likeliest is written last, and so is kept.
+    rising = {entry.decoded_token: _finite(entry.logprob) for _, entry in reversed(_by_rank(table))}
+    return dict(reversed(rising.items()))
+
+
+def _by_rank(table: _LogprobTable) -> list[tuple[int, Logprob]]:
+    return sorted(table.items(), key=lambda item: item[1].rank)
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB
+
+
+def _utf8_decoder() -> codecs.IncrementalDecoder:
+    return codecs.getincrementaldecoder("utf-8")(errors="replace")

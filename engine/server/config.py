@@ -4,31 +4,35 @@ from pydantic import Field
 
 from surefoot.options import Options
 
-MAX_REPLIES = 128  # of one request: n times its prompts
-MAX_STOPS, MAX_STOP_LENGTH = 32, 256
-MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 1024, 256
+MAX_SEQUENCES = 128  # of one request: n times its prompts
+MAX_STOPS = 32
+MAX_STOP_LENGTH = 256
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 256
 MAX_TOOLS = 128
 MAX_MESSAGES = 4096
-OPEN_PATHS = ("/health", "/", "/playground.js", "/playground.css")  # these need no key
+PUBLIC_PATHS = ("/health", "/", "/playground.js", "/playground.css")  # these need no API key
 
 
 class ServerConfig(Options):
+    """The options of `surefoot serve`, beside the engine's and the sampling defaults."""
+
     host: str = Field(default="127.0.0.1", min_length=1)
     """The address to listen on."""
     port: int = Field(default=8000, ge=0, le=65535)
-    """0 takes any free one."""
+    """The port to listen on; 0 takes any free one."""
     api_key: str | None = Field(default=None, pattern=r"^[!-~]+$")
-    """Ask for this bearer token. The default is SUREFOOT_API_KEY, if that is set."""
+    """Require this bearer token. The default is SUREFOOT_API_KEY, if that is set."""
     served_model_name: str | None = Field(default=None, min_length=1)
     """The model's name in the API. The default is MODEL."""
     max_queued_requests: int = Field(default=256, ge=0)
-    """Replies that may wait beyond max_num_seqs, before requests get a 429."""
+    """Sequences that may wait beyond max_num_seqs, before requests get a 429."""
     max_body_bytes: int = Field(default=4 << 20, ge=1)
     """A larger request gets a 413."""
     client_timeout_seconds: float = Field(default=60, gt=0, le=86400)
     """Drop a client that takes this long to send its body, or reads nothing for this long."""
     stream_interval_seconds: float = Field(default=0.05, ge=0, le=10)
-    """Chunks that come faster than this are sent together. 0 sends each step's at once."""
+    """Chunks that come faster than this are sent together. 0 sends each step's output at once."""
     drain_seconds: float = Field(default=30, ge=0, le=86400)
     """How long open requests may go on after SIGTERM."""
     replicas: int | None = Field(default=None, ge=1, le=4096)

@@ -1,4 +1,4 @@
-"""Every failure as OpenAI's error object."""
+"""Turns every failure into an HTTP status and OpenAI's error object."""
 
 import logging
 import reprlib
@@ -10,16 +10,24 @@ from fastapi import Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from surefoot.engine.server.json_encoding import to_json
+from surefoot.engine.server.json_encoding import DONE_EVENT, data_event, to_json
 from surefoot.engine.server.protocol import ChatRequest, CompletionRequest, Json, UnsupportedError
 from surefoot.errors import GenerationError, GrammarError, PromptError, StoppedError, SurefootError, one_line
 from surefoot.options import suggest
 
-_TYPES = {401: "authentication_error", 404: "not_found_error", 422: "generation_error", 429: "rate_limit_error"}
-_FIELDS = sorted({*ChatRequest.model_fields, *CompletionRequest.model_fields})
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 422: "generation_error", 429: "rate_limit_error"}
+_KNOWN_FIELDS = sorted({*ChatRequest.model_fields, *CompletionRequest.model_fields})
+_MAX_MESSAGE_LENGTH = 2000
+_MAX_FIELD_NAME_LENGTH = 200
+# What pydantic calls members of unions in an error's location, beside names in title case or with brackets.
+_UNION_MEMBERS = ("str", "bool", "constrained-str", "NamedTool", "AllowedTools")
+
+_Problem = Mapping[str, Any]  # one of pydantic's validation errors
 
 
 class ApiError(Exception):
+    """A failure as the client sees it. `param` is the field at fault, and `code` a name for programs to match."""
+
     def __init__(
         self,
         status: int,
@@ -28,32 +36,41 @@ class ApiError(Exception):
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        self.status, self.headers = status, headers
-        kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
-        self.body: Json = {"error": {"message": one_line(message, 2000), "type": kind, "param": param, "code": code}}
+        self.status = status
+        self.headers = headers
+        error_type = _ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+        self.body: Json = {
+            "error": {
+                "message": one_line(message, _MAX_MESSAGE_LENGTH),
+                "type": error_type,
+                "param": param,
+                "code": code,
+            }
+        }
 
     def response(self) -> Response:
         return json_response(self.body, self.status, self.headers)
 
     def last_events(self) -> str:
-        """For a stream that has begun."""
-        return f"data: {to_json(self.body)}\n\ndata: [DONE]\n\n"
+        """The events that end a stream with this error, when its status has already been sent."""
+        return data_event(to_json(self.body)) + DONE_EVENT
 
 
 def queue_full() -> ApiError:
-    return ApiError(429, "the queue is full; try again shortly", None, "queue_full", {"Retry-After": "1"})
+    return ApiError(429, "the queue is full; try again shortly", code="queue_full", headers={"Retry-After": "1"})
 
 
 def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(to_json(body), status, headers, "application/json")
 
 
-def api_error(error: Exception) -> ApiError:
+def to_api_error(error: Exception) -> ApiError:
+    """Chooses the status for an exception. One that Surefoot did not raise on purpose is logged, and is a 500."""
     match error:
         case ApiError():
             return error
         case RequestValidationError():
-            return _malformed(error.errors())
+            return _validation_error(error.errors())
         case HTTPException():
             return ApiError(error.status_code, str(error.detail), headers=error.headers)
         case StoppedError():
@@ -66,39 +83,62 @@ def api_error(error: Exception) -> ApiError:
             return ApiError(400, str(error), code="context_length_exceeded")
         case SurefootError():
             return ApiError(400, str(error))
-    # Its message is left out, as it may quote a prompt.
-    where = "".join(traceback.format_tb(error.__traceback__))
-    logging.getLogger("surefoot").error("a request failed with %s\n%s", type(error).__name__, where)
+    # The error's message is left out, as it may quote a prompt.
+    stack = "".join(traceback.format_tb(error.__traceback__))
+    logging.getLogger("surefoot").error("a request failed with %s\n%s", type(error).__name__, stack)
     return ApiError(500, f"the server failed on this request ({type(error).__name__}); see its log")
 
 
-def _malformed(problems: Sequence[Mapping[str, Any]]) -> ApiError:
-    """Of the complaints about a union, the deepest that is not about a type is about the form that was meant."""
-    about_field = (each for each in problems if each["loc"][:2] == problems[0]["loc"][:2])
-    problem = max(about_field, key=lambda each: (len(_path(each)), not each["type"].endswith("_type")))
-    path, cause = _path(problem), problem.get("ctx", {}).get("error")
+def _validation_error(problems: Sequence[_Problem]) -> ApiError:
+    """A 400 that names one field of a body that pydantic refused."""
+    problem = _most_telling(problems)
+    path = _field_path(problem)
+    cause = problem.get("ctx", {}).get("error")
     if isinstance(cause, UnsupportedError):
-        return ApiError(400, cause.args[0], ".".join([*path, cause.args[1]]), "unsupported_parameter")
+        message, field = cause.args
+        return ApiError(400, message, ".".join([*path, field]), "unsupported_parameter")
     if problem["type"] == "json_invalid":
         return ApiError(400, f"the body is not JSON ({cause}, at character {problem['loc'][-1]}); correct it")
-    if not (name := one_line(".".join(path), 200) if path else ""):
+    if not path:
         return ApiError(400, "the body is not a JSON object; send one, with Content-Type: application/json")
+
+    name = one_line(".".join(path), _MAX_FIELD_NAME_LENGTH)
     if isinstance(cause, SurefootError):
         return ApiError(400, f"{name}: {cause}", name)
     if problem["type"] == "extra_forbidden":
-        is_close = len(path) == 1 and name not in _FIELDS and suggest(name, _FIELDS).startswith("did you")
-        mend = suggest(name, _FIELDS) if is_close else "leave it out"
-        return ApiError(400, f"unknown field {name!r}; {mend}", name, "unknown_parameter")
+        advice = _advice_for_unknown_field(name) if len(path) == 1 else "leave it out"
+        return ApiError(400, f"unknown field {name!r}; {advice}", name, "unknown_parameter")
     if problem["type"] == "missing":
         return ApiError(400, f"{name} is missing; give it", name, "missing_required_parameter")
     rule = problem["msg"].replace("Input should", "it should")
     return ApiError(400, f"{name} cannot be {reprlib.repr(problem['input'])}: {rule}", name)
 
 
-def _path(problem: Mapping[str, Any]) -> list[str]:
-    """Without pydantic's names for the members of unions."""
-    *inner, last = map(str, problem["loc"])
-    members = ("str", "bool", "constrained-str")
-    path = [part for part in (*inner, last)[1:] if "[" not in part and part not in members and not part.istitle()]
-    path = [part for part in path if part not in ("NamedTool", "AllowedTools")]
-    return path if path[-1:] == [last] or problem["type"] != "extra_forbidden" else [*path, last]
+def _most_telling(problems: Sequence[_Problem]) -> _Problem:
+    """Picks one of the problems with the first bad field.
+
+    A union has a problem for each of its members. The deepest, and of those one that is not just a wrong type, is
+    about the member that the client meant.
+    """
+    first_field = problems[0]["loc"][:2]
+    candidates = [problem for problem in problems if problem["loc"][:2] == first_field]
+    return max(candidates, key=lambda problem: (len(_field_path(problem)), not problem["type"].endswith("_type")))
+
+
+def _field_path(problem: _Problem) -> list[str]:
+    """The problem's location within the body, without pydantic's names for the members of unions."""
+    location = [str(part) for part in problem["loc"]]
+    path = [part for part in location[1:] if not _is_union_member(part)]
+    if problem["type"] == "extra_forbidden" and path[-1:] != location[-1:]:
+        path.append(location[-1])  # the client's unknown field only looked like a member's name
+    return path
+
+
+def _is_union_member(part: str) -> bool:
+    return part in _UNION_MEMBERS or "[" in part or part.istitle()
+
+
+def _advice_for_unknown_field(name: str) -> str:
+    suggestion = suggest(name, _KNOWN_FIELDS)
+    is_misspelt = name not in _KNOWN_FIELDS and suggestion.startswith("did you")  # a known one is another route's
+    return suggestion if is_misspelt else "leave it out"

@@ -1,4 +1,4 @@
-"""Serves an app until a signal comes, and drains."""
+"""Runs an ASGI app on uvicorn until a signal comes, and then drains: lets open requests finish for a while."""
 
 import asyncio
 import gc
@@ -15,16 +15,19 @@ from surefoot.engine.server.config import ServerConfig
 
 SHUTTING_DOWN = "the server is shutting down; try again"
 _KEEP_ALIVE_SECONDS = 75  # above clients' and proxies' own, or one may send on a connection as it is closed
-_LAST_WORDS_SECONDS = 5  # after the drain, for the errors to reach their clients
+_ERROR_DELIVERY_SECONDS = 5  # after the drain, for the errors to reach their clients
 
 
-class _Server(uvicorn.Server):
+class _DrainingServer(uvicorn.Server):
+    """Calls `stop` when the drain's time is up, or at a second signal."""
+
     def __init__(self, config: uvicorn.Config, stop: Callable[[str], None], drain_seconds: float) -> None:
         super().__init__(config)
-        self._stop, self._drain_seconds = stop, drain_seconds
+        self._stop = stop
+        self._drain_seconds = drain_seconds
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A second signal ends the drain. Unlike uvicorn's, this does not end the process with the signal's status."""
+        """Starts or ends the drain. Unlike uvicorn's handler, it does not give the process the signal's exit status."""
         if self.should_exit:
             asyncio.get_running_loop().call_soon_threadsafe(self._stop, SHUTTING_DOWN)
         self.should_exit = True
@@ -35,7 +38,7 @@ class _Server(uvicorn.Server):
 
 
 def run_app(app: ASGIApp, config: ServerConfig, listener: socket.socket, stop: Callable[[str], None]) -> None:
-    """`stop` fails the requests that are still open when the drain ends."""
+    """Serves on `listener`. `stop` must fail the requests that are still open when the drain ends."""
     settings = uvicorn.Config(
         app,
         log_config=None,
@@ -47,10 +50,11 @@ def run_app(app: ASGIApp, config: ServerConfig, listener: socket.socket, stop: C
         ws="none",
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=int(config.drain_seconds) + _LAST_WORDS_SECONDS,
+        timeout_graceful_shutdown=int(config.drain_seconds) + _ERROR_DELIVERY_SECONDS,
     )
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
     gc.freeze()  # or each full collection, which stops every stream, would walk all that has been imported
     host, port = listener.getsockname()[:2]
-    print(f"surefoot: serving at http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr, flush=True)
-    _Server(settings, stop, config.drain_seconds).run([listener])
+    url_host = f"[{host}]" if ":" in host else host
+    print(f"surefoot: serving at http://{url_host}:{port}", file=sys.stderr, flush=True)
+    _DrainingServer(settings, stop, config.drain_seconds).run([listener])

@@ -1,4 +1,4 @@
-"""Loads the model and serves it."""
+"""Loads the model and serves it from this process."""
 
 import socket
 from collections.abc import Mapping
@@ -6,31 +6,35 @@ from functools import partial
 from typing import Any
 
 from surefoot.engine.config import EngineConfig
+from surefoot.engine.core.engine import Engine
 from surefoot.engine.core.engine_thread import EngineThread
 from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.server.app import make_app
 from surefoot.engine.server.config import ServerConfig
 from surefoot.engine.server.http_server import SHUTTING_DOWN, run_app
+from surefoot.engine.server.metrics import Metrics
 from surefoot.engine.startup.build import start_engine
 from surefoot.sampling.params import SamplingParams
 from surefoot.structured.constraint import MAX_COMPILE_SECONDS, Constraint
 
 
 def serve(
-    model: str, engine: EngineConfig, defaults: Mapping[str, Any], config: ServerConfig, listener: socket.socket
+    model: str, engine_config: EngineConfig, defaults: Mapping[str, Any], config: ServerConfig, listener: socket.socket
 ) -> None:
-    engine_thread = EngineThread(partial(start_engine, model, engine), config.stream_interval_seconds)
+    """Serves until a signal comes. `defaults` are sampling options, for requests that leave them out."""
+    engine_thread = EngineThread(partial(start_engine, model, engine_config), config.stream_interval_seconds)
     try:
-        warm_up(engine_thread, defaults)
-        app = make_app(engine_thread, config.served_model_name or model, defaults, config)
+        warm_up(engine_thread.engine, defaults)
+        model_name = config.served_model_name or model
+        app = make_app(engine_thread, Metrics(engine_thread.engine, model_name), model_name, defaults, config)
         run_app(app, config, listener, engine_thread.stop)
     finally:
         engine_thread.close(SHUTTING_DOWN)
 
 
-def warm_up(engine_thread: EngineThread, defaults: Mapping[str, Any]) -> None:
-    """Starts the grammar compiler, and refuses now the defaults that would fail every request."""
-    processor = engine_thread.engine.processor
-    processor.compiler.submit(Constraint(json_object=True).job, MAX_COMPILE_SECONDS).result()
-    if grammar := processor.process(EncodedPrompt(None, [0]), SamplingParams(**defaults)).grammar:
-        grammar.result()
+def warm_up(engine: Engine, defaults: Mapping[str, Any]) -> None:
+    """Starts the grammar compiler, and raises if the defaults would make every request fail."""
+    engine.processor.compiler.submit(Constraint(json_object=True).job, MAX_COMPILE_SECONDS).result()
+    trial = engine.processor.process(EncodedPrompt(None, [0]), SamplingParams(**defaults))
+    if trial.grammar is not None:
+        trial.grammar.result()

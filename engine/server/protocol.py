@@ -1,6 +1,7 @@
-"""The bodies of requests. An unknown field is refused, and null is the same as leaving a field out."""
+"""The bodies of requests, as pydantic models. Their names and docstrings appear in /openapi.json."""
 
 import json
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, create_model, model_validator
@@ -10,34 +11,37 @@ from surefoot.errors import OptionError
 from surefoot.sampling.params import SamplingParams
 
 Item = TypeVar("Item")
-Many = Annotated[list[Item], Field(fail_fast=True)]  # or a long list of bad items would cost an error for each
+# Stops at its first bad item, or a long list of them would cost an error for each.
+FailFastList = Annotated[list[Item], Field(fail_fast=True)]
 Json = dict[str, Any]
-TokenIds = Many[Annotated[StrictInt, Field(ge=0)]]
-_Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+TokenIds = FailFastList[Annotated[StrictInt, Field(ge=0)]]
+_ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 _Stop = Annotated[str, Field(min_length=1, max_length=config.MAX_STOP_LENGTH)]
 _BadWord = Annotated[str, Field(min_length=1, max_length=config.MAX_BAD_WORD_LENGTH)]
 
 
 class Body(BaseModel):
+    """A JSON object in a request. An unknown field is refused, and null is the same as leaving a field out."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    """OpenAI's and vLLM's fields that Surefoot lacks, each with the values that ask for nothing."""
+    """OpenAI's and vLLM's fields that Surefoot lacks, each with the values that are accepted as they have no effect."""
 
     @model_validator(mode="before")
     @classmethod
-    def _without_idle_fields(cls, body: Any) -> Any:
+    def _drop_nulls_and_unsupported(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        for name, idle in cls.unsupported.items():
-            if body.get(name) is not None and body[name] not in idle:
-                mend = f", or set it to {json.dumps(idle[0])}" if idle else ""
-                raise UnsupportedError(f"{name} is not supported; leave it out{mend}", name)
+        for name, accepted in cls.unsupported.items():
+            if body.get(name) is not None and body[name] not in accepted:
+                alternative = f", or set it to {json.dumps(accepted[0])}" if accepted else ""
+                raise UnsupportedError(f"{name} is not supported; leave it out{alternative}", name)
         return {name: value for name, value in body.items() if value is not None and name not in cls.unsupported}
 
 
 class UnsupportedError(OptionError):
-    """Its arguments are the message and the field."""
+    """A known field asks for something that Surefoot lacks. The arguments are the message and the field's name."""
 
 
 class TextPart(Body):
@@ -46,7 +50,7 @@ class TextPart(Body):
 
 
 class Function(Body):
-    name: _Name
+    name: _ToolName
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -69,7 +73,7 @@ class NamedTool(Body):
 
 class Allowance(Body):
     mode: Literal["auto", "required"]
-    tools: Many[NamedTool] = Field(min_length=1)
+    tools: FailFastList[NamedTool] = Field(min_length=1)
 
 
 class AllowedTools(Body):
@@ -95,9 +99,9 @@ class Message(Body):
     unsupported: ClassVar = {"audio": (), "function_call": (), "annotations": ([],)}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[TextPart] | None = None
+    content: str | FailFastList[TextPart] | None = None
     name: str | None = None
-    tool_calls: Many[ToolCall] | None = None
+    tool_calls: FailFastList[ToolCall] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -106,7 +110,7 @@ class Message(Body):
     """Added by the openai client to a reply that it parsed."""
 
     @model_validator(mode="after")
-    def _fits_its_role(self) -> Self:
+    def _check_fields_for_role(self) -> Self:
         if self.content is None and self.role != "assistant":
             raise OptionError(f"a {self.role} message needs content; give it text")
         if self.tool_calls and self.role != "assistant":
@@ -114,13 +118,15 @@ class Message(Body):
         return self
 
 
-def text_of(content: str | list[TextPart] | None, joint: str = "\n") -> str:
-    return joint.join(part.text for part in content) if isinstance(content, list) else content or ""
+def text_of(content: str | list[TextPart] | None, separator: str = "\n") -> str:
+    if isinstance(content, list):
+        return separator.join(part.text for part in content)
+    return content or ""
 
 
 class Prediction(Body):
     type: Literal["content"]
-    content: str | Many[TextPart]
+    content: str | FailFastList[TextPart]
 
 
 class NamedSchema(Body):
@@ -143,8 +149,8 @@ class SchemaFormat(Body):
 class TagFormat(Body):
     type: Literal["structural_tag"]
     format: Json | None = None
-    structures: Many[Json] | None = None
-    triggers: Many[str] | None = None
+    structures: FailFastList[Json] | None = None
+    triggers: FailFastList[str] | None = None
 
 
 class StreamOptions(Body):
@@ -154,21 +160,31 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class ModelBody(Body):
+class ModelRequest(Body):
+    """A request that may name the model."""
+
     model: str | None = None
 
 
-_OWN_FORM = {"n", "stop", "bad_words", "logprobs", "prediction", "structured_outputs", "logits_processors"}
-AS_IN_THE_LIBRARY = [name for name in SamplingParams.model_fields if name not in _OWN_FORM]
+_DIFFERENT_IN_HTTP = {"n", "stop", "bad_words", "logprobs", "prediction", "structured_outputs", "logits_processors"}
+SHARED_SAMPLING_FIELDS = {
+    name: field for name, field in SamplingParams.model_fields.items() if name not in _DIFFERENT_IN_HTTP
+}
+"""The fields of `SamplingParams` that a request takes under the same name and passes on as they are."""
 
 if TYPE_CHECKING:
-    _Sampling = ModelBody
+    _SamplingFields = ModelRequest
 else:
-    _fields = {name: SamplingParams.model_fields[name] for name in AS_IN_THE_LIBRARY}
-    _Sampling = create_model("Sampling", __base__=ModelBody, **{n: (f.annotation, f) for n, f in _fields.items()})
+    _SamplingFields = create_model(
+        "SamplingFields",
+        __base__=ModelRequest,
+        **{name: (field.annotation, field) for name, field in SHARED_SAMPLING_FIELDS.items()},
+    )
 
 
-class GenerationRequest(_Sampling):
+class GenerationRequest(_SamplingFields):
+    """The fields that chat and text completions share."""
+
     unsupported: ClassVar = {
         **dict.fromkeys(("guided_whitespace_pattern", "kv_transfer_params", "mm_processor_kwargs", "moderation"), ()),
         **dict.fromkeys(("use_beam_search", "return_tokens_as_token_ids"), (False,)),
@@ -178,14 +194,14 @@ class GenerationRequest(_Sampling):
         "vllm_xargs": ({},),
     }
 
-    n: int = Field(default=1, ge=1, le=config.MAX_REPLIES)
+    n: int = Field(default=1, ge=1, le=config.MAX_SEQUENCES)
     top_p: float = Field(default=1.0, ge=0, le=1)
     spaces_between_special_tokens: bool = False
-    """Only while special tokens are skipped."""
+    """True is accepted only while special tokens are skipped."""
     best_of: int | None = None
-    """Only if it is the same as n."""
-    stop: _Stop | Annotated[Many[_Stop], Field(max_length=config.MAX_STOPS)] | None = None
-    bad_words: Many[_BadWord] | None = Field(default=None, max_length=config.MAX_BAD_WORDS)
+    """Accepted only if it is the same as n."""
+    stop: _Stop | Annotated[FailFastList[_Stop], Field(max_length=config.MAX_STOPS)] | None = None
+    bad_words: FailFastList[_BadWord] | None = Field(default=None, max_length=config.MAX_BAD_WORDS)
     prediction: Prediction | str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -193,7 +209,7 @@ class GenerationRequest(_Sampling):
     structured_outputs: Json | None = None
     guided_json: Json | str | bool | None = None
     guided_regex: str | None = None
-    guided_choice: Many[str] | None = None
+    guided_choice: FailFastList[str] | None = None
     guided_grammar: str | None = None
     guided_decoding_backend: str | None = None
     structural_tag: Json | str | None = None
@@ -210,11 +226,13 @@ class GenerationRequest(_Sampling):
     metadata: Json | None = None
 
 
-class ChatFields(ModelBody):
+class ChatFields(ModelRequest):
+    """The fields that make up a chat's prompt, for generating or for tokenizing."""
+
     unsupported: ClassVar = {"chat_template": (), "documents": ([],), "add_special_tokens": (False,)}
 
-    messages: Many[Message] = Field(min_length=1, max_length=config.MAX_MESSAGES)
-    tools: Many[Tool] = Field(default=[], max_length=config.MAX_TOOLS)
+    messages: FailFastList[Message] = Field(min_length=1, max_length=config.MAX_MESSAGES)
+    tools: FailFastList[Tool] = Field(default=[], max_length=config.MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     continue_final_message: bool = False
@@ -245,15 +263,22 @@ class ChatRequest(ChatFields, GenerationRequest):
 class CompletionRequest(GenerationRequest):
     unsupported: ClassVar = {**GenerationRequest.unsupported, "suffix": ("",), "prompt_embeds": ()}
 
-    prompt: str | TokenIds | Many[str] | Many[TokenIds]
+    prompt: str | TokenIds | FailFastList[str] | FailFastList[TokenIds]
     max_tokens: int | None = Field(default=None, ge=0)
-    """16 if it is left out. 0 only with echo."""
+    """16 if it is left out. 0 is accepted only with echo."""
     logprobs: int | None = Field(default=None, ge=-1)
     echo: bool = False
     add_special_tokens: bool = True
 
+    @property
+    def prompts(self) -> Sequence[Any]:
+        """`prompt` as a list, of which each item is text or token ids."""
+        if isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int):
+            return self.prompt
+        return [self.prompt]
 
-class TokenizeText(ModelBody):
+
+class TokenizeText(ModelRequest):
     prompt: str
     add_special_tokens: bool = True
     return_token_strs: bool = False
@@ -263,5 +288,5 @@ class TokenizeChat(ChatFields):
     return_token_strs: bool = False
 
 
-class Detokenize(ModelBody):
+class Detokenize(ModelRequest):
     tokens: TokenIds

@@ -1,4 +1,4 @@
-"""Stands before the routes: checks the key, and bounds what a client can make the server hold or wait for."""
+"""Checks the API key, and bounds what a client can make the server hold or wait for."""
 
 import asyncio
 import contextlib
@@ -11,54 +11,71 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from surefoot.engine.server.config import ServerConfig
 from surefoot.engine.server.errors import ApiError
 
-BODY_BYTES = "surefoot.body_bytes"  # a key of the scope
+BODY_BYTES_KEY = "surefoot.body_bytes"  # where the ASGI scope holds the size of the body
 
 
 class RequestLimitsMiddleware:
-    def __init__(self, app: ASGIApp, config: ServerConfig, open_paths: Collection[str]) -> None:
-        self._app, self._config, self._open_paths = app, config, open_paths
+    """Reads the whole body before the app runs, and hands it over as one message. `public_paths` need no key."""
+
+    def __init__(self, app: ASGIApp, config: ServerConfig, public_paths: Collection[str]) -> None:
+        self._app = app
+        self._config = config
+        self._public_paths = public_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_in_time(message: Message) -> None:
-            async with asyncio.timeout(self._config.client_timeout_seconds):
-                await send(message)
-
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
-
         headers = Headers(scope=scope)
         try:
-            if scope["path"] not in self._open_paths:
+            if scope["path"] not in self._public_paths:
                 self._check_key(headers)
-            body = await self._body(headers, receive)
+            body = await self._read_body(headers, receive)
         except ApiError as error:
             await error.response()(scope, receive, send)
             return
-        if body is not None:
-            scope[BODY_BYTES] = len(body)
-            unread: list[Message] = [{"type": "http.request", "body": body}]
-            with contextlib.suppress(TimeoutError):  # the connection is then closed
-                await self._app(scope, replay, send_in_time)
+        if body is None:
+            return
+        scope[BODY_BYTES_KEY] = len(body)
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def receive_body_first() -> Message:
+            return unread.pop() if unread else await receive()
+
+        async def send_with_timeout(message: Message) -> None:
+            async with asyncio.timeout(self._config.client_timeout_seconds):
+                await send(message)
+
+        with contextlib.suppress(TimeoutError):  # the connection is then closed
+            await self._app(scope, receive_body_first, send_with_timeout)
 
     def _check_key(self, headers: Headers) -> None:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
         key = self._config.api_key
-        if key and not (scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode(), key.encode())):
+        if not key:
+            return
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(token.strip().encode(), key.encode()):
             message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-            raise ApiError(401, message, None, "invalid_api_key", {"WWW-Authenticate": "Bearer"})
+            raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
-    async def _body(self, headers: Headers, receive: Receive) -> bytes | None:
-        """None if the client has left."""
-        limit, seconds, body = self._config.max_body_bytes, self._config.client_timeout_seconds, bytearray()
+    async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
+        """The whole body, or None if the client has left."""
+        self._check_size(int(headers.get("content-length", 0)))
+        timeout = self._config.client_timeout_seconds
+        body = bytearray()
         try:
-            async with asyncio.timeout(seconds):
-                while max(len(body), int(headers.get("content-length", 0))) <= limit:
-                    if (message := await receive())["type"] == "http.disconnect":
+            async with asyncio.timeout(timeout):
+                while True:
+                    message = await receive()
+                    if message["type"] == "http.disconnect":
                         return None
                     body += message.get("body", b"")
-                    if not message.get("more_body") and len(body) <= limit:
+                    self._check_size(len(body))
+                    if not message.get("more_body"):
                         return bytes(body)
         except TimeoutError:
-            message_text = f"the body did not arrive within {seconds:g} s; send it again"
-            raise ApiError(408, message_text, headers={"Connection": "close"}) from None
-        raise ApiError(413, f"the body is above max_body_bytes ({limit}); send less, or raise that limit")
+            raise ApiError(
+                408, f"the body did not arrive within {timeout:g} s; send it again", headers={"Connection": "close"}
+            ) from None
+
+    def _check_size(self, num_bytes: int) -> None:
+        limit = self._config.max_body_bytes
+        if num_bytes > limit:
+            raise ApiError(413, f"the body is above max_body_bytes ({limit}); send less, or raise that limit")

@@ -1,10 +1,10 @@
-"""Turns a request's fields into `SamplingParams`."""
+"""Turns a request's fields into `SamplingParams`. `defaults` are the server's, for fields that a request leaves out."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from surefoot.engine.server.protocol import (
-    AS_IN_THE_LIBRARY,
+    SHARED_SAMPLING_FIELDS,
     ChatRequest,
     CompletionRequest,
     GenerationRequest,
@@ -17,81 +17,130 @@ from surefoot.engine.server.protocol import (
 from surefoot.errors import OptionError
 from surefoot.sampling.params import SamplingParams
 
-_COMPLETION_TOKENS = 16  # OpenAI's default
-_KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
-_IDLE_IF_FALSE = ("json_object", "disable_fallback")
-_OLDER_NAMES = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
+_DEFAULT_COMPLETION_TOKENS = 16  # as at OpenAI
+_CHAT_ONLY_DEFAULTS = ("reasoning_end", "thinking_token_budget")  # a raw prompt need not lead to reasoning
+_CONSTRAINT_KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+_IGNORED_IF_FALSE = ("json_object", "disable_fallback")
+_KIND_BY_FIELD = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "structural_tag": "structural_tag",
+}
 
 
-def chat_params(body: ChatRequest, defaults: Mapping[str, Any]) -> Json:
-    options = _given(body, defaults)
-    if (limit := body.max_completion_tokens) is not None and options.setdefault("max_tokens", limit) != limit:
-        raise OptionError("max_tokens and max_completion_tokens differ; give one")
+def chat_params(body: ChatRequest, defaults: Mapping[str, Any]) -> list[SamplingParams]:
+    """The params of each engine request that the chat needs."""
+    options = _requested_options(body, defaults)
+    if body.max_completion_tokens is not None:
+        if options.get("max_tokens") not in (None, body.max_completion_tokens):
+            raise OptionError("max_tokens and max_completion_tokens differ; give one")
+        options["max_tokens"] = body.max_completion_tokens
     if body.top_logprobs and not body.logprobs:
         raise OptionError("top_logprobs needs logprobs; set that to true")
-    return {**defaults, **options, "logprobs": body.top_logprobs if body.logprobs else None}
+    options["logprobs"] = body.top_logprobs if body.logprobs else None
+    return _split_if_greedy({**defaults, **options})
 
 
-def completion_params(body: CompletionRequest, defaults: Mapping[str, Any]) -> Json:
-    """The server's reasoning marker is for chats: a raw prompt need not lead to thinking."""
-    kept = {name: value for name, value in defaults.items() if name not in ("reasoning_end", "thinking_token_budget")}
-    options = {"max_tokens": _COMPLETION_TOKENS, **kept, **_given(body, defaults), "logprobs": body.logprobs}
+def completion_params(body: CompletionRequest, defaults: Mapping[str, Any]) -> list[SamplingParams]:
+    """The params of each engine request that one of the prompts needs."""
+    options = {
+        "max_tokens": _DEFAULT_COMPLETION_TOKENS,
+        **{name: value for name, value in defaults.items() if name not in _CHAT_ONLY_DEFAULTS},
+        **_requested_options(body, defaults),
+        "logprobs": body.logprobs,
+    }
     if body.max_tokens == 0:
         if not body.echo:
             raise OptionError("max_tokens is 0, which leaves nothing to return; raise it, or set echo")
-        options["max_tokens"] = 1  # which is not shown
+        options["max_tokens"] = 1  # the engine's minimum; the token is left out of the response
     if body.echo and body.logprobs is not None:
         options.setdefault("prompt_logprobs", body.logprobs)
-    return options
+    return _split_if_greedy(options)
 
 
-def split(options: Json) -> list[SamplingParams]:
-    """OpenAI allows several greedy replies and the library does not, so those become a request each."""
+def _split_if_greedy(options: Json) -> list[SamplingParams]:
+    """Makes `n` requests of one sequence at temperature 0, where OpenAI allows `n` above 1 and the library does not."""
     if options.get("temperature") == 0:
         single: Json = {**options, "n": 1}
         return [SamplingParams(**single)] * int(options["n"])
     return [SamplingParams(**options)]
 
 
-def _given(body: GenerationRequest, defaults: Mapping[str, Any]) -> Json:
-    names = body.model_fields_set.intersection([*AS_IN_THE_LIBRARY, "stop", "bad_words"])
-    options = {name: getattr(body, name) for name in names} | {"n": body.n}
+def _requested_options(body: GenerationRequest, defaults: Mapping[str, Any]) -> Json:
+    """The sampling options that both routes read alike, as far as the request gives them."""
+    given = body.model_fields_set.intersection([*SHARED_SAMPLING_FIELDS, "stop", "bad_words"])
+    options = {name: getattr(body, name) for name in given}
+    options["n"] = body.n
     if body.best_of not in (None, body.n):
         raise OptionError("best_of is not supported unless it is the same as n; leave it out")
-    if body.spaces_between_special_tokens and not options.get(
-        "skip_special_tokens", defaults.get("skip_special_tokens", True)
-    ):
+    skips_special_tokens = options.get("skip_special_tokens", defaults.get("skip_special_tokens", True))
+    if body.spaces_between_special_tokens and not skips_special_tokens:
         raise OptionError("spaces_between_special_tokens is not supported; leave it out")
-    if body.top_p == 0:  # OpenAI allows it, and it leaves the likeliest token
+    if body.top_p == 0:  # OpenAI allows it, and it leaves only the likeliest token
         options |= {"top_p": 1, "top_k": 1}
-    if (prediction := body.prediction) is not None:
-        options["prediction"] = text_of(prediction.content, "") if isinstance(prediction, Prediction) else prediction
-    return options | {"structured_outputs": _constraint(body, defaults.get("structured_outputs"))}
+    if isinstance(body.prediction, Prediction):
+        options["prediction"] = text_of(body.prediction.content, separator="")
+    elif body.prediction is not None:
+        options["prediction"] = body.prediction
+    options["structured_outputs"] = _structured_outputs(body, defaults.get("structured_outputs"))
+    return options
 
 
-def _constraint(body: GenerationRequest, default: Json | None) -> Json | None:
-    """`structured_outputs` may hold only options, for a constraint that another field gives."""
-    options = {name: value for name, value in (body.structured_outputs or {}).items() if value is not None}
-    options = {name: value for name, value in options.items() if value is not False or name not in _IDLE_IF_FALSE}
+def _structured_outputs(body: GenerationRequest, default: Json | None) -> Json | None:
+    """Merges the request's ways of giving a constraint into the library's one.
+
+    The field `structured_outputs` may hold only options, for a constraint that another field or the default gives.
+    """
+    options = _normalized(body.structured_outputs or {})
+    constraints = _constraints_by_field(body, options)
+    if len(constraints) > 1:
+        raise OptionError(f"{' and '.join(constraints)} each give a constraint; keep one")
+    asks_for_text = body.response_format is not None and body.response_format.type == "text"
+    if constraints:
+        [constraint] = constraints.values()
+    elif default is not None and not asks_for_text:
+        constraint = default
+    else:
+        constraint = {}
+    merged = {**constraint, **options}
+    if merged and body.guided_decoding_backend is not None:
+        merged["backend"] = body.guided_decoding_backend
+    return merged or None
+
+
+def _normalized(structured_outputs: Json) -> Json:
+    """Translates vLLM's form of the field, in which clients often spell out entries that ask for nothing."""
+    options = {
+        name: value
+        for name, value in structured_outputs.items()
+        if value is not None and not (value is False and name in _IGNORED_IF_FALSE)
+    }
     if options.keys() & {"regex", "choice", "grammar"}:
-        options.pop("disable_additional_properties", None)  # they have none
-    if options.pop("disable_any_whitespace", False):
+        options.pop("disable_additional_properties", None)  # these kinds have no properties
+    disables_whitespace = options.pop("disable_any_whitespace", False)
+    if disables_whitespace:
         options["max_whitespace"] = 0
-    kinds: dict[str, Json] = {f"structured_outputs.{kind}": {} for kind in _KINDS if kind in options}
-    for name, kind in (*_OLDER_NAMES.items(), ("structural_tag", "structural_tag")):
-        if (value := getattr(body, name)) is not None:
-            kinds[name] = {kind: value}
-    if isinstance(form := body.response_format, SchemaFormat):
-        kinds["response_format"] = {"json": form.json_schema.json_schema}
-    elif isinstance(form, TagFormat):
-        kinds["response_format"] = {"structural_tag": form.model_dump(exclude_unset=True)}
-    elif form is not None and form.type == "json_object":
-        kinds["response_format"] = {"json_object": True}
-    if len(kinds) > 1:
-        raise OptionError(f"{' and '.join(kinds)} each give a constraint; keep one")
-    if form is not None and form.type == "text":
-        default = None
-    constraint = {**next(iter(kinds.values()), default or {}), **options}
-    if constraint and body.guided_decoding_backend is not None:
-        constraint["backend"] = body.guided_decoding_backend
-    return constraint or None
+    return options
+
+
+def _constraints_by_field(body: GenerationRequest, structured_outputs: Json) -> dict[str, Json]:
+    """Each constraint that the request gives, as {kind: value}, by the name of the field that gives it."""
+    constraints = {
+        f"structured_outputs.{kind}": {kind: structured_outputs[kind]}
+        for kind in _CONSTRAINT_KINDS
+        if kind in structured_outputs
+    }
+    for field, kind in _KIND_BY_FIELD.items():
+        value = getattr(body, field)
+        if value is not None:
+            constraints[field] = {kind: value}
+    response_format = body.response_format
+    if isinstance(response_format, SchemaFormat):
+        constraints["response_format"] = {"json": response_format.json_schema.json_schema}
+    elif isinstance(response_format, TagFormat):
+        constraints["response_format"] = {"structural_tag": response_format.model_dump(exclude_unset=True)}
+    elif response_format is not None and response_format.type == "json_object":
+        constraints["response_format"] = {"json_object": True}
+    return constraints

@@ -1,0 +1,107 @@
+"""Turns a chat into an `EncodedPrompt` through the model's chat template.
+
+The library, the command and the server all come through `encode_chat`.
+"""
+
+import inspect
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from surefoot.engine.inputs.prompts import EncodedPrompt, encode_text, with_schema
+from surefoot.engine.inputs.tool_prompt import Message, ToolOptions, build_toolbox, prompt_for_tools
+from surefoot.errors import OptionError, PromptError, one_line
+
+Chat = Sequence[Mapping[str, Any]]
+"""Messages in OpenAI's shape: each has a role, and content that is text or a list of text parts."""
+
+
+def encode_chat(
+    tokenizer: PreTrainedTokenizerBase,
+    chat: Any,
+    params: Any,
+    *,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    continue_final_message: bool = False,
+    add_generation_prompt: bool | None = None,
+    tools: ToolOptions | None = None,
+) -> EncodedPrompt:
+    """Checks a `Chat`, renders it with the chat template and tokenizes it. `params` is read only for `show_schema`.
+
+    With `tools`, even if they define none, earlier tool calls and their results are put into a form that the template
+    can render. Without, the messages reach the template as they are.
+    """
+    if continue_final_message and add_generation_prompt:
+        raise OptionError("continue_final_message and add_generation_prompt are both true; set one to false")
+    messages = _checked_messages(chat)
+    template_kwargs = chat_template_kwargs or {}
+    toolbox = None
+    if tools is not None:
+        toolbox = build_toolbox(tools)
+        if toolbox is not None and continue_final_message:
+            raise OptionError('continue_final_message does not work with tools; set tool_choice to "none"')
+        messages, tool_kwargs = prompt_for_tools(messages, tools.definitions if toolbox else (), tools.format)
+        template_kwargs = {**template_kwargs, **tool_kwargs}
+    if not tokenizer.chat_template:
+        raise PromptError("the model has no chat template; use generate (--raw in the command) or an instruct model")
+
+    reply_start = ""
+    question = messages[-1]
+    if continue_final_message:
+        if len(messages) < 2 or messages[-1]["role"] != "assistant":
+            raise PromptError(
+                "continue_final_message needs a reply to continue; end the chat with an assistant message"
+            )
+        question = messages[-2]
+        reply_start = messages[-1]["content"]
+        if not reply_start:  # continuing an empty message is the same as starting a new one
+            messages.pop()
+    question["content"] = with_schema(question["content"], params)
+
+    try:
+        rendered = tokenizer.apply_chat_template(
+            messages,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt is not False and not reply_start,
+            continue_final_message=bool(reply_start),
+            **template_kwargs,
+        )
+    except Exception as error:  # a template is a program, and may fail in any way
+        raise PromptError(f"the model's chat template refused the messages ({one_line(error)}); change them") from None
+    text = str(rendered)
+    if not text.endswith(reply_start):  # some templates trim each message
+        reply_start = reply_start.strip()
+    encoded = encode_text(tokenizer, text, add_special_tokens=False)  # the template has put them in
+    return replace(encoded, continued=reply_start, toolbox=toolbox)
+
+
+def reserved_template_kwargs(tokenizer: PreTrainedTokenizerBase) -> frozenset[str]:
+    """The names in `chat_template_kwargs` that would reach transformers rather than the template.
+
+    A caller that is not trusted must not set them: `chat_template`, for one, is a program to run.
+    """
+    return frozenset({"messages", *inspect.signature(tokenizer.apply_chat_template).parameters})
+
+
+def _checked_messages(chat: Any) -> list[Message]:
+    if isinstance(chat, str) or not isinstance(chat, Sequence) or not chat:
+        raise PromptError('a chat is a list of messages; give at least [{"role": "user", "content": text}]')
+    return [_with_text_content(message) for message in chat]
+
+
+def _with_text_content(message: Any) -> Message:
+    """A copy of the message whose content is one string."""
+    if isinstance(message, Mapping) and isinstance(message.get("role"), str):
+        content = message.get("content")
+        if isinstance(content, str):
+            return dict(message)
+        if isinstance(content, list) and all(map(_is_text_part, content)):
+            return {**message, "content": "\n".join(part["text"] for part in content)}
+    raise PromptError(f"{reprlib.repr(message)} is not a message; give a mapping with a role and text content")
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
