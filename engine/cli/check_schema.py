@@ -18,29 +18,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="Use this model's tokenizer. By default each byte is a token.")
     parser.add_argument("--structured-outputs", metavar="JSON", default="{}", help='Options, like {"strict": false}.')
     parser.add_argument("--max-compile-seconds", type=float, default=MAX_COMPILE_SECONDS, metavar="VALUE")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
     options = json_flag("structured_outputs", args.structured_outputs)
     if not isinstance(options, dict) or "json" in options:
         raise OptionError('--structured-outputs takes the options alone; give a JSON object like {"strict": false}')
-    values = [read_document(path, "instance") for path in args.instances]
-    tokenizer = _tokenizer(args.model) if args.model else None
+    instances = [read_document(path, "instance") for path in args.instances]
+    tokenizer = _load_tokenizer(args.model) if args.model else None
     grammar = compile_grammar({**options, "json": args.schema}, tokenizer, max_compile_seconds=args.max_compile_seconds)
-    print(f"backend: {grammar.backend}", *map(one_line, map(str, grammar.notes)), sep="\n")
-    texts = (json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str) for value in values)
-    verdicts = list(map(grammar.admits, texts))
-    for path, is_admitted in zip(args.instances, verdicts, strict=True):
+    print(f"backend: {grammar.backend}")
+    for note in grammar.notes:
+        print(one_line(str(note)))
+
+    admitted = [grammar.admits(_compact_json(instance)) for instance in instances]
+    for path, is_admitted in zip(args.instances, admitted, strict=True):
         print(f"{path}: {'admitted' if is_admitted else 'not admitted'}")
-    if not all(verdicts):
+    if not all(admitted):
         raise GenerationError(
-            f"{verdicts.count(False)} of {len(verdicts)} instances cannot be generated; if one is valid, see what was "
+            f"{admitted.count(False)} of {len(admitted)} instances cannot be generated; if one is valid, see what was "
             "narrowed, and whether its keys are in the schema's order"
         )
 
 
-def _tokenizer(model: str) -> Any:
+def _compact_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
+
+
+def _load_tokenizer(model: str) -> Any:
     from transformers import AutoTokenizer  # takes seconds, so only when asked for
 
     try:

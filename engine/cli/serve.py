@@ -1,4 +1,4 @@
-"""`surefoot serve`."""
+"""`surefoot serve`: checks the options, opens the port, and starts one engine or several replicas."""
 
 import argparse
 import importlib.util
@@ -7,30 +7,38 @@ import os
 import socket
 from ipaddress import ip_address
 
-from surefoot.engine.cli.flags import add_flags, add_option_flags, given_options, split_options
+from surefoot.engine.cli.flags import (
+    add_flags,
+    add_model_argument,
+    add_option_flags,
+    build_options,
+    merge_options,
+    select_options,
+)
 from surefoot.engine.replicas.cluster import prepare_environment
 from surefoot.engine.server.config import ServerConfig
 from surefoot.engine.startup.gc_pause import collector_paused
 from surefoot.errors import OptionError, one_line
 
-_PER_REQUEST = ("n", "logprobs", "prompt_logprobs", "prediction")
+_PER_REQUEST_OPTIONS = ("n", "logprobs", "prompt_logprobs", "prediction")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="A Hugging Face hub name or a folder.")
+    add_model_argument(parser)
     add_flags(parser, "server options", ServerConfig.model_fields)
-    add_option_flags(parser, without=_PER_REQUEST)
+    add_option_flags(parser, without=_PER_REQUEST_OPTIONS)
     parser.epilog = "Sampling options are the defaults for requests that leave them out."
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
-    key = os.environ.get("SUREFOOT_API_KEY")
-    options = given_options(args, {} if key is None else {"api_key": key}, ServerConfig.model_fields)
-    for name in options.keys() & _PER_REQUEST:
-        raise OptionError(f"{name} is for each request to choose; take it out of the config file")
-    config = ServerConfig(**{name: options[name] for name in ServerConfig.model_fields if name in options})
-    engine, params = split_options(options)
+    api_key = os.environ.get("SUREFOOT_API_KEY")
+    defaults = {} if api_key is None else {"api_key": api_key}
+    options = merge_options(args, defaults, extra_names=ServerConfig.model_fields)
+    for name in _PER_REQUEST_OPTIONS:
+        if name in options:
+            raise OptionError(f"{name} is for each request to choose; take it out of the config file")
+    config = ServerConfig(**select_options(options, ServerConfig.model_fields))
+    engine_config, params = build_options(options)
     if config.ray_address and not config.replicas:
         raise OptionError("ray_address is where replicas run; give --replicas too")
     if config.replicas and importlib.util.find_spec("ray") is None:
@@ -46,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
             else:
                 from surefoot.engine.server.launch import serve
 
-        serve(args.model, engine, params.model_dump(exclude_unset=True), config, listener)
+        serve(args.model, engine_config, params.model_dump(exclude_unset=True), config, listener)
 
 
 def _listen(config: ServerConfig) -> socket.socket:
@@ -54,9 +62,9 @@ def _listen(config: ServerConfig) -> socket.socket:
     try:
         listener = socket.create_server((config.host, config.port), family=family)
     except (OSError, TypeError) as error:
-        place = f"{config.host!r}, port {config.port}"
-        raise OptionError(f"cannot listen on {place} ({one_line(error)}); change --host or --port") from None
-    # Connections inherit these. Without the second, one whose client never reads could not be closed.
+        address = f"{config.host!r}, port {config.port}"
+        raise OptionError(f"cannot listen on {address} ({one_line(error)}); change --host or --port") from None
+    # Connections inherit these. Without the timeout, a connection whose client never reads could not be closed.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(config.client_timeout_seconds * 1000))
