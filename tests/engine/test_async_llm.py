@@ -1,4 +1,4 @@
-"""`AsyncLLM` against `LLM`."""
+"""`AsyncLLM`: its streams give what `LLM` returns, and can be aborted, fail and be closed one at a time."""
 
 import asyncio
 import contextlib
@@ -29,30 +29,31 @@ async def collected(stream):
     return [result async for result in stream]
 
 
-def gist(output):
+def comparable(output):
     return output.text, output.token_ids, output.finish_reason, output.stop_reason
 
 
-def test_streams_that_share_steps_end_as_the_library_does(llm, plain):
+def test_concurrent_streams_match_the_offline_results(llm, plain):
     cases = [{"n": 2, "logprobs": 1}, {"stop": ["e", "at"]}, {"structured_outputs": {"json": tiny.SMALL_PET}}]
-    params, chat = [SamplingParams(seed=4, max_tokens=60, **case) for case in cases], tiny.user("the cat")
+    params = [SamplingParams(seed=4, max_tokens=60, **case) for case in cases]
+    chat = tiny.user("the cat")
 
     async def run():
         return await asyncio.gather(*(collected(llm.chat(chat, p, deltas=d)) for p in params for d in (False, True)))
 
     streams = asyncio.run(run())
     for result, whole, pieces in zip(plain.chat([chat] * 3, params), streams[::2], streams[1::2], strict=True):
-        assert list(map(gist, whole[-1].outputs)) == list(map(gist, result.outputs))
+        assert list(map(comparable, whole[-1].outputs)) == list(map(comparable, result.outputs))
         assert [each.finished for each in whole] == [False] * (len(whole) - 1) + [True]
-        for at, output in enumerate(result.outputs):
-            assert all(output.text.startswith(each.outputs[at].text) for each in whole)
-            assert "".join(piece.outputs[at].text for piece in pieces) == output.text
-            assert [token for piece in pieces for token in piece.outputs[at].token_ids] == output.token_ids
-            assert pieces[-1].outputs[at].cumulative_logprob == pytest.approx(output.cumulative_logprob, abs=1e-2)
+        for index, output in enumerate(result.outputs):
+            assert all(output.text.startswith(each.outputs[index].text) for each in whole)
+            assert "".join(piece.outputs[index].text for piece in pieces) == output.text
+            assert [token for piece in pieces for token in piece.outputs[index].token_ids] == output.token_ids
+            assert pieces[-1].outputs[index].cumulative_logprob == pytest.approx(output.cumulative_logprob, abs=1e-2)
 
 
 @pytest.mark.parametrize("way", ["abort", "close", "cancel"])
-def test_a_stream_that_is_given_up_frees_its_blocks(llm, way):
+def test_an_abandoned_stream_frees_its_blocks(llm, way):
     async def run():
         stream = llm.generate("the cat", SLOW, "mine")
         first = await anext(stream)
@@ -74,7 +75,8 @@ def test_a_stream_that_is_given_up_frees_its_blocks(llm, way):
 
     asyncio.run(run())
     pool = internals.scheduler(llm).pool
-    assert (internals.engine_thread(llm).num_open_sequences, pool.free) == (0, pool.size)
+    assert internals.engine_thread(llm).num_open_sequences == 0
+    assert pool.free == pool.size
 
 
 def test_a_request_can_be_aborted_before_it_has_begun(llm):
@@ -87,31 +89,35 @@ def test_a_request_can_be_aborted_before_it_has_begun(llm):
     assert asyncio.run(run())[-1].outputs[0].finish_reason == "abort"
 
 
-def test_requests_count_from_when_they_are_sent_even_in_a_long_step(llm):
-    in_step, may_go_on = threading.Event(), threading.Event()
+def test_sequences_count_as_open_once_submitted_even_during_a_long_step(llm):
+    in_step = threading.Event()
+    may_go_on = threading.Event()
 
-    def held(logits, prefixes):
+    def block_the_step(logits, prefixes):
         in_step.set()
         may_go_on.wait(60)
         return logits
 
     async def run():
         first = asyncio.create_task(
-            collected(llm.generate("a", SamplingParams(max_tokens=1, logits_processors=[held])))
+            collected(llm.generate("a", SamplingParams(max_tokens=1, logits_processors=[block_the_step])))
         )
         await asyncio.to_thread(in_step.wait)
-        second = asyncio.create_task(collected(llm.generate("a", SamplingParams(max_tokens=1, n=3), "second")))
-        await asyncio.sleep(0)
-        await llm._streams_by_id["second"]
-        count = internals.engine_thread(llm).num_open_sequences
+        second = asyncio.create_task(collected(llm.generate("a", SamplingParams(max_tokens=1, n=3))))
+        engine_thread = internals.engine_thread(llm)
+        async with asyncio.timeout(30):  # well before the step goes on by itself
+            while engine_thread.num_open_sequences == 1:
+                await asyncio.sleep(0.01)
+        count = engine_thread.num_open_sequences
         may_go_on.set()
         await asyncio.gather(first, second)
         return count
 
-    assert (asyncio.run(run()), internals.engine_thread(llm).num_open_sequences) == (4, 0)
+    assert asyncio.run(run()) == 4
+    assert internals.engine_thread(llm).num_open_sequences == 0
 
 
-def test_a_failure_is_raised_in_its_own_stream_alone(llm):
+def test_a_failure_is_raised_only_in_its_own_stream(llm):
     def broken(logits, prefixes):
         raise ValueError("broken")
 
@@ -127,7 +133,8 @@ def test_a_failure_is_raised_in_its_own_stream_alone(llm):
 def test_closing_ends_open_streams_and_the_thread(target):
     async def run():
         async with AsyncLLM(target) as llm:
-            await anext(stream := llm.generate("a", SLOW))
+            stream = llm.generate("a", SLOW)
+            await anext(stream)
         with pytest.raises(GenerationError, match="closed"):
             await collected(stream)
         with pytest.raises(SurefootError, match="closed"):

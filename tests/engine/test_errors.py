@@ -1,4 +1,4 @@
-"""Bad input gets one line that names the cause and the mend, and costs nothing else."""
+"""Bad input gets one line that names the cause and the fix, and leaves the engine usable."""
 
 import gc
 import json
@@ -22,6 +22,7 @@ from tests.helpers import internals, tiny
 
 @contextmanager
 def refused(kind, message):
+    """Expects an error of this kind, whose message is one line and contains `message`."""
     with pytest.raises(kind, match=re.escape(message)) as caught:
         yield
     assert "\n" not in str(caught.value)
@@ -105,6 +106,7 @@ def test_engine_options(target, options, message):
     ],
 )
 def test_broken_checkpoints(tmp_path, target, change, message):
+    """`change` is entries for config.json, or a file's name and its new content, where None deletes the file."""
     folder = Path(shutil.copytree(target, tmp_path / "model"))
     if isinstance(change, dict):
         change = "config.json", json.dumps(json.loads((folder / "config.json").read_text()) | change).encode()
@@ -160,7 +162,8 @@ BAD_REQUESTS = [
 
 @pytest.mark.parametrize(("prompt", "options", "kind", "message"), BAD_REQUESTS)
 def test_a_bad_request_raises_alone_and_is_marked_in_a_batch(speculating, caplog, prompt, options, kind, message):
-    good, bad = SamplingParams(seed=1, max_tokens=8), SamplingParams(**options)
+    good = SamplingParams(seed=1, max_tokens=8)
+    bad = SamplingParams(**options)
     with refused(kind, message):
         speculating.generate(prompt, bad)
     before, failed, after = speculating.generate(["hi", prompt, "hi"], [good, bad, good])
@@ -208,7 +211,7 @@ def test_a_batch_can_show_progress(plain, capsys):
     assert "3/3" in capsys.readouterr().err
 
 
-def test_with_no_compiled_kernels_it_says_so_once(target, monkeypatch, caplog):
+def test_missing_compiled_kernels_are_reported_once(target, monkeypatch, caplog):
     monkeypatch.setattr(select, "named_builds", dict)
     select._warn_once.cache_clear()
     with caplog.at_level(logging.WARNING):

@@ -1,4 +1,4 @@
-"""What tests share about a running server."""
+"""A real server process for tests, and pieces of requests to send it."""
 
 import json
 import time
@@ -9,17 +9,23 @@ import openai
 from surefoot.bench.server_process import ServerProcess
 from tests.helpers import tiny
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 HELLO = {"messages": tiny.user("Hello")}
 ENDLESS = {**HELLO, "ignore_eos": True, "cache_salt": "slow"}
+_WAIT_SECONDS = 60
+_POLL_SECONDS = 0.05
 
 
 class Server(ServerProcess):
+    """Serves the model as "tiny". steered_server.py says how a request's `cache_salt` steers it."""
+
     def __init__(self, model, *flags, key=None):
         key_flags = ["--api-key", key] if key else []
         super().__init__([model, "--served-model-name", "tiny", *key_flags, *flags], "tests.helpers.steered_server")
         self.key = key
-        self.headers |= {"Authorization": f"Bearer {key}"} if key else {}
+        if key:
+            self.headers["Authorization"] = f"Bearer {key}"
 
     @property
     def url(self):
@@ -30,27 +36,34 @@ class Server(ServerProcess):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
 
     def chat(self, say=None, extra=None, **fields):
-        """The reply, having checked that the client puts the same one together from a stream."""
+        """Returns a chat completion, having checked that the client puts the same one together from a stream.
+
+        The model writes `say`, as far as the grammar lets it. `extra` has the fields that OpenAI's client lacks.
+        """
         fields = {"model": "tiny", **HELLO, "seed": 1, **fields, "extra_body": {**(extra or {})}}
-        fields["extra_body"] |= {} if say is None else {"cache_salt": f"say:{say}"}
+        if say is not None:
+            fields["extra_body"]["cache_salt"] = f"say:{say}"
         whole = self.client.chat.completions.create(**fields)
         state = openai.lib.streaming.chat.ChatCompletionStreamState()
         for chunk in self.client.chat.completions.create(**fields, stream=True, stream_options={"include_usage": True}):
             state.handle_chunk(chunk)
-        assert gist(state.current_completion_snapshot) == gist(whole)
+        assert _comparable(state.current_completion_snapshot) == _comparable(whole)
         return whole
 
     def refusal(self, path, body):
+        """Sends a request that should fail, and returns the status and the error's message."""
         status, text = self.call(path, body)
         error = json.loads(text)["error"]
         assert error.keys() == {"message", "type", "param", "code"}
         return status, error["message"]
 
     def wait_until(self, **wanted):
-        for _ in range(1200):
-            if wanted.items() <= (metrics := self.metrics()).items():
+        """Waits until the metrics have these values."""
+        for _ in range(round(_WAIT_SECONDS / _POLL_SECONDS)):
+            metrics = self.metrics()
+            if wanted.items() <= metrics.items():
                 return
-            time.sleep(0.05)
+            time.sleep(_POLL_SECONDS)
         raise AssertionError({name: metrics[name] for name in wanted})
 
     def wait_until_empty(self):
@@ -61,19 +74,36 @@ def calls_of(choice):
     return [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
 
 
-def gist(completion):
-    return (completion.usage.prompt_tokens, completion.usage.completion_tokens), [
-        (
-            (choice.index, choice.finish_reason, choice.message.role, choice.message.content, calls_of(choice)),
-            getattr(choice.message, "reasoning_content", None),
-            choice.logprobs and [entry.model_dump() for entry in choice.logprobs.content],
-        )
+def _comparable(completion):
+    """What must not depend on whether the completion was streamed."""
+    choices = [
+        {
+            "index": choice.index,
+            "finish_reason": choice.finish_reason,
+            "role": choice.message.role,
+            "content": choice.message.content,
+            "calls": calls_of(choice),
+            "reasoning": getattr(choice.message, "reasoning_content", None),
+            "logprobs": choice.logprobs and [entry.model_dump() for entry in choice.logprobs.content],
+        }
         for choice in sorted(completion.choices, key=lambda choice: choice.index)
     ]
+    return completion.usage.prompt_tokens, completion.usage.completion_tokens, choices
 
 
 def tool(name, parameters=None):
-    return {"type": "function", "function": {"name": name} | ({} if parameters is None else {"parameters": parameters})}
+    function = {"name": name}
+    if parameters is not None:
+        function["parameters"] = parameters
+    return {"type": "function", "function": function}
+
+
+WEATHER = tool("weather", {"type": "object", "properties": {"city": {"type": "string", "maxLength": 6}}})
+TOOLS = [WEATHER, tool("pet", tiny.SMALL_PET), tool("now")]
+
+
+def hermes_call(name, arguments):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
 def schema_format(schema):

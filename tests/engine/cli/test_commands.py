@@ -1,12 +1,16 @@
+"""`surefoot generate` and `surefoot check-schema`, and the flags that all commands share."""
+
 import io
 import json
 import re
+import subprocess
 import sys
 
 import jsonschema
 import pytest
 
 from surefoot import SamplingParams
+from surefoot.engine.cli.flags import Parser, add_option_flags, read_options
 from surefoot.engine.cli.main import main
 from surefoot.engine.config import EngineConfig
 from tests.helpers import tiny
@@ -14,6 +18,8 @@ from tests.helpers import tiny
 
 @pytest.fixture
 def run(capfd):
+    """Runs `surefoot generate`, and returns the exit status, stdout and stderr."""
+
     def command(*arguments):
         return main(["generate", *map(str, arguments)]), *capfd.readouterr()
 
@@ -21,7 +27,7 @@ def run(capfd):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_json_on_stdout_and_figures_on_stderr(run, tmp_path, target, drafter, encoding):
+def test_json_on_stdout_and_statistics_on_stderr(run, tmp_path, target, drafter, encoding):
     schema = tmp_path / "pet.json"
     schema.write_text(json.dumps(tiny.SMALL_PET, indent=1, ensure_ascii=False), encoding=encoding, newline="\r\n")
     common = target, "Describe her.", "--schema", schema, "--seed", 1, "--speculative-config"
@@ -52,7 +58,7 @@ def test_the_reply_is_streamed(target, monkeypatch):
         ("a.json", '{"seed": 3, "max_tokens": 4, "dtype": "float32", "logit_bias": {"70": 4}}'),
     ],
 )
-def test_a_config_file_with_a_flag_over_it(run, tmp_path, target, plain, name, content):
+def test_a_flag_overrides_the_config_file(run, tmp_path, target, plain, name, content):
     (tmp_path / name).write_text(content)
     expected = tiny.reply_of(plain.chat(tiny.user("hi"), SamplingParams(seed=3, max_tokens=9, logit_bias={70: 4})))
     assert run(target, "hi", "--config", tmp_path / name, "--max-tokens", 9)[:2] == (0, expected.text + "\n")
@@ -70,6 +76,31 @@ def test_every_option_is_a_flag(capsys):
     flags = set(re.findall(r"--([a-z-]+)", capsys.readouterr().out))
     options = {*SamplingParams.model_fields, *EngineConfig.model_fields} - {"logits_processors"}
     assert {name.replace("_", "-") for name in options} <= flags
+
+
+def test_a_flags_form_follows_its_options_type():
+    parser = Parser()
+    add_option_flags(parser)
+    words = ["--stop", "a", "b", "--stop", "c", "--allowed-token-ids", "1", "2", "--logit-bias", '{"1": 2}']
+    words += ["--no-speculation", "--speculative-config", '{"method": "ngram"}', "--async-scheduling", "false"]
+    config, params = read_options(parser.parse_args(words))
+    assert params == SamplingParams(
+        stop=["a", "b", "c"], allowed_token_ids=[1, 2], logit_bias={1: 2}, speculation=False
+    )
+    assert config == EngineConfig(speculative_config={"method": "ngram"}, async_scheduling=False)
+
+
+def test_help_imports_nothing_slow():
+    code = """
+import contextlib, sys
+from surefoot.engine.cli.main import main
+for command in ([], ["generate"], ["serve"], ["check-schema"], ["bench"], ["train-head"], ["selfcheck"]):
+    with contextlib.suppress(SystemExit):
+        main([*command, "--help"])
+    assert not {"torch", "transformers", "matplotlib"} & sys.modules.keys(), command
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize(
@@ -100,17 +131,21 @@ def test_bad_input_gets_one_line(run, tmp_path, monkeypatch, target, arguments, 
 @pytest.mark.parametrize("cut", [("--max-tokens", 3), ("--stop", '"')])
 def test_unfinished_json_is_a_failure(run, target, cut):
     status, _, err = run(target, "hi", "--structured-outputs", json.dumps({"json": tiny.PET}), *cut)
-    assert (status, "raise --max-tokens" in err) == (1, True)
+    assert status == 1
+    assert "raise --max-tokens" in err
 
 
-def test_a_closed_reply_is_valid_and_said_to_be_early(run, target):
+def test_a_closed_reply_is_valid_and_comes_with_a_warning(run, target):
     constraint = json.dumps({"json": tiny.PET, "on_length": "close"})
     status, out, err = run(target, "hi", "--structured-outputs", constraint, "--max-tokens", 20)
-    assert (status, json.loads(out).keys(), "closed early" in err) == (0, {"name", "age"}, True)
+    assert status == 0
+    assert json.loads(out).keys() == {"name", "age"}
+    assert "closed early" in err
 
 
 @pytest.fixture
 def check(capfd, tmp_path, monkeypatch):
+    """Saves a schema, runs `surefoot check-schema` on it, and returns the exit status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
 
     def command(name, schema, *arguments, encoding="utf-8"):
@@ -134,21 +169,26 @@ DAY = {"properties": {"on": {"enum": ["2024-01-02", "no", "12:30"]}}, "required"
     ],
 )
 def test_check_schema_reads_files_as_they_are_saved(check, tmp_path, target, name, content, encoding):
-    for at, value in enumerate(["2024-01-02", "no", "12:30", False]):
-        (tmp_path / f"{at}.json").write_text(json.dumps({"on": value}, indent=40))
-    status, out, err = check(name, content, *(f"{at}.json" for at in range(4)), "--model", target, encoding=encoding)
+    for index, value in enumerate(["2024-01-02", "no", "12:30", False]):
+        (tmp_path / f"{index}.json").write_text(json.dumps({"on": value}, indent=40))
+    status, out, err = check(
+        name, content, *(f"{index}.json" for index in range(4)), "--model", target, encoding=encoding
+    )
     assert out.splitlines() == [
         "backend: guidance",
         "narrowed: 'additionalProperties' at #: it is missing, so only declared keys are generated",
-        *(f"{at}.json: admitted" for at in range(3)),
+        *(f"{index}.json: admitted" for index in range(3)),
         "3.json: not admitted",
     ]
-    assert (status, "1 of 4 instances" in err) == (1, True)
+    assert status == 1
+    assert "1 of 4 instances" in err
 
 
 def test_check_schema_names_what_is_refused(check):
     schema = json.dumps({"items": {"pattern": r"(a)\1"}})
     status, out, err = check("a.json", schema)
-    assert (status, out, "'pattern' at #/items" in err) == (2, "", True)
+    assert (status, out) == (2, "")
+    assert "'pattern' at #/items" in err
     status, out, _ = check("a.json", schema, "--structured-outputs", '{"strict": false}')
-    assert (status, "dropped: 'pattern' at #/items" in out) == (0, True)
+    assert status == 0
+    assert "dropped: 'pattern' at #/items" in out

@@ -18,7 +18,7 @@ from tests import ON_GPU
 from tests.helpers import tiny
 from tests.helpers.serving import CHAT, ENDLESS, HELLO, Server, schema_format
 
-REPLICA = "x-surefoot-replica"
+REPLICA_HEADER = "x-surefoot-replica"
 
 
 def eventually(condition):
@@ -29,17 +29,18 @@ def eventually(condition):
 
 
 def replica_of(server, text, schema=None):
+    """Sends a chat, and returns the id of the replica that served it."""
     fields = {"response_format": schema_format(schema)} if schema else {}
     create = server.client.chat.completions.with_raw_response.create
-    return create(model="tiny", messages=tiny.user(text), max_tokens=2, **fields).headers[REPLICA]
+    return create(model="tiny", messages=tiny.user(text), max_tokens=2, **fields).headers[REPLICA_HEADER]
 
 
-def running(server):
-    """By replica."""
+def running_by_replica(server):
+    """The number of running sequences, by replica."""
     return {name.split("/")[1]: n for name, n in server.metrics().items() if name.startswith("num_requests_running/")}
 
 
-def serves_the_api(server, plain_server):
+def check_the_api(server, plain_server):
     fields = {"response_format": schema_format(tiny.SMALL_PET), "max_tokens": 120}
     [choice] = server.chat(**fields).choices  # streamed and whole
     jsonschema.validate(json.loads(choice.message.content), tiny.SMALL_PET)
@@ -49,10 +50,10 @@ def serves_the_api(server, plain_server):
     with pytest.raises(openai.AuthenticationError):
         server.client.with_options(api_key="wrong").models.list()
     assert len({replica_of(server, f"question {i}", tiny.PET) for i in range(12)}) == 1
-    assert {replica_of(server, f"question {i}") for i in range(32)} == running(server).keys()
+    assert {replica_of(server, f"question {i}") for i in range(32)} == running_by_replica(server).keys()
 
 
-def turns_away_what_it_has_no_room_for(server):
+def check_the_queue_limit(server):
     """Each replica takes three requests, and two more may wait."""
     with ThreadPoolExecutor(5) as pool:  # a burst that is larger than the queue, but fits
         assert set(pool.map(lambda _: server.call("/v1/models")[0], range(60))) == {200}
@@ -61,20 +62,22 @@ def turns_away_what_it_has_no_room_for(server):
             stack.enter_context(server.sending(CHAT, {**ENDLESS, "stream": True})).getresponse()
         for _ in range(3):
             stack.enter_context(server.sending(CHAT, ENDLESS))
-        eventually(lambda: list(running(server).values()) == [3, 3])
+        eventually(lambda: list(running_by_replica(server).values()) == [3, 3])
         assert server.refusal(CHAT, HELLO)[0] == 429
-    eventually(lambda: list(running(server).values()) == [0, 0])
+    eventually(lambda: list(running_by_replica(server).values()) == [0, 0])
 
 
-def loses_only_a_dead_replicas_requests(server, victim):
-    names = {replica_of(server, f"question {i}"): f"question {i}" for i in range(32)}
-    has_begun, before = Barrier(5), set(names)
+def check_that_a_death_loses_only_that_replicas_requests(server, victim):
+    text_by_replica = {replica_of(server, f"question {i}"): f"question {i}" for i in range(32)}
+    replicas_before = set(text_by_replica)
+    has_begun = Barrier(5)
+    failures = []  # the replica of each stream that has failed
 
     def read(text):
-        """Its replica, and how it ended. A stream is left open until the other replica's have failed."""
+        """Returns a stream's replica and how it ended. It is read until it fails, or the other replica's have."""
         fields = {"messages": tiny.user(text), "stream": True, "extra_body": {"ignore_eos": True}}
         with server.client.chat.completions.create(model="tiny", **fields) as stream:
-            name = stream.response.headers[REPLICA]
+            name = stream.response.headers[REPLICA_HEADER]
             has_begun.wait(60)
             try:
                 for _ in stream:
@@ -85,19 +88,22 @@ def loses_only_a_dead_replicas_requests(server, victim):
                 return name, error.code
         return name, "ended"
 
-    failures = []
     with ThreadPoolExecutor(4) as pool:
-        streams = pool.map(read, [*names.values()] * 2)
+        streams = pool.map(read, [*text_by_replica.values()] * 2)
         has_begun.wait(60)
         victim.kill()
         endings = set(streams)
-    [survivor] = before - set(failures)
+    [survivor] = replicas_before - set(failures)
     assert endings == {(failures[0], "replica_lost"), (survivor, "goes on")}
-    assert failures[0] not in {replica_of(server, text) for text in names.values()}
+    assert failures[0] not in {replica_of(server, text) for text in text_by_replica.values()}
     assert server.call("/health")[0] == 200
-    eventually(lambda: running(server).keys() - before and failures[0] not in running(server))
-    eventually(lambda: list(running(server).values()) == [0, 0])  # so the survivor has seen its clients hang up
-    [newcomer] = running(server).keys() - before
+    eventually(
+        lambda: running_by_replica(server).keys() - replicas_before and failures[0] not in running_by_replica(server)
+    )
+    eventually(
+        lambda: list(running_by_replica(server).values()) == [0, 0]
+    )  # so the survivor has seen its clients hang up
+    [newcomer] = running_by_replica(server).keys() - replicas_before
     eventually(lambda: replica_of(server, str(time.time())) == newcomer)
 
 
@@ -107,37 +113,36 @@ def test_two_replicas(tmp_path, tokenizer, roomy, server):
     model = tiny.save(tmp_path, tiny.random_model(len(tokenizer), max_position_embeddings=1 << 17), tokenizer)
     flags = ["--replicas", "2", "--speculative-config", json.dumps(tiny.drafting(roomy, 3))]
     with Server(model, *flags, "--max-num-seqs", "3", "--max-queued-requests", "2", key="secret") as replicated:
-        serves_the_api(replicated, server)
-        turns_away_what_it_has_no_room_for(replicated)
-        family = psutil.Process(replicated.process.pid).children(recursive=True)
-        sockets = [each for process in family for each in process.net_connections()]
+        check_the_api(replicated, server)
+        check_the_queue_limit(replicated)
+        children = psutil.Process(replicated.process.pid).children(recursive=True)
+        sockets = [each for process in children for each in process.net_connections()]
         hosts = {ip_address(end.ip) for each in sockets for end in (each.laddr, each.raddr) if end}
         assert {str(getattr(host, "ipv4_mapped", None) or host) for host in hosts} <= {"127.0.0.1", "::1"}
-        assert not any("dashboard.py" in " ".join(process.cmdline()) for process in family)
+        assert not any("dashboard.py" in " ".join(process.cmdline()) for process in children)
 
-        victim = next(process for process in family if "ServeReplica" in process.cmdline()[0])
-        loses_only_a_dead_replicas_requests(replicated, victim)
-        family = psutil.Process(replicated.process.pid).children(recursive=True)
+        victim = next(process for process in children if "ServeReplica" in process.cmdline()[0])
+        check_that_a_death_loses_only_that_replicas_requests(replicated, victim)
+        children = psutil.Process(replicated.process.pid).children(recursive=True)
         replicated.process.terminate()
         assert replicated.wait(60) == 0
-    eventually(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in family))
+    eventually(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in children))
 
 
 def test_a_schema_in_heavy_use_is_spread_over_the_replicas():
-    affinity, body = Affinity(), json.dumps({**HELLO, "response_format": schema_format(tiny.PET)}).encode()
-    sessions = [affinity.session(body) for _ in range(6)]
-    marks = [session.__enter__() for session in sessions]
-    assert marks == [marks[0]] * 4 + [""] * 2
-    for session in sessions:
-        session.__exit__(None, None, None)
-    with affinity.session(body) as mark:
-        assert mark == marks[0] != ""
+    affinity = Affinity()
+    body = json.dumps({**HELLO, "response_format": schema_format(tiny.PET)}).encode()
+    with contextlib.ExitStack() as stack:
+        session_ids = [stack.enter_context(affinity.session(body)) for _ in range(6)]
+    assert session_ids == [session_ids[0]] * 4 + [""] * 2
+    with affinity.session(body) as session_id:
+        assert session_id == session_ids[0] != ""
 
 
 @pytest.mark.parametrize("body", [b"", b"[]", b"\xff", b'{"messages": 3}', b'{"messages": {"a": 1}}', b"[" * 100_000])
 def test_a_broken_body_goes_to_any_replica(body):
-    with Affinity().session(body) as mark:
-        assert mark == ""
+    with Affinity().session(body) as session_id:
+        assert session_id == ""
 
 
 def test_a_cluster_needs_replicas(target, capsys):

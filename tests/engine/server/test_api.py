@@ -9,12 +9,12 @@ import openai
 import pytest
 import torch
 import transformers
-from pydantic import BaseModel, Field, create_model
+from pydantic import BaseModel, Field
 
 from surefoot import LLM, SamplingParams
 from surefoot.bench.server_process import chunks_of
 from tests.helpers import serving, tiny
-from tests.helpers.serving import CHAT, COMPLETIONS, HELLO, calls_of, schema_format, tool
+from tests.helpers.serving import CHAT, HELLO, TOOLS, calls_of, hermes_call, schema_format, tool
 
 
 class Toy(BaseModel):
@@ -26,14 +26,6 @@ class Pet(BaseModel):
     name: str = Field(max_length=6)
     toys: list[Toy] = Field(min_length=1, max_length=2)
     friend: Toy | None
-
-
-WEATHER = tool("weather", {"type": "object", "properties": {"city": {"type": "string", "maxLength": 6}}})
-TOOLS = [WEATHER, tool("pet", tiny.SMALL_PET), tool("now")]
-
-
-def call(name, arguments):
-    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +43,7 @@ def library(roomy):
         ({}, {"allowed_token_ids": [0, 70, 71, 72], "stop_token_ids": [72], "skip_special_tokens": False}),
     ],
 )
-def test_a_reply_is_the_librarys(server, library, fields, extra):
+def test_a_reply_matches_the_library(server, library, fields, extra):
     [result] = library.chat(HELLO["messages"], SamplingParams(seed=1, max_tokens=24, **fields, **extra))
     reply = server.chat(max_completion_tokens=24, extra=extra, **fields)
     assert [(c.message.content, c.finish_reason, c.stop_reason) for c in reply.choices] == [
@@ -68,9 +60,10 @@ def test_several_greedy_replies_are_the_same_and_count_the_prompt_once(server):
     assert two.usage.total_tokens == one.usage.total_tokens + 6
 
 
-def test_logprobs_are_transformers(server, roomy, tokenizer):
+def test_logprobs_match_transformers(server, roomy, tokenizer):
     reply = server.chat(max_tokens=8, logprobs=True, top_logprobs=3, extra={"return_token_ids": True})
-    prompt, ids = reply.prompt_token_ids, reply.choices[0].token_ids
+    prompt = reply.prompt_token_ids
+    ids = reply.choices[0].token_ids
     model = transformers.AutoModelForCausalLM.from_pretrained(roomy)
     tables = model(torch.tensor([prompt + ids])).logits[0].log_softmax(-1).detach()
     entries = reply.choices[0].logprobs.content
@@ -82,7 +75,7 @@ def test_logprobs_are_transformers(server, roomy, tokenizer):
     scored = server.client.completions.create(model="tiny", prompt=prompt, echo=True, max_tokens=0, logprobs=1)
     [choice] = scored.choices
     assert (choice.text, scored.usage.completion_tokens) == (tokenizer.decode(prompt), 0)
-    expected = [float(tables[at, token]) for at, token in enumerate(prompt[1:])]
+    expected = [float(tables[position, token]) for position, token in enumerate(prompt[1:])]
     assert choice.logprobs.token_logprobs == pytest.approx([None, *expected], abs=1e-3)
     assert all(map(choice.text.startswith, choice.logprobs.tokens, choice.logprobs.text_offset))
 
@@ -97,7 +90,7 @@ def test_a_token_that_is_ruled_out_has_a_finite_logprob(server):
 def test_completions_take_text_or_ids_and_stream_alike(server, library, tokenizer, echo):
     texts = ["the cat", "red é"]
     expected = [
-        text * echo + output.text
+        (text if echo else "") + output.text
         for text, result in zip(texts, library.generate(texts, SamplingParams(n=2, seed=1, max_tokens=16)), strict=True)
         for output in result.outputs
     ]
@@ -108,11 +101,11 @@ def test_completions_take_text_or_ids_and_stream_alike(server, library, tokenize
         assert whole.usage.prompt_tokens == sum(map(len, tokenizer(texts).input_ids))
         pieces = [chunk.choices[0] for chunk in server.client.completions.create(prompt=prompt, stream=True, **fields)]
         for choice in whole.choices:
-            own = [piece for piece in pieces if piece.index == choice.index]
-            assert "".join(piece.text for piece in own) == choice.text
-            assert [piece.finish_reason for piece in own if piece.finish_reason] == [choice.finish_reason]
+            choice_pieces = [piece for piece in pieces if piece.index == choice.index]
+            assert "".join(piece.text for piece in choice_pieces) == choice.text
+            assert [piece.finish_reason for piece in choice_pieces if piece.finish_reason] == [choice.finish_reason]
             for name, values in choice.logprobs:
-                assert [value for piece in own for value in getattr(piece.logprobs, name)] == values
+                assert [value for piece in choice_pieces for value in getattr(piece.logprobs, name)] == values
 
 
 def test_parts_roles_and_truncation_shape_the_prompt(server, tokenizer):
@@ -169,7 +162,7 @@ def test_a_rule_that_was_dropped_on_request_is_reported(server):
     assert "pattern" in server.chat(max_tokens=2, extra=extra).warnings[0]
 
 
-def test_a_continued_message_and_its_reply_are_one_value(server):
+def test_a_continued_message_and_its_reply_fit_the_schema_together(server):
     messages = [*HELLO["messages"], {"role": "assistant", "content": '{"name": "Re'}]
     extra = {"continue_final_message": True, "add_generation_prompt": False}
     reply = server.chat(messages=messages, response_format=schema_format(tiny.SMALL_PET), extra=extra)
@@ -189,15 +182,15 @@ def test_a_prediction_is_drafted_from_and_changes_nothing(server):
 
 @pytest.mark.parametrize("opening", ["<think>", ""])
 def test_reasoning_is_kept_apart_and_is_free_of_the_constraint(server, tokenizer, opening):
-    thought = f"{opening}Hm, é </thin? </think>"
-    reply = server.chat(f"{thought}yes", extra={"reasoning_end": "</think>", "guided_choice": ["yes", "no"]})
+    reasoning = f"{opening}Hm, é </thin? </think>"
+    reply = server.chat(f"{reasoning}yes", extra={"reasoning_end": "</think>", "guided_choice": ["yes", "no"]})
     assert (reply.choices[0].message.reasoning_content, reply.choices[0].message.content) == ("Hm, é </thin? ", "yes")
-    assert reply.usage.completion_tokens_details.reasoning_tokens == len(tokenizer.encode(thought))
-    reply = server.chat(f"{thought}\n\n{call('now', '{}')}", tools=TOOLS, extra={"reasoning_end": "</think>"})
+    assert reply.usage.completion_tokens_details.reasoning_tokens == len(tokenizer.encode(reasoning))
+    reply = server.chat(f"{reasoning}\n\n{hermes_call('now', '{}')}", tools=TOOLS, extra={"reasoning_end": "</think>"})
     assert (reply.choices[0].message.content, calls_of(reply.choices[0])) == (None, [("now", "{}")])
 
 
-def test_broken_characters_stream_steadily(server, tokenizer):
+def test_invalid_utf8_is_streamed_token_by_token(server, tokenizer):
     [_, stray] = tokenizer.encode("é")
     body = {**HELLO, "logit_bias": {stray: 100}, "max_tokens": 50, "speculation": False, "stream": True}
     assert [c["choices"][0]["delta"]["content"] for c in chunks_of(server.call(CHAT, body)[1])] == ["\ufffd"] * 50
@@ -210,164 +203,30 @@ def test_usage_may_come_with_each_chunk(server):
     assert chunks[-1]["speculation"]["target_passes"] == 3
 
 
-PARIS, REX = '{"city": "P}\\"é"}', '{"name": "Rex", "age": 4}'
-
-
-@pytest.mark.parametrize(
-    ("say", "fields", "content", "calls"),
-    [
-        ("No <tool_ca here <", {}, "No <tool_ca here <", []),
-        ("Let me see.\n" + call("weather", PARIS), {}, "Let me see.\n", [("weather", PARIS)]),
-        (f"{call('pet', REX)}\n{call('now', '{}')}", {}, None, [("pet", REX), ("now", "{}")]),
-        (f"{call('pet', REX)}\n{call('now', '{}')}", {"parallel_tool_calls": False}, None, [("pet", REX)]),
-        (call("pet", REX), {"stop": ["Rex", "\n"]}, None, [("pet", REX)]),
-        (call("now", "{}"), {"tool_choice": "none"}, call("now", "{}"), []),
-        (call("weather", PARIS), {"response_format": schema_format(tiny.PET)}, None, [("weather", PARIS)]),
-        (call("now", "{}"), {"response_format": {"type": "json_object"}, "stop": "\n"}, None, [("now", "{}")]),
-        (REX, {"response_format": schema_format(tiny.PET)}, REX, []),
-    ],
-)
-def test_the_model_chooses_between_calls_and_an_answer(server, say, fields, content, calls):
-    [choice] = server.chat(say, tools=TOOLS, **fields).choices
-    assert (choice.message.content, calls_of(choice)) == (content, calls)
-    assert choice.finish_reason == ("tool_calls" if calls else "stop")
-
-
-@pytest.mark.parametrize(
-    ("tool_choice", "names"),
-    [
-        ("required", {"weather", "pet", "now"}),
-        (tool("pet"), {"pet"}),
-        ({"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [tool("now")]}}, {"now"}),
-    ],
-)
-def test_even_a_random_model_calls_as_it_must(server, tool_choice, names):
-    reply = server.chat(tools=TOOLS, tool_choice=tool_choice, n=24, temperature=2, parallel_tool_calls=False)
-    schemas = {each["function"]["name"]: each["function"].get("parameters", {"const": {}}) for each in TOOLS}
-    calls = [each for choice in reply.choices for each in calls_of(choice)]
-    assert (len(calls), {name for name, _ in calls}) == (24, names)
-    for name, arguments in calls:
-        jsonschema.validate(json.loads(arguments), schemas[name])
-
-
-def test_a_call_that_is_cut_short_says_so(server):
-    [choice] = server.chat(call("pet", REX), tools=TOOLS, max_tokens=38).choices
-    assert choice.finish_reason == "length"
-    assert REX.startswith(calls_of(choice)[0][1])
-
-
-def test_each_tools_references_are_its_own_and_results_go_back(server, tokenizer):
-    def model(name, kind):
-        return create_model(name, item=(create_model("Item", value=(kind, ...)), ...))
-
-    tools = [openai.pydantic_function_tool(model(name, kind)) for name, kind in (("A", bool), ("B", Literal["x"]))]
-    fields = {"model": "tiny", **HELLO, "tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
-    choices = server.client.chat.completions.parse(**fields, n=6, seed=1, temperature=2).choices
-    functions = [choice.message.tool_calls[0].function for choice in choices]
-    assert {(each.name, type(each.parsed_arguments.item.value)) for each in functions} == {("A", bool), ("B", str)}
-
-    message = choices[0].message
-    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Sunny"}
-    messages = [*HELLO["messages"], message, result, result]
-    reply = server.chat(messages=messages, tools=tools, max_tokens=1, extra={"return_token_ids": True})
-    prompt = tokenizer.decode(reply.prompt_token_ids)
-    assert prompt.startswith("<s>system: You can call")
-    assert all(json.dumps(each["function"]["parameters"]) in prompt for each in tools)
-    asked = call(functions[0].name, json.dumps(json.loads(functions[0].arguments)))
-    answered = "<tool_response>\nSunny\n</tool_response>\n"
-    assert prompt.endswith(f"<s>assistant: {asked}\n<s>user: {answered * 2}<s>assistant: ")
-
-
-IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
-
-
-@pytest.mark.parametrize(
-    ("fields", "named"),
-    [
-        ({"guided_jsn": {}}, "unknown field 'guided_jsn'; did you mean 'guided_json'"),
-        ({"use_beam_search": True}, "use_beam_search is not supported"),
-        ({"reasoning_effort": "low"}, "reasoning_effort is not supported"),
-        ({"functions": [{"name": "f"}]}, "functions is not supported"),
-        ({"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
-        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set 'chat_template'"),
-        ({"best_of": 2}, "best_of"),
-        ({"spaces_between_special_tokens": True, "skip_special_tokens": False}, "spaces_between_special_tokens"),
-        ({"truncate_prompt_tokens": -1, "max_tokens": 8192}, "leaves no prompt"),
-        ({"structured_outputs": {"\ud800": 1, "regex": "a"}}, "a name cannot be"),
-        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages.0.content.0.type cannot be 'image_url'"),
-        ({"messages": [{"role": "user"}]}, "needs content"),
-        ({"messages": tiny.user("\ud800")}, "not valid Unicode"),
-        ({"messages": tiny.user("x" * 9000)}, "max_model_len"),
-        ({"messages": None}, "messages is missing"),
-        ({"temperature": 3}, "temperature cannot be 3"),
-        ({"temperature": float("nan")}, "temperature cannot be nan"),
-        ({"n": 129}, "n cannot be 129"),
-        ({"stop": ["x"] * 33}, "at most 32"),
-        ({"stop": "x" * 257}, "at most 256"),
-        ({"logprobs": True, "top_logprobs": 21}, "max_logprobs"),
-        ({"top_logprobs": 2}, "needs logprobs"),
-        ({"max_tokens": 2, "max_completion_tokens": 3}, "differ"),
-        ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex and response_format"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}}, "schema is missing"),
-        ({"response_format": schema_format({"type": "string", "pattern": "^(ab$"})}, "pattern"),
-        ({"structured_outputs": {"regex": "a", "whitespace_pattern": " "}}, "whitespace_pattern"),
-        ({"tools": [WEATHER, WEATHER]}, "two named 'weather'"),
-        ({"tools": [tool("f", {"type": "array"})]}, "'f' are refused: they must be a JSON object"),
-        ({"tools": [WEATHER, tool("f", {"properties": {"x": {"$ref": "#/nowhere"}}})]}, "tool 'f' are refused"),
-        ({"tools": [tool('a"b')]}, "tools.0.function.name"),
-        ({"tools": TOOLS, "tool_choice": tool("other")}, "'other', which is not in tools"),
-        ({"tool_choice": "required"}, "no tools"),
-        ({"tools": TOOLS, "structured_outputs": {"json": {}, "on_length": "close"}}, "cannot close a tool call"),
-    ],
-)
-def test_what_cannot_be_honoured_is_a_400_that_names_it(server, fields, named):
-    for stream in (False, True):
-        status, message = server.refusal(CHAT, {**HELLO, "stream": stream, **fields})
-        assert status == 400
-        assert named in message
-
-
-@pytest.mark.parametrize(
-    ("path", "body", "status", "named"),
-    [
-        (CHAT, b'{"messages": [', 400, "not JSON"),
-        (CHAT, b"[" * 100_000, 400, "body"),
-        (CHAT, b"\xff", 400, "body"),
-        (CHAT, b"[]", 400, "not a JSON object"),
-        (CHAT, None, 405, "Method"),
-        ("/v1/embeddings", {}, 404, "Not Found"),
-        (COMPLETIONS, {"prompt": []}, 400, "empty"),
-        (COMPLETIONS, {"prompt": [301]}, 400, "token id 301"),
-        (COMPLETIONS, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
-        (COMPLETIONS, {"prompt": "a", "max_tokens": 0}, 400, "echo"),
-        (COMPLETIONS, {"prompt": ["a"] * 65, "n": 2}, 400, "at most 128"),
-        ("/detokenize", {"tokens": [10**30]}, 400, "from 0 to 295"),
-        ("/tokenize", {"prompt": "a", "extra": 1}, 400, "unknown field 'extra'"),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-def test_other_bad_requests_get_openais_error_shape(server, path, body, status, named):
-    answer = server.refusal(path, body)
-    assert answer[0] == status
-    assert named in answer[1]
-
-
-def test_fields_that_ask_for_nothing_are_accepted(server):
-    idle = {"user": "u", "store": False, "best_of": 1, "use_beam_search": False, "tools": [], "stop": None, "n": None}
-    idle |= {"guided_decoding_backend": "xgrammar", "spaces_between_special_tokens": True}
-    assert server.chat(max_tokens=3, extra=idle).choices == server.chat(max_tokens=3).choices
-    idle = dict.fromkeys(["json_object", "disable_fallback", "disable_additional_properties"], False)
-    assert server.chat(extra={"structured_outputs": {"regex": "a", **idle}}).choices[0].message.content == "a"
+def test_fields_that_have_no_effect_are_accepted(server):
+    no_effect = {
+        "user": "u",
+        "store": False,
+        "best_of": 1,
+        "use_beam_search": False,
+        "tools": [],
+        "stop": None,
+        "n": None,
+    }
+    no_effect |= {"guided_decoding_backend": "xgrammar", "spaces_between_special_tokens": True}
+    assert server.chat(max_tokens=3, extra=no_effect).choices == server.chat(max_tokens=3).choices
+    no_effect = dict.fromkeys(["json_object", "disable_fallback", "disable_additional_properties"], False)
+    assert server.chat(extra={"structured_outputs": {"regex": "a", **no_effect}}).choices[0].message.content == "a"
     assert server.chat(max_tokens=9, top_p=0).choices == server.chat(max_tokens=9, temperature=0).choices
 
 
-def test_a_reply_too_large_to_write_at_once_is_the_same(server):
+def test_a_response_that_is_written_off_the_event_loop_is_the_same(server):
     fields = {"logprobs": True, "top_logprobs": 20, "extra": {"ignore_eos": True}}
     short, long = (server.chat(max_tokens=limit, **fields).choices[0].logprobs.content for limit in (5, 200))
     assert (long[:5], len(long)) == (short, 200)
 
 
-def test_thoughts_are_whole_before_the_answer_begins(server):
+def test_all_reasoning_is_streamed_before_the_content(server):
     extra = {"reasoning_end": " cat", "speculation": False, "cache_salt": "say:Hmm, well catyes"}  # one token
     chunks = chunks_of(server.call(CHAT, {**HELLO, "stream": True, **extra})[1])
     deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
@@ -376,13 +235,15 @@ def test_thoughts_are_whole_before_the_answer_begins(server):
 
 def test_metrics_add_up_to_what_the_replies_report(server):
     server.wait_until_empty()
-    before, schema = server.metrics(), {**tiny.SMALL_PET, "title": "Not yet compiled"}
+    before = server.metrics()
+    schema = {**tiny.SMALL_PET, "title": "Not yet compiled"}
     body = {"messages": tiny.user("A prompt of several blocks. " * 3), "guided_json": schema}
     replies = [json.loads(server.call(CHAT, body)[1]) for _ in range(2)]
     server.call(CHAT, {**HELLO, "guided_regex": "("})
     gained = {name: value - before.get(name, 0) for name, value in server.metrics().items()}
 
     def total(*path):
+        """The sum, over the replies, of the value at this path."""
         values = replies
         for key in path:
             values = [value.get(key, 0) if isinstance(key, str) else value[key] for value in values]

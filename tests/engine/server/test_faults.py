@@ -22,7 +22,8 @@ SHORT = {**HELLO, "max_tokens": 2}
 
 
 @pytest.fixture(scope="module")
-def guarded(roomy, tmp_path_factory):
+def limited_server(roomy, tmp_path_factory):
+    """A server with an API key and tight limits."""
     config = tmp_path_factory.mktemp("config") / "serve.yaml"
     config.write_text(
         "max_num_seqs: 2\nmax_queued_requests: 1\nmax_body_bytes: 9000\nmax_tokens: 3\nignore_eos: true\n"
@@ -34,94 +35,101 @@ def guarded(roomy, tmp_path_factory):
         assert "sesame" not in server.log
 
 
-def opened(stack, server, body):
-    """A stream that has begun."""
+def open_stream(stack, server, body):
+    """Starts a stream, which stays open until `stack` closes."""
     response = stack.enter_context(server.sending(CHAT, body | {"stream": True})).getresponse()
     assert response.status == 200
     return stack.enter_context(response)
 
 
-def test_the_key_guards_all_but_health_and_the_page(guarded, monkeypatch):
-    assert guarded.chat().usage.completion_tokens == 3  # the config file's default
-    assert guarded.chat(max_tokens=5).usage.completion_tokens == 5
+def test_the_key_guards_all_but_health_and_the_playground(limited_server, monkeypatch):
+    assert limited_server.chat().usage.completion_tokens == 3  # the config file's default
+    assert limited_server.chat(max_tokens=5).usage.completion_tokens == 5
     with pytest.raises(openai.AuthenticationError):
-        guarded.client.with_options(api_key="sesam").models.list()
+        limited_server.client.with_options(api_key="sesam").models.list()
     for wrong in ("", "sesame", "Bearer ", "Basic sesame", "Bearer s\xe9same"):
-        monkeypatch.setitem(guarded.headers, "Authorization", wrong)
+        monkeypatch.setitem(limited_server.headers, "Authorization", wrong)
         paths = ["/metrics", "/v1/models", "/openapi.json", "/health/../metrics", "/nowhere"]
-        assert {guarded.refusal(path, None)[0] for path in paths} == {401}
-        assert {guarded.refusal(path, SHORT)[0] for path in (CHAT, COMPLETIONS, "/tokenize", "/detokenize")} == {401}
-        assert {guarded.call(path)[0] for path in ("/health", "/", "/playground.js", "/playground.css")} == {200}
+        assert {limited_server.refusal(path, None)[0] for path in paths} == {401}
+        assert {limited_server.refusal(path, SHORT)[0] for path in (CHAT, COMPLETIONS, "/tokenize", "/detokenize")} == {
+            401
+        }
+        assert {limited_server.call(path)[0] for path in ("/health", "/", "/playground.js", "/playground.css")} == {200}
 
 
-def test_a_body_that_is_too_large_or_too_slow_is_refused(guarded):
-    assert guarded.refusal(CHAT, {"messages": tiny.user("x" * 9000)})[0] == 413
-    head = b"POST /tokenize HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer sesame\r\n"
+def test_a_body_that_is_too_large_or_too_slow_is_refused(limited_server):
+    assert limited_server.refusal(CHAT, {"messages": tiny.user("x" * 9000)})[0] == 413
+    headers = b"POST /tokenize HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer sesame\r\n"
     chunked = b"Transfer-Encoding: chunked\r\n\r\n" + (b"1000\r\n" + b" " * 4096 + b"\r\n") * 3
     for rest, status in [
         (b"Content-Length: 99999999\r\n\r\n", 413),
         (chunked, 413),
         (b"Content-Length: 9\r\n\r\n{", 408),
     ]:
-        with socket.create_connection(("127.0.0.1", guarded.port), timeout=60) as client:
-            client.sendall(head + rest)
+        with socket.create_connection(("127.0.0.1", limited_server.port), timeout=60) as client:
+            client.sendall(headers + rest)
             assert client.recv(12) == b"HTTP/1.1 %d" % status
 
 
-def test_a_full_queue_answers_429_and_clients_that_leave_free_it(guarded):
-    before, endless = guarded.metrics(), ENDLESS | {"max_tokens": 8000}
+def test_a_full_queue_answers_429_and_clients_that_leave_free_it(limited_server):
+    before = limited_server.metrics()
+    endless = ENDLESS | {"max_tokens": 8000}
     with ExitStack() as stack:
-        opened(stack, guarded, endless)
+        open_stream(stack, limited_server, endless)
         for _ in range(2):
-            stack.enter_context(guarded.sending(CHAT, endless))
-        guarded.wait_until(num_requests_running=2, num_requests_waiting=1)
-        assert guarded.metrics()["kv_cache_usage_perc"] > 0
+            stack.enter_context(limited_server.sending(CHAT, endless))
+        limited_server.wait_until(num_requests_running=2, num_requests_waiting=1)
+        assert limited_server.metrics()["kv_cache_usage_perc"] > 0
         with pytest.raises(openai.RateLimitError) as refusal:
-            guarded.chat()
+            limited_server.chat()
         assert refusal.value.response.headers["Retry-After"] == "1"
-    guarded.wait_until_empty()
-    after = guarded.metrics()
+    limited_server.wait_until_empty()
+    after = limited_server.metrics()
     assert [after[name] - before[name] for name in ("request_success_total/abort", "request_rejected_total")] == [3, 1]
-    assert guarded.chat().choices
+    assert limited_server.chat().choices
 
 
-def test_a_client_that_never_reads_holds_up_nobody_and_is_dropped(guarded):
-    before = guarded.metrics()["request_success_total/abort"]
+def test_a_client_that_never_reads_holds_up_nobody_and_is_dropped(limited_server):
+    before = limited_server.metrics()["request_success_total/abort"]
     body = json.dumps(ENDLESS | {"max_tokens": 8000, "stream": True, "logprobs": True, "top_logprobs": 20})
-    head = "".join(f"{name}: {value}\r\n" for name, value in guarded.headers.items())
+    headers = "".join(f"{name}: {value}\r\n" for name, value in limited_server.headers.items())
     with socket.socket() as client:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
-        client.connect(("127.0.0.1", guarded.port))
-        client.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: x\r\n{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
-        guarded.wait_until(num_requests_running=1)
-        assert guarded.chat().choices
-        guarded.wait_until(**{"request_success_total/abort": before + 1})
-    guarded.wait_until_empty()
+        client.connect(("127.0.0.1", limited_server.port))
+        client.sendall(
+            f"POST {CHAT} HTTP/1.1\r\nHost: x\r\n{headers}Content-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        limited_server.wait_until(num_requests_running=1)
+        assert limited_server.chat().choices
+        limited_server.wait_until(**{"request_success_total/abort": before + 1})
+    limited_server.wait_until_empty()
 
 
-def test_a_failure_ends_its_own_request_alone(server):
-    neighbour, spoilt = HELLO | {"max_tokens": 60, "ignore_eos": True, "seed": 1}, SECRET | {"cache_salt": "nan"}
+def test_a_failure_ends_only_its_own_request(server):
+    neighbour = HELLO | {"max_tokens": 60, "ignore_eos": True, "seed": 1}
+    failing = SECRET | {"cache_salt": "nan"}
     with ExitStack() as stack:
-        stream = opened(stack, server, neighbour | {"cache_salt": "slow"})
-        assert server.refusal(CHAT, spoilt | {"ignore_eos": True, "n": 2})[0] == 422
+        stream = open_stream(stack, server, neighbour | {"cache_salt": "slow"})
+        assert server.refusal(CHAT, failing | {"ignore_eos": True, "n": 2})[0] == 422
         with pytest.raises(openai.APIError, match="NaN"):
-            list(server.client.chat.completions.create(model="tiny", **SECRET, stream=True, extra_body=spoilt))
+            list(server.client.chat.completions.create(model="tiny", **SECRET, stream=True, extra_body=failing))
         text = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks_of(stream.read().decode()))
     assert text == json.loads(server.call(CHAT, neighbour)[1])["choices"][0]["message"]["content"]
     server.wait_until_empty()
     assert "private" not in server.log
 
 
-def test_a_schema_that_explodes_is_refused_while_others_are_served(guarded):
-    with guarded.sending(CHAT, SHORT | {"structured_outputs": tiny.endless(), "stream": True}) as connection:
-        assert guarded.call(CHAT, SHORT)[0] == 200
+def test_a_schema_that_compiles_too_slowly_is_refused_while_others_are_served(limited_server):
+    with limited_server.sending(CHAT, SHORT | {"structured_outputs": tiny.endless(), "stream": True}) as connection:
+        assert limited_server.call(CHAT, SHORT)[0] == 200
         response = connection.getresponse()
-        assert (response.status, "did not compile within 2 s" in response.read().decode()) == (400, True)
+        assert response.status == 400
+        assert "did not compile within 2 s" in response.read().decode()
 
 
 def test_when_the_engine_dies_open_requests_get_an_error_and_health_fails(roomy):
     with Server(roomy) as server, ExitStack() as stack:
-        stream = opened(stack, server, ENDLESS)
+        stream = open_stream(stack, server, ENDLESS)
         assert server.call("/health")[0] == 200
         for body in (SECRET | {"cache_salt": "die", "ignore_eos": True}, SHORT):
             assert server.refusal(CHAT, body) == (503, "the engine died (RuntimeError); restart it")
@@ -133,7 +141,8 @@ def test_when_the_engine_dies_open_requests_get_an_error_and_health_fails(roomy)
 
 def test_sigterm_lets_open_requests_finish_until_a_second_one(roomy):
     with Server(roomy, "--drain-seconds", "600") as server, ExitStack() as stack:
-        endless, short = (opened(stack, server, ENDLESS | {"max_tokens": limit}) for limit in (8000, 30))
+        endless = open_stream(stack, server, ENDLESS | {"max_tokens": 8000})
+        short = open_stream(stack, server, ENDLESS | {"max_tokens": 30})
         server.process.send_signal(signal.SIGTERM)
         assert chunks_of(short.read().decode())[-1]["choices"][0]["finish_reason"] == "length"
         with pytest.raises(ConnectionRefusedError):
@@ -144,7 +153,7 @@ def test_sigterm_lets_open_requests_finish_until_a_second_one(roomy):
     assert "Traceback" not in server.log
 
 
-def test_what_keeps_it_from_starting_is_one_line(roomy, server, capsys):
+def test_a_startup_error_is_one_line(roomy, server, capsys):
     for flags, named in [
         (["--port", str(server.port)], "cannot listen on '127.0.0.1'"),
         (["--port", "0", "--api-key", ""], "api_key"),
@@ -161,14 +170,22 @@ def test_a_short_soak(roomy, capsys):
     assert status == 0, capsys.readouterr().out
 
 
-def test_schemathesis_finds_no_server_error(guarded, tmp_path):
-    spec = json.loads(guarded.call("/openapi.json")[1])
+def test_schemathesis_finds_no_server_error(limited_server, tmp_path):
+    spec = json.loads(limited_server.call("/openapi.json")[1])
     for schema in spec["components"]["schemas"].values():
         schema.get("properties", {}).pop("model", None)  # or many requests would end at "not served here"
     (tmp_path / "spec.json").write_text(json.dumps(spec))
-    command = [Path(sys.executable).with_name("schemathesis"), "run", "spec.json", "--url", guarded.url, "--seed", "1"]
+    command = [
+        Path(sys.executable).with_name("schemathesis"),
+        "run",
+        "spec.json",
+        "--url",
+        limited_server.url,
+        "--seed",
+        "1",
+    ]
     command += ["--checks", "not_a_server_error", "--phases", "fuzzing", "--max-examples", "40"]
-    before = guarded.metrics()["generation_tokens_total"]
+    before = limited_server.metrics()["generation_tokens_total"]
     run = subprocess.run([*command, "--header", "Authorization: Bearer sesame"], cwd=tmp_path, capture_output=True)
     assert run.returncode == 0, (run.stdout + run.stderr).decode()
-    assert guarded.metrics()["generation_tokens_total"] > before
+    assert limited_server.metrics()["generation_tokens_total"] > before

@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.helpers import tiny
 from tests.helpers.serving import CHAT
 
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 
 
@@ -20,12 +20,15 @@ def browser():
         pytest.skip("Chromium is not installed; .ci/run installs it")
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=FLAGS)
+        yield playwright.chromium.launch(executable_path=program, args=CHROMIUM_FLAGS)
 
 
 @pytest.fixture
 def page(browser, server):
-    page, urls, errors = browser.new_page(), [], []
+    """The playground, checked afterwards for script errors and for requests to other hosts."""
+    page = browser.new_page()
+    urls = []
+    errors = []
     page.on("request", lambda request: urls.append(request.url))
     page.on("pageerror", errors.append)
     page.goto(server.url)
@@ -36,6 +39,8 @@ def page(browser, server):
 
 
 def steer(page, salt):
+    """Gives the page's requests this `cache_salt`, which steers the test server's model."""
+
     def salted(route):
         route.continue_(post_data=route.request.post_data_json | {"cache_salt": salt, "ignore_eos": salt == "slow"})
 
@@ -87,11 +92,13 @@ def test_stop_aborts_the_request(page, server):
 
 
 def test_a_key_is_asked_for_and_sent(page):
-    page.route("**/v1/**", lambda route: route.continue_() if has_key(route.request) else route.fulfill(status=401))
+    def require_key(route):
+        if route.request.headers.get("authorization") == "Bearer sesame":
+            route.continue_()
+        else:
+            route.fulfill(status=401)
 
-    def has_key(request):
-        return request.headers.get("authorization") == "Bearer sesame"
-
+    page.route("**/v1/**", require_key)
     expect(page.locator("#key")).to_be_hidden()
     page.reload()
     page.fill("#key", "sesame")
