@@ -26,9 +26,9 @@ def run(args: argparse.Namespace) -> None:
     targets = {} if args.compile is None else _parse_targets(args.compile)
 
     # Imported late, so that a mistake in the flags is reported without waiting for torch.
-    from surefoot.engine.selfcheck.suites import run_parts
+    from surefoot.engine.selfcheck.suites import run_suites
 
-    run_parts(args.device, targets, args.bench)
+    run_suites(args.device, targets, args.bench)
 
 
 def _parse_targets(text: str) -> dict[int, int]:

@@ -12,7 +12,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.inputs.prompts import EncodedPrompt, encode_text, with_schema
-from surefoot.engine.inputs.tool_prompt import Message, ToolOptions, build_toolbox, prompt_for_tools
+from surefoot.engine.inputs.tool_prompt import Message, ToolOptions, build_tool_set, prompt_for_tools
 from surefoot.errors import OptionError, PromptError, one_line
 
 Chat = Sequence[Mapping[str, Any]]
@@ -38,12 +38,12 @@ def encode_chat(
         raise OptionError("continue_final_message and add_generation_prompt are both true; set one to false")
     messages = _checked_messages(chat)
     template_kwargs = chat_template_kwargs or {}
-    toolbox = None
+    tool_set = None
     if tools is not None:
-        toolbox = build_toolbox(tools)
-        if toolbox is not None and continue_final_message:
+        tool_set = build_tool_set(tools)
+        if tool_set is not None and continue_final_message:
             raise OptionError('continue_final_message does not work with tools; set tool_choice to "none"')
-        messages, tool_kwargs = prompt_for_tools(messages, tools.definitions if toolbox else (), tools.format)
+        messages, tool_kwargs = prompt_for_tools(messages, tools.definitions if tool_set else (), tools.format)
         template_kwargs = {**template_kwargs, **tool_kwargs}
     if not tokenizer.chat_template:
         raise PromptError("the model has no chat template; use generate (--raw in the command) or an instruct model")
@@ -75,7 +75,7 @@ def encode_chat(
     if not text.endswith(reply_start):  # some templates trim each message
         reply_start = reply_start.strip()
     encoded = encode_text(tokenizer, text, add_special_tokens=False)  # the template has put them in
-    return replace(encoded, continued=reply_start, toolbox=toolbox)
+    return replace(encoded, continued=reply_start, tool_set=tool_set)
 
 
 def reserved_template_kwargs(tokenizer: PreTrainedTokenizerBase) -> frozenset[str]:

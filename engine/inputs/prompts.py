@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from surefoot.errors import PromptError
 from surefoot.sampling.params import SamplingParams
 from surefoot.structured.constraint import Constraint
-from surefoot.structured.tools.toolbox import Toolbox
+from surefoot.structured.tools.tool_set import ToolSet
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, or as in vLLM {"prompt": text} or {"prompt_token_ids": ids}."""
@@ -26,7 +26,11 @@ class EncodedPrompt:
     text: str | None  # None if it was given as token ids
     token_ids: list[int]
     continued: str = ""  # the start of the reply, if the prompt ends with it
-    toolbox: Toolbox | None = None  # the tools that the reply may call
+    tool_set: ToolSet | None = None  # the tools that the reply may call
+
+    @property
+    def toolbox(self) -> ToolSet | None:  # TEMPORARY ALIAS
+        return self.tool_set
 
 
 PromptEncoder = Callable[[PreTrainedTokenizerBase, Any, Any], EncodedPrompt]

@@ -44,23 +44,23 @@ class ReplyParser:
 
     @property
     def has_called_tools(self) -> bool:
-        return self._call_parser is not None and self._call_parser.calls > 0
+        return self._call_parser is not None and self._call_parser.num_calls > 0
 
     def push(self, text: str, reasoning: str, is_last: bool) -> ParsedDelta:
         """Takes the text and the reasoning that are new, and returns what has become certain."""
         reasoning = self._opening_tag.push(reasoning, is_last=is_last or bool(text))
         matcher = self._seq.matcher  # not read earlier, as it is attached only once the grammar has compiled
-        if matcher is None or matcher.calls is None:
+        if matcher is None or matcher.hints.calls is None:
             return ParsedDelta(text, reasoning, [])
 
-        syntax = matcher.calls.start.syntax
+        syntax = matcher.hints.calls.start.syntax
         if self._call_parser is None:
             self._call_parser = CallParser(syntax)
         content, pieces = self._call_parser.push(text, is_last)
         calls = [
             ToolCallDelta(piece.index, piece.arguments)
-            if piece.tool is None
-            else ToolCallDelta(piece.index, piece.arguments, _new_call_id(), syntax.names[piece.tool])
+            if piece.tool_idx is None
+            else ToolCallDelta(piece.index, piece.arguments, _new_call_id(), syntax.tool_names[piece.tool_idx])
             for piece in pieces
         ]
         return ParsedDelta(content, reasoning, calls)

@@ -6,13 +6,13 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from surefoot.structured.tools.reader import CallFormat
+from surefoot.structured.tools.syntax import CallFormat
 
 HERMES_FORMAT = CallFormat(
     opening='<tool_call>\n{"name": "',
     middle='", "arguments": ',
     closing="}\n</tool_call>",
-    joint='}\n</tool_call>\n<tool_call>\n{"name": "',
+    separator='}\n</tool_call>\n<tool_call>\n{"name": "',
     trigger="<tool_call>",
 )
 """The fallback for a template whose own format cannot be detected. Many models have seen it in training."""
@@ -61,12 +61,12 @@ def detect_call_format(tokenizer: PreTrainedTokenizerBase) -> CallFormat | None:
     opening, middle, closing = match.groups()
     if any(_FIRST_NAME in text or _CALL_ID in text for text in (opening, middle, closing)):
         return None  # the text around a call is not fixed
-    joint = _detect_joint(tokenizer, opening, middle, closing)
+    separator = _detect_separator(tokenizer, opening, middle, closing)
     tag = _TAG_PATTERN.match(opening)
-    return CallFormat(opening, middle, closing, joint, tag[0] if tag else None)
+    return CallFormat(opening, middle, closing, separator, tag[0] if tag else None)
 
 
-def _detect_joint(tokenizer: PreTrainedTokenizerBase, opening: str, middle: str, closing: str) -> str | None:
+def _detect_separator(tokenizer: PreTrainedTokenizerBase, opening: str, middle: str, closing: str) -> str | None:
     """The text between one call's arguments and the next call's name. None if a reply can hold only one call."""
     first_call = re.escape(opening + _FIRST_NAME + middle) + _ARGUMENTS_PATTERN
     second_call = re.escape(_SECOND_NAME + middle) + _ARGUMENTS_PATTERN + re.escape(closing)

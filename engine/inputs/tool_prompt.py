@@ -8,7 +8,7 @@ from typing import Any
 
 from surefoot.engine.inputs.tool_format import ToolFormat
 from surefoot.errors import OptionError, PromptError
-from surefoot.structured.tools.toolbox import Toolbox
+from surefoot.structured.tools.tool_set import ToolSet
 
 Message = dict[str, Any]
 ToolDefinition = Mapping[str, Any]
@@ -36,7 +36,7 @@ class ToolOptions:
     parallel_calls: bool = True
 
 
-def build_toolbox(tools: ToolOptions) -> Toolbox | None:
+def build_tool_set(tools: ToolOptions) -> ToolSet | None:
     """The tools that the reply may call, for its grammar. None if it may call none."""
     schemas = _schemas_by_name(tools.definitions)
     choice = tools.choice
@@ -59,7 +59,7 @@ def build_toolbox(tools: ToolOptions) -> Toolbox | None:
         raise OptionError('tool_choice is "required" and there are no tools; give some')
     if mode == "none" or not names:
         return None
-    return Toolbox(
+    return ToolSet(
         tools.format.call_format, {name: schemas[name] for name in names}, mode == "required", parallel_calls
     )
 

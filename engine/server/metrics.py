@@ -88,8 +88,8 @@ class Metrics(StatsLogger, Collector):
         if output.finish_reason is not None:
             self._finished[output.finish_reason].inc()
             if seq.matcher is not None:
-                self._masks.inc(seq.matcher.masks)
-                self._mask_seconds.inc(seq.matcher.all_mask_seconds)
+                self._masks.inc(seq.matcher.mask_timer.num_masks)
+                self._mask_seconds.inc(seq.matcher.mask_timer.total_seconds)
 
     def on_stream_end(self, seqs: Sequence[SequenceState]) -> None:
         requests = [seq.request for seq in seqs if seq.output.index == 0]

@@ -43,7 +43,7 @@ def test_a_template_with_its_own_format_renders_tools_and_calls():
     assert prompt.text == (
         f"{json.dumps([PET])}<s>user: Hi</s><s>assistant: <call>{CALL_TEXT}</call></s><s>tool: one</s><s>tool: two</s>"
     )
-    assert prompt.toolbox.form.trigger == "<call>"
+    assert prompt.tool_set.call_format.trigger == "<call>"
 
 
 def test_any_other_template_gets_calls_and_results_as_text():
@@ -53,7 +53,7 @@ def test_any_other_template_gets_calls_and_results_as_text():
         f"<s>user: Hi</s><s>assistant: <tool_call>\n{CALL_TEXT}\n</tool_call></s>"
         "<s>user: <tool_response>\none\n</tool_response>\n<tool_response>\ntwo\n</tool_response></s>"
     )
-    assert prompt.toolbox is None
+    assert prompt.tool_set is None
     assert chat == history()
 
 
@@ -74,7 +74,7 @@ def test_tools_are_described_in_the_first_message(template, chat, start):
     prompt = encode(template, chat, definitions=[PET])
     assert prompt.text.startswith(start)
     assert json.dumps(PET["function"]) in prompt.text
-    assert prompt.toolbox.form == HERMES_FORMAT
+    assert prompt.tool_set.call_format == HERMES_FORMAT
 
 
 @pytest.mark.parametrize(
@@ -87,15 +87,15 @@ def test_tools_are_described_in_the_first_message(template, chat, start):
     ],
 )
 def test_the_choice_decides_which_calls_are_allowed(choice, names, is_required, is_parallel):
-    toolbox = encode(NATIVE, tiny.user("Hi"), definitions=[PET, NOW], choice=choice).toolbox
-    assert (list(toolbox.schemas), toolbox.is_required, toolbox.is_parallel) == (names, is_required, is_parallel)
+    tool_set = encode(NATIVE, tiny.user("Hi"), definitions=[PET, NOW], choice=choice).tool_set
+    assert (list(tool_set.schemas), tool_set.is_required, tool_set.is_parallel) == (names, is_required, is_parallel)
 
 
 @pytest.mark.parametrize("template", [NATIVE, NO_TOOLS], ids=["native", "as text"])
 def test_the_choice_none_hides_the_tools(template):
     prompt = encode(template, tiny.user("Hi"), definitions=[PET], choice="none")
     assert prompt.text == "<s>user: Hi</s>"
-    assert prompt.toolbox is None
+    assert prompt.tool_set is None
 
 
 def test_bad_tools_and_bad_earlier_calls_are_refused():
