@@ -1,4 +1,4 @@
-"""The one place where a device and a back end are chosen."""
+"""Chooses the device and the backend from the `device` and `kernels` options."""
 
 import functools
 import importlib.util
@@ -10,8 +10,10 @@ from surefoot.errors import OptionError
 from surefoot.kernels.base import Kernels
 from surefoot.kernels.cpu.bindings import named_builds
 from surefoot.kernels.cpu.ops import CpuKernels
+from surefoot.kernels.reference.ops import ReferenceKernels
 
-_REBUILD = "reinstall surefoot with a C compiler that has OpenMP, such as gcc"
+_REBUILD_ADVICE = "reinstall surefoot with a C compiler that has OpenMP, such as gcc"
+_MIN_COMPUTE_CAPABILITY = (8, 0)
 
 
 @functools.cache
@@ -20,6 +22,7 @@ def _warn_once(message: str) -> None:
 
 
 def pick_device(name: str, kernels: str = "auto") -> torch.device:
+    """Resolves the `device` option. "auto" is a GPU if there is one, unless `kernels` names a CPU build."""
     kind, colon, index = name.partition(":")
     if name == "auto":
         kind = "cuda" if kernels in ("auto", "triton", "reference") and torch.cuda.is_available() else "cpu"
@@ -36,19 +39,49 @@ def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
-def triton_lack(device: torch.device) -> str | None:
-    """What keeps the Triton kernels from this device."""
+def triton_unavailable_reason(device: torch.device) -> str | None:
+    """Why the Triton kernels cannot run on this device, or None if they can."""
     if not has_triton():
         return "Triton is not installed"
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < _MIN_COMPUTE_CAPABILITY:
         return "the GPU's compute capability is below 8.0"
     return None
 
 
+triton_lack = triton_unavailable_reason  # TEMPORARY ALIAS
+
+
+def select_kernels(device: torch.device, choice: str = "auto", batch_invariant: bool = False) -> Kernels:
+    """Makes a backend. `choice` is "reference", "triton", the name of a CPU build, or "auto" for the fastest."""
+    if choice == "auto":
+        choice = _fastest_backend(device)
+    if choice == "triton":
+        return _triton_kernels(device, batch_invariant)
+    if choice == "reference":
+        if batch_invariant:
+            raise OptionError("the reference kernels are not batch invariant; use compiled ones, or drop that option")
+        return ReferenceKernels(device)
+    return _cpu_kernels(device, choice)
+
+
+def _fastest_backend(device: torch.device) -> str:
+    """Warns if only the reference is left."""
+    if device.type == "cuda":
+        reason = triton_unavailable_reason(device)
+        if reason is None:
+            return "triton"
+        _warn_once(f"{reason}, so the slow reference path is in use")
+    elif device.type == "cpu":
+        if builds := named_builds():
+            return next(iter(builds))
+        _warn_once(f"the CPU kernels are not built, so the slow reference path is in use; {_REBUILD_ADVICE}")
+    return "reference"
+
+
 def _triton_kernels(device: torch.device, batch_invariant: bool) -> Kernels:
-    if lack := triton_lack(device):
-        raise OptionError(f"the triton kernels cannot run, as {lack}; set kernels to auto")
-    from surefoot.kernels.triton.launch import IS_INTERPRETED  # late, as a CPU seldom needs Triton
+    if reason := triton_unavailable_reason(device):
+        raise OptionError(f"the triton kernels cannot run, as {reason}; set kernels to auto")
+    from surefoot.kernels.triton.launch import IS_INTERPRETED  # imported late, as a CPU seldom needs Triton
     from surefoot.kernels.triton.ops import TritonKernels
 
     if device.type == "cpu" and not IS_INTERPRETED:
@@ -56,26 +89,13 @@ def _triton_kernels(device: torch.device, batch_invariant: bool) -> Kernels:
     return TritonKernels(device, batch_invariant)
 
 
-def select_kernels(device: torch.device, choice: str = "auto", batch_invariant: bool = False) -> Kernels:
-    """`choice` is "reference", "triton", the name of a CPU build, or "auto" for the fastest that runs on `device`."""
+def _cpu_kernels(device: torch.device, build: str) -> Kernels:
     builds = named_builds() if device.type == "cpu" else {}
-    if choice == "auto":
-        choice = "triton" if device.type == "cuda" and not triton_lack(device) else next(iter(builds), "reference")
-        if choice == "reference" and device.type == "cpu":
-            _warn_once(f"the CPU kernels are not built, so the slow reference path is in use; {_REBUILD}")
-        elif choice == "reference" and device.type == "cuda":
-            _warn_once(f"{triton_lack(device)}, so the slow reference path is in use")
-    if choice == "triton":
-        return _triton_kernels(device, batch_invariant)
-    if choice == "reference":
-        if batch_invariant:
-            raise OptionError("the reference kernels are not batch invariant; use compiled ones, or drop that option")
-        return Kernels(device)
-    if choice not in builds:
+    if build not in builds:
         usable = ", ".join(["auto", *(builds if device.type == "cpu" else ["triton"]), "reference"])
         raise OptionError(
-            f"the {choice} kernels cannot run on this {device.type} device; set kernels to one of {usable}"
+            f"the {build} kernels cannot run on this {device.type} device; set kernels to one of {usable}"
         )
-    if not builds[choice].sf_is_threaded():
-        _warn_once(f"the CPU kernels were built without OpenMP and use one core; {_REBUILD}")
-    return CpuKernels(choice, builds[choice])
+    if not builds[build].sf_is_threaded():
+        _warn_once(f"the CPU kernels were built without OpenMP and use one core; {_REBUILD_ADVICE}")
+    return CpuKernels(build, builds[build])

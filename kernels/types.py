@@ -1,7 +1,7 @@
-"""What the ops take. A back end keeps weights and caches in its own layout, behind `Linear` and `Attention`.
+"""The arguments and results of the ops in base.py.
 
-Activations and logits are float32, and indices are int64. Only attention and a gated layer may answer in the weights'
-type, as nothing but a `Linear` reads them.
+Activations and logits are float32, and indices are int64. Attention and a gated linear layer may answer in the weights'
+dtype instead, because only another linear layer reads their output.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from surefoot.kernels.runtime.memory import upload
 
 
 class Fault(IntEnum):
-    """Why a row of scores gave no token."""
+    """Why no token could be drawn from a row of scores."""
 
     NONE = 0
     EMPTY = 1  # every score is -inf
@@ -24,41 +24,48 @@ class Fault(IntEnum):
 
 
 class Masks(NamedTuple):
-    """Which tokens each row of logits may take, as `Kernels.mask` reads it."""
+    """A set of tokens for each row of logits. Token t is in a bitmask if bit t % 32 of its word t // 32 is set."""
 
-    words: Tensor  # [masks, ceil(vocab / 32)] int32
-    rows: Tensor  # [rows] each row's mask
+    words: Tensor  # [masks, ceil(vocab / 32)] int32: the bitmasks
+    rows: Tensor  # [rows] for each row of logits, the index of its bitmask in `words`
 
 
 class Roles(NamedTuple):
-    """Which tokens penalties apply to and count, at each position from a slot's confirmed tokens on."""
+    """Which tokens the penalties apply to and count, at each position of a draft.
 
-    words: Tensor  # [roles, ceil(vocab / 32)] int32
-    paths: Tensor  # [rows, depth + 1] the role at each position; those past a row's own are not read
+    A role is a bitmask of such tokens. Which role a position has depends on where it lies in the structured output.
+    """
+
+    words: Tensor  # [roles, ceil(vocab / 32)] int32: the bitmasks
+    # [rows, depth + 1] the role at each position, from the first after the sequence's confirmed tokens. Entries past
+    # a row's own position are not read.
+    paths: Tensor
 
     def counts(self, tokens: Tensor) -> Tensor:
-        """Whether tokens[r, j] is counted at position j of row r's path."""
+        """[rows, n] -> [rows, n] bool: whether tokens[r, j] is in the role at position j of row r's path."""
         words = self.words[self.paths[:, : tokens.shape[1]], tokens // 32]
-        return words >> tokens % 32 & 1 == 1
+        return (words >> (tokens % 32)) & 1 == 1
 
 
 class Bias(NamedTuple):
+    """What is added to the logits of each slot."""
+
     table: Tensor  # [slots, vocab]
-    is_used: Tensor  # [slots] bool; the other rows of the table are stale
+    is_used: Tensor  # [slots] bool; where it is false, the slot's row of the table is stale and is not added
 
 
 class Penalties(NamedTuple):
-    """As `Kernels.penalize` takes them."""
+    """The repetition, frequency and presence penalties, and the token counts that they depend on."""
 
-    strengths: Tensor
-    counts: Tensor
-    drafts: Tensor
-    counted: Tensor
-    subject: Masks | None
+    strengths: Tensor  # [slots, 3] repetition, frequency, presence
+    counts: Tensor  # [slots, vocab] int32: twice a token's occurrences in the output, plus one if the prompt has it
+    drafts: Tensor  # [rows, depth] draft tokens, which `counts` does not include yet
+    counted: Tensor  # [rows, depth] bool: whether each draft token counts as part of that row's output
+    subject: Masks | None  # the tokens that are penalized in each row; None for all
 
 
 class Rule(IntEnum):
-    """How a draft is verified."""
+    """How a draft is verified. spec_decode/verifier.py defines the rules."""
 
     COUPLED = 0
     REJECTION = 1
@@ -66,26 +73,28 @@ class Rule(IntEnum):
 
 
 class VerifyBatch(NamedTuple):
-    """B drafts of up to K tokens, with the target's scores before each token and after the last."""
+    """B drafts of up to K tokens, with the target's scores before each draft token and after the last."""
 
-    scores: Tensor  # [rows, vocab], out of the logits pipeline
-    rows: Tensor  # [B, K + 1] the row of scores that follows j drafts
-    x: Tensor  # [B, K]
-    lengths: Tensor  # [B]
-    draft_probs: Tensor  # [laws, vocab] the distributions that drafts were drawn from
-    draft_prob_rows: Tensor  # [B, K] each draft's; 0 for one that was certain
-    rules: Tensor  # [B]
-    rules_in_use: frozenset[Rule]
+    scores: Tensor  # [rows, vocab] the output of the logits pipeline
+    rows: Tensor  # [B, K + 1] entry j is the row of `scores` that follows the first j draft tokens
+    x: Tensor  # [B, K] the draft tokens
+    lengths: Tensor  # [B] the number of tokens in each draft
+    draft_probs: Tensor  # [distributions, vocab] the distributions that draft tokens were drawn from
+    draft_prob_rows: Tensor  # [B, K] each draft token's row of `draft_probs`; 0 for one proposed with certainty
+    rules: Tensor  # [B] each sequence's `Rule`
+    rules_in_use: frozenset[Rule]  # the values in `rules`, on the host
     seeds: Tensor  # [B]
-    greedy: Tensor  # [B]
-    counters: Tensor  # [B, K + 1] for the draw at each position
-    test_counters: Tensor  # [B, K] for the ratio tests
+    greedy: Tensor  # [B] bool
+    counters: Tensor  # [B, K + 1] the noise counter for the draw at each position
+    test_counters: Tensor  # [B, K] the noise counter for each draft token's ratio test
 
 
 class VerifyResult(NamedTuple):
-    accepted: Tensor  # [B] drafts kept
-    token: Tensor  # [B] the token after them
-    fault: Tensor  # [B] if it could not be drawn, why
+    """The outcome for each draft of a `VerifyBatch`."""
+
+    accepted: Tensor  # [B] the number of draft tokens that are kept
+    token: Tensor  # [B] the token that follows them
+    fault: Tensor  # [B] a `Fault`: why that token could not be drawn
 
 
 class Norm(NamedTuple):
@@ -95,82 +104,85 @@ class Norm(NamedTuple):
     eps: float
 
 
-class Projection(NamedTuple):
-    """A linear layer as a checkpoint has it."""
-
-    weight: Tensor  # [outputs, inputs], in the type that it is to be kept in
-    bias: Tensor | None = None
-    as_int8: bool = False  # keep it as quantization.py rounds it; a GPU's activations still take the weight's type
-
-
 @dataclass(frozen=True)
 class AttentionSpec:
+    """One layer's causal, grouped-query attention with rotary embeddings."""
+
     heads: int
     kv_heads: int
     head_dim: int
     rope: Tensor  # [positions, head_dim] float32: cosines, then sines
     window: int  # a token sees this many positions, its own included
-    query_norm: Norm | None = None  # per head, before the rotation; given together with key_norm
+    query_norm: Norm | None = None  # applied to each head before RoPE; given together with key_norm
     key_norm: Norm | None = None
 
 
 @dataclass(frozen=True)
 class PagedBatch:
-    """Where the tokens of one forward pass belong. The device has true positions; the host has upper bounds."""
+    """The attention metadata of one forward pass: each token's sequence, position and KV blocks.
 
-    positions: Tensor  # [tokens]
+    The tensors hold the true values, on the device. The host knows only the upper bounds.
+    """
+
+    positions: Tensor  # [tokens] each token's position in its sequence
     slots: Tensor  # [tokens] each token's row of block_table
-    query_start: Tensor  # [sequences + 1]; tokens past the last are padding, and their outputs may be anything
-    block_table: Tensor  # [slots, blocks]
-    query_bounds: Sequence[int]  # on each sequence's tokens
-    context_bound: int  # above every position
+    # [sequences + 1] where each sequence's tokens start. Tokens past the last entry are padding, with any output.
+    query_start: Tensor
+    block_table: Tensor  # [slots, blocks] the ids of each slot's KV blocks, in order
+    query_bounds: Sequence[int]  # for each sequence, an upper bound on its tokens in this pass
+    context_bound: int  # greater than every position
 
     @classmethod
     def of(cls, block_table: Tensor, slots: Tensor, starts: Tensor, lengths: Sequence[int], context_bound: int) -> Self:
-        """Sequence i is `lengths[i]` tokens of slot `slots[i]`, from position `starts[i]` on."""
-        owners = upload([owner for owner, length in enumerate(lengths) for _ in range(length)], slots.device)
-        offsets = upload([offset for length in lengths for offset in range(length)], slots.device)
-        query_start = upload([0, *accumulate(lengths)], slots.device)
-        return cls(starts[owners] + offsets, slots[owners], query_start, block_table, lengths, context_bound)
+        """A batch without padding. Sequence i is `lengths[i]` tokens of slot `slots[i]`, from position `starts[i]`."""
+        device = slots.device
+        seq_idx = upload([idx for idx, length in enumerate(lengths) for _ in range(length)], device)
+        offsets = upload([offset for length in lengths for offset in range(length)], device)
+        query_start = upload([0, *accumulate(lengths)], device)
+        return cls(starts[seq_idx] + offsets, slots[seq_idx], query_start, block_table, lengths, context_bound)
 
 
 class Linear(Protocol):
+    """A linear layer, whose weights lie in the backend's own layout."""
+
     def __call__(
         self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, wanted: Masks | None = None
     ) -> Tensor:
-        """[rows, inputs] -> [rows, outputs]: residual + layer(norm(x)). What is not `wanted` may be anything."""
+        """[rows, inputs] -> [rows, outputs]: residual + layer(norm(x)). Outputs not in `wanted` may be anything."""
 
     def embed(self, ids: Tensor) -> Tensor:
-        """Rows of the weight, so that a tied embedding and output layer are held once."""
+        """[rows] -> [rows, inputs]: rows of the matrix. This lets a tied embedding and lm_head be held once."""
 
 
 class Attention(Protocol):
-    """One layer's attention, with its share of the KV cache."""
+    """One layer's attention, with that layer's KV cache in the backend's own layout."""
 
     def __call__(self, qkv: Tensor, batch: PagedBatch) -> Tensor:
-        """[tokens, (heads + 2 kv_heads) head_dim] -> [tokens, heads head_dim]. Rotates, caches, then attends."""
+        """[tokens, (heads + 2 kv_heads) head_dim] -> [tokens, heads head_dim]. Applies RoPE, caches, then attends."""
 
 
-@dataclass(frozen=True)
-class Layer:
-    """The transformer layer that models and EAGLE heads are both built from."""
+class LinearOp(NamedTuple):
+    """A linear layer in an `OpList`."""
 
-    attention_norm: Norm | None
-    qkv: Linear
-    attention_spec: AttentionSpec
-    attention_out: Linear
-    mlp_norm: Norm
-    gated_up: Linear
-    down: Linear
-
-    def forward(self, x: Tensor, residual: Tensor, attention: Attention, batch: PagedBatch) -> Tensor:
-        """Attention reads `x` and adds to `residual`. The two differ only in an EAGLE-3 head's first layer."""
-        x = self.attention_out(attention(self.qkv(x, self.attention_norm), batch), residual=residual)
-        return self.down(self.gated_up(x, self.mlp_norm), residual=x)
+    linear: Linear
+    norm: Norm | None = None  # applied to the input
+    adds_residual: bool = False  # the output is added to the residual stream, and the sum is the op's result
 
 
-class Stack(Protocol):
-    """A model's layers, with their caches."""
+class AttentionOp(NamedTuple):
+    """Attention in an `OpList`."""
 
-    def __call__(self, x: Tensor, batch: PagedBatch, first: int, end: int) -> Tensor:
-        """[tokens, hidden] through the layers from `first` up to `end`."""
+    attention: Attention
+
+
+Op = LinearOp | AttentionOp
+
+
+class OpList(Protocol):
+    """Runs a model's layers as a chain of ops, each of which reads the result of the one before.
+
+    Two ops in a row must not both add the residual, as the second would overwrite its own input.
+    """
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: PagedBatch, start: int, end: int) -> Tensor:
+        """Runs the ops from `start` up to `end`, the first on `x`. Returns the new [tokens, hidden] residual stream."""

@@ -1,4 +1,4 @@
-"""A rank after the first. It takes orders on stdin and tensors from the group, and answers on stdout."""
+"""The process of a rank other than 0. It takes commands on stdin and tensors from the group, and answers on stdout."""
 
 import os
 import pickle
@@ -7,14 +7,14 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Sequence
-from typing import IO, Any, NamedTuple
+from typing import IO
 
 import torch
 
 from surefoot.engine.distributed.group import Group
-from surefoot.engine.distributed.shard import Split, read_shard
-from surefoot.engine.models.layers import Layers
+from surefoot.engine.distributed.messages import AllocateCache, Command, Connect, Failure, LoadShard, RunLayers, send
+from surefoot.engine.distributed.shard import load_shard
+from surefoot.engine.models.layers.stack import LayerStack
 from surefoot.engine.models.weights.model_files import ModelFiles
 from surefoot.engine.startup.free_memory import free_bytes
 from surefoot.errors import SurefootError, one_line
@@ -22,59 +22,22 @@ from surefoot.kernels.runtime.memory import made_current
 from surefoot.kernels.select import select_kernels
 from surefoot.kernels.types import PagedBatch
 
-_WATCH_SECONDS = 1
+_STDOUT = 1
+_STDERR = 2
+_LEADER_POLL_SECONDS = 1
 
 
-class Load(NamedTuple):
-    """The first order. It is answered with the bytes that are then free."""
-
-    split: Split
-    rank: int
-    device: torch.device
-    threads: int
-    leader_pid: int
-    meeting_folder: str
-
-
-class Connect(NamedTuple):
-    """Is not answered."""
-
-
-class Allocate(NamedTuple):
-    num_blocks: int
-
-
-class Run(NamedTuple):
-    """Is not answered. Each sequence's first position and blocks follow through the group, and then the states."""
-
-    lengths: Sequence[int]
-    context_bound: int
-    blocks: int
-    first: int
-    end: int
-
-
-class Failure(NamedTuple):
-    """An answer, and the rank's last."""
-
-    cause: str
-
-
-def send(stream: IO[bytes], message: object) -> None:
-    pickle.dump(message, stream)
-    stream.flush()
-
-
-def serve() -> None:
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever a library prints must not mix with them
-    orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
+def main() -> None:
+    """Serves rank 0 until rank 0 goes away or an error occurs, and then ends the process."""
+    answers = os.fdopen(os.dup(_STDOUT), "wb")
+    os.dup2(_STDERR, _STDOUT)  # whatever a library prints must not mix with the answers
+    commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
     try:
-        load = pickle.load(sys.stdin.buffer)
-        threading.Thread(target=_listen, args=(load, orders), daemon=True).start()
+        load: LoadShard = pickle.load(sys.stdin.buffer)
+        threading.Thread(target=_read_commands, args=(load, commands), daemon=True).start()
         threading.Thread(target=_watch_leader, args=(load,), daemon=True).start()
         with made_current(load.device), torch.inference_mode():
-            _obey(load, orders, answers)
+            _serve(load, commands, answers)
     except Exception as error:
         cause = one_line(error) if isinstance(error, SurefootError) else f"{type(error).__name__}: {one_line(error)}"
         send(answers, Failure(cause))
@@ -82,48 +45,54 @@ def serve() -> None:
         os._exit(1)
 
 
-def _listen(load: Load, orders: "queue.SimpleQueue[Any]") -> None:
-    """The pipe closes however rank 0 ends. This thread sees that even while the other waits in a collective."""
+def _read_commands(load: LoadShard, commands: queue.SimpleQueue[Command]) -> None:
+    """Queues commands, and exits once the pipe closes, as it does however rank 0 ends.
+
+    It has a thread of its own, so that it sees the pipe close even while the main thread waits in a collective.
+    """
     try:
         while True:
-            orders.put(pickle.load(sys.stdin.buffer))
+            commands.put(pickle.load(sys.stdin.buffer))
     finally:
-        _leave(load)
+        _exit(load)
 
 
-def _watch_leader(load: Load) -> None:
-    """A process that rank 0 has forked keeps the pipe open."""
+def _watch_leader(load: LoadShard) -> None:
+    """Exits once rank 0 is gone. The pipe alone may not show that, as a fork of rank 0 keeps it open."""
     while os.getppid() == load.leader_pid:
-        time.sleep(_WATCH_SECONDS)
-    _leave(load)
+        time.sleep(_LEADER_POLL_SECONDS)
+    _exit(load)
 
 
-def _leave(load: Load) -> None:
-    shutil.rmtree(load.meeting_folder, ignore_errors=True)
+def _exit(load: LoadShard) -> None:
+    shutil.rmtree(load.rendezvous_folder, ignore_errors=True)
     os._exit(0)
 
 
-def _obey(load: Load, orders: "queue.SimpleQueue[Any]", answers: IO[bytes]) -> None:
-    split, rank, device, threads, *_ = load
-    torch.set_num_threads(threads)
-    group = Group(rank, split.size, device, split.batch_invariant)
-    kernels = select_kernels(device, split.kernels, split.batch_invariant)
-    layers = read_shard(split, ModelFiles(split.folder, None), kernels, group)
-    send(answers, free_bytes(device))
+def _serve(load: LoadShard, commands: queue.SimpleQueue[Command], answers: IO[bytes]) -> None:
+    config = load.config
+    torch.set_num_threads(load.num_threads)
+    group = Group(load.rank, config.world_size, load.device, config.batch_invariant)
+    kernels = select_kernels(load.device, config.kernels, config.batch_invariant)
+    stack = load_shard(config, ModelFiles(config.folder, None).weights, kernels, group)
+    send(answers, free_bytes(load.device))
     while True:
-        match orders.get():
-            case Run() as run:
-                _run(run, layers, group, split.shape.hidden_size, device)
+        match commands.get():
+            case RunLayers() as run:
+                _run_layers(run, stack, group, config.architecture.hidden_size, load.device)
             case Connect():
-                group.connect(load.meeting_folder)
-            case Allocate(num_blocks):
-                layers.allocate_cache(num_blocks)
+                group.connect(load.rendezvous_folder)
+            case AllocateCache(num_blocks):
+                stack.allocate_cache(num_blocks)
                 send(answers, None)
 
 
-def _run(run: Run, layers: Layers, group: Group, width: int, device: torch.device) -> None:
-    places = group.broadcast(torch.empty((len(run.lengths), 1 + run.blocks), dtype=torch.int64, device=device))
-    x = group.broadcast(torch.empty((sum(run.lengths), width), dtype=torch.float32, device=device))
-    slots = torch.arange(len(places), device=device)
-    batch = PagedBatch.of(places[:, 1:].contiguous(), slots, places[:, 0], run.lengths, run.context_bound)
-    layers(x, batch, run.first, run.end)
+def _run_layers(run: RunLayers, stack: LayerStack, group: Group, hidden_size: int, device: torch.device) -> None:
+    num_seqs = len(run.query_lengths)
+    num_tokens = sum(run.query_lengths)
+    starts_and_blocks = group.broadcast(torch.empty((num_seqs, 1 + run.table_width), dtype=torch.int64, device=device))
+    x = group.broadcast(torch.empty((num_tokens, hidden_size), dtype=torch.float32, device=device))
+    starts = starts_and_blocks[:, 0]
+    block_table = starts_and_blocks[:, 1:].contiguous()
+    slots = torch.arange(num_seqs, device=device)
+    stack(x, PagedBatch.of(block_table, slots, starts, run.query_lengths, run.context_bound), run.start, run.end)

@@ -1,4 +1,4 @@
-"""Rank 0's layers. Each pass is described to the other ranks, which know nothing of requests, drafts or grammars."""
+"""Rank 0's layers. It describes each pass to the other ranks, which know nothing of requests, drafts or grammars."""
 
 import contextlib
 import signal
@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from surefoot.engine.distributed.follower import Allocate, Run
+from surefoot.engine.distributed.messages import AllocateCache, RunLayers
 from surefoot.engine.distributed.ranks import Ranks
-from surefoot.engine.distributed.shard import Split, read_shard
-from surefoot.engine.models.architecture import FAMILY_NAMES
+from surefoot.engine.distributed.shard import ShardConfig, load_shard
+from surefoot.engine.models.registry import family_names
 from surefoot.engine.models.weights.checkpoint import Checkpoint
+from surefoot.engine.models.weights.source import WeightSource
 from surefoot.errors import OptionError, SurefootError, one_line
 from surefoot.kernels.base import Kernels
 from surefoot.kernels.paging import blocks_for
@@ -21,61 +22,71 @@ from surefoot.kernels.types import PagedBatch
 
 
 def rank_devices(target: Checkpoint, size: int, first: torch.device) -> list[torch.device]:
-    """Refuses a size that the model or the machine cannot take."""
+    """The device of each of `size` ranks, from `first` on. Refuses a size that the model or the machine cannot take."""
     if not target.is_native:
         raise OptionError(
-            f"tensor_parallel_size is for {FAMILY_NAMES} models, and {target.fallback_reason}; leave it at 1"
+            f"tensor_parallel_size is for {family_names()} models, and {target.fallback_reason}; leave it at 1"
         )
-    if (heads := target.architecture.heads) % size:
-        sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
+    heads = target.architecture.heads
+    if heads % size:
+        sizes = ", ".join(str(divisor) for divisor in range(1, heads + 1) if heads % divisor == 0)
         raise OptionError(f"tensor_parallel_size={size} does not divide the model's {heads} heads; give one of {sizes}")
     if not torch.distributed.is_available():
         raise OptionError("this build of torch has no torch.distributed; leave tensor_parallel_size at 1")
     if first.type == "cpu":
         return [first] * size
-    if (count := torch.cuda.device_count() - first.index) < size:
-        raise OptionError(f"tensor_parallel_size={size} needs that many GPUs from {first} on, not {count}; lower it")
+    num_gpus = torch.cuda.device_count() - first.index
+    if num_gpus < size:
+        raise OptionError(f"tensor_parallel_size={size} needs that many GPUs from {first} on, not {num_gpus}; lower it")
     return [torch.device("cuda", first.index + rank) for rank in range(size)]
 
 
-class LeadingLayers:
-    def __init__(self, split: Split, target: Checkpoint, kernels: Kernels, devices: Sequence[torch.device]) -> None:
-        self.ranks = Ranks(split, devices)
+class TensorParallelStack:
+    """A `LayerStack` over several ranks. It starts the followers, and runs rank 0's shard in step with them."""
+
+    def __init__(
+        self, config: ShardConfig, weights: WeightSource, kernels: Kernels, devices: Sequence[torch.device]
+    ) -> None:
+        self.ranks = Ranks(config, devices)
         weakref.finalize(self, self.ranks.close)
         try:
-            self._own = read_shard(split, target, kernels, self.ranks.group)
+            self.shard = load_shard(config, weights, kernels, self.ranks.group)
             self.ranks.connect()
         except BaseException:
             self.ranks.close()
             raise
-        self.block_bytes = self._own.block_bytes * devices.count(devices[0])  # CPU ranks share one memory
+        ranks_on_this_device = devices.count(devices[0])  # ranks on the CPU all share its memory
+        self.block_bytes = self.shard.block_bytes * ranks_on_this_device
 
     def allocate_cache(self, num_blocks: int) -> None:
-        self.ranks.order(Allocate(num_blocks))
-        self._own.allocate_cache(num_blocks)
-        self.ranks.answers()
+        self.ranks.send_command(AllocateCache(num_blocks))
+        self.shard.allocate_cache(num_blocks)
+        self.ranks.wait_for_answers()
 
-    def __call__(self, x: Tensor, batch: PagedBatch, first: int, end: int) -> Tensor:
-        heads = batch.query_start[:-1]  # no graph is captured, so no row is padding
-        blocks = batch.block_table[batch.slots[heads], : blocks_for(batch.context_bound)]
-        places = torch.cat([batch.positions[heads, None], blocks], dim=1)
-        with _uninterrupted(), _threads(self.ranks.threads):
+    def __call__(self, x: Tensor, batch: PagedBatch, start: int, end: int) -> Tensor:
+        # No CUDA graph is captured over ranks, so the batch has no padding and its bounds are the true lengths.
+        first_rows = batch.query_start[:-1]
+        blocks = batch.block_table[batch.slots[first_rows], : blocks_for(batch.context_bound)]
+        starts_and_blocks = torch.cat([batch.positions[first_rows, None], blocks], dim=1)
+        command = RunLayers(list(batch.query_bounds), batch.context_bound, blocks.shape[1], start, end)
+        with _interrupt_deferred(), _num_threads(self.ranks.threads_per_rank):
             try:
-                self.ranks.order(Run(list(batch.query_bounds), batch.context_bound, blocks.shape[1], first, end))
-                self.ranks.group.broadcast(places)
-                return self._own(self.ranks.group.broadcast(x), batch, first, end)
+                self.ranks.send_command(command)
+                self.ranks.group.broadcast(starts_and_blocks)
+                self.ranks.group.broadcast(x)
+                return self.shard(x, batch, start, end)
             except SurefootError:
                 raise
             except BaseException as error:
-                failure = self.ranks.failure(f"{type(error).__name__}: {one_line(error)}")
+                failure = self.ranks.fail(f"{type(error).__name__}: {one_line(error)}")
                 if isinstance(error, Exception):
                     raise failure from error
                 raise
 
 
 @contextlib.contextmanager
-def _threads(count: int) -> Iterator[None]:
-    """Between passes the other ranks sleep, and the drafter and the output layer can have their cores."""
+def _num_threads(count: int) -> Iterator[None]:
+    """Limits torch's threads for one pass. Then the followers sleep, and the drafter and lm_head get their cores."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -85,20 +96,22 @@ def _threads(count: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back until the pass has ended, so that the engine stays usable. A second one gets through."""
+def _interrupt_deferred() -> Iterator[None]:
+    """Holds Ctrl-C back until the pass has ended, so that the engine stays usable. A second Ctrl-C gets through."""
     if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
         yield
         return
-    held = []
+    was_interrupted = False
 
-    def hold(*_: object) -> None:
-        held.append(signal.signal(signal.SIGINT, handler))
+    def defer(*_: object) -> None:
+        nonlocal was_interrupted
+        was_interrupted = True
+        signal.signal(signal.SIGINT, usual_handler)
 
-    handler = signal.signal(signal.SIGINT, hold)
+    usual_handler = signal.signal(signal.SIGINT, defer)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-    if held:
+        signal.signal(signal.SIGINT, usual_handler)
+    if was_interrupted:
         signal.raise_signal(signal.SIGINT)

@@ -1,6 +1,6 @@
-"""One rank's share of the layers, cut as in Megatron-LM: some heads of attention and some units of the MLP.
+"""One rank's shard of the layers, cut as in Megatron-LM: some attention heads, and some units of each MLP.
 
-Each half of a layer then ends in a sum over the ranks.
+Each half of a layer then ends in an all-reduce. The layers say which weights are cut along which dimension.
 """
 
 import math
@@ -12,77 +12,86 @@ from torch import Tensor
 
 from surefoot.engine.distributed.group import Group
 from surefoot.engine.models.architecture import Architecture
-from surefoot.engine.models.layers import LayerReader, Layers
-from surefoot.engine.models.weights.model_files import ModelFiles
+from surefoot.engine.models.layers.reader import LayerReader, Partition
+from surefoot.engine.models.layers.stack import LocalLayerStack
+from surefoot.engine.models.weights.source import WeightSource
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.quantization import GROUP
-from surefoot.kernels.reference.layers import ReferenceStack
-from surefoot.kernels.types import Linear, Masks, Norm, Projection
+from surefoot.kernels.quantization import QuantSpec
+from surefoot.kernels.types import Linear, Masks, Norm
+from surefoot.kernels.weights import LinearWeight
 
 
 @dataclass(frozen=True)
-class Split:
-    """All that a rank needs to load its shard."""
+class ShardConfig:
+    """All that a rank needs to load its shard. Every rank gets the same one."""
 
-    size: int
+    world_size: int
     folder: Path
-    shape: Architecture
+    architecture: Architecture
     kernels: str
     batch_invariant: bool
     dtype: torch.dtype
-    as_int8: bool
+    quant: QuantSpec | None
     context_length: int
 
 
-def read_shard(split: Split, files: ModelFiles, kernels: Kernels, group: Group) -> Layers:
-    layers = _ShardReader(split, files, kernels, group.rank).all_layers()
-    summed = [replace(x, attention_out=_Summed(x.attention_out, group), down=_Summed(x.down, group)) for x in layers]
-    return Layers(kernels, summed, split.dtype, ReferenceStack)  # a compiled loop could not stop for the sums
+def load_shard(config: ShardConfig, weights: WeightSource, kernels: Kernels, group: Group) -> LocalLayerStack:
+    reader = ShardReader(config, weights, kernels, group)
+    return LocalLayerStack(kernels, config.architecture.read_layers(reader))
 
 
-class _ShardReader(LayerReader):
-    def __init__(self, split: Split, files: ModelFiles, kernels: Kernels, rank: int) -> None:
-        whole = split.shape
-        heads = torch.arange(whole.heads).chunk(split.size)[rank]
-        # A rank takes a KV head for each run of its heads that share one. So it is copied if ranks divide its heads.
-        per_kv_head = whole.heads // whole.kv_heads
-        kv_heads = heads[:: math.gcd(len(heads), per_kv_head)] // per_kv_head
-        # Cutting through a group that shares a scale would round the weights otherwise than one rank does.
-        grain = GROUP if split.as_int8 and whole.intermediate_size > GROUP * (split.size - 1) else 1
-        grains = torch.arange(whole.intermediate_size) // grain
-        units = torch.isin(grains, grains.unique().tensor_split(split.size)[rank]).nonzero().flatten()
+class ShardReader(LayerReader):
+    """Keeps one rank's share of each divided weight. A weight is cut first, and quantized after."""
 
-        def dims(kept: Tensor, count: int) -> tuple[Tensor, int]:
-            return (kept[:, None] * whole.head_dim + torch.arange(whole.head_dim)).flatten(), count * whole.head_dim
+    def __init__(self, config: ShardConfig, weights: WeightSource, kernels: Kernels, group: Group) -> None:
+        super().__init__(weights, config.architecture, kernels, config.dtype, config.quant, config.context_length)
+        self._group = group
 
-        self._rank = rank
-        self._cuts = {  # the indices that are kept, and how many there are in all
-            **dict.fromkeys(("q_proj", "o_proj"), dims(heads, whole.heads)),
-            **dict.fromkeys(("k_proj", "v_proj"), dims(kv_heads, whole.kv_heads)),
-            **dict.fromkeys(("gate_proj", "up_proj", "down_proj"), (units, whole.intermediate_size)),
-        }
-        own = replace(whole, heads=len(heads), kv_heads=len(kv_heads), intermediate_size=len(units))
-        super().__init__(files, own, kernels, split.dtype, split.context_length, split.as_int8)
+    def partition_heads(self, heads: int, kv_heads: int, head_dim: int) -> tuple[Partition, Partition]:
+        """A rank takes a KV head for each equal run of its query heads, so several ranks may hold the same one."""
+        own_heads = torch.arange(heads).chunk(self._group.world_size)[self._group.rank]
+        heads_per_kv_head = heads // kv_heads
+        run_length = math.gcd(len(own_heads), heads_per_kv_head)
+        own_kv_heads = own_heads[::run_length] // heads_per_kv_head
+        return _head_partition(own_heads, heads, head_dim), _head_partition(own_kv_heads, kv_heads, head_dim)
 
-    def _projection(self, name: str, outputs: int, inputs: int) -> Projection:
-        kept, whole = self._cuts[name.rpartition(".")[2]]
-        if name.endswith(("o_proj", "down_proj")):
-            weight, bias, as_int8 = super()._projection(name, outputs, whole)
-            return Projection(
-                weight.narrow(1, int(kept[0]), len(kept)).contiguous(), None if self._rank else bias, as_int8
-            )
-        weight, bias, as_int8 = super()._projection(name, whole, inputs)
-        return Projection(weight.index_select(0, kept), None if bias is None else bias[kept], as_int8)
+    def partition_units(self, size: int) -> Partition:
+        """Cuts between quantization groups if each rank can have one, so the weights round as on a single rank."""
+        world_size = self._group.world_size
+        granularity = 1
+        if self.quant is not None and size > self.quant.group_size * (world_size - 1):
+            granularity = self.quant.group_size
+        chunk_of_unit = torch.arange(size) // granularity
+        own_chunks = chunk_of_unit.unique().tensor_split(world_size)[self._group.rank]
+        return Partition(size, torch.isin(chunk_of_unit, own_chunks).nonzero().flatten())
+
+    def column_parallel(self, name: str, outputs: Partition, inputs: int) -> LinearWeight:
+        return self._convert(self.weights.linear(name, outputs.size, inputs).select_outputs(outputs.indices))
+
+    def row_parallel(self, name: str, outputs: int, inputs: Partition) -> Linear:
+        start = int(inputs.indices[0])  # the indices are consecutive
+        weight = self.weights.linear(name, outputs, inputs.size).slice_inputs(start, start + len(inputs.indices))
+        if self._group.rank != 0:
+            weight = replace(weight, bias=None)
+        return _RowParallelLinear(self.kernels.linear(self._convert(weight)), self._group)
 
 
-class _Summed:
-    """A layer whose inputs are split between the ranks. The residual, like the bias, is added by rank 0 alone."""
+def _head_partition(own_heads: Tensor, heads: int, head_dim: int) -> Partition:
+    return Partition(heads * head_dim, (own_heads[:, None] * head_dim + torch.arange(head_dim)).flatten())
 
-    def __init__(self, part: Linear, group: Group) -> None:
-        self._part, self._group = part, group
-        self.embed = part.embed
+
+class _RowParallelLinear:
+    """Sums the ranks' partial products. Only rank 0 adds the residual and the bias, so that each counts once."""
+
+    def __init__(self, shard: Linear, group: Group) -> None:
+        self._shard = shard
+        self._group = group
 
     def __call__(
         self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, wanted: Masks | None = None
     ) -> Tensor:
-        return self._group.sum(self._part(x, norm, None if self._group.rank else residual, wanted))
+        own_residual = residual if self._group.rank == 0 else None
+        return self._group.all_reduce(self._shard(x, norm, own_residual, wanted))
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self._shard.embed(ids)

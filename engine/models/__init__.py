@@ -1,1 +1,1 @@
-"""Checkpoints and the decoder."""
+"""Language models and EAGLE heads. A model family is one file here and one line in registry.py."""

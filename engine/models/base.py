@@ -1,4 +1,4 @@
-"""What the engine needs of a language model, whichever code runs it."""
+"""What the engine needs of a language model, whether our own decoder or the transformers backend runs it."""
 
 from typing import Protocol
 
@@ -6,27 +6,33 @@ import torch
 from torch import Tensor
 
 from surefoot.engine.models.hidden_states import HiddenStateSink
+from surefoot.kernels.quantization import QuantSpec
 from surefoot.kernels.types import Linear, Masks, Norm, PagedBatch
 
 
 class LanguageModel(Protocol):
+    """A target or a draft model, with its KV cache."""
+
     context_length: int
     vocab_size: int
-    width: int
-    dtype: torch.dtype  # of the cache
-    is_int8: bool
+    width: int  # of the hidden states that `forward` returns
+    dtype: torch.dtype  # of the KV cache, and of weights that are not quantized
+    quant: QuantSpec | None  # what the weights were rounded to as they were loaded
+
     # An EAGLE head may share these.
     embedding: Linear
-    head: Linear
-    final_norm: Norm | None  # None if `forward` has applied it
+    lm_head: Linear
+    final_norm: Norm | None  # None if `forward` has already applied it
 
     @property
-    def block_bytes(self) -> int: ...
+    def block_bytes(self) -> int:
+        """The bytes of one block of the KV cache, over all layers."""
 
-    def allocate_cache(self, num_blocks: int) -> None: ...
+    def allocate_cache(self, num_blocks: int) -> None:
+        """Replaces the KV cache with an empty one. This must come before the first pass."""
 
     def forward(self, tokens: Tensor, batch: PagedBatch, sink: HiddenStateSink | None = None) -> Tensor:
-        """[tokens] -> [tokens, width]"""
+        """[tokens] -> [tokens, width]. Fills the KV cache, and gives `sink` the aux hidden states that it asks for."""
 
     def logits(self, hidden: Tensor, wanted: Masks | None = None) -> Tensor:
-        """[rows, width] -> [rows, vocab_size]. Those that are not `wanted` may be anything."""
+        """[rows, width] -> [rows, vocab_size]. Logits that are not in `wanted` may be anything."""

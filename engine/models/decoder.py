@@ -1,28 +1,25 @@
-"""One decoder for Llama, Mistral, Qwen2 and Qwen3, over the paged cache."""
+"""Our own decoder, which runs every family in the registry: an embedding, the family's layers, and an lm_head."""
 
 from itertools import pairwise
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from surefoot.engine.models.hidden_states import HiddenStateSink
-from surefoot.engine.models.layers import LayerReader, Layers
-from surefoot.engine.models.weights.checkpoint import Checkpoint
+from surefoot.engine.models.hidden_states import HiddenStateSink, aux_layers_of
+from surefoot.engine.models.layers.reader import LayerReader
+from surefoot.engine.models.layers.stack import LayerStack, LocalLayerStack
+from surefoot.engine.models.weights.checkpoint import FINAL_NORM, Checkpoint
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.types import Masks, Norm, PagedBatch, Stack
-
-
-class CachedStack(Stack, Protocol):
-    block_bytes: int
-
-    def allocate_cache(self, num_blocks: int) -> None: ...
+from surefoot.kernels.quantization import QuantSpec
+from surefoot.kernels.types import Linear, Masks, Norm, PagedBatch
 
 
 class Decoder:
-    """The cache is held in `dtype`, and so are the weights unless `as_int8`. Only the first `vocab_size` tokens are
-    loaded, so logits past the tokenizer's end are never computed, let alone sampled. `layers` is given if those
-    are spread over several ranks."""
+    """A `LanguageModel` on the kernels alone.
+
+    Only the first `vocab_size` rows of the embedding and the lm_head are loaded, so logits past the tokenizer's last
+    token are never computed, let alone sampled. `stack` is given where the layers are spread over several ranks.
+    """
 
     def __init__(
         self,
@@ -31,39 +28,47 @@ class Decoder:
         dtype: torch.dtype,
         vocab_size: int,
         context_length: int,
-        as_int8: bool = False,
-        layers: CachedStack | None = None,
+        quant: QuantSpec | None = None,
+        stack: LayerStack | None = None,
     ) -> None:
+        arch = checkpoint.architecture
         self.context_length = context_length
-        self.dtype = dtype
-        self.is_int8 = as_int8
         self.vocab_size = vocab_size
-        shape = checkpoint.architecture
-        self.width, self._depth = shape.hidden_size, len(shape.windows)
-        reader = LayerReader(checkpoint, shape, kernels, dtype, context_length, as_int8)
-        self.embedding = reader.token_table(checkpoint.embedding_weight()[:vocab_size])
-        is_tied = checkpoint.head_is_embedding(vocab_size)
-        self.head = self.embedding if is_tied else reader.token_table(checkpoint.head_weight()[:vocab_size])
-        self._layers = layers or Layers(kernels, reader.all_layers(), dtype, kernels.stack)
-        self.final_norm: Norm | None = reader.norm("model.norm", shape.hidden_size)
+        self.width = arch.hidden_size
+        self.dtype = dtype
+        self.quant = quant
+        self._num_layers = arch.num_layers
+
+        reader = LayerReader(checkpoint.weights, arch, kernels, dtype, quant, context_length)
+        self.embedding = reader.vocab_layer(checkpoint.embedding_matrix()[:vocab_size])
+        if checkpoint.ties_lm_head(vocab_size):
+            self.lm_head = self.embedding
+        else:
+            self.lm_head = reader.vocab_layer(checkpoint.lm_head_matrix()[:vocab_size])
+        self.stack = stack or LocalLayerStack(kernels, arch.read_layers(reader))
+        self.final_norm: Norm | None = reader.norm(FINAL_NORM, arch.hidden_size)
         checkpoint.check_all_read()
 
     @property
+    def head(self) -> Linear:  # TEMPORARY ALIAS
+        return self.lm_head
+
+    @property
     def block_bytes(self) -> int:
-        return self._layers.block_bytes
+        return self.stack.block_bytes
 
     def allocate_cache(self, num_blocks: int) -> None:
-        self._layers.allocate_cache(num_blocks)
+        self.stack.allocate_cache(num_blocks)
 
     def forward(self, tokens: Tensor, batch: PagedBatch, sink: HiddenStateSink | None = None) -> Tensor:
-        """[tokens] -> [tokens, hidden], before the final norm."""
-        depth, states = self._depth, {0: self.embedding.embed(tokens)}
-        for first, end in pairwise(sorted({0, *(sink.taps if sink else ()), depth})):
-            states[end] = self._layers(states[first], batch, first, end)
+        """[tokens] -> [tokens, hidden], before the final norm. The layers run in one call between aux hidden states."""
+        aux_layers = () if sink is None else aux_layers_of(sink)
+        entering = {0: self.embedding.embed(tokens)}  # the residual stream, by the layer that it enters
+        for start, end in pairwise(sorted({0, *aux_layers, self._num_layers})):
+            entering[end] = self.stack(entering[start], batch, start, end)
         if sink is not None:
-            sink.write([states[boundary] for boundary in sink.taps], batch)
-        return states[depth]
+            sink.write([entering[layer] for layer in aux_layers], batch)
+        return entering[self._num_layers]
 
     def logits(self, hidden: Tensor, wanted: Masks | None = None) -> Tensor:
-        """Those that are not `wanted` may be anything."""
-        return self.head(hidden, self.final_norm, None, wanted)
+        return self.lm_head(hidden, self.final_norm, wanted=wanted)

@@ -1,43 +1,48 @@
-"""Loads a model's weights, on whichever code runs it and over however many ranks."""
+"""Loads the target and the drafter: decides their dtype and quantization, and which code runs them on which ranks."""
 
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
 from surefoot.engine.config import EngineConfig
-from surefoot.engine.distributed.leader import LeadingLayers
+from surefoot.engine.distributed.leader import TensorParallelStack
 from surefoot.engine.distributed.ranks import Ranks
-from surefoot.engine.distributed.shard import Split
+from surefoot.engine.distributed.shard import ShardConfig
 from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.models.decoder import Decoder
-from surefoot.engine.models.eagle.checkpoint import HeadCheckpoint
+from surefoot.engine.models.eagle.checkpoint import EagleCheckpoint
 from surefoot.engine.models.eagle.network import EagleHead
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.model_files import ModelFiles
 from surefoot.engine.startup.free_memory import free_bytes
 from surefoot.errors import ModelError, OptionError
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.cpu.bindings import AVX512_BF16
+from surefoot.kernels.quantization import INT8, QUANT_SPECS, QuantSpec
 
-
-def check_room(files: ModelFiles, widening: float, device: torch.device) -> None:
-    if (needed := files.weight_bytes * widening) > (free := free_bytes(device)):
-        raise ModelError(
-            f"{files.name!r} needs {needed / 1e9:.1f} GB and {free / 1e9:.1f} GB is free; "
-            "free some memory, or choose a smaller model or dtype"
-        )
+_USUAL_WEIGHT_BITS = 16
 
 
 def check_quantization(kernels: Kernels, config: EngineConfig) -> None:
-    if kernels.name == AVX512_BF16 and config.quantization:
-        raise OptionError(
-            f"the {AVX512_BF16} kernels need bfloat16 weights; remove quantization, or set kernels to auto"
-        )
+    """Refuses a quantized target on a backend that is made for one dtype."""
+    if kernels.required_dtype is not None and config.quantization:
+        raise _required_dtype_error(kernels, "remove quantization, or set kernels to auto")
 
 
-class ModelLoader(NamedTuple):
+def _required_dtype_error(kernels: Kernels, advice: str) -> OptionError:
+    dtype_name = str(kernels.required_dtype).removeprefix("torch.")
+    return OptionError(f"the {kernels.name} kernels need {dtype_name} weights; {advice}")
+
+
+def _bits_per_weight(quant: QuantSpec | None) -> int:
+    return _USUAL_WEIGHT_BITS if quant is None else quant.bits
+
+
+@dataclass(frozen=True)
+class ModelLoader:
+    """Loads the networks of one engine. Their caches are allocated later, once the memory that is left is known."""
+
     kernels: Kernels
     config: EngineConfig
     vocab_size: int
@@ -46,69 +51,93 @@ class ModelLoader(NamedTuple):
     def load_target(
         self, target: Checkpoint, devices: Sequence[torch.device] | None
     ) -> tuple[LanguageModel, Ranks | None]:
-        as_int8 = self.config.quantization == "int8"
-        return self.sharded(target, as_int8, devices) if devices else (self.whole(target, as_int8), None)
+        """With `devices`, the layers are sharded over one rank on each, and the other ranks are returned too."""
+        if devices:
+            return self._load_sharded(target, devices)
+        return self._load_model(target, self._target_quant, is_target=True), None
 
-    def load_drafter(self, files: Checkpoint | HeadCheckpoint, target: LanguageModel) -> LanguageModel | EagleHead:
-        if isinstance(files, HeadCheckpoint):
-            check_room(files, 1, self.kernels.device)
-            return EagleHead(files, target, self.kernels, self._drafts_in_int8)
-        return self.whole(files, self._drafts_in_int8, is_drafter=True)
+    def load_drafter(self, files: Checkpoint | EagleCheckpoint, target: LanguageModel) -> LanguageModel | EagleHead:
+        if isinstance(files, EagleCheckpoint):
+            self._check_free_memory(files)
+            return EagleHead(files, target, self.kernels, self._drafter_quant)
+        return self._load_model(files, self._drafter_quant, is_target=False)
 
-    def drafter_size_ratio(self, drafter: Checkpoint | HeadCheckpoint, target: Checkpoint) -> float:
-        """The drafter's weights as a share of the target's, once both are loaded."""
-        ratio = drafter.weight_bytes / target.weight_bytes
-        return ratio * 2.0 ** ((self.config.quantization == "int8") - self._drafts_in_int8)
+    def drafter_size_ratio(self, drafter: Checkpoint | EagleCheckpoint, target: Checkpoint) -> float:
+        """Estimates the drafter's weights as a share of the target's, once both are loaded."""
+        stored_ratio = drafter.weights.nbytes / target.weights.nbytes
+        return stored_ratio * _bits_per_weight(self._drafter_quant) / _bits_per_weight(self._target_quant)
 
     @property
-    def _drafts_in_int8(self) -> bool:
-        """By default, where it is known to be faster, or where the target is."""
+    def _target_quant(self) -> QuantSpec | None:
+        return None if self.config.quantization is None else QUANT_SPECS[self.config.quantization]
+
+    @property
+    def _drafter_quant(self) -> QuantSpec | None:
+        """By default a drafter is int8 where that is known to be faster, and otherwise is stored as the target is."""
         assert self.config.speculative_config is not None
-        if (choice := self.config.speculative_config.quantization) == "auto":
-            return self.kernels.name.startswith("avx") or self.config.quantization == "int8"
-        return choice == "int8"
+        choice = self.config.speculative_config.quantization
+        if choice == "auto":
+            return INT8 if self.kernels.int8_is_faster else self._target_quant
+        return None if choice == "none" else QUANT_SPECS[choice]
 
-    def whole(self, checkpoint: Checkpoint, as_int8: bool, is_drafter: bool = False) -> LanguageModel:
-        dtype = self._dtype(checkpoint, as_int8)
-        context = min(self.context_length, checkpoint.dims.context_length)
+    def _load_model(self, checkpoint: Checkpoint, quant: QuantSpec | None, is_target: bool) -> LanguageModel:
+        dtype = self._choose_dtype(checkpoint, quant)
+        context_length = min(self.context_length, checkpoint.dims.context_length)
         if checkpoint.is_native:
-            return Decoder(checkpoint, self.kernels, dtype, self.vocab_size, context, as_int8)
-        from surefoot.engine.models.transformers_backend.decoder import TransformersDecoder  # late, as it takes seconds
+            return Decoder(checkpoint, self.kernels, dtype, self.vocab_size, context_length, quant)
+        # Imported late, as it takes seconds.
+        from surefoot.engine.models.transformers_backend.decoder import TransformersDecoder
 
-        model = TransformersDecoder(checkpoint, self.kernels, dtype, self.vocab_size, context, as_int8)
-        if not (model.is_row_invariant or is_drafter):
-            fault = f"the code of {checkpoint.name!r} rounds a token's sums differently in different batches"
-            if self.config.batch_invariant:
-                raise OptionError(f"{fault}; leave out batch_invariant")
-            if self.kernels.name not in ("triton", "reference"):  # which do not promise it
-                logging.getLogger("surefoot").warning("%s, so one seed may not give one answer", fault)
+        model = TransformersDecoder(checkpoint, self.kernels, dtype, self.vocab_size, context_length, quant)
+        if is_target and not model.is_batch_invariant:
+            self._report_batch_dependence(checkpoint.name)
         return model
 
-    def sharded(self, target: Checkpoint, as_int8: bool, devices: Sequence[torch.device]) -> tuple[Decoder, Ranks]:
-        kernels, context = self.kernels, self.context_length
-        dtype = self._dtype(target, as_int8, share=1 / len(set(devices)))
-        split = Split(
-            size=len(devices),
-            folder=target.fetched_folder(),
-            shape=target.architecture,
-            kernels=kernels.name,
+    def _report_batch_dependence(self, name: str) -> None:
+        """Refuses if batch invariance was asked for, and warns if the kernels would otherwise have given it."""
+        fault = f"the code of {name!r} rounds a token's sums differently in different batches"
+        if self.config.batch_invariant:
+            raise OptionError(f"{fault}; leave out batch_invariant")
+        if self.kernels.is_batch_invariant:
+            logging.getLogger("surefoot").warning("%s, so one seed may not give one answer", fault)
+
+    def _load_sharded(self, target: Checkpoint, devices: Sequence[torch.device]) -> tuple[Decoder, Ranks]:
+        quant = self._target_quant
+        dtype = self._choose_dtype(target, quant, num_devices=len(set(devices)))
+        shard_config = ShardConfig(
+            world_size=len(devices),
+            folder=target.local_folder(),
+            architecture=target.architecture,
+            kernels=self.kernels.name,
             batch_invariant=self.config.batch_invariant,
             dtype=dtype,
-            as_int8=as_int8,
-            context_length=context,
+            quant=quant,
+            context_length=self.context_length,
         )
-        layers = LeadingLayers(split, target, kernels, devices)
+        stack = TensorParallelStack(shard_config, target.weights, self.kernels, devices)
         try:
-            return Decoder(target, kernels, dtype, self.vocab_size, context, as_int8, layers), layers.ranks
+            decoder = Decoder(target, self.kernels, dtype, self.vocab_size, self.context_length, quant, stack)
         except BaseException:
-            layers.ranks.close()
+            stack.ranks.close()
             raise
+        return decoder, stack.ranks
 
-    def _dtype(self, checkpoint: Checkpoint, as_int8: bool, share: float = 1) -> torch.dtype:
-        """Refuses one that the kernels or the memory cannot take."""
+    def _choose_dtype(self, checkpoint: Checkpoint, quant: QuantSpec | None, num_devices: int = 1) -> torch.dtype:
+        """Resolves the `dtype` option. Refuses a dtype that the kernels cannot take, or the memory cannot hold."""
         stored = checkpoint.stored_dtype
         dtype: torch.dtype = stored if self.config.dtype == "auto" else getattr(torch, self.config.dtype)
-        if self.kernels.name == AVX512_BF16 and dtype != torch.bfloat16 and not as_int8:
-            raise OptionError(f"the {AVX512_BF16} kernels need bfloat16 weights; set dtype to that, or kernels to auto")
-        check_room(checkpoint, share * (1 if as_int8 else dtype.itemsize) / stored.itemsize, self.kernels.device)
+        if quant is None and self.kernels.required_dtype not in (None, dtype):
+            raise _required_dtype_error(self.kernels, "set dtype to that, or kernels to auto")
+        bytes_per_weight = dtype.itemsize if quant is None else quant.bits / 8
+        self._check_free_memory(checkpoint, bytes_per_weight / stored.itemsize / num_devices)
         return dtype
+
+    def _check_free_memory(self, files: ModelFiles, scale: float = 1) -> None:
+        """`scale` is the weights' size on this device, as a multiple of their stored size."""
+        needed = files.weights.nbytes * scale
+        free = free_bytes(self.kernels.device)
+        if needed > free:
+            raise ModelError(
+                f"{files.name!r} needs {needed / 1e9:.1f} GB and {free / 1e9:.1f} GB is free; "
+                "free some memory, or choose a smaller model or dtype"
+            )

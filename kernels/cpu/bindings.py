@@ -1,52 +1,80 @@
-"""Loads the compiled libraries and mirrors src/api.h for ctypes."""
+"""Loads the compiled libraries, and mirrors src/api.h for ctypes."""
 
 import ctypes
 import functools
-from ctypes import c_float, c_int, c_int64, c_void_p
+from ctypes import POINTER, c_float, c_int, c_int64, c_void_p
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
-PAIRS_CODE = 4
+from surefoot.kernels.quantization import INT8
+
 AVX512_BF16 = "avx512bf16"
-"""The AVX-512 build, multiplying bfloat16 weights by activations that are rounded to bfloat16."""
+"""Names the AVX-512 build in the mode that multiplies bfloat16 weights by activations rounded to bfloat16."""
+
+# The values of sf_dtype.
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+QUANT_CODES = {INT8: 3}
+BFLOAT16_PAIRS_CODE = 4
+
+# The values of sf_op_kind.
+LINEAR_OP_CODE = 0
+ATTENTION_OP_CODE = 1
 
 
 class MatrixStruct(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("panels", "bias")),
-        *((name, c_int64) for name in ("inputs", "outputs", "dtype", "gated")),
+        ("panels", c_void_p),
+        ("bias", c_void_p),
+        ("inputs", c_int64),
+        ("outputs", c_int64),
+        ("dtype", c_int64),
+        ("gated", c_int64),
     )
 
 
 class AttentionStruct(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("keys", "values", "rope", "query_norm", "key_norm")),
-        *((name, c_int64) for name in ("heads", "kv_heads", "head_dim", "window", "dtype")),
+        ("keys", c_void_p),
+        ("values", c_void_p),
+        ("rope", c_void_p),
+        ("query_norm", c_void_p),
+        ("key_norm", c_void_p),
+        ("heads", c_int64),
+        ("kv_heads", c_int64),
+        ("head_dim", c_int64),
+        ("window", c_int64),
+        ("dtype", c_int64),
         ("norm_eps", c_float),
     )
 
 
 class BatchStruct(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("positions", "slots", "query_start", "block_table")),
-        *((name, c_int64) for name in ("tokens", "sequences", "table_width")),
+        ("positions", c_void_p),
+        ("slots", c_void_p),
+        ("query_start", c_void_p),
+        ("block_table", c_void_p),
+        ("tokens", c_int64),
+        ("sequences", c_int64),
+        ("table_width", c_int64),
     )
 
 
-class LayerStruct(ctypes.Structure):
+class OpStruct(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.POINTER(MatrixStruct)) for name in ("qkv", "attention_out", "gated_up", "down")),
-        ("attention", ctypes.POINTER(AttentionStruct)),
-        *((name, c_void_p) for name in ("attention_norm", "mlp_norm")),
-        *((name, c_float) for name in ("attention_eps", "mlp_eps")),
+        ("kind", c_int64),
+        ("attention", POINTER(AttentionStruct)),
+        ("matrix", POINTER(MatrixStruct)),
+        ("norm", c_void_p),
+        ("norm_eps", c_float),
+        ("adds_residual", c_int64),
     )
 
 
 _C_TYPES = {"p": c_void_p, "l": c_int64, "i": c_int, "f": c_float}
-_SIGNATURES = {  # arguments, as keys of _C_TYPES, and the result
+_SIGNATURES = {  # each function's arguments, as keys of _C_TYPES, and its result
     "sf_cpu_has_avx2": ("", c_int),
     "sf_cpu_has_avx512": ("", c_int),
     "sf_cpu_has_bf16": ("", c_int),
@@ -56,7 +84,7 @@ _SIGNATURES = {  # arguments, as keys of _C_TYPES, and the result
     "sf_embed": ("pppl", None),
     "sf_linear": ("pplppfpppi", c_int),
     "sf_attend": ("ppppi", c_int),
-    "sf_run_layers": ("pplpi", c_int),
+    "sf_run_ops": ("ppplpi", c_int),
     "sf_mask": ("pllppi", None),
     "sf_penalize": ("pllppppplppi", None),
     "sf_truncate": ("pllpi", c_int),
@@ -68,17 +96,19 @@ _SIGNATURES = {  # arguments, as keys of _C_TYPES, and the result
 
 
 def _load(build: str) -> ctypes.CDLL | None:
-    # torch is imported by now, so a build by gcc binds to torch's OpenMP runtime and shares its threads.
+    """Loads one build's library, or returns None if it is absent or cannot be loaded."""
     path = next(Path(__file__).parent.glob(f"lib_{build}.*so"), None)
     if path is None:
         return None
     try:
+        # torch is already imported, so a build by gcc binds to torch's OpenMP runtime and shares its threads.
         library = ctypes.CDLL(str(path))
     except OSError:
         return None
     for name, (arguments, result) in _SIGNATURES.items():
         function = getattr(library, name)
-        function.argtypes, function.restype = [_C_TYPES[code] for code in arguments], result
+        function.argtypes = [_C_TYPES[code] for code in arguments]
+        function.restype = result
     return library
 
 
@@ -88,21 +118,22 @@ def runnable_builds() -> dict[str, ctypes.CDLL]:
     portable = _load("portable")
     if portable is None:
         return {}
-    runs = {"avx512": portable.sf_cpu_has_avx512(), "avx2": portable.sf_cpu_has_avx2()}
-    builds = {name: _load(name) for name in runs if runs[name]}
-    return {**{name: library for name, library in builds.items() if library is not None}, "portable": portable}
+    is_supported = {"avx512": portable.sf_cpu_has_avx512(), "avx2": portable.sf_cpu_has_avx2()}
+    libraries = {name: _load(name) for name in is_supported if is_supported[name]}
+    libraries["portable"] = portable
+    return {name: library for name, library in libraries.items() if library is not None}
 
 
 def named_builds() -> dict[str, ctypes.CDLL]:
-    """With those that run only when they are asked for."""
-    builds = runnable_builds()
-    return builds | (
-        {AVX512_BF16: builds["avx512"]} if "avx512" in builds and builds["avx512"].sf_cpu_has_bf16() else {}
-    )
+    """The builds that the `kernels` option can name: the runnable ones, then one that "auto" never picks."""
+    builds = dict(runnable_builds())
+    if "avx512" in builds and builds["avx512"].sf_cpu_has_bf16():
+        builds[AVX512_BF16] = builds["avx512"]
+    return builds
 
 
 def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
-    """Where a dense tensor starts. The caller keeps it alive for as long as C may use it."""
+    """The address of a contiguous tensor's data. The caller keeps the tensor alive for as long as C may use it."""
     if tensor is None:
         return None
     if tensor.dtype is not dtype or not tensor.is_contiguous():
@@ -110,6 +141,7 @@ def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | 
     return tensor.data_ptr()
 
 
-def check(out_of_memory: int) -> None:
-    if out_of_memory:
+def check_status(status: int) -> None:
+    """Raises if a C function has reported that it ran out of memory."""
+    if status:
         raise MemoryError("a CPU kernel ran out of memory; lower max_num_batched_tokens")

@@ -1,4 +1,4 @@
-"""The model's layers on the compiled kernels. src/api.h gives the layouts."""
+"""Linear layers, paged attention and the loop over ops, on the compiled kernels. src/api.h gives the layouts."""
 
 import ctypes
 from collections.abc import Sequence
@@ -8,19 +8,23 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from surefoot.kernels.cpu.bindings import (
+    ATTENTION_OP_CODE,
+    BFLOAT16_PAIRS_CODE,
     DTYPE_CODES,
-    PAIRS_CODE,
+    LINEAR_OP_CODE,
+    QUANT_CODES,
     AttentionStruct,
     BatchStruct,
-    LayerStruct,
     MatrixStruct,
+    OpStruct,
     address,
-    check,
+    check_status,
 )
 from surefoot.kernels.paging import BLOCK_SIZE
-from surefoot.kernels.quantization import quantize
+from surefoot.kernels.quantization import QuantizedMatrix
 from surefoot.kernels.runtime.memory import lazy_zeros, weight_buffer
-from surefoot.kernels.types import Attention, AttentionSpec, Layer, Masks, Norm, PagedBatch, Projection
+from surefoot.kernels.types import AttentionOp, AttentionSpec, Masks, Norm, Op, PagedBatch
+from surefoot.kernels.weights import LinearWeight, Matrix, concat_biases
 
 CPU = torch.device("cpu")
 
@@ -29,63 +33,101 @@ def _addresses(tensors: Sequence[Tensor]) -> ctypes.Array[ctypes.c_void_p]:
     return (ctypes.c_void_p * len(tensors))(*(address(tensor, tensors[0].dtype) for tensor in tensors))
 
 
-def _layout(batch: PagedBatch, tokens: int) -> BatchStruct:
+def _batch_struct(batch: PagedBatch, num_tokens: int) -> BatchStruct:
     return BatchStruct(
         address(batch.positions, torch.int64),
         address(batch.slots, torch.int64),
         address(batch.query_start, torch.int64),
         address(batch.block_table, torch.int64),
-        tokens,
+        num_tokens,
         len(batch.query_bounds),
         batch.block_table.shape[1],
     )
 
 
+def _storage_code(matrix: Matrix, use_bfloat16_pairs: bool) -> int:
+    """The sf_dtype that a matrix is packed as."""
+    if isinstance(matrix, QuantizedMatrix):
+        return QUANT_CODES[matrix.spec]
+    if use_bfloat16_pairs and matrix.dtype == torch.bfloat16:
+        return BFLOAT16_PAIRS_CODE
+    return DTYPE_CODES[matrix.dtype]
+
+
 class CpuLinear:
-    def __init__(self, library: ctypes.CDLL, projection: Projection, gate: Projection | None, in_pairs: bool) -> None:
+    """A `Linear` whose weights are packed into panels. `use_bfloat16_pairs` needs a processor with AVX512-BF16."""
+
+    def __init__(
+        self, library: ctypes.CDLL, weight: LinearWeight, gate: LinearWeight | None, use_bfloat16_pairs: bool
+    ) -> None:
+        parts = [weight] if gate is None else [gate, weight]
         self._library = library
-        self._outputs, self._inputs = projection.weight.shape
-        parts = [projection] if gate is None else [gate, projection]
-        weights, scales = [part.weight.contiguous() for part in parts], list[Tensor]()
-        if projection.as_int8:
-            weights, scales = map(list, zip(*map(quantize, weights), strict=True))
-        self._bias = None
-        if any(part.bias is not None for part in parts):
-            self._bias = torch.stack([torch.zeros(self._outputs) if p.bias is None else p.bias.float() for p in parts])
-        code = DTYPE_CODES[weights[0].dtype]
-        if in_pairs and weights[0].dtype == torch.bfloat16:
-            weights, code = [pad(w, (0, 1)) if self._inputs % 2 else w for w in weights], PAIRS_CODE
-        self.struct = MatrixStruct(None, address(self._bias), self._inputs, self._outputs, code, gate is not None)
-        self._matrix = ctypes.pointer(self.struct)
-        self._panels = weight_buffer((library.sf_packed_bytes(self._matrix),), torch.uint8)
+        self._outputs = weight.outputs
+        self._inputs = weight.inputs
+        self._bias = concat_biases(parts)
+        self.struct = MatrixStruct(
+            bias=address(self._bias),
+            inputs=self._inputs,
+            outputs=self._outputs,
+            dtype=_storage_code(weight.matrix, use_bfloat16_pairs),
+            gated=gate is not None,
+        )
+        self.pointer = ctypes.pointer(self.struct)
+        self._panels = weight_buffer((library.sf_packed_bytes(self.pointer),), torch.uint8)
         self.struct.panels = self._panels.data_ptr()
-        library.sf_pack(self._matrix, _addresses(weights), _addresses(scales), torch.get_num_threads())
+        self._pack([part.matrix for part in parts], use_bfloat16_pairs)
+
+    def _pack(self, matrices: Sequence[Matrix], use_bfloat16_pairs: bool) -> None:
+        values: list[Tensor] = []
+        scales: list[Tensor] = []
+        for matrix in matrices:
+            if _storage_code(matrix, use_bfloat16_pairs) != self.struct.dtype:
+                raise TypeError("a CPU kernel needs a gate in the format of the matrix that it gates")
+            if isinstance(matrix, QuantizedMatrix):
+                values.append(matrix.integers.contiguous())
+                scales.append(matrix.scales.contiguous())
+            elif self.struct.dtype == BFLOAT16_PAIRS_CODE and self._inputs % 2:
+                values.append(pad(matrix.contiguous(), (0, 1)))
+            else:
+                values.append(matrix.contiguous())
+        self._library.sf_pack(self.pointer, _addresses(values), _addresses(scales), torch.get_num_threads())
 
     def __call__(
         self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, wanted: Masks | None = None
     ) -> Tensor:
         rows = x.shape[0]
         out = x.new_empty((rows, self._outputs))
-        weight, eps = (None, 0.0) if norm is None else norm
-        masks = (address(wanted.words, torch.int32), address(wanted.rows, torch.int64)) if wanted else (None, None)
-        operands = address(x), rows, self._matrix, address(weight), eps, address(residual)
-        check(self._library.sf_linear(out.data_ptr(), *operands, *masks, torch.get_num_threads()))
+        status = self._library.sf_linear(
+            out.data_ptr(),
+            address(x),
+            rows,
+            self.pointer,
+            address(norm.weight) if norm else None,
+            norm.eps if norm else 0.0,
+            address(residual),
+            address(wanted.words, torch.int32) if wanted else None,
+            address(wanted.rows, torch.int64) if wanted else None,
+            torch.get_num_threads(),
+        )
+        check_status(status)
         return out
 
     def embed(self, ids: Tensor) -> Tensor:
         out = torch.empty((len(ids), self._inputs), dtype=torch.float32)
-        self._library.sf_embed(out.data_ptr(), self._matrix, address(ids, torch.int64), len(ids))
+        self._library.sf_embed(out.data_ptr(), self.pointer, address(ids, torch.int64), len(ids))
         return out
 
 
 class CpuAttention:
+    """An `Attention` whose values are cached in square tiles, so their head_dim is padded to whole tiles."""
+
     def __init__(self, library: ctypes.CDLL, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> None:
         self._library = library
         self._spec = spec
-        value_sheets = -(-spec.head_dim // BLOCK_SIZE)
+        value_tiles = -(-spec.head_dim // BLOCK_SIZE)
         self._keys = lazy_zeros((num_blocks, spec.kv_heads, spec.head_dim, BLOCK_SIZE), dtype, CPU)
-        self._values = lazy_zeros((num_blocks, spec.kv_heads, value_sheets, BLOCK_SIZE, BLOCK_SIZE), dtype, CPU)
-        self.struct = layer = AttentionStruct(
+        self._values = lazy_zeros((num_blocks, spec.kv_heads, value_tiles, BLOCK_SIZE, BLOCK_SIZE), dtype, CPU)
+        self.struct = AttentionStruct(
             keys=self._keys.data_ptr(),
             values=self._values.data_ptr(),
             rope=address(spec.rope),
@@ -96,35 +138,63 @@ class CpuAttention:
             dtype=DTYPE_CODES[dtype],
         )
         if spec.query_norm is not None and spec.key_norm is not None:
-            layer.query_norm, layer.key_norm = address(spec.query_norm.weight), address(spec.key_norm.weight)
-            layer.norm_eps = spec.query_norm.eps
-        self._layer = ctypes.pointer(layer)
+            self.struct.query_norm = address(spec.query_norm.weight)
+            self.struct.key_norm = address(spec.key_norm.weight)
+            self.struct.norm_eps = spec.query_norm.eps
+        self.pointer = ctypes.pointer(self.struct)
 
     def __call__(self, qkv: Tensor, batch: PagedBatch) -> Tensor:
-        tokens = qkv.shape[0]
-        out = qkv.new_empty((tokens, self._spec.heads * self._spec.head_dim))
-        layout, threads = ctypes.byref(_layout(batch, tokens)), torch.get_num_threads()
-        check(self._library.sf_attend(out.data_ptr(), address(qkv), self._layer, layout, threads))
+        num_tokens = qkv.shape[0]
+        out = qkv.new_empty((num_tokens, self._spec.heads * self._spec.head_dim))
+        status = self._library.sf_attend(
+            out.data_ptr(),
+            address(qkv),
+            self.pointer,
+            ctypes.byref(_batch_struct(batch, num_tokens)),
+            torch.get_num_threads(),
+        )
+        check_status(status)
         return out
 
 
-class CpuStack:
-    """The loop over layers is in C. A small model's layer takes about as long as five calls from Python do."""
+def _op_struct(op: Op) -> OpStruct:
+    if isinstance(op, AttentionOp):
+        assert isinstance(op.attention, CpuAttention)
+        return OpStruct(kind=ATTENTION_OP_CODE, attention=op.attention.pointer)
+    assert isinstance(op.linear, CpuLinear)
+    return OpStruct(
+        kind=LINEAR_OP_CODE,
+        matrix=op.linear.pointer,
+        norm=address(op.norm.weight) if op.norm else None,
+        norm_eps=op.norm.eps if op.norm else 0.0,
+        adds_residual=op.adds_residual,
+    )
 
-    def __init__(self, library: ctypes.CDLL, layers: Sequence[Layer], attentions: Sequence[Attention]) -> None:
-        self._library, self._owners = library, (layers, attentions)
-        self._structs = (LayerStruct * len(layers))()
-        for struct, layer, attention in zip(self._structs, layers, attentions, strict=True):
-            for name in ("qkv", "attention_out", "gated_up", "down"):
-                setattr(struct, name, ctypes.pointer(getattr(layer, name).struct))
-            assert isinstance(attention, CpuAttention)
-            struct.attention = ctypes.pointer(attention.struct)
-            struct.mlp_norm, struct.mlp_eps = address(layer.mlp_norm.weight), layer.mlp_norm.eps
-            if (norm := layer.attention_norm) is not None:
-                struct.attention_norm, struct.attention_eps = address(norm.weight), norm.eps
 
-    def __call__(self, x: Tensor, batch: PagedBatch, first: int, end: int) -> Tensor:
-        out, layers = x.clone(), ctypes.byref(self._structs, first * ctypes.sizeof(LayerStruct))
-        layout, threads = ctypes.byref(_layout(batch, x.shape[0])), torch.get_num_threads()
-        check(self._library.sf_run_layers(address(out), layers, end - first, layout, threads))
+class CpuOpList:
+    """An `OpList` that runs in one C call. In a small model, calling the ops from Python takes as long as they do."""
+
+    def __init__(self, library: ctypes.CDLL, ops: Sequence[Op]) -> None:
+        self._library = library
+        self._ops = list(ops)  # owns the memory that the structs point to
+        self._structs = (OpStruct * len(ops))(*map(_op_struct, ops))
+
+    @staticmethod
+    def can_run(op: Op) -> bool:
+        """False for an op that has Python in it, such as the all-reduce of tensor parallelism."""
+        if isinstance(op, AttentionOp):
+            return isinstance(op.attention, CpuAttention)
+        return isinstance(op.linear, CpuLinear)
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: PagedBatch, start: int, end: int) -> Tensor:
+        out = residual.clone()
+        status = self._library.sf_run_ops(
+            address(out),
+            address(x),
+            ctypes.byref(self._structs, start * ctypes.sizeof(OpStruct)),
+            end - start,
+            ctypes.byref(_batch_struct(batch, x.shape[0])),
+            torch.get_num_threads(),
+        )
+        check_status(status)
         return out

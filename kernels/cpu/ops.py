@@ -1,4 +1,4 @@
-"""The compiled twins of the reference ops. They use as many threads as torch does."""
+"""The CPU backend: the ops of base.py on the compiled kernels. They use as many threads as torch does."""
 
 import ctypes
 from collections.abc import Sequence
@@ -6,31 +6,43 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, int32, int64
 
-from surefoot.kernels.base import Kernels
-from surefoot.kernels.cpu.bindings import AVX512_BF16, address, check
-from surefoot.kernels.cpu.layers import CPU, CpuAttention, CpuLinear, CpuStack
+from surefoot.kernels.cpu.bindings import AVX512_BF16, address, check_status
+from surefoot.kernels.cpu.layers import CPU, CpuAttention, CpuLinear, CpuOpList
 from surefoot.kernels.paging import BLOCK_SIZE
-from surefoot.kernels.types import Attention, AttentionSpec, Bias, Layer, Linear, Masks, Projection, Stack
+from surefoot.kernels.reference.ops import ReferenceKernels
+from surefoot.kernels.types import Attention, AttentionSpec, Bias, Linear, Masks, Op, OpList
+from surefoot.kernels.weights import LinearWeight
 
 
-class CpuKernels(Kernels):
+class CpuKernels(ReferenceKernels):
+    """One build of the C kernels, as `bindings.named_builds` lists them."""
+
+    is_batch_invariant = True
+    supports_padding = False
+
     def __init__(self, name: str, library: ctypes.CDLL) -> None:
         super().__init__(CPU)
         self.name = name
         self._library = library
+        self._use_bfloat16_pairs = name == AVX512_BF16
+        self.int8_is_faster = name != "portable"
+        self.rounds_activations = self._use_bfloat16_pairs
+        self.required_dtype = torch.bfloat16 if self._use_bfloat16_pairs else None
 
-    def linear(self, projection: Projection, gate: Projection | None = None) -> Linear:
-        return CpuLinear(self._library, projection, gate, self.name == AVX512_BF16)
+    def linear(self, weight: LinearWeight, gate: LinearWeight | None = None) -> Linear:
+        return CpuLinear(self._library, weight, gate, self._use_bfloat16_pairs)
 
     def attention(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> Attention:
         return CpuAttention(self._library, spec, num_blocks, dtype)
 
-    def cached_numbers(self, spec: AttentionSpec) -> int:
-        padding = -spec.head_dim % BLOCK_SIZE  # of values, to whole sheets
-        return spec.kv_heads * (2 * spec.head_dim + padding)
+    def kv_elements_per_token(self, spec: AttentionSpec) -> int:
+        value_padding = -spec.head_dim % BLOCK_SIZE
+        return spec.kv_heads * (2 * spec.head_dim + value_padding)
 
-    def stack(self, layers: Sequence[Layer], attentions: Sequence[Attention]) -> Stack:
-        return CpuStack(self._library, layers, attentions)
+    def op_list(self, ops: Sequence[Op]) -> OpList:
+        if all(CpuOpList.can_run(op) for op in ops):
+            return CpuOpList(self._library, ops)
+        return super().op_list(ops)
 
     def mask(self, logits: Tensor, masks: Tensor, mask_rows: Tensor) -> None:
         self._library.sf_mask(
@@ -66,11 +78,10 @@ class CpuKernels(Kernels):
         )
 
     def truncate(self, logits: Tensor, truncation_params: Tensor) -> None:
-        check(
-            self._library.sf_truncate(
-                address(logits), *logits.shape, address(truncation_params), torch.get_num_threads()
-            )
+        status = self._library.sf_truncate(
+            address(logits), *logits.shape, address(truncation_params), torch.get_num_threads()
         )
+        check_status(status)
 
     def log_softmax(self, scores: Tensor) -> Tensor:
         out = torch.empty_like(scores)
@@ -83,7 +94,8 @@ class CpuKernels(Kernels):
         return out
 
     def draw(self, scores: Tensor, seeds: Tensor, counters: Tensor, greedy: Tensor) -> tuple[Tensor, Tensor]:
-        tokens, faults = torch.empty_like(seeds), torch.empty_like(seeds, dtype=torch.uint8)
+        tokens = torch.empty_like(seeds)
+        faults = torch.empty_like(seeds, dtype=torch.uint8)
         self._library.sf_draw(
             address(tokens, int64),
             address(faults, torch.uint8),

@@ -1,1 +1,1 @@
-"""Every op in plain torch."""
+"""The reference backend: every op in plain torch, on any device."""

@@ -1,4 +1,4 @@
-"""The model's layers in plain torch, on any device."""
+"""Linear layers, paged attention and the loop over ops, in plain torch."""
 
 import math
 from collections.abc import Sequence
@@ -8,112 +8,136 @@ from torch import Tensor
 from torch.nn import functional
 
 from surefoot.kernels.paging import BLOCK_SIZE, blocks_for
-from surefoot.kernels.quantization import quantize
 from surefoot.kernels.runtime.memory import lazy_zeros
-from surefoot.kernels.types import Attention, AttentionSpec, Layer, Masks, Norm, PagedBatch, Projection
+from surefoot.kernels.types import AttentionOp, AttentionSpec, Masks, Norm, Op, PagedBatch
+from surefoot.kernels.weights import LinearWeight, to_dense
 
-_WIDENED_AT_ONCE = 1 << 20  # weights
+_CHUNK_WEIGHTS = 1 << 20  # converted to float32 at a time, so that the copy stays in cache
+_CHUNK_SCORES = 1 << 25  # attention scores at a time; those of a whole prefill over a long context would take gigabytes
 
-_MOST_SCORES = 1 << 25  # at once; those of a whole prefill against a long context would take gigabytes
 
-
-def _normed(x: Tensor, norm: Norm | None) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
+    """Applies the norm, if there is one, to the last dimension."""
     return x if norm is None else functional.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
 
 
-class _Weight:
-    def __init__(self, projection: Projection, device: torch.device) -> None:
-        weight, bias, as_int8 = projection
-        self._outputs, self._inputs = weight.shape
-        self._bias = None if bias is None else bias.to(device, torch.float32, copy=True)
-        self._stored = quantize(weight.to(device)) if as_int8 else weight.to(device, copy=True)
+class _Projection:
+    """A copy of one matrix and its bias on the device."""
 
-    def widened(self, rows: Tensor | slice) -> Tensor:
-        stored = self._stored
-        return stored[rows].float() if isinstance(stored, Tensor) else stored.widened(rows)[:, : self._inputs]
+    def __init__(self, weight: LinearWeight, device: torch.device) -> None:
+        self._matrix = weight.matrix.to(device, copy=True)
+        self._bias = None if weight.bias is None else weight.bias.to(device, torch.float32, copy=True)
 
-    def project(self, x: Tensor) -> Tensor:
-        stored = self._stored
-        if isinstance(stored, Tensor) and (not x.is_cpu or stored.dtype == torch.float32):
-            y = functional.linear(x.to(stored.dtype), stored).float()
-        else:
-            # Sums stay in float32, as in the compiled kernels. Widening a slice at a time keeps the copy in cache.
-            step = max(1, _WIDENED_AT_ONCE // self._inputs)
-            parts = (self.widened(slice(first, first + step)) for first in range(0, self._outputs, step))
-            y = torch.cat([functional.linear(x, part) for part in parts], dim=1)
+    def float_rows(self, rows: Tensor | slice) -> Tensor:
+        return to_dense(self._matrix[rows]).float()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        matrix = self._matrix
+        if isinstance(matrix, Tensor) and (not x.is_cpu or matrix.dtype == torch.float32):
+            y = functional.linear(x.to(matrix.dtype), matrix).float()
+        else:  # multiplies in float32, as the compiled CPU kernels do
+            outputs, inputs = matrix.shape
+            chunk_rows = max(1, _CHUNK_WEIGHTS // inputs)
+            chunks = (self.float_rows(slice(start, start + chunk_rows)) for start in range(0, outputs, chunk_rows))
+            y = torch.cat([functional.linear(x, chunk) for chunk in chunks], dim=1)
         return y if self._bias is None else y + self._bias
 
 
 class ReferenceLinear:
-    def __init__(self, projection: Projection, gate: Projection | None, device: torch.device) -> None:
-        self._weight, self._gate = _Weight(projection, device), None if gate is None else _Weight(gate, device)
+    """A `Linear` that computes every output, wanted or not."""
+
+    def __init__(self, weight: LinearWeight, gate: LinearWeight | None, device: torch.device) -> None:
+        self._projection = _Projection(weight, device)
+        self._gate = None if gate is None else _Projection(gate, device)
 
     def __call__(
         self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, wanted: Masks | None = None
     ) -> Tensor:
-        x = _normed(x, norm)
-        y = self._weight.project(x)
+        x = rms_norm(x, norm)
+        y = self._projection(x)
         if self._gate is not None:
-            y = functional.silu(self._gate.project(x)) * y
+            y = functional.silu(self._gate(x)) * y
         return y if residual is None else y + residual
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self._weight.widened(ids).contiguous()
+        return self._projection.float_rows(ids).contiguous()
 
 
-class ReferenceStack:
-    def __init__(self, layers: Sequence[Layer], attentions: Sequence[Attention]) -> None:
-        self._pairs = list(zip(layers, attentions, strict=True))
+class ReferenceOpList:
+    """An `OpList` that calls each op from Python, so it can run the ops of any backend."""
 
-    def __call__(self, x: Tensor, batch: PagedBatch, first: int, end: int) -> Tensor:
-        for layer, attention in self._pairs[first:end]:
-            x = layer.forward(x, x, attention, batch)
-        return x
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self._ops = list(ops)
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: PagedBatch, start: int, end: int) -> Tensor:
+        for op in self._ops[start:end]:
+            if isinstance(op, AttentionOp):
+                x = op.attention(x, batch)
+            elif op.adds_residual:
+                x = op.linear(x, op.norm, residual)
+                residual = x
+            else:
+                x = op.linear(x, op.norm)
+        return residual
 
 
-def _rotated(x: Tensor, rope: Tensor) -> Tensor:
+def _apply_rope(x: Tensor, rope: Tensor) -> Tensor:
+    """Rotates [tokens, heads, head_dim] by [tokens, head_dim] cosines and sines. Dimension i pairs with i + half."""
     cos, sin = rope[:, None].chunk(2, dim=-1)
     first, second = x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
 class ReferenceAttention:
+    """An `Attention` that gathers each sequence's blocks, and attends to them densely."""
+
     def __init__(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype, device: torch.device) -> None:
         self._spec = spec
         shape = (num_blocks, BLOCK_SIZE, spec.kv_heads, spec.head_dim)
-        self._keys, self._values = lazy_zeros(shape, dtype, device), lazy_zeros(shape, dtype, device)
+        self._keys = lazy_zeros(shape, dtype, device)
+        self._values = lazy_zeros(shape, dtype, device)
 
     def __call__(self, qkv: Tensor, batch: PagedBatch) -> Tensor:
+        spec = self._spec
+        queries = self._rotate_and_cache(qkv, batch)
+        block_table = batch.block_table[:, : blocks_for(batch.context_bound)]
+        num_tokens = len(qkv)
+        chunk_rows = max(1, _CHUNK_SCORES // (spec.heads * max(1, batch.context_bound)))
+        # The host knows only a bound on each sequence's rows. Those past its true end are written to an extra row.
+        out = qkv.new_zeros((num_tokens + 1, spec.heads * spec.head_dim))
+        for start, end, bound in zip(batch.query_start, batch.query_start[1:], batch.query_bounds, strict=False):
+            for rows in (start + torch.arange(bound, device=qkv.device)).split(chunk_rows):
+                clamped = rows.clamp(max=end - 1)
+                blocks = block_table[batch.slots[clamped[:1]]].flatten()
+                attended = self._attend(queries[clamped], batch.positions[clamped], blocks)
+                out.index_copy_(0, torch.where(rows < end, rows, num_tokens), attended)
+        return out[:num_tokens]
+
+    def _rotate_and_cache(self, qkv: Tensor, batch: PagedBatch) -> Tensor:
+        """Writes the keys and values to the cache, and returns the [tokens, heads, head_dim] queries."""
         spec = self._spec
         heads = qkv.unflatten(1, (-1, spec.head_dim))
         queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
         rope = spec.rope[batch.positions]
-        queries = _rotated(_normed(queries, spec.query_norm), rope)
-        keys = _rotated(_normed(keys, spec.key_norm), rope)
-
-        place = batch.block_table[batch.slots, batch.positions // BLOCK_SIZE], batch.positions % BLOCK_SIZE
-        self._keys[place] = keys.to(self._keys.dtype)
-        self._values[place] = values.to(self._values.dtype)
-
-        table = batch.block_table[:, : blocks_for(batch.context_bound)]
-        tokens, most_rows = len(qkv), max(1, _MOST_SCORES // (spec.heads * max(1, batch.context_bound)))
-        out = qkv.new_zeros((tokens + 1, spec.heads * spec.head_dim))  # the last row takes what is past a true end
-        for start, end, bound in zip(batch.query_start, batch.query_start[1:], batch.query_bounds, strict=False):
-            for rows in (start + torch.arange(bound, device=qkv.device)).split(most_rows):
-                own = rows.clamp(max=end - 1)
-                mixed = self._attend(queries[own], batch.positions[own], table[batch.slots[own[:1]]].flatten())
-                out.index_copy_(0, torch.where(rows < end, rows, tokens), mixed)
-        return out[:tokens]
+        keys = _apply_rope(rms_norm(keys, spec.key_norm), rope)
+        blocks = batch.block_table[batch.slots, batch.positions // BLOCK_SIZE]
+        offsets = batch.positions % BLOCK_SIZE
+        self._keys[blocks, offsets] = keys.to(self._keys.dtype)
+        self._values[blocks, offsets] = values.to(self._values.dtype)
+        return _apply_rope(rms_norm(queries, spec.query_norm), rope)
 
     def _attend(self, queries: Tensor, positions: Tensor, blocks: Tensor) -> Tensor:
+        """Attends from some queries of one sequence to its blocks."""
         spec = self._spec
-        keys, values = (cache[blocks].flatten(0, 1).float() for cache in (self._keys, self._values))
-        age = positions[:, None] - torch.arange(len(keys), device=keys.device)  # [queries, context]
-        visible = (age >= 0) & (age < spec.window)
+        keys = self._keys[blocks].flatten(0, 1).float()  # [context, kv_heads, head_dim]
+        values = self._values[blocks].flatten(0, 1).float()
+        distance = positions[:, None] - torch.arange(len(keys), device=keys.device)  # [queries, context]
+        visible = (distance >= 0) & (distance < spec.window)
         scores = torch.einsum("qhgd,khd->hgqk", queries.unflatten(1, (spec.kv_heads, -1)), keys)
-        weights = torch.where(visible, scores / math.sqrt(spec.head_dim), -math.inf).softmax(-1)
-        # Zero times NaN is NaN, so a value that is not finite is taken out, and spoils only the queries that see it.
+        probs = torch.where(visible, scores / math.sqrt(spec.head_dim), -math.inf).softmax(-1)
+        # Zero times NaN is NaN, so a value that is not finite would reach queries that cannot see it. It is replaced
+        # by zero, and the queries that do see it are set to NaN.
         finite = values.isfinite()
-        spoilt = (visible & ~finite.flatten(1).all(1)).any(1, keepdim=True)
-        mixed = torch.einsum("hgqk,khd->qhgd", weights, torch.where(finite, values, 0))
-        return torch.where(spoilt, math.nan, mixed.flatten(1))
+        sees_fault = (visible & ~finite.flatten(1).all(1)).any(1, keepdim=True)
+        attended = torch.einsum("hgqk,khd->qhgd", probs, torch.where(finite, values, 0))
+        return torch.where(sees_fault, math.nan, attended.flatten(1))

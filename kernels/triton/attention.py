@@ -1,6 +1,6 @@
-"""Paged attention. One kernel serves decoding, verifying and prefill, as they differ only in their rows.
+"""Paged attention. One kernel serves decoding, verification and prefill, which differ only in their number of rows.
 
-Keys and values are [blocks, kv_heads, BLOCK_SIZE, head_dim]. Every length is read on the device.
+The key and value caches are [blocks, kv_heads, BLOCK_SIZE, head_dim]. Every length is read on the device.
 """
 
 import math
@@ -17,13 +17,13 @@ from surefoot.kernels.triton.launch import launch, tile, tiles, unspilt
 from surefoot.kernels.types import AttentionSpec, PagedBatch
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
-_BUSY_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
-_MOST_SPLITS = 32
-_KEYS_WORTH_A_SPLIT = 256
+_PROGRAMS_TO_FILL_A_GPU = 256  # about two for each multiprocessor of a large GPU
+_MAX_SPLITS = 32
+_MIN_KEYS_PER_SPLIT = 256
 
 
 @triton.jit
-def _rotated(
+def _norm_and_rotate(
     heads: tl.tensor,
     is_real: tl.tensor,
     cos: tl.tensor,
@@ -33,13 +33,14 @@ def _rotated(
     HALF: tl.constexpr,
     HALF_TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`heads` points to the first half of each head. Returns both halves."""
-    low, high = tl.load(heads, is_real, 0.0), tl.load(heads + HALF, is_real, 0.0)
+    """Applies the RMS norm, if any, and RoPE. `heads` points to the first half of each head; both are returned."""
+    low = tl.load(heads, is_real, 0.0)
+    high = tl.load(heads + HALF, is_real, 0.0)
     if norm is not None:
-        at = tl.arange(0, HALF_TILE)[None, :]
+        dims = tl.arange(0, HALF_TILE)[None, :]
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
-        low *= scale * tl.load(norm + at, at < HALF, 0.0)
-        high *= scale * tl.load(norm + HALF + at, at < HALF, 0.0)
+        low *= scale * tl.load(norm + dims, dims < HALF, 0.0)
+        high *= scale * tl.load(norm + HALF + dims, dims < HALF, 0.0)
     return low * cos - high * sin, high * cos + low * sin
 
 
@@ -55,7 +56,7 @@ def rope_kernel(
     eps: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
-    table: tl.tensor,
+    block_table: tl.tensor,
     table_width: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -64,49 +65,56 @@ def rope_kernel(
     KV_TILE: tl.constexpr,
     HALF_TILE: tl.constexpr,
 ) -> None:
-    """Norms and rotates one token's queries and keys, and writes its keys and values to the cache."""
-    token, at = program(0), tl.arange(0, HALF_TILE)[None, :]
+    """Norms and rotates one token's queries and keys, and writes its keys and values to the cache.
+
+    HALF is half of head_dim. A name that ends in _TILE is a size rounded up to a power of two.
+    """
+    token = program(0)
+    dims = tl.arange(0, HALF_TILE)[None, :]
     position = tl.load(positions + token)
-    cos = tl.load(rope + position * 2 * HALF + at, at < HALF, 0.0)
-    sin = tl.load(rope + position * 2 * HALF + HALF + at, at < HALF, 0.0)
+    cos = tl.load(rope + position * 2 * HALF + dims, dims < HALF, 0.0)
+    sin = tl.load(rope + position * 2 * HALF + HALF + dims, dims < HALF, 0.0)
     qkv += token * (HEADS + 2 * KV_HEADS) * 2 * HALF
 
     head = tl.arange(0, HEADS_TILE)[:, None]
-    is_query = (head < HEADS) & (at < HALF)
-    query_low, query_high = _rotated(qkv + head * 2 * HALF + at, is_query, cos, sin, query_norm, eps, HALF, HALF_TILE)
-    query = queries + (token * HEADS + head) * 2 * HALF + at
-    tl.store(query, narrow(query_low, queries), is_query)
-    tl.store(query + HALF, narrow(query_high, queries), is_query)
+    is_query = (head < HEADS) & (dims < HALF)
+    query_in = qkv + head * 2 * HALF + dims
+    query_low, query_high = _norm_and_rotate(query_in, is_query, cos, sin, query_norm, eps, HALF, HALF_TILE)
+    query_out = queries + (token * HEADS + head) * 2 * HALF + dims
+    tl.store(query_out, narrow(query_low, queries), is_query)
+    tl.store(query_out + HALF, narrow(query_high, queries), is_query)
 
     kv_head = tl.arange(0, KV_TILE)[:, None]
-    is_key, key = (kv_head < KV_HEADS) & (at < HALF), qkv + (HEADS + kv_head) * 2 * HALF + at
-    key_low, key_high = _rotated(key, is_key, cos, sin, key_norm, eps, HALF, HALF_TILE)
-    low, high = tl.load(key + KV_HEADS * 2 * HALF, is_key, 0.0), tl.load(key + (2 * KV_HEADS + 1) * HALF, is_key, 0.0)
-    # Zero times NaN is NaN, so a value that is not finite would reach queries that do not see it. It is kept as zero,
-    # and its key as NaN, which the causal mask does hide.
-    is_low_finite = tl.abs(narrow(low, values).to(tl.float32)) < INF
-    is_high_finite = tl.abs(narrow(high, values).to(tl.float32)) < INF
+    is_key = (kv_head < KV_HEADS) & (dims < HALF)
+    key_in = qkv + (HEADS + kv_head) * 2 * HALF + dims
+    key_low, key_high = _norm_and_rotate(key_in, is_key, cos, sin, key_norm, eps, HALF, HALF_TILE)
+    value_low = tl.load(key_in + KV_HEADS * 2 * HALF, is_key, 0.0)
+    value_high = tl.load(key_in + (2 * KV_HEADS + 1) * HALF, is_key, 0.0)
+    # Zero times NaN is NaN, so a value that is not finite would reach queries that cannot see it. It is cached as
+    # zero, and its key as NaN, which the causal mask does hide.
+    is_low_finite = tl.abs(narrow(value_low, values).to(tl.float32)) < INF
+    is_high_finite = tl.abs(narrow(value_high, values).to(tl.float32)) < INF
     key_low = tl.where(is_low_finite & is_high_finite, key_low, float("nan"))
-    block = tl.load(table + tl.load(slots + token) * table_width + position // _BLOCK_SIZE)
-    place = ((block * KV_HEADS + kv_head) * _BLOCK_SIZE + position % _BLOCK_SIZE) * 2 * HALF + at
-    tl.store(keys + place, narrow(key_low, keys), is_key)
-    tl.store(keys + place + HALF, narrow(key_high, keys), is_key)
-    tl.store(values + place, narrow(tl.where(is_low_finite, low, 0.0), values), is_key)
-    tl.store(values + place + HALF, narrow(tl.where(is_high_finite, high, 0.0), values), is_key)
+    block = tl.load(block_table + tl.load(slots + token) * table_width + position // _BLOCK_SIZE)
+    offsets = ((block * KV_HEADS + kv_head) * _BLOCK_SIZE + position % _BLOCK_SIZE) * 2 * HALF + dims
+    tl.store(keys + offsets, narrow(key_low, keys), is_key)
+    tl.store(keys + offsets + HALF, narrow(key_high, keys), is_key)
+    tl.store(values + offsets, narrow(tl.where(is_low_finite, value_low, 0.0), values), is_key)
+    tl.store(values + offsets + HALF, narrow(tl.where(is_high_finite, value_high, 0.0), values), is_key)
 
 
 @triton.jit(do_not_specialize=["table_width", "window", "row_tiles"])
 def attention_kernel(
     out: tl.tensor,
-    tops: tl.tensor,
-    totals: tl.tensor,
+    split_maxima: tl.tensor,
+    split_sums: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     query_start: tl.tensor,
-    table: tl.tensor,
+    block_table: tl.tensor,
     table_width: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
@@ -118,85 +126,102 @@ def attention_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """A tile of rows, each a token and one of the query heads that share a KV head, against one split of the keys.
+    """Flash attention from a tile of rows to one split of the keys, with an online softmax in base 2.
 
-    Without `tops` there is one split, and `out` is final. Key tiles lie at fixed positions, and one that a row cannot
-    see changes none of its bits. So with one split and one tile shape, a row does not depend on its company.
+    A row is a token and one of the GROUP query heads that share a KV head. Without `split_maxima` there is one split,
+    and `out` is final. Key tiles lie at fixed positions, and a tile that a row cannot see changes none of its bits. So
+    with one split and one tile shape, a row does not depend on the rest of the batch.
     """
-    sequence, kv_head = tl.program_id(0) // row_tiles, tl.program_id(1)
-    start, end = tl.load(query_start + sequence), tl.load(query_start + sequence + 1)
+    seq_idx = tl.program_id(0) // row_tiles
+    kv_head = tl.program_id(1)
+    start = tl.load(query_start + seq_idx)
+    end = tl.load(query_start + seq_idx + 1)
     first_row = tl.program_id(0) % row_tiles * ROWS
     if first_row >= (end - start) * GROUP:
         return
-    rows, at = first_row + tl.arange(0, ROWS), tl.arange(0, DIM_TILE)
+    rows = first_row + tl.arange(0, ROWS)
+    dims = tl.arange(0, DIM_TILE)
     token = tl.minimum(start + rows // GROUP, end - 1)
-    head = (token * KV_HEADS + kv_head) * GROUP + rows % GROUP
-    query = tl.load(queries + head[:, None] * DIM + at[None, :], (at < DIM)[None, :], 0.0)
+    head = (token * KV_HEADS + kv_head) * GROUP + rows % GROUP  # an index into [tokens * heads]
+    query = tl.load(queries + head[:, None] * DIM + dims[None, :], (dims < DIM)[None, :], 0.0)
     position = tl.load(positions + token).to(tl.int32)
-    table += tl.load(slots + start) * table_width
+    block_table += tl.load(slots + start) * table_width
 
-    seen_from, seen_to = tl.maximum(tl.min(position) - window + 1, 0) // KEYS * KEYS, tl.max(position) + 1
-    share = tl.cdiv(tl.cdiv(seen_to - seen_from, KEYS), tl.num_programs(2)) * KEYS
-    begin = seen_from + tl.program_id(2) * share
-    top, total = tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32)
-    mixed = tl.zeros([ROWS, DIM_TILE], tl.float32)
-    for first in range(begin, tl.minimum(begin + share, seen_to), KEYS):
-        key_at = first + tl.arange(0, KEYS)
-        block = tl.load(table + key_at // _BLOCK_SIZE, key_at < seen_to, 0)
-        place = ((block * KV_HEADS + kv_head) * _BLOCK_SIZE + key_at % _BLOCK_SIZE)[:, None] * DIM + at[None, :]
-        is_cached = (key_at < seen_to)[:, None] & (at < DIM)[None, :]
-        scores = dot(query, tl.trans(tl.load(keys + place, is_cached, 0.0)), tl.zeros([ROWS, KEYS], tl.float32))
-        age = position[:, None] - key_at[None, :]
-        scores = tl.where((age >= 0) & (age < window), scores * scale, -INF)
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        shift = tl.where(new_top == -INF, 0.0, new_top)
-        weights, fade = tl.exp2(scores - shift[:, None]), tl.exp2(top - shift)
-        top, total = new_top, total * fade + tl.sum(weights, 1)
-        mixed = dot(narrow(weights, values), tl.load(values + place, is_cached, 0.0), mixed * fade[:, None])
+    keys_start = tl.maximum(tl.min(position) - window + 1, 0) // KEYS * KEYS
+    keys_end = tl.max(position) + 1
+    split_size = tl.cdiv(tl.cdiv(keys_end - keys_start, KEYS), tl.num_programs(2)) * KEYS
+    split_start = keys_start + tl.program_id(2) * split_size
+    row_max = tl.full([ROWS], -INF, tl.float32)
+    row_sum = tl.zeros([ROWS], tl.float32)
+    acc = tl.zeros([ROWS, DIM_TILE], tl.float32)
+    for first in range(split_start, tl.minimum(split_start + split_size, keys_end), KEYS):
+        key_pos = first + tl.arange(0, KEYS)
+        block = tl.load(block_table + key_pos // _BLOCK_SIZE, key_pos < keys_end, 0)
+        offsets = ((block * KV_HEADS + kv_head) * _BLOCK_SIZE + key_pos % _BLOCK_SIZE)[:, None] * DIM + dims[None, :]
+        is_cached = (key_pos < keys_end)[:, None] & (dims < DIM)[None, :]
+        scores = dot(query, tl.trans(tl.load(keys + offsets, is_cached, 0.0)), tl.zeros([ROWS, KEYS], tl.float32))
+        distance = position[:, None] - key_pos[None, :]
+        scores = tl.where((distance >= 0) & (distance < window), scores * scale, -INF)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        shift = tl.where(new_max == -INF, 0.0, new_max)
+        probs = tl.exp2(scores - shift[:, None])
+        rescale = tl.exp2(row_max - shift)
+        row_max = new_max
+        row_sum = row_sum * rescale + tl.sum(probs, 1)
+        acc = dot(narrow(probs, values), tl.load(values + offsets, is_cached, 0.0), acc * rescale[:, None])
 
     is_row = rows < (end - start) * GROUP
-    if tops is None:
-        mixed = mixed / total[:, None]
+    if split_maxima is None:
+        acc = acc / row_sum[:, None]
     else:
         head = head * tl.num_programs(2) + tl.program_id(2)
-        tl.store(tops + head, top, is_row)
-        tl.store(totals + head, total, is_row)
-    tl.store(out + head[:, None] * DIM + at[None, :], narrow(mixed, out), is_row[:, None] & (at < DIM)[None, :])
+        tl.store(split_maxima + head, row_max, is_row)
+        tl.store(split_sums + head, row_sum, is_row)
+    tl.store(out + head[:, None] * DIM + dims[None, :], narrow(acc, out), is_row[:, None] & (dims < DIM)[None, :])
 
 
 @triton.jit(do_not_specialize=["splits"])
 def merge_kernel(
     out: tl.tensor,
-    parts: tl.tensor,
-    tops: tl.tensor,
-    totals: tl.tensor,
+    split_outputs: tl.tensor,
+    split_maxima: tl.tensor,
+    split_sums: tl.tensor,
     splits: tl.tensor,
     DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
     SPLITS_TILE: tl.constexpr,
 ) -> None:
-    """Joins the splits of one token's head."""
-    head, split, at = program(0), tl.arange(0, SPLITS_TILE), tl.arange(0, DIM_TILE)
-    place, is_split = head * splits + split, split < splits
-    top = tl.load(tops + place, is_split, -INF)
-    weights = tl.exp2(top - tl.max(top))
-    mixed = tl.load(parts + place[:, None] * DIM + at[None, :], is_split[:, None] & (at < DIM)[None, :], 0.0)
-    total = tl.sum(weights * tl.load(totals + place, is_split, 0.0))
-    tl.store(out + head * DIM + at, narrow(tl.sum(mixed * weights[:, None], 0) / total, out), at < DIM)
+    """Merges the splits' partial results for one head of one token."""
+    head = program(0)
+    split = tl.arange(0, SPLITS_TILE)
+    dims = tl.arange(0, DIM_TILE)
+    index = head * splits + split
+    is_split = split < splits
+    maxima = tl.load(split_maxima + index, is_split, -INF)
+    rescale = tl.exp2(maxima - tl.max(maxima))
+    acc = tl.load(split_outputs + index[:, None] * DIM + dims[None, :], is_split[:, None] & (dims < DIM)[None, :], 0.0)
+    total = tl.sum(rescale * tl.load(split_sums + index, is_split, 0.0))
+    tl.store(out + head * DIM + dims, narrow(tl.sum(acc * rescale[:, None], 0) / total, out), dims < DIM)
 
 
 class TritonAttention:
+    """An `Attention` that splits the keys over several programs when the batch alone would not fill the GPU."""
+
     def __init__(
-        self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype, device: torch.device, invariant: bool
+        self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype, device: torch.device, batch_invariant: bool
     ) -> None:
-        self._spec, self._is_invariant = spec, invariant
+        self._spec = spec
+        self._batch_invariant = batch_invariant
         shape = (num_blocks, spec.kv_heads, BLOCK_SIZE, spec.head_dim)
-        self._keys, self._values = lazy_zeros(shape, dtype, device), lazy_zeros(shape, dtype, device)
+        self._keys = lazy_zeros(shape, dtype, device)
+        self._values = lazy_zeros(shape, dtype, device)
 
     def __call__(self, qkv: Tensor, batch: PagedBatch) -> Tensor:
-        return self._attend(self._rotate_and_cache(qkv.contiguous(), batch), batch).flatten(1)
+        queries = self._rotate_and_cache(qkv.contiguous(), batch)
+        return self._attend(queries, batch).flatten(1)
 
     def _rotate_and_cache(self, qkv: Tensor, batch: PagedBatch) -> Tensor:
+        """Writes the keys and values to the cache, and returns the [tokens, heads, head_dim] queries."""
         spec = self._spec
         queries = qkv.new_empty((len(qkv), spec.heads, spec.head_dim), dtype=self._keys.dtype)
         norms: tuple[Tensor | None, Tensor | None, float] = None, None, 0.0
@@ -217,35 +242,46 @@ class TritonAttention:
         )
         return queries
 
-    def _attend(self, queries: Tensor, batch: PagedBatch) -> Tensor:
-        spec, out = self._spec, torch.empty_like(queries)
-        group, dims = spec.heads // spec.kv_heads, {"DIM": spec.head_dim, "DIM_TILE": tile(spec.head_dim, 16)}
-        longest = max(batch.query_bounds, default=0) * group
-        is_wide = queries.itemsize == 4 or spec.head_dim > 128  # large tiles of these would spill
-        rows = 16 if is_wide or (longest <= 16 and not self._is_invariant) else 64
-        grid = len(batch.query_bounds) * tiles(longest, rows), spec.kv_heads
-        worthwhile = tiles(min(batch.context_bound, spec.window), _KEYS_WORTH_A_SPLIT)
-        splits = max(1, min(_MOST_SPLITS, worthwhile, _BUSY_PROGRAMS // max(1, math.prod(grid))))
-        splits = 1 if self._is_invariant else splits
+    def _num_splits(self, programs_per_split: int, context_bound: int) -> int:
+        if self._batch_invariant:
+            return 1
+        worthwhile = tiles(min(context_bound, self._spec.window), _MIN_KEYS_PER_SPLIT)
+        to_fill_the_gpu = _PROGRAMS_TO_FILL_A_GPU // max(1, programs_per_split)
+        return max(1, min(_MAX_SPLITS, worthwhile, to_fill_the_gpu))
 
-        outputs: tuple[Tensor, Tensor | None, Tensor | None] = out, None, None
-        if splits > 1:
-            parts = out.new_empty((len(out), spec.heads, splits, spec.head_dim), dtype=torch.float32)
-            outputs = parts, parts.new_empty(parts.shape[:-1]), parts.new_empty(parts.shape[:-1])
+    def _attend(self, queries: Tensor, batch: PagedBatch) -> Tensor:
+        spec = self._spec
+        group = spec.heads // spec.kv_heads
+        max_rows = max(batch.query_bounds, default=0) * group
+        is_float32 = queries.dtype == torch.float32
+        needs_small_tiles = is_float32 or spec.head_dim > 128  # large ones would spill registers
+        row_tile = 16 if needs_small_tiles or (max_rows <= 16 and not self._batch_invariant) else 64
+        key_tile = 32 if needs_small_tiles or row_tile * spec.head_dim > 64 * 64 else 64
+        row_tiles = tiles(max_rows, row_tile)
+        grid = len(batch.query_bounds) * row_tiles, spec.kv_heads
+        splits = self._num_splits(math.prod(grid), batch.context_bound)
+        scale = math.log2(math.e) / math.sqrt(spec.head_dim)
+        dims = {"DIM": spec.head_dim, "DIM_TILE": tile(spec.head_dim, 16)}
+
+        out = torch.empty_like(queries)
+        results: tuple[Tensor, Tensor | None, Tensor | None] = out, None, None
+        if splits > 1:  # each split's output, maximum and sum
+            partial = out.new_empty((len(out), spec.heads, splits, spec.head_dim), dtype=torch.float32)
+            results = partial, partial.new_empty(partial.shape[:-1]), partial.new_empty(partial.shape[:-1])
         launch(
             attention_kernel,
             (*grid, splits),
-            *(*outputs, queries, self._keys, self._values),
+            *(*results, queries, self._keys, self._values),
             *(batch.positions, batch.slots, batch.query_start, batch.block_table, batch.block_table.shape[1]),
-            *(spec.window, math.log2(math.e) / math.sqrt(spec.head_dim), tiles(longest, rows)),
+            *(spec.window, scale, row_tiles),
             **dims,
             GROUP=group,
             KV_HEADS=spec.kv_heads,
-            ROWS=rows,
-            KEYS=32 if is_wide or rows * spec.head_dim > 64 * 64 else 64,
-            **unspilt(8 if queries.itemsize == 4 else 4),
+            ROWS=row_tile,
+            KEYS=key_tile,
+            **unspilt(8 if is_float32 else 4),
             num_stages=2,
         )
         if splits > 1:
-            launch(merge_kernel, (len(out) * spec.heads,), out, *outputs, splits, **dims, SPLITS_TILE=_MOST_SPLITS)
+            launch(merge_kernel, (len(out) * spec.heads,), out, *results, splits, **dims, SPLITS_TILE=_MAX_SPLITS)
         return out

@@ -1,4 +1,10 @@
-"""Linear layers: a fused norm, the product, and a fused gate. cuBLAS multiplies, except for int8 or invariant rows."""
+"""Linear layers: an RMS norm kernel, a GEMM, and a SwiGLU kernel.
+
+cuBLAS does the GEMM, unless the weights are quantized or the rows must be batch invariant.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import triton
@@ -6,42 +12,47 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from surefoot.kernels.quantization import GROUP, Quantized, quantize
+from surefoot.kernels.quantization import QuantizedMatrix
 from surefoot.kernels.triton.arithmetic import dot, narrow, program
 from surefoot.kernels.triton.launch import launch, tile, tiles, unspilt
-from surefoot.kernels.types import Masks, Norm, Projection
+from surefoot.kernels.types import Masks, Norm
+from surefoot.kernels.weights import LinearWeight, Matrix, concat_biases
 
-_ALIGNMENT = 16  # outputs; cuBLAS's fast kernels want aligned rows, and a vocabulary may be odd
+_OUTPUT_ALIGNMENT = 16  # cuBLAS's fast kernels need aligned rows, and a vocabulary's size may be odd
+_OUTPUT_TILE = 32  # outputs for each program of gemm_kernel
+_SWIGLU_LANES = 1024
 
 
 @triton.jit
-def norm_kernel(
+def rms_norm_kernel(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, eps: tl.tensor, width: tl.tensor, LANES: tl.constexpr
 ) -> None:
-    row = program(0) * width
+    """Normalizes one row, and rounds it to the dtype of `out`."""
+    row_start = program(0) * width
     squares = tl.zeros([LANES], tl.float32)
     for first in range(0, width, LANES):
-        at = first + tl.arange(0, LANES)
-        values = tl.load(x + row + at, at < width, 0.0)
+        cols = first + tl.arange(0, LANES)
+        values = tl.load(x + row_start + cols, cols < width, 0.0)
         squares += values * values
     scale = tl.rsqrt(tl.sum(squares) / width + eps)
     for first in range(0, width, LANES):
-        at = first + tl.arange(0, LANES)
-        normed = tl.load(x + row + at, at < width, 0.0) * scale * tl.load(weight + at, at < width, 0.0)
-        tl.store(out + row + at, narrow(normed, out), at < width)
+        cols = first + tl.arange(0, LANES)
+        normed = tl.load(x + row_start + cols, cols < width, 0.0) * scale * tl.load(weight + cols, cols < width, 0.0)
+        tl.store(out + row_start + cols, narrow(normed, out), cols < width)
 
 
 @triton.jit
-def gate_kernel(out: tl.tensor, both: tl.tensor, width: tl.tensor, stride: tl.tensor, LANES: tl.constexpr) -> None:
-    """A row of `both` has the gate, then what it gates."""
-    row, at = program(0), tl.program_id(1) * LANES + tl.arange(0, LANES)
-    gate = tl.load(both + row * stride + at, at < width, 0.0)
-    gated = tl.load(both + row * stride + width + at, at < width, 0.0)
-    tl.store(out + row * width + at, narrow(gate * tl.sigmoid(gate) * gated, out), at < width)
+def swiglu_kernel(out: tl.tensor, gate_up: tl.tensor, width: tl.tensor, stride: tl.tensor, LANES: tl.constexpr) -> None:
+    """Computes silu(gate) * up for part of a row. A row of `gate_up` has `width` gates, then the values they gate."""
+    row = program(0)
+    cols = tl.program_id(1) * LANES + tl.arange(0, LANES)
+    gate = tl.load(gate_up + row * stride + cols, cols < width, 0.0)
+    up = tl.load(gate_up + row * stride + width + cols, cols < width, 0.0)
+    tl.store(out + row * width + cols, narrow(gate * tl.sigmoid(gate) * up, out), cols < width)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def product_kernel(
+def gemm_kernel(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
@@ -53,95 +64,144 @@ def product_kernel(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> None:
-    """One tile shape for any number of rows, and no split of the inputs: each output is summed in one order.
+    """Computes a [ROWS, OUTPUTS] tile of x @ weight.T.
 
-    With `scales` the weights are int8, in groups of INPUTS. They widen exactly to the activations' type.
+    There is no split-K, so for a given tile shape each output is summed in one order, whatever the number of rows.
+    With `scales`, the weights are int8 in groups of INPUTS, and they convert exactly to the activations' dtype.
     """
-    row, output = program(0) * ROWS + tl.arange(0, ROWS), program(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    row = program(0) * ROWS + tl.arange(0, ROWS)
+    output = program(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     sums = tl.zeros([ROWS, OUTPUTS], tl.float32)
     for first in range(0, inputs, INPUTS):
-        at = first + tl.arange(0, INPUTS)
-        left = tl.load(x + row[:, None] * inputs + at[None, :], (row < rows)[:, None] & (at < inputs)[None, :], 0.0)
+        cols = first + tl.arange(0, INPUTS)
+        x_tile = tl.load(
+            x + row[:, None] * inputs + cols[None, :], (row < rows)[:, None] & (cols < inputs)[None, :], 0.0
+        )
         if scales is None:
-            is_weight = (at < inputs)[:, None] & (output < outputs)[None, :]
-            sums = dot(left, tl.load(weight + output[None, :] * inputs + at[:, None], is_weight, 0.0), sums)
+            is_weight = (cols < inputs)[:, None] & (output < outputs)[None, :]
+            sums = dot(x_tile, tl.load(weight + output[None, :] * inputs + cols[:, None], is_weight, 0.0), sums)
         else:
-            line, groups = tl.minimum(output, outputs - 1), tl.cdiv(inputs, INPUTS)
-            right = tl.load(weight + line[None, :] * groups * INPUTS + at[:, None]).to(tl.float32)
-            scale = tl.load(scales + line * groups + first // INPUTS).to(tl.float32)
-            sums += dot(left, narrow(right, x), tl.zeros_like(sums)) * scale[None, :]
+            weight_row = tl.minimum(output, outputs - 1)
+            groups = tl.cdiv(inputs, INPUTS)
+            integers = tl.load(weight + weight_row[None, :] * groups * INPUTS + cols[:, None]).to(tl.float32)
+            scale = tl.load(scales + weight_row * groups + first // INPUTS).to(tl.float32)
+            sums += dot(x_tile, narrow(integers, x), tl.zeros_like(sums)) * scale[None, :]
     is_output = (row < rows)[:, None] & (output < outputs)[None, :]
     tl.store(out + row[:, None] * outputs + output[None, :], sums, is_output)
 
 
-def _invariant_product(x: Tensor, weight: Tensor) -> Tensor:
-    out = x.new_empty((len(x), len(weight)), dtype=torch.float32)
-    rows, inputs = (64, 128) if weight.itemsize == 2 else (16, 32)
-    grid, sizes = (tiles(len(x), rows), tiles(len(weight), 32)), (len(x), *weight.shape)
-    options = {"ROWS": rows, "OUTPUTS": 32, "INPUTS": inputs, "num_stages": 3, **unspilt(4)}
-    launch(product_kernel, grid, out, x, weight, None, *sizes, **options)
+def _triton_gemm(
+    x: Tensor, weight: Tensor, scales: Tensor | None, row_tile: int, input_tile: int, num_stages: int
+) -> Tensor:
+    rows, inputs = x.shape
+    outputs = len(weight)
+    out = x.new_empty((rows, outputs), dtype=torch.float32)
+    launch(
+        gemm_kernel,
+        (tiles(rows, row_tile), tiles(outputs, _OUTPUT_TILE)),
+        *(out, x, weight, scales, rows, outputs, inputs),
+        ROWS=row_tile,
+        OUTPUTS=_OUTPUT_TILE,
+        INPUTS=input_tile,
+        num_stages=num_stages,
+        **unspilt(4),
+    )
     return out
 
 
-def _int8_product(x: Tensor, weight: Quantized, is_invariant: bool) -> Tensor:
-    out = x.new_empty((len(x), len(weight.scales)), dtype=torch.float32)
-    rows = 16 if x.itemsize == 4 else 64 if is_invariant else tile(len(x), 16, 64)
-    options = {"ROWS": rows, "OUTPUTS": 32, "INPUTS": GROUP, "num_stages": 4, **unspilt(4)}
-    grid = tiles(len(x), rows), tiles(out.shape[1], 32)
-    launch(product_kernel, grid, out, x, *weight, *out.shape, x.shape[1], **options)
-    return out
+def _invariant_gemm(x: Tensor, weight: Tensor) -> Tensor:
+    """The tile's shape depends only on the dtype, so a row has the same bits in any batch."""
+    if weight.itemsize == 2:
+        return _triton_gemm(x, weight, None, row_tile=64, input_tile=128, num_stages=3)
+    return _triton_gemm(x, weight, None, row_tile=16, input_tile=32, num_stages=3)
 
 
-def _library_product(x: Tensor, weight: Tensor) -> Tensor:
+def _quantized_gemm(x: Tensor, matrix: QuantizedMatrix, batch_invariant: bool) -> Tensor:
+    if x.dtype == torch.float32:
+        row_tile = 16
+    elif batch_invariant:
+        row_tile = 64
+    else:
+        row_tile = tile(len(x), 16, 64)
+    return _triton_gemm(x, matrix.integers, matrix.scales, row_tile, input_tile=matrix.spec.group_size, num_stages=4)
+
+
+def _library_gemm(x: Tensor, weight: Tensor) -> Tensor:
     if x.is_cuda and weight.itemsize == 2:
         return torch.mm(x, weight.T, out_dtype=torch.float32)
     return torch.mm(x.float(), weight.float().T)
 
 
+def _stack_rows(parts: Sequence[Tensor], padding: int, device: torch.device) -> Tensor:
+    """Copies the parts one after another to the device, followed by `padding` rows of zeros."""
+    sizes = [len(part) for part in parts]
+    stacked = parts[0].new_zeros((sum(sizes) + padding, *parts[0].shape[1:]), device=device)
+    for destination, part in zip(stacked[: sum(sizes)].split(sizes), parts, strict=True):
+        destination.copy_(part)
+    return stacked
+
+
+def _stack_matrices(matrices: Sequence[Matrix], padding: int, device: torch.device) -> Matrix:
+    dense = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
+    if len(dense) == len(matrices):
+        return _stack_rows(dense, padding, device)
+    quantized = [matrix for matrix in matrices if isinstance(matrix, QuantizedMatrix)]
+    if dense or any(matrix.spec != quantized[0].spec for matrix in quantized):
+        raise TypeError("a Triton kernel needs a gate in the format of the matrix that it gates")
+    integers = _stack_rows([matrix.integers for matrix in quantized], padding, device)
+    scales = _stack_rows([matrix.scales for matrix in quantized], padding, device)
+    return replace(quantized[0], integers=integers, scales=scales)
+
+
 class TritonLinear:
-    def __init__(self, projection: Projection, gate: Projection | None, device: torch.device, invariant: bool) -> None:
-        parts = [projection] if gate is None else [gate, projection]
-        self._outputs, self._is_gated = len(projection.weight), gate is not None
-        self._is_invariant, self._dtype, self._inputs = invariant, projection.weight.dtype, projection.weight.shape[1]
-        total = self._outputs * len(parts)
-        missing = -total % _ALIGNMENT
-        weight = projection.weight.new_zeros((total + missing, self._inputs), device=device)
-        for place, part in zip(weight[:total].chunk(len(parts)), parts, strict=True):
-            place.copy_(part.weight)
-        self._weight = quantize(weight) if projection.as_int8 else weight
-        self._bias = None
-        if any(part.bias is not None for part in parts):
-            biases = [torch.zeros(self._outputs) if part.bias is None else part.bias for part in parts]
-            self._bias = pad(torch.cat([bias.to(device, torch.float32) for bias in biases]), (0, missing))
+    """A `Linear` that computes every output, wanted or not. A gate and the layer that it gates share one GEMM."""
+
+    def __init__(
+        self, weight: LinearWeight, gate: LinearWeight | None, device: torch.device, batch_invariant: bool
+    ) -> None:
+        parts = [weight] if gate is None else [gate, weight]
+        self._outputs = weight.outputs
+        self._is_gated = gate is not None
+        self._batch_invariant = batch_invariant
+        self._dtype = weight.matrix.dtype
+        padding = -(weight.outputs * len(parts)) % _OUTPUT_ALIGNMENT
+        self._matrix = _stack_matrices([part.matrix for part in parts], padding, device)
+        bias = concat_biases(parts)
+        self._bias = None if bias is None else pad(bias.to(device), (0, padding))
 
     def __call__(
         self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, wanted: Masks | None = None
     ) -> Tensor:
-        y = self._product(self._narrowed(x.contiguous(), norm))
+        y = self._gemm(self._norm_and_cast(x.contiguous(), norm))
         if self._bias is not None:
             y += self._bias
-        y = self._gated(y) if self._is_gated else y[:, : self._outputs].contiguous()
+        y = self._swiglu(y) if self._is_gated else y[:, : self._outputs].contiguous()
         return y if residual is None else y.float().add_(residual)
 
-    def _product(self, x: Tensor) -> Tensor:
-        if isinstance(self._weight, Quantized):
-            return _int8_product(x, self._weight, self._is_invariant)
-        return (_invariant_product if self._is_invariant else _library_product)(x, self._weight)
+    def embed(self, ids: Tensor) -> Tensor:
+        if isinstance(self._matrix, QuantizedMatrix):
+            return self._matrix[ids].dequantize().contiguous()
+        return self._matrix.index_select(0, ids).float()
 
-    def _narrowed(self, x: Tensor, norm: Norm | None) -> Tensor:
+    def _norm_and_cast(self, x: Tensor, norm: Norm | None) -> Tensor:
         if norm is None:
             return x.to(self._dtype)
-        out, lanes = torch.empty_like(x, dtype=self._dtype), tile(x.shape[1], 32, 4096)
-        launch(norm_kernel, (len(x),), out, x, *norm, x.shape[1], LANES=lanes, num_warps=max(1, lanes // 512))
+        rows, width = x.shape
+        out = torch.empty_like(x, dtype=self._dtype)
+        lanes = tile(width, 32, 4096)
+        launch(rms_norm_kernel, (rows,), out, x, *norm, width, LANES=lanes, num_warps=max(1, lanes // 512))
         return out
 
-    def _gated(self, both: Tensor) -> Tensor:
-        out = both.new_empty((len(both), self._outputs), dtype=self._dtype)
-        grid = len(both), tiles(self._outputs, 1024)
-        launch(gate_kernel, grid, out, both, self._outputs, both.shape[1], LANES=1024)
-        return out
+    def _gemm(self, x: Tensor) -> Tensor:
+        if isinstance(self._matrix, QuantizedMatrix):
+            return _quantized_gemm(x, self._matrix, self._batch_invariant)
+        if self._batch_invariant:
+            return _invariant_gemm(x, self._matrix)
+        return _library_gemm(x, self._matrix)
 
-    def embed(self, ids: Tensor) -> Tensor:
-        if isinstance(self._weight, Quantized):
-            return self._weight.widened(ids)[:, : self._inputs].contiguous()
-        return self._weight.index_select(0, ids).float()
+    def _swiglu(self, gate_up: Tensor) -> Tensor:
+        rows, stride = gate_up.shape
+        out = gate_up.new_empty((rows, self._outputs), dtype=self._dtype)
+        grid = rows, tiles(self._outputs, _SWIGLU_LANES)
+        launch(swiglu_kernel, grid, out, gate_up, self._outputs, stride, LANES=_SWIGLU_LANES)
+        return out

@@ -1,33 +1,39 @@
-"""The Triton kernels behind the reference's interface."""
+"""The Triton backend: the ops of base.py on a GPU, or under Triton's interpreter on a CPU."""
 
 import torch
 from torch import Tensor
 
-from surefoot.kernels.base import Kernels
+from surefoot.kernels.reference.ops import ReferenceKernels
 from surefoot.kernels.triton import draw, launch, tables, truncate, verify
 from surefoot.kernels.triton.attention import TritonAttention
 from surefoot.kernels.triton.linear import TritonLinear
 from surefoot.kernels.triton.logits import adjust, log_softmax
-from surefoot.kernels.types import Attention, AttentionSpec, Bias, Linear, Masks, Penalties, Projection
+from surefoot.kernels.types import Attention, AttentionSpec, Bias, Linear, Masks, Penalties
+from surefoot.kernels.weights import LinearWeight
 
 
-class TritonKernels(Kernels):
+class TritonKernels(ReferenceKernels):
+    """With `batch_invariant`, GEMMs and attention give up some speed to sum in one order for every batch."""
+
     name = "triton"
 
     def __init__(self, device: torch.device, batch_invariant: bool) -> None:
         super().__init__(device)
-        self._is_invariant = batch_invariant
+        self.is_batch_invariant = batch_invariant
+        self.supports_cuda_graphs = device.type == "cuda"
+        self.rounds_activations = True
+        self.is_interpreted = device.type == "cpu"
         self.verify = verify.verify
 
     @property
-    def builds(self) -> int:
+    def num_jit_compiles(self) -> int:
         return len(launch.builds)
 
-    def linear(self, projection: Projection, gate: Projection | None = None) -> Linear:
-        return TritonLinear(projection, gate, self.device, self._is_invariant)
+    def linear(self, weight: LinearWeight, gate: LinearWeight | None = None) -> Linear:
+        return TritonLinear(weight, gate, self.device, self.is_batch_invariant)
 
     def attention(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> Attention:
-        return TritonAttention(spec, num_blocks, dtype, self.device, self._is_invariant)
+        return TritonAttention(spec, num_blocks, dtype, self.device, self.is_batch_invariant)
 
     def adjust(
         self, logits: Tensor, slots: Tensor, masks: Masks | None, bias: Bias | None, penalties: Penalties | None

@@ -15,24 +15,26 @@ from torch.nn import functional
 
 from tests.helpers import tiny
 
-TAPS = "eagle_aux_hidden_state_layer_ids"
-DEPTH = 8  # of `deep_target`, whose default taps are 2, 4 and 5
+AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
+DEPTH = 8  # of `deep_target`, whose default aux layers are 2, 4 and 5
 EPS = 1e-3  # large enough that using another would show
 
 
 @dataclass(frozen=True)
 class Layout:
+    """One way in which trainers save a head. `config` and `decoder` are written out; the rest is what they mean."""
+
     family: str  # "eagle", "flat" (EAGLE-3 from SafeAILab or SpecForge) or "speculators"
     config: dict = field(default_factory=dict)  # top-level keys
     decoder: dict = field(default_factory=dict)  # keys that describe the layers
     pickled: bool = False
-    taps: str = "default"  # or "boundaries", "nested outputs", "nested boundaries", "none"
-    tap_count: int = 3
+    aux_layers: str = "default"  # or "inputs", "nested outputs", "nested inputs", "none": how the config lists them
+    num_aux_layers: int = 3
     embedding: str | None = None  # "own" or "copy"
     output: str | None = "reduced"  # or "own", "copy"
     width: int | None = None  # where it is not the target's
     biased: tuple = ()  # endings of the projections' names
-    norms: tuple = ()  # of "whole", "taps", "residual", "output", "heads"
+    norms: tuple = ()  # of "all aux", "each aux", "residual", "output", "heads"
     rope_base: float = 10000.0
     rope_slowdown: float = 1.0
     windows: tuple = (None,)  # one for each layer
@@ -41,12 +43,14 @@ class Layout:
 _QKV = ("q_proj", "k_proj", "v_proj")
 _SPECFORGE = {"architectures": ["LlamaForCausalLMEagle3"]}
 _LAYOUTS = {
-    "eagle": Layout("eagle", pickled=True, taps="none", embedding="copy", output=None, biased=("fc",)),
-    "eagle, no bias": Layout("eagle", {"bias": False}, {"rope_theta": 500}, taps="none", output=None, rope_base=500),
+    "eagle": Layout("eagle", pickled=True, aux_layers="none", embedding="copy", output=None, biased=("fc",)),
+    "eagle, no bias": Layout(
+        "eagle", {"bias": False}, {"rope_theta": 500}, aux_layers="none", output=None, rope_base=500
+    ),
     "eagle, two layers, qkv bias": Layout(
         "eagle",
         decoder={"qkv_bias": True, "model_type": "qwen2", "sliding_window": 4, "use_sliding_window": False},
-        taps="none",
+        aux_layers="none",
         embedding="own",
         output=None,
         biased=("fc", *_QKV),
@@ -54,24 +58,24 @@ _LAYOUTS = {
     ),
     "eagle3": Layout("flat", {"tie_word_embeddings": True}, pickled=True),
     "eagle3, narrower": Layout("flat", decoder={"num_key_value_heads": 1, "head_dim": 10}, embedding="own", width=30),
-    "eagle3, no taps": Layout("flat", _SPECFORGE, taps="none", output=None),
+    "eagle3, no aux layers": Layout("flat", _SPECFORGE, aux_layers="none", output=None),
     "specforge": Layout(
         "flat",
         _SPECFORGE,
         {"rope_theta": 300.0, "rope_scaling": {"type": "linear", "factor": 2.0}, "model_type": "qwen3"},
-        taps="nested outputs",
+        aux_layers="nested outputs",
         embedding="copy",
         rope_base=300,
         rope_slowdown=2,
     ),
-    "specforge, nested boundaries": Layout(
+    "specforge, nested inputs": Layout(
         "flat",
         {**_SPECFORGE, "eagle_config": {"norm_before_fc": True}},
         {"attention_bias": True},
-        taps="nested boundaries",
+        aux_layers="nested inputs",
         output="own",
         biased=(*_QKV, "o_proj"),
-        norms=("whole",),
+        norms=("all aux",),
     ),
     "speculators": Layout("speculators", embedding="own"),
     "speculators, qwen3, window": Layout(
@@ -83,26 +87,26 @@ _LAYOUTS = {
             "sliding_window": 7,
             "layer_types": ["sliding_attention", "full_attention"],
         },
-        taps="boundaries",
-        norms=("residual", "whole", "heads"),
+        aux_layers="inputs",
+        norms=("residual", "all aux", "heads"),
         windows=(7, None),
     ),
-    "speculators, two taps, both norms": Layout(
+    "speculators, two aux layers, both norms": Layout(
         "speculators",
         {"norm_before_fc": True, "fc_norm": True},
         {"mlp_bias": True},
-        taps="boundaries",
-        tap_count=2,
+        aux_layers="inputs",
+        num_aux_layers=2,
         output="copy",
         biased=("gate_proj", "up_proj", "down_proj"),
-        norms=("whole", "taps"),
+        norms=("all aux", "each aux"),
     ),
     "surefoot": Layout(
         "speculators",
         {"fc_norm": True, "norm_before_residual": True, "norm_output": True, "surefoot_format_version": 1},
         {"rope_parameters": {"rope_type": "default", "rope_theta": 2000.0}},
-        taps="boundaries",
-        norms=("taps", "residual", "output"),
+        aux_layers="inputs",
+        norms=("each aux", "residual", "output"),
         rope_base=2000,
     ),
 }
@@ -110,24 +114,21 @@ LAYOUTS = tuple(_LAYOUTS)
 
 
 def deep_target(vocab_size, **settings):
-    """Deep enough for the default taps."""
+    """Deep enough for the default aux layers."""
     return tiny.random_model(vocab_size, num_hidden_layers=DEPTH, **settings)
 
 
 def save_head(folder, layout, target_model):
-    """Gives the head's speculative_config and its oracle.
+    """Saves a head with random weights, and returns its speculative_config and its oracle.
 
-    Where the target is too shallow for the default taps, the speculative_config has the option that names others.
+    Where the target is too shallow for the default aux layers, the speculative_config names others.
     """
-    layout, depth = _LAYOUTS[layout], target_model.config.num_hidden_layers
+    layout = _LAYOUTS[layout]
+    depth = target_model.config.num_hidden_layers
     speculative = {"method": "eagle" if layout.family == "eagle" else "eagle3", "model": str(folder)}
-    taps = {
-        "none": None,
-        "default": [2, depth // 2, depth - 3] if depth > 6 else [0, 1, depth],
-        "nested outputs": [2, max(2, depth - 2), depth],
-    }.get(layout.taps, [0, depth // 2, depth][-layout.tap_count :] if depth > 3 else [0, depth, 1][: layout.tap_count])
-    if layout.taps == "default" and depth <= 6:
-        speculative[TAPS] = taps
+    aux_layers = _aux_layers(layout, depth)
+    if layout.aux_layers == "default" and depth <= 6:
+        speculative[AUX_LAYERS_KEY] = aux_layers
 
     target = target_model.config
     decoder = {
@@ -144,17 +145,30 @@ def save_head(folder, layout, target_model):
     }
     weights = _weights(layout, decoder, target_model)
     Path(folder).mkdir(parents=True, exist_ok=True)
-    Path(folder, "config.json").write_text(json.dumps(_config(layout, decoder, weights, taps, target)))
+    Path(folder, "config.json").write_text(json.dumps(_config(layout, decoder, weights, aux_layers, target)))
     first = "midlayer." if layout.family == "flat" else "layers.0."
     named = {name.replace("layers.0.", first): weight for name, weight in weights.items()}
     if layout.pickled:
         torch.save(named, Path(folder, "pytorch_model.bin"))
     else:
         save_file(named, Path(folder, "model.safetensors"))
-    return speculative, Oracle(layout, decoder, weights, taps, target_model)
+    return speculative, Oracle(layout, decoder, weights, aux_layers, target_model)
 
 
-def _config(layout, decoder, weights, taps, target):
+def _aux_layers(layout, depth):
+    """The target's layers whose inputs the head reads, or None if it reads only the final output."""
+    if layout.aux_layers == "none":
+        return None
+    if layout.aux_layers == "default":
+        return [2, depth // 2, depth - 3] if depth > 6 else [0, 1, depth]
+    if layout.aux_layers == "nested outputs":
+        return [2, max(2, depth - 2), depth]
+    if depth > 3:
+        return [0, depth // 2, depth][-layout.num_aux_layers :]
+    return [0, depth, 1][: layout.num_aux_layers]
+
+
+def _config(layout, decoder, weights, aux_layers, target):
     if layout.family == "speculators":
         config = {
             "architectures": ["Eagle3DraftModel"],
@@ -170,22 +184,27 @@ def _config(layout, decoder, weights, taps, target):
         config["draft_vocab_size"] = len(weights["d2t"])
     if layout.width:
         config["target_hidden_size"] = target.hidden_size
-    if layout.taps == "boundaries":
-        config[TAPS] = taps
-    elif layout.taps.startswith("nested"):
-        ids = [tap - 1 for tap in taps] if layout.taps == "nested outputs" else taps
-        config["eagle_config"] = {**config.get("eagle_config", {}), TAPS: ids, "use_aux_hidden_state": True}
-    elif layout.taps == "none" and layout.family != "eagle":
+    if layout.aux_layers == "inputs":
+        config[AUX_LAYERS_KEY] = aux_layers
+    elif layout.aux_layers.startswith("nested"):
+        ids = [layer - 1 for layer in aux_layers] if layout.aux_layers == "nested outputs" else aux_layers
+        config["eagle_config"] = {**config.get("eagle_config", {}), AUX_LAYERS_KEY: ids, "use_aux_hidden_state": True}
+    elif layout.aux_layers == "none" and layout.family != "eagle":
         config["eagle_config"] = {"use_aux_hidden_state": False}
     return config
 
 
 def _weights(layout, decoder, target_model):
-    generator, weights = torch.Generator().manual_seed(7), {}
-    vocab, width, inner = decoder["vocab_size"], decoder["hidden_size"], decoder["intermediate_size"]
+    generator = torch.Generator().manual_seed(7)
+    weights = {}
+    vocab = decoder["vocab_size"]
+    width = decoder["hidden_size"]
+    inner = decoder["intermediate_size"]
     head_dim = decoder.get("head_dim", width // decoder["num_attention_heads"])
-    queries, keys = decoder["num_attention_heads"] * head_dim, decoder["num_key_value_heads"] * head_dim
-    target_width, is_eagle3 = target_model.config.hidden_size, layout.family != "eagle"
+    queries = decoder["num_attention_heads"] * head_dim
+    keys = decoder["num_key_value_heads"] * head_dim
+    target_width = target_model.config.hidden_size
+    is_eagle3 = layout.family != "eagle"
 
     def projection(name, outputs, inputs):
         weights[f"{name}.weight"] = torch.randn(outputs, inputs, generator=generator) / math.sqrt(inputs)
@@ -214,13 +233,13 @@ def _weights(layout, decoder, target_model):
         norm("norm", width)
     else:
         projection("fc", width, 2 * width)
-    if layout.taps != "none":
-        projection("fc", width, layout.tap_count * target_width)
-    if "whole" in layout.norms:
-        norm("input_norm", layout.tap_count * target_width)
-    if "taps" in layout.norms:
-        for tap in range(layout.tap_count):
-            norm(f"fc_norm.{tap}", target_width)
+    if layout.aux_layers != "none":
+        projection("fc", width, layout.num_aux_layers * target_width)
+    if "all aux" in layout.norms:
+        norm("input_norm", layout.num_aux_layers * target_width)
+    if "each aux" in layout.norms:
+        for layer in range(layout.num_aux_layers):
+            norm(f"fc_norm.{layer}", target_width)
 
     if layout.embedding == "own":
         projection("embed_tokens", vocab, width)
@@ -239,25 +258,31 @@ def _weights(layout, decoder, target_model):
 
 
 class Oracle:
-    """For a float32 target. Where that pads its vocabulary, set `vocab_size` to the tokenizer's."""
+    """A head's drafts for a float32 target. If the target pads its vocabulary, set `vocab_size` to the tokenizer's."""
 
-    def __init__(self, layout, decoder, weights, taps, target_model):
-        self.taps, self.rope_base, self.vocab_size = taps, layout.rope_base, decoder["vocab_size"]
-        self._layout, self._decoder, self._target = layout, decoder, target_model
-        borrowed = {
+    def __init__(self, layout, decoder, weights, aux_layers, target_model):
+        self.aux_layers = aux_layers
+        self.rope_base = layout.rope_base
+        self.vocab_size = decoder["vocab_size"]
+        self._layout = layout
+        self._decoder = decoder
+        self._target = target_model
+        from_target = {
             "embed_tokens.weight": target_model.model.embed_tokens.weight,
             "lm_head.weight": target_model.lm_head.weight,
         }
-        self._weights = borrowed | weights
+        self._weights = from_target | weights
 
     def draft(self, tokens, count):
-        """The greedy chain after the confirmed `tokens`, of which there are at least two."""
+        """The greedy draft after the confirmed `tokens`, of which there are at least two."""
         return self.unroll(tokens, count)[0]
 
     @torch.no_grad()
     def unroll(self, tokens, count):
-        """The chain, and [len(tokens) - 2 + count, vocab] logits, whose row i is for token i + 2."""
-        features, drafts, logits = self._features(tokens[:-1]), [], None
+        """The draft, and [len(tokens) - 2 + count, vocab] logits, whose row i is for token i + 2."""
+        features = self._features(tokens[:-1])
+        drafts = []
+        logits = None
         for _ in range(count):
             hidden = self._hidden(torch.tensor([*tokens[1:], *drafts]), features)
             logits = self._logits(hidden)
@@ -267,19 +292,20 @@ class Oracle:
         return drafts, logits
 
     def _features(self, tokens):
-        model, before_norm = self._target.model, []
+        model = self._target.model
+        before_norm = []
         hook = model.norm.register_forward_pre_hook(lambda _, inputs: before_norm.append(inputs[0]))
         output = model(torch.tensor([tokens]), output_hidden_states=True, use_cache=False)
         hook.remove()
-        if self.taps is None:
+        if self.aux_layers is None:
             return output.last_hidden_state[0]
-        boundaries = [*output.hidden_states[:-1], *before_norm]  # transformers' last one is already normed
-        x = torch.cat([boundaries[tap][0] for tap in self.taps], dim=1)
-        if "whole" in self._layout.norms:
+        layer_inputs = [*output.hidden_states[:-1], *before_norm]  # transformers' last one is already normed
+        x = torch.cat([layer_inputs[layer][0] for layer in self.aux_layers], dim=1)
+        if "all aux" in self._layout.norms:
             x = self._norm("input_norm", x)
-        if "taps" in self._layout.norms:
-            parts = x.chunk(len(self.taps), dim=1)
-            x = torch.cat([self._norm(f"fc_norm.{tap}", part) for tap, part in enumerate(parts)], dim=1)
+        if "each aux" in self._layout.norms:
+            parts = x.chunk(len(self.aux_layers), dim=1)
+            x = torch.cat([self._norm(f"fc_norm.{layer}", part) for layer, part in enumerate(parts)], dim=1)
         return self._linear("fc", x)
 
     def _hidden(self, tokens, features):
@@ -287,43 +313,47 @@ class Oracle:
         for index, window in enumerate(self._layout.windows):
             layer = f"layers.{index}"
             if index == 0 and self._layout.family == "eagle":
-                x = read = self._linear("fc", torch.cat([embedded, features], dim=1))
+                x = layer_input = self._linear("fc", torch.cat([embedded, features], dim=1))
             elif index == 0:
                 normed = self._norm(f"{layer}.hidden_norm", features)
-                read = torch.cat([self._norm(f"{layer}.input_layernorm", embedded), normed], dim=1)
+                layer_input = torch.cat([self._norm(f"{layer}.input_layernorm", embedded), normed], dim=1)
                 x = normed if "residual" in self._layout.norms else features
             else:
-                read = self._norm(f"{layer}.input_layernorm", x)
-            x = x + self._attention(f"{layer}.self_attn", read, window)
-            read = self._norm(f"{layer}.post_attention_layernorm", x)
-            gate, up = (self._linear(f"{layer}.mlp.{part}_proj", read) for part in ("gate", "up"))
+                layer_input = self._norm(f"{layer}.input_layernorm", x)
+            x = x + self._attention(f"{layer}.self_attn", layer_input, window)
+            layer_input = self._norm(f"{layer}.post_attention_layernorm", x)
+            gate, up = (self._linear(f"{layer}.mlp.{part}_proj", layer_input) for part in ("gate", "up"))
             x = x + self._linear(f"{layer}.mlp.down_proj", gate * gate.sigmoid() * up)
         return x
 
     def _attention(self, name, x, window):
-        heads, kv_heads = self._decoder["num_attention_heads"], self._decoder["num_key_value_heads"]
+        heads = self._decoder["num_attention_heads"]
+        kv_heads = self._decoder["num_key_value_heads"]
         q, k, v = (
             self._linear(f"{name}.{part}", x).view(len(x), count, -1).transpose(0, 1)  # [heads, rows, head_dim]
             for part, count in zip(_QKV, (heads, kv_heads, kv_heads), strict=True)
         )
         if "heads" in self._layout.norms:
-            q, k = self._norm(f"{name}.q_norm", q), self._norm(f"{name}.k_norm", k)
+            q = self._norm(f"{name}.q_norm", q)
+            k = self._norm(f"{name}.k_norm", k)
         visible = torch.ones(len(x), len(x), dtype=torch.bool).tril().triu(1 - (window or len(x)))
-        mixed = functional.scaled_dot_product_attention(self._turned(q), self._turned(k), v, visible, enable_gqa=True)
-        return self._linear(f"{name}.o_proj", mixed.transpose(0, 1).flatten(1))
+        attended = functional.scaled_dot_product_attention(
+            self._apply_rope(q), self._apply_rope(k), v, visible, enable_gqa=True
+        )
+        return self._linear(f"{name}.o_proj", attended.transpose(0, 1).flatten(1))
 
-    def _turned(self, x):
+    def _apply_rope(self, x):
         """RoPE as a product of complex numbers, whose real parts are each head's first half."""
         half = x.shape[2] // 2
-        speeds = self.rope_base ** (-torch.arange(half) / half) / self._layout.rope_slowdown
-        angles = torch.outer(torch.arange(x.shape[1]).float(), speeds)
-        turned = torch.complex(x[..., :half], x[..., half:]) * torch.exp(1j * angles)
-        return torch.cat([turned.real, turned.imag], dim=2)
+        frequencies = self.rope_base ** (-torch.arange(half) / half) / self._layout.rope_slowdown
+        angles = torch.outer(torch.arange(x.shape[1]).float(), frequencies)
+        rotated = torch.complex(x[..., :half], x[..., half:]) * torch.exp(1j * angles)
+        return torch.cat([rotated.real, rotated.imag], dim=2)
 
     def _logits(self, hidden):
-        own = self._linear("lm_head", hidden if self._layout.family == "eagle" else self._norm("norm", hidden))
+        drafted = self._linear("lm_head", hidden if self._layout.family == "eagle" else self._norm("norm", hidden))
         logits = torch.full((len(hidden), self._decoder["vocab_size"]), -math.inf)
-        logits[:, self._weights.get("t2d", slice(None))] = own
+        logits[:, self._weights.get("t2d", slice(None))] = drafted
         return logits[:, : self.vocab_size]
 
     def _linear(self, name, x):

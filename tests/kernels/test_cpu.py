@@ -1,7 +1,8 @@
-"""Each compiled op against its torch reference, and against itself in other company."""
+"""Each compiled op against its torch reference, and against itself in other batches."""
 
 import math
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -10,8 +11,11 @@ from torch.testing import assert_close
 
 from surefoot.kernels import noise
 from surefoot.kernels.cpu.bindings import AVX512_BF16, named_builds, runnable_builds
+from surefoot.kernels.cpu.layers import CpuOpList
+from surefoot.kernels.quantization import INT8
 from surefoot.kernels.select import select_kernels
-from surefoot.kernels.types import AttentionSpec, Fault, Layer, Masks, Norm, PagedBatch, Projection
+from surefoot.kernels.types import AttentionOp, AttentionSpec, Fault, LinearOp, Masks, Norm, PagedBatch
+from surefoot.kernels.weights import LinearWeight
 
 CPU = torch.device("cpu")
 REFERENCE = select_kernels(CPU, "reference")
@@ -30,16 +34,22 @@ def test_the_kernels_were_built():
     assert select_kernels(CPU).name == next(iter(runnable_builds()))
 
 
+def random_inputs(outputs, inputs):
+    """53 rows for a linear layer, a norm, and a residual."""
+    return torch.randn(53, inputs), Norm(torch.randn(inputs), 1e-5), torch.randn(53, outputs)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 61), (128, 600)])
 def test_linear(compiled, dtype, gated, outputs, inputs):
-    def projection():
-        return Projection((torch.randn(outputs, inputs) / inputs**0.5).to(dtype), torch.randn(outputs))
+    def weight():
+        return LinearWeight((torch.randn(outputs, inputs) / inputs**0.5).to(dtype), torch.randn(outputs))
 
-    parts = (projection(), projection() if gated else None)
-    ours, theirs = compiled.linear(*parts), REFERENCE.linear(*parts)
-    x, residual, norm = torch.randn(53, inputs), torch.randn(53, outputs), Norm(torch.randn(inputs), 1e-5)
+    parts = (weight(), weight() if gated else None)
+    ours = compiled.linear(*parts)
+    theirs = REFERENCE.linear(*parts)
+    x, norm, residual = random_inputs(outputs, inputs)
     assert_close(ours(x), theirs(x), atol=2e-5, rtol=2e-5)
     whole = ours(x, norm, residual)
     assert_close(whole, theirs(x, norm, residual), atol=2e-5, rtol=2e-5)
@@ -48,54 +58,60 @@ def test_linear(compiled, dtype, gated, outputs, inputs):
         assert ours(x[rows : 2 * rows], norm, residual[rows : 2 * rows]).equal(whole[rows : 2 * rows])
 
 
-@pytest.mark.parametrize("as_int8", [False, True])
-def test_a_row_is_the_same_in_a_prefill_of_any_size(compiled, as_int8):
-    layer, x = compiled.linear(Projection(torch.randn(1100, 700).bfloat16(), None, as_int8)), torch.randn(250, 700)
+@pytest.mark.parametrize("quant", [None, INT8])
+def test_a_row_is_the_same_in_a_prefill_of_any_size(compiled, quant):
+    layer = compiled.linear(LinearWeight(torch.randn(1100, 700).bfloat16()).quantized(quant, CPU))
+    x = torch.randn(250, 700)
     assert layer(x).equal(torch.cat([layer(part) for part in x.split([1, 13, 97, 139])]))
 
 
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 61), (128, 600)])
 def test_int8_multiplies_by_the_nearest_weights_that_its_scales_allow(compiled, gated, outputs, inputs):
-    weights = torch.randn(2, outputs, inputs) / inputs**0.5 * torch.logspace(-2, 0, inputs)
-    weights[:, outputs // 2 + 1 :, :64] = 0
-    parts = [Projection(weight, torch.randn(outputs), as_int8=True) for weight in weights]
-    rounded = [
-        part._replace(weight=compiled.linear(part).embed(torch.arange(outputs)), as_int8=False) for part in parts
-    ]
-    for exact, near in zip(weights[0].split(64, 1), rounded[0].weight.split(64, 1), strict=True):
+    matrices = torch.randn(2, outputs, inputs) / inputs**0.5 * torch.logspace(-2, 0, inputs)
+    matrices[:, outputs // 2 + 1 :, :64] = 0
+    parts = [LinearWeight(matrix, torch.randn(outputs)).quantized(INT8, CPU) for matrix in matrices]
+    rounded = [LinearWeight(compiled.linear(part).embed(torch.arange(outputs)), part.bias) for part in parts]
+    for exact, near in zip(matrices[0].split(64, 1), rounded[0].matrix.split(64, 1), strict=True):
         assert ((exact - near).abs() <= exact.abs().amax(1, keepdim=True) / 252).all()
-    assert REFERENCE.linear(parts[0]).embed(torch.arange(outputs)).equal(rounded[0].weight)
+    assert REFERENCE.linear(parts[0]).embed(torch.arange(outputs)).equal(rounded[0].matrix)
 
-    ours, theirs = compiled.linear(*parts[: 1 + gated]), REFERENCE.linear(*rounded[: 1 + gated])
-    x, residual, norm = torch.randn(53, inputs), torch.randn(53, outputs), Norm(torch.randn(inputs), 1e-5)
-    x[1], x[2, -1], x[3, 0] = 0, math.nan, math.inf
-    whole, expected = ours(x, norm, residual), theirs(x, norm, residual)
+    num_parts = 2 if gated else 1
+    layer = compiled.linear(*parts[:num_parts])
+    x, norm, residual = random_inputs(outputs, inputs)
+    x[1] = 0
+    x[2, -1] = math.nan
+    x[3, 0] = math.inf
+    whole = layer(x, norm, residual)
+    expected = REFERENCE.linear(*rounded[:num_parts])(x, norm, residual)
     assert_close(whole, expected, atol=2e-4, rtol=2e-4, equal_nan=True)  # activations have 16 bits
-    assert_close(REFERENCE.linear(*parts[: 1 + gated])(x, norm, residual), expected, equal_nan=True)
-    assert not ours(x)[2:4].isfinite().any()
+    assert_close(REFERENCE.linear(*parts[:num_parts])(x, norm, residual), expected, equal_nan=True)
+    assert not layer(x)[2:4].isfinite().any()
     for rows in range(4, 27):
         torch.set_num_threads(1 + rows % 3)
         for some in (slice(rows, 2 * rows), slice(rows, rows + rows % 4)):
-            assert ours(x[some], norm, residual[some]).equal(whole[some])
+            assert layer(x[some], norm, residual[some]).equal(whole[some])
 
 
 @pytest.mark.skipif(AVX512_BF16 not in named_builds(), reason="the processor has no AVX512-BF16")
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 61), (128, 600)])
-def test_pairs_multiply_by_activations_that_are_rounded_to_bfloat16(outputs, inputs):
-    parts = [Projection((torch.randn(outputs, inputs) / inputs**0.5).bfloat16(), torch.randn(outputs)) for _ in "ab"]
-    kernels, x = select_kernels(CPU, AVX512_BF16), torch.randn(120, inputs)
-    assert kernels.linear(parts[0]).embed(torch.arange(outputs)).equal(parts[0].weight.float())
+def test_bfloat16_pairs_multiply_by_activations_that_are_rounded_to_bfloat16(outputs, inputs):
+    parts = [LinearWeight((torch.randn(outputs, inputs) / inputs**0.5).bfloat16(), torch.randn(outputs)) for _ in "ab"]
+    kernels = select_kernels(CPU, AVX512_BF16)
+    x = torch.randn(120, inputs)
+    assert kernels.linear(parts[0]).embed(torch.arange(outputs)).equal(parts[0].matrix.float())
     ours = kernels.linear(*parts)
     assert_close(ours(x), REFERENCE.linear(*parts)(x.bfloat16().float()), atol=2e-5, rtol=2e-5)
     assert ours(x).equal(torch.cat([ours(part) for part in x.split([*range(1, 16)])]))
 
 
 @pytest.mark.parametrize("rows", [1, 3, 30])
-def test_outputs_that_are_wanted_are_those_of_the_whole_product(compiled, rows):
-    layer, x = compiled.linear(Projection(torch.randn(3001, 40))), torch.randn(rows, 40)
+def test_the_wanted_outputs_are_those_of_the_whole_gemm(compiled, rows):
+    layer = compiled.linear(LinearWeight(torch.randn(3001, 40)))
+    x = torch.randn(rows, 40)
     words = (1 << torch.randint(31, (2, 94), dtype=torch.int32)) * (torch.rand(2, 94) < 0.1)
-    words[1, -1], masks = -1, Masks(words, (torch.arange(rows) == rows - 1).long())
+    words[1, -1] = -1
+    masks = Masks(words, (torch.arange(rows) == rows - 1).long())
     some = layer(x, wanted=masks)  # first, or its memory might still hold the answers
     whole = layer(x)
     for logits in (some, whole):
@@ -103,54 +119,81 @@ def test_outputs_that_are_wanted_are_those_of_the_whole_product(compiled, rows):
     assert some.equal(whole)
 
 
-def test_a_stack_is_its_layers_one_after_another(compiled):
-    def linear(outputs, inputs, parts=1):
-        return compiled.linear(*(Projection(torch.randn(outputs, inputs) / 6, torch.randn(outputs)),) * parts)
+def random_layer_ops(kernels, spec, intermediate_size):
+    """The five ops of a layer whose hidden size is 36."""
+
+    def weight(outputs, inputs):
+        return LinearWeight(torch.randn(outputs, inputs) / 6, torch.randn(outputs))
 
     def norm():
         return Norm(torch.rand(36), random.random())
 
-    spec, x = attention_spec(4, 2, 12, 21), torch.randn(40, 36)
-    layers = [
-        Layer(norm(), linear(96, 36), spec, linear(36, 48), norm(), linear(n, 36, 2), linear(36, n))
-        for n in (9, 130, 70)
+    return [
+        LinearOp(kernels.linear(weight(96, 36)), norm()),
+        AttentionOp(kernels.attention(spec, 4, torch.bfloat16)),
+        LinearOp(kernels.linear(weight(36, 48)), adds_residual=True),
+        LinearOp(kernels.linear(weight(intermediate_size, 36), gate=weight(intermediate_size, 36)), norm()),
+        LinearOp(kernels.linear(weight(36, intermediate_size)), adds_residual=True),
     ]
-    caches = [compiled.attention(spec, 4, torch.bfloat16) for _ in layers]
-    batch = PagedBatch.of(torch.arange(4).view(2, 2), torch.arange(2), torch.zeros(2).long(), [31, 9], 32)
-    for threads, (first, end) in enumerate([(0, 3), (1, 2), (1, 3)], 1):
-        torch.set_num_threads(threads)
-        ours = compiled.stack(layers, caches)(x, batch, first, end)
-        assert ours.equal(REFERENCE.stack(layers, caches)(x, batch, first, end))
+
+
+def two_sequences():
+    return PagedBatch.of(torch.arange(4).view(2, 2), torch.arange(2), torch.zeros(2).long(), [31, 9], 32)
+
+
+@pytest.mark.parametrize(("threads", "start", "end"), [(1, 0, 15), (2, 5, 10), (3, 5, 15), (2, 3, 8)])
+def test_the_c_loop_gives_what_the_ops_give_one_by_one(compiled, threads, start, end):
+    spec = attention_spec(4, 2, 12, 21)
+    ops = [op for size in (9, 130, 70) for op in random_layer_ops(compiled, spec, size)]
+    op_list = compiled.op_list(ops)
+    assert isinstance(op_list, CpuOpList)
+    torch.set_num_threads(threads)
+    x = torch.randn(40, 36)
+    for residual in (x, torch.randn(40, 36)):
+        arguments = x, residual, two_sequences(), start, end
+        assert op_list(*arguments).equal(REFERENCE.op_list(ops)(*arguments))
+
+
+def test_the_c_loop_runs_any_chain_of_ops(compiled):
+    widths = [36, 7, 200, 90, 36]
+    linears = [compiled.linear(LinearWeight(torch.randn(outputs, inputs))) for inputs, outputs in pairwise(widths)]
+    ops = [*map(LinearOp, linears[:-1]), LinearOp(linears[-1], adds_residual=True)]
+    x = torch.randn(40, 36)
+    arguments = x, x, two_sequences(), 0, len(ops)
+    assert compiled.op_list(ops)(*arguments).equal(REFERENCE.op_list(ops)(*arguments))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_every_16_bit_weight_is_widened_exactly(compiled, dtype):
+def test_every_16_bit_weight_converts_to_float32_exactly(compiled, dtype):
     weight = torch.arange(-(2**15), 2**15).short().view(dtype).view(-1, 8)
     ids = torch.randperm(len(weight))
-    assert_close(compiled.linear(Projection(weight)).embed(ids), weight[ids].float(), atol=0, rtol=0, equal_nan=True)
+    assert_close(compiled.linear(LinearWeight(weight)).embed(ids), weight[ids].float(), atol=0, rtol=0, equal_nan=True)
 
 
-def attention_spec(heads, kv_heads, head_dim, window=200, normed=False):
+def attention_spec(heads, kv_heads, head_dim, window=200, has_qk_norm=False):
     angles = torch.rand(200, head_dim // 2) * 6
-    norms = [Norm(torch.randn(head_dim), 1e-6) for _ in range(2 * normed)]
+    norms = [Norm(torch.randn(head_dim), 1e-6) for _ in range(2)] if has_qk_norm else []
     return AttentionSpec(heads, kv_heads, head_dim, torch.cat([angles.cos(), angles.sin()], 1), window, *norms)
 
 
 def attend_in_chunks(kernels, spec, dtype, inputs, largest, seed):
     """Feeds the sequences together, in random pieces, through scattered blocks that first held NaN."""
-    rng, layer = random.Random(seed), kernels.attention(spec, 40, dtype)
+    rng = random.Random(seed)
+    layer = kernels.attention(spec, 40, dtype)
     table = torch.tensor(rng.sample(range(40), 30)).view(3, 10)
-    done, outputs = [0] * 3, [[] for _ in inputs]
+    done = [0] * 3
+    outputs = [[] for _ in inputs]
     stale = PagedBatch.of(table, torch.arange(3), torch.zeros(3).long(), [160] * 3, 160)
     layer(torch.full((480, inputs[0].shape[1]), math.nan), stale)
     while slots := [s for s in range(3) if done[s] < len(inputs[s])]:
         pieces = [inputs[s][done[s] : done[s] + rng.randint(1, largest)] for s in slots]
-        sizes, starts = [len(piece) for piece in pieces], torch.tensor([done[s] for s in slots])
+        sizes = [len(piece) for piece in pieces]
+        starts = torch.tensor([done[s] for s in slots])
         out = layer(torch.cat(pieces), PagedBatch.of(table, torch.tensor(slots), starts, sizes, 160))
         for slot, piece in zip(slots, out.split(sizes), strict=True):
             outputs[slot].append(piece)
             done[slot] += len(piece)
-    return torch.cat([piece for own in outputs for piece in own])
+    return torch.cat([piece for pieces in outputs for piece in pieces])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -170,10 +213,8 @@ def test_attention(compiled, dtype, shape):
 
 @pytest.mark.parametrize("name", [*runnable_builds(), "reference"])
 def test_an_overflowed_value_reaches_only_the_tokens_that_see_it(name):
-    layer, qkv = (
-        select_kernels(CPU, name).attention(attention_spec(2, 1, 8, window=5), 3, torch.float16),
-        torch.randn(40, 32),
-    )
+    layer = select_kernels(CPU, name).attention(attention_spec(2, 1, 8, window=5), 3, torch.float16)
+    qkv = torch.randn(40, 32)
     qkv[20, -1] = 1e6
     out = layer(qkv, PagedBatch.of(torch.arange(3)[None], torch.tensor([0]), torch.tensor([0]), [40], 40))
     assert (~out.isfinite().all(1)).nonzero().flatten().tolist() == [20, 21, 22, 23, 24]
@@ -189,8 +230,10 @@ def test_the_cache_rounds_as_torch_does(compiled, dtype):
     assert out.equal(values.to(dtype).float())
 
 
-def both(compiled, op, logits, *arguments):
-    ours, theirs = logits.clone(), logits.clone()
+def run_on_both(compiled, op, logits, *arguments):
+    """The logits after an in-place op, from the compiled kernels and from the reference."""
+    ours = logits.clone()
+    theirs = logits.clone()
     getattr(compiled, op)(ours, *arguments)
     getattr(REFERENCE, op)(theirs, *arguments)
     return ours, theirs
@@ -199,8 +242,9 @@ def both(compiled, op, logits, *arguments):
 @pytest.mark.parametrize("vocab", VOCABS)
 def test_mask(compiled, vocab):
     masks = torch.randint(-(2**31), 2**31, (3, -(-vocab // 32)), dtype=torch.int32)
-    masks[1], masks[2] = -1, 0
-    ours, theirs = both(compiled, "mask", torch.randn(4, vocab), masks, torch.tensor([2, 0, 1, 0]))
+    masks[1] = -1
+    masks[2] = 0
+    ours, theirs = run_on_both(compiled, "mask", torch.randn(4, vocab), masks, torch.tensor([2, 0, 1, 0]))
     assert ours.equal(theirs)
     assert [ours[1, t] > -math.inf for t in range(5)] == [bool(int(masks[0, 0]) >> t & 1) for t in range(5)]
 
@@ -209,12 +253,13 @@ def test_mask(compiled, vocab):
 def test_penalize(compiled, vocab):
     counts = torch.randint(0, 8, (3, vocab), dtype=torch.int32) * (torch.rand(3, vocab) < 0.3)
     penalties = torch.tensor([[1.3, 0.5, -0.7], [1, 0, 0], [0.8, -2, 0]])
-    slots, drafts = torch.tensor([0, 0, 1, 2]), torch.randint(0, 3, (4, 5))
+    slots = torch.tensor([0, 0, 1, 2])
+    drafts = torch.randint(0, 3, (4, 5))
     counted = torch.rand(4, 5) < torch.tensor([[0], [1], [0.5], [0.5]])
     words = torch.randint(-(2**31), 2**31, (2, -(-vocab // 32)), dtype=torch.int32)
     for subject in (None, Masks(words, torch.tensor([1, 0, 0, 1]))):
         arguments = slots, penalties, counts, drafts, counted, subject
-        ours, theirs = both(compiled, "penalize", torch.randn(4, vocab), *arguments)
+        ours, theirs = run_on_both(compiled, "penalize", torch.randn(4, vocab), *arguments)
         assert ours.equal(theirs)
 
 
@@ -223,12 +268,15 @@ def test_penalize(compiled, vocab):
 def test_truncate(compiled, vocab, kind):
     rng = random.Random(vocab)
     choices = ([0, 0.01, 0.7, 2], [0, 0, 0.05, 1], [0, 0, 1, 3, 50, 3000], [1, 1e-6, 0.31, 0.93])
-    shaping = torch.tensor([[rng.choice(values) for values in choices] for _ in range(32)])
+    truncation_params = torch.tensor([[rng.choice(values) for values in choices] for _ in range(32)])
     logits = torch.randn(32, vocab) * 3
     if kind == "sparse":
         logits[torch.rand_like(logits) < 0.9] = -math.inf
-    logits = logits.round() if kind == "tied" else logits * 0 if kind == "flat" else logits
-    ours, theirs = both(compiled, "truncate", logits, shaping)
+    elif kind == "tied":
+        logits = logits.round()
+    elif kind == "flat":
+        logits = logits * 0
+    ours, theirs = run_on_both(compiled, "truncate", logits, truncation_params)
     assert ours.equal(theirs)
 
 
@@ -245,7 +293,10 @@ def test_log_softmax(compiled, vocab):
 def test_draw(compiled, vocab):
     scores = torch.randn(64, vocab) * torch.rand(64, 1) * 4
     scores[torch.rand_like(scores) < 0.3] = -math.inf
-    scores[0], scores[1, -1], scores[2, 0], scores[3] = -math.inf, math.nan, math.inf, 7
+    scores[0] = -math.inf
+    scores[1, -1] = math.nan
+    scores[2, 0] = math.inf
+    scores[3] = 7
     seeds, counters = torch.randint(-(2**63), 2**63 - 1, (2, 64))
     arguments = scores, seeds, counters, torch.arange(64) % 3 == 0
     tokens, faults = compiled.draw(*arguments)
@@ -257,13 +308,15 @@ def test_draw(compiled, vocab):
 def test_nan_survives_truncation(compiled):
     logits = torch.randn(1, 5000)
     logits[0, 77] = math.nan
-    for scores in both(compiled, "truncate", logits, torch.tensor([[0.7, 0.1, 5, 0.5]])):
+    for scores in run_on_both(compiled, "truncate", logits, torch.tensor([[0.7, 0.1, 5, 0.5]])):
         assert scores.isnan().any()
 
 
-def test_noise_has_the_right_law_and_no_memory():
-    seeds, counters = torch.full((20_000,), 7), torch.arange(20_000)
-    uniform, gumbel = noise.uniform(seeds, counters), noise.gumbel(seeds, counters, 3)
+def test_noise_has_the_right_distribution_and_is_uncorrelated():
+    seeds = torch.full((20_000,), 7)
+    counters = torch.arange(20_000)
+    uniform = noise.uniform(seeds, counters)
+    gumbel = noise.gumbel(seeds, counters, 3)
     assert stats.kstest(uniform, "uniform").pvalue > 1e-3
     assert stats.kstest(gumbel.flatten(), "gumbel_r").pvalue > 1e-3
     assert stats.kstest(noise.gumbel(seeds[:1], counters[:1], 150_000)[0], "gumbel_r").pvalue > 1e-3
@@ -278,7 +331,9 @@ def test_find_ngram(compiled, shortest, longest):
         copies = (end for n in sizes for end in range(len(text) - 1, n - 1, -1) if text[end - n : end] == text[-n:])
         return next(copies, 0)
 
-    tokens, slots, lengths = torch.randint(0, 3, (60, 70)), torch.randperm(60), torch.arange(1, 61)
+    tokens = torch.randint(0, 3, (60, 70))
+    slots = torch.randperm(60)
+    lengths = torch.arange(1, 61)
     expected = [naive(tokens[slot, :length].tolist()) for slot, length in zip(slots, lengths, strict=True)]
     for kernels in (compiled, REFERENCE):
         assert kernels.find_ngram(tokens, slots, lengths, 64, shortest, longest).tolist() == expected

@@ -1,76 +1,93 @@
-"""Whether an EAGLE head was made for this target, and where it taps it. A misfit shows only as rejected drafts."""
+"""Checks that an EAGLE head was made for this target, and chooses the target's layers that it reads.
+
+A head for another model would still run, and the mistake would show only as rejected drafts.
+"""
 
 import re
 from collections.abc import Sequence
 
-from surefoot.engine.models.eagle.config import TAPS_OPTION, HeadConfig
+from surefoot.engine.models.eagle.config import AUX_LAYERS_KEY, EagleConfig
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.errors import ModelError
 
-# Words in a hub name that tell how a model is stored, not which one it is.
-_PACKAGING = re.compile(r"hf|meta|safetensors|b?fp?\d+|int\d|w\da\d+|\dbit|awq|gptq|bnb|dynamic|quantized")
+# Words in a hub name that tell how a model is stored, not which model it is.
+_PACKAGING_WORD = re.compile(r"hf|meta|safetensors|b?fp?\d+|int\d|w\da\d+|\dbit|awq|gptq|bnb|dynamic|quantized")
 
 
-def check_made_for(name: str, config: HeadConfig, target: Checkpoint) -> None:
-    """The fingerprint comes last, since it alone needs the target's weights."""
-    ours, theirs = config.layers, target.dims
-    width = config.target_hidden_size if config.fuses_taps else ours.hidden_size
-    if width != theirs.hidden_size:
-        cause = f"it reads states of width {width}, not {theirs.hidden_size}"
-    elif not _has_vocabulary_of(target, ours.vocab_size):
-        cause = f"its vocabulary has {ours.vocab_size} tokens, not {theirs.vocab_size}"
-    elif config.target_fingerprint:
-        if target.is_native and config.target_fingerprint == target.fingerprint:
-            return
-        cause = f"it was trained on other weights, those of {config.target_name or config.target_fingerprint!r}"
-    elif target.folder is None and _are_different_hub_models(config.target_name, target.name):
-        cause = f"its config names {config.target_name!r}"
-    else:
-        return
-    raise ModelError(
-        f"the head {name!r} was made for another model than {target.name!r}: {cause}; use that model's own head, or "
-        "make one with `surefoot train-head`"
-    )
-
-
-def choose_taps(name: str, config: HeadConfig, target: Checkpoint, given: Sequence[int] | None) -> tuple[int, ...]:
-    depth = target.dims.depth
-    if not config.fuses_taps:
-        if given is not None:
-            raise ModelError(f"the head {name!r} reads only the target's final output; remove {TAPS_OPTION}")
-        return (depth,)
-    if given is None and not config.taps:
-        low, middle, high = 2, depth // 2, depth - 3
-        if not low < middle < high:
-            raise ModelError(
-                f"the head {name!r} names no taps, and the default ones collide in the {depth} layers of "
-                f"{target.name!r}; give those it was trained with as {TAPS_OPTION}"
-            )
-        return low, middle, high
-    taps = config.taps if given is None else tuple(given)
-    last = depth if target.is_native else depth - 1  # transformers gives the last state only after its norm
-    if not taps or not all(0 <= tap <= last for tap in taps):
-        cause = "was made for a model of another depth, with" if given is None else "cannot have"
+def check_made_for(name: str, config: EagleConfig, target: Checkpoint) -> None:
+    if cause := _mismatch(config, target):
         raise ModelError(
-            f"the head {name!r} {cause} the taps {list(taps)}: {target.name!r} has the boundaries 0 to {last}; use "
-            f"that model's own head, or correct {TAPS_OPTION}"
+            f"the head {name!r} was made for another model than {target.name!r}: {cause}; use that model's own head, "
+            "or make one with `surefoot train-head`"
         )
-    return taps
 
 
-def _has_vocabulary_of(target: Checkpoint, size: int) -> bool:
-    """A trainer may leave out the padding that follows the tokenizer's last token."""
-    padded = target.dims.vocab_size
-    return size == padded or max(target.tokenizer.get_vocab().values()) < size < padded
+def _mismatch(config: EagleConfig, target: Checkpoint) -> str | None:
+    """What shows that the head is not this target's. Sizes come first, as the fingerprint needs the weights."""
+    arch = config.architecture
+    width = config.target_hidden_size if config.uses_aux_hidden_states else arch.hidden_size
+    if width != target.dims.hidden_size:
+        return f"it reads states of width {width}, not {target.dims.hidden_size}"
+    if not _fits_vocabulary(arch.vocab_size, target):
+        return f"its vocabulary has {arch.vocab_size} tokens, not {target.dims.vocab_size}"
+    if config.target_fingerprint:
+        if target.is_native and config.target_fingerprint == target.fingerprint:
+            return None
+        return f"it was trained on other weights, those of {config.target_name or config.target_fingerprint!r}"
+    if target.folder is None and _are_different_hub_models(config.target_name, target.name):
+        return f"its config names {config.target_name!r}"
+    return None
+
+
+def choose_aux_layers(
+    name: str, config: EagleConfig, target: Checkpoint, override: Sequence[int] | None
+) -> tuple[int, ...]:
+    """The ids of the hidden states that the head reads: the user's, or else the config's, or else EAGLE-3's default."""
+    num_layers = target.dims.num_layers
+    if not config.uses_aux_hidden_states:
+        if override is not None:
+            raise ModelError(f"the head {name!r} reads only the target's final output; remove {AUX_LAYERS_KEY}")
+        return (num_layers,)
+    if override is None and not config.aux_layers:
+        return _default_aux_layers(name, target)
+    layers = config.aux_layers if override is None else tuple(override)
+    last = num_layers if target.is_native else num_layers - 1  # transformers gives the last state only after its norm
+    if not layers or not all(0 <= layer <= last for layer in layers):
+        cause = "was made for a model of another depth, with" if override is None else "cannot have"
+        raise ModelError(
+            f"the head {name!r} {cause} the aux hidden state layers {list(layers)}: {target.name!r} has the ids 0 to "
+            f"{last}; use that model's own head, or correct {AUX_LAYERS_KEY}"
+        )
+    return layers
+
+
+def _default_aux_layers(name: str, target: Checkpoint) -> tuple[int, int, int]:
+    num_layers = target.dims.num_layers
+    low = 2
+    middle = num_layers // 2
+    high = num_layers - 3
+    if not low < middle < high:
+        raise ModelError(
+            f"the head {name!r} names no aux hidden state layers, and the default ones collide in the {num_layers} "
+            f"layers of {target.name!r}; give those it was trained with as {AUX_LAYERS_KEY}"
+        )
+    return low, middle, high
+
+
+def _fits_vocabulary(size: int, target: Checkpoint) -> bool:
+    """A head has the target's vocabulary size, or leaves out some of the padding after the tokenizer's last token."""
+    padded_size = target.dims.vocab_size
+    return size == padded_size or max(target.tokenizer.get_vocab().values()) < size < padded_size
 
 
 def _are_different_hub_models(first: str, second: str) -> bool:
-    """Only two names of one owner settle it. Another owner's may be a mirror, and a path may be any copy."""
-    (first_owner, _, first_model), (second_owner, _, second_model) = (
-        name.lower().rpartition("/") for name in (first, second)
-    )
-    return first_owner == second_owner != "" and _telling_words(first_model) != _telling_words(second_model)
+    """True only for two names of one owner. Another owner's model may be a mirror, and a path may be any copy."""
+    first_owner, _, first_model = first.lower().rpartition("/")
+    second_owner, _, second_model = second.lower().rpartition("/")
+    if not first_owner or first_owner != second_owner:
+        return False
+    return _identifying_words(first_model) != _identifying_words(second_model)
 
 
-def _telling_words(model: str) -> list[str]:
-    return [word for word in re.findall(r"[a-z0-9]+", model) if not _PACKAGING.fullmatch(word)]
+def _identifying_words(model: str) -> list[str]:
+    return [word for word in re.findall(r"[a-z0-9]+", model) if not _PACKAGING_WORD.fullmatch(word)]

@@ -1,7 +1,8 @@
-"""The EAGLE-1/2 and EAGLE-3 network: a layer or two that draft from the target's inner states.
+"""The EAGLE-1/2 and EAGLE-3 network: a layer or two that draft from the target's hidden states.
 
-Row i pairs the feature of position i with token i + 1, and predicts token i + 2. For confirmed positions the feature
-comes from the target; past them, from the head's own previous row.
+Row i pairs the feature of position i with token i + 1, and predicts token i + 2. A feature is one vector of the head's
+width. At a confirmed position it is made from the target's aux hidden states, and past those it is the head's own
+output for the row before.
 """
 
 import math
@@ -9,126 +10,129 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from surefoot.engine.models.base import LanguageModel
-from surefoot.engine.models.eagle.checkpoint import HeadCheckpoint
-from surefoot.engine.models.hidden_states import PagedHiddenStates
-from surefoot.engine.models.layers import LayerReader, kv_block_bytes
+from surefoot.engine.models.eagle.checkpoint import EagleCheckpoint
+from surefoot.engine.models.layers.attention import SelfAttention
+from surefoot.engine.models.layers.base import DecoderLayer
+from surefoot.engine.models.layers.cache import HiddenStateCacheSpec
+from surefoot.engine.models.layers.reader import LayerReader
+from surefoot.engine.models.layers.stack import LocalLayerStack
 from surefoot.errors import ModelError
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.paging import BLOCK_SIZE
-from surefoot.kernels.types import Attention, Linear, Masks, Norm, PagedBatch
+from surefoot.kernels.quantization import QuantSpec
+from surefoot.kernels.reference.layers import rms_norm
+from surefoot.kernels.types import Linear, Masks, Norm, PagedBatch
+from surefoot.kernels.weights import Matrix, to_dense
 
 _ROWS_COMPARED_AT_ONCE = 1024
-_FLOAT16_STEP = 2.0**-24  # what a float16 copy of bfloat16 weights may lose near zero
+_FLOAT16_ROUNDING = 2.0**-24  # what a float16 copy of bfloat16 weights may lose near zero
 
 
 class EagleHead:
+    """An EAGLE head with its KV cache. It is also the `HiddenStateSink` of the target's passes."""
+
     def __init__(
-        self, checkpoint: HeadCheckpoint, target: LanguageModel, kernels: Kernels, as_int8: bool = False
+        self, checkpoint: EagleCheckpoint, target: LanguageModel, kernels: Kernels, quant: QuantSpec | None = None
     ) -> None:
         checkpoint.check_tensors()
-        config, shape = checkpoint.config, checkpoint.architecture
-        self.taps: Sequence[int] = checkpoint.taps
+        config = checkpoint.config
+        self.aux_hidden_state_layers: Sequence[int] = checkpoint.aux_layers
         self.context_length = target.context_length  # the head's config gives only the length that it was trained at
         self.dtype = target.dtype
         self.vocab_size = target.vocab_size
-        self.width = shape.hidden_size
+        self.width = config.architecture.hidden_size
         self._kernels = kernels
         # A residual stream has outliers past float16's range.
-        self._feature_dtype = torch.bfloat16 if self.dtype == torch.float16 else self.dtype
+        feature_dtype = torch.bfloat16 if self.dtype == torch.float16 else self.dtype
+        self._feature_cache_spec = HiddenStateCacheSpec(self.width, feature_dtype)
 
-        reader = LayerReader(checkpoint, shape, kernels, self.dtype, self.context_length, as_int8)
+        reader = LayerReader(checkpoint.weights, config.architecture, kernels, self.dtype, quant, self.context_length)
         is_eagle3 = checkpoint.method == "eagle3"
-        first, *later = checkpoint.layer_names
-        self._reduce = _TapFusion(checkpoint, reader) if config.fuses_taps else _FinalOutput(target.final_norm)
-        self._join = _Eagle3Join(checkpoint, reader) if is_eagle3 else _EagleJoin(checkpoint, reader)
-        self._layers = [reader.layer(first, 0, bare_inputs=self._join.width)]
-        self._layers += [reader.layer(name, index) for index, name in enumerate(later, start=1)]
+        self._make_features = (
+            _FusedAuxStates(checkpoint, reader) if config.uses_aux_hidden_states else _FinalOutput(target.final_norm)
+        )
+        self._make_input = _Eagle3Input(checkpoint, reader) if is_eagle3 else _EagleInput(reader)
+        self._stack = LocalLayerStack(kernels, _read_layers(checkpoint, reader, self._make_input.width))
         self._final_norm = reader.norm("norm", self.width) if is_eagle3 else None
         self._feedback_norm = self._final_norm if config.norm_output else None
-        self._embedding = _embedding(checkpoint, target, reader)
-        self._output, ids = _output_layer(checkpoint, target, reader)
-        self._target_ids = None if ids is None else ids.to(kernels.device)
+        self.embedding = _read_embedding(checkpoint, target, reader)
+        self.lm_head, token_ids = _read_lm_head(checkpoint, target, reader)
+        self._target_token_ids = None if token_ids is None else token_ids.to(kernels.device)
         checkpoint.check_all_read()
         self.allocate_cache(0)
 
     @property
     def block_bytes(self) -> int:
-        features = BLOCK_SIZE * self.width * self._feature_dtype.itemsize
-        return kv_block_bytes(self._kernels, self._layers, self.dtype) + features
+        """The bytes of one block of the head's KV cache, with that block's features."""
+        return self._stack.block_bytes + self._feature_cache_spec.block_bytes(self._kernels)
 
     def allocate_cache(self, num_blocks: int) -> None:
-        self._features = PagedHiddenStates(num_blocks, self.width, self._feature_dtype, self._kernels.device)
-        self._attentions: list[Attention] = [
-            self._kernels.attention(layer.attention_spec, num_blocks, self.dtype) for layer in self._layers
-        ]
+        self._feature_cache = self._feature_cache_spec.allocate(self._kernels, num_blocks)
+        self._stack.allocate_cache(num_blocks)
 
-    def write(self, tapped: Sequence[Tensor], batch: PagedBatch) -> None:
-        """Keeps the feature of each position in a pass of the target."""
-        self._features.write(self._reduce(tapped), batch)
+    def write(self, aux_hidden_states: Sequence[Tensor], batch: PagedBatch) -> None:
+        """Stores the feature of each position in a pass of the target."""
+        self._feature_cache.write(self._make_features(aux_hidden_states), batch)
 
     def features(self, batch: PagedBatch) -> Tensor:
-        """[rows, width]: what `note` kept for these positions."""
-        return self._features.read(batch)
+        """[rows, width]: the features that `write` stored for these positions."""
+        return self._feature_cache.read(batch)
 
     def forward(self, tokens: Tensor, features: Tensor, batch: PagedBatch) -> Tensor:
         """[rows], [rows, width] -> [rows, width]. The row at position i takes token i + 1 and the feature of i."""
-        x, residual = self._join(self._embedding.embed(tokens.contiguous()), features.contiguous())
-        for layer, attention in zip(self._layers, self._attentions, strict=True):
-            x = residual = layer.forward(x, residual, attention, batch)
-        return x
+        x, residual = self._make_input(self.embedding.embed(tokens.contiguous()), features.contiguous())
+        return self._stack(x, batch, 0, len(self._stack.layers), residual)
 
     def feedback(self, hidden: Tensor) -> Tensor:
-        """What stands in for the feature of the next position, which the target has not reached."""
-        return _normed(hidden, self._feedback_norm)
+        """Turns the head's output into the feature of the next position, which the target has not reached."""
+        return rms_norm(hidden, self._feedback_norm)
 
     def logits(self, hidden: Tensor, wanted: Masks | None = None) -> Tensor:
         """[rows, width] -> [rows, vocab_size], by the target's ids. Tokens that the head cannot draft get -inf."""
-        logits = self._output(hidden.contiguous(), self._final_norm, None, wanted if self._target_ids is None else None)
-        if self._target_ids is None:
-            return logits
-        return logits.new_full((len(logits), self.vocab_size), -math.inf).index_copy_(1, self._target_ids, logits)
-
-
-def _normed(x: Tensor, norm: Norm | None) -> Tensor:
-    return x if norm is None else functional.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
+        if self._target_token_ids is None:
+            return self.lm_head(hidden.contiguous(), self._final_norm, wanted=wanted)
+        draft_logits = self.lm_head(hidden.contiguous(), self._final_norm)
+        logits = draft_logits.new_full((len(draft_logits), self.vocab_size), -math.inf)
+        return logits.index_copy_(1, self._target_token_ids, draft_logits)
 
 
 class _FinalOutput:
-    """The feature of EAGLE-1/2, and of an EAGLE-3 head without taps."""
+    """Makes the features of EAGLE-1/2, and of an EAGLE-3 head without aux hidden states: the target's normed output."""
 
     def __init__(self, final_norm: Norm | None) -> None:
         self._norm = final_norm
 
-    def __call__(self, tapped: Sequence[Tensor]) -> Tensor:
-        return _normed(tapped[0], self._norm)
+    def __call__(self, hidden_states: Sequence[Tensor]) -> Tensor:
+        return rms_norm(hidden_states[0], self._norm)
 
 
-class _TapFusion:
-    """The feature of EAGLE-3: taps x [rows, target's width] -> [rows, width]."""
+class _FusedAuxStates:
+    """Makes the features of EAGLE-3: projects several [rows, target's hidden] states to one [rows, width]."""
 
-    def __init__(self, checkpoint: HeadCheckpoint, reader: LayerReader) -> None:
-        config, count = checkpoint.config, len(checkpoint.taps)
+    def __init__(self, checkpoint: EagleCheckpoint, reader: LayerReader) -> None:
+        config = checkpoint.config
+        count = len(checkpoint.aux_layers)
         width = config.target_hidden_size
-        self._whole_norm = reader.norm("input_norm", count * width) if config.norm_before_fc else None
-        self._tap_norms = [reader.norm(f"fc_norm.{tap}", width) for tap in range(count) if config.fc_norm]
-        self._fc = reader.linear("fc", config.layers.hidden_size, count * width)
+        self._joint_norm = reader.norm("input_norm", count * width) if config.norm_before_fc else None
+        self._norms = [reader.norm(f"fc_norm.{index}", width) for index in range(count)] if config.fc_norm else []
+        self._fc = reader.linear("fc", config.architecture.hidden_size, count * width)
 
-    def __call__(self, tapped: Sequence[Tensor]) -> Tensor:
-        if not self._tap_norms:
-            return self._fc(torch.cat(list(tapped), dim=1), self._whole_norm)
-        if self._whole_norm is not None:
-            tapped = _normed(torch.cat(list(tapped), dim=1), self._whole_norm).chunk(len(tapped), dim=1)
-        return self._fc(torch.cat([_normed(*pair) for pair in zip(tapped, self._tap_norms, strict=True)], dim=1))
+    def __call__(self, hidden_states: Sequence[Tensor]) -> Tensor:
+        if not self._norms:
+            return self._fc(torch.cat(list(hidden_states), dim=1), self._joint_norm)
+        if self._joint_norm is not None:
+            joined = rms_norm(torch.cat(list(hidden_states), dim=1), self._joint_norm)
+            hidden_states = joined.chunk(len(hidden_states), dim=1)
+        normed = [rms_norm(state, norm) for state, norm in zip(hidden_states, self._norms, strict=True)]
+        return self._fc(torch.cat(normed, dim=1))
 
 
-class _EagleJoin:
-    """Gives the first layer its input, [rows, self.width], and its residual. EAGLE-1/2 projects the pair for both."""
+class _EagleInput:
+    """Makes the first layer's input and residual in EAGLE-1/2. Both are a projection of the embedding and feature."""
 
-    def __init__(self, checkpoint: HeadCheckpoint, reader: LayerReader) -> None:
-        self.width = checkpoint.architecture.hidden_size
+    def __init__(self, reader: LayerReader) -> None:
+        self.width = reader.architecture.hidden_size
         self._fc = reader.linear("fc", self.width, 2 * self.width)
 
     def __call__(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -136,58 +140,89 @@ class _EagleJoin:
         return x, x
 
 
-class _Eagle3Join:
-    """EAGLE-3 lets attention read the pair side by side, and carries only the feature past it."""
+class _Eagle3Input:
+    """The same in EAGLE-3. Attention reads the embedding and feature side by side, and the residual is the feature."""
 
-    def __init__(self, checkpoint: HeadCheckpoint, reader: LayerReader) -> None:
-        layer, hidden_size = checkpoint.layer_names[0], checkpoint.architecture.hidden_size
+    def __init__(self, checkpoint: EagleCheckpoint, reader: LayerReader) -> None:
+        prefix = checkpoint.layer_prefixes[0]
+        hidden_size = reader.architecture.hidden_size
         self.width = 2 * hidden_size
-        self._embedding_norm = reader.norm(f"{layer}.input_layernorm", hidden_size)
-        self._feature_norm = reader.norm(f"{layer}.hidden_norm", hidden_size)
-        self._norms_residual = checkpoint.config.norm_before_residual
+        self._embedding_norm = reader.norm(f"{prefix}.input_layernorm", hidden_size)
+        self._feature_norm = reader.norm(f"{prefix}.hidden_norm", hidden_size)
+        self._norm_before_residual = checkpoint.config.norm_before_residual
 
     def __call__(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-        normed = _normed(features, self._feature_norm)
-        x = torch.cat([_normed(embedded, self._embedding_norm), normed], dim=1)
-        return x, normed if self._norms_residual else features
+        normed_features = rms_norm(features, self._feature_norm)
+        x = torch.cat([rms_norm(embedded, self._embedding_norm), normed_features], dim=1)
+        residual = normed_features if self._norm_before_residual else features
+        return x, residual
 
 
-def _embedding(checkpoint: HeadCheckpoint, target: LanguageModel, reader: LayerReader) -> Linear:
-    shape, name = checkpoint.architecture, "embed_tokens.weight"
-    can_share = shape.hidden_size == checkpoint.target.dims.hidden_size
-    if can_share and name not in checkpoint.weight_files:
+def _read_layers(checkpoint: EagleCheckpoint, reader: LayerReader, input_width: int) -> list[DecoderLayer]:
+    """Llama's layers, except that the first one's attention reads `input_width` numbers and has no norm."""
+    arch = checkpoint.config.architecture
+    layers = []
+    for index, prefix in enumerate(checkpoint.layer_prefixes):
+        is_first = index == 0
+        attention = SelfAttention(
+            reader,
+            f"{prefix}.self_attn",
+            input_norm=None if is_first else reader.norm(f"{prefix}.input_layernorm", arch.hidden_size),
+            window=arch.windows[index],
+            qk_norm=checkpoint.has_qk_norm,
+            inputs=input_width if is_first else arch.hidden_size,
+        )
+        layers.append(DecoderLayer(attention, arch.read_feed_forward(reader, prefix, index)))
+    return layers
+
+
+def _read_embedding(checkpoint: EagleCheckpoint, target: LanguageModel, reader: LayerReader) -> Linear:
+    """Shares the target's embedding if the head has none, or has only a copy of it."""
+    name = "embed_tokens.weight"
+    arch = checkpoint.config.architecture
+    can_share = arch.hidden_size == checkpoint.target.dims.hidden_size
+    if can_share and name not in checkpoint.weights:
         return target.embedding
-    weight = checkpoint.tensor(name, shape.vocab_size, shape.hidden_size)[: target.vocab_size]
-    if can_share and _is_copy(weight, checkpoint.target.embedding_weight()[: target.vocab_size]):
+    matrix = checkpoint.weights.matrix(name, arch.vocab_size, arch.hidden_size)[: target.vocab_size]
+    if can_share and _is_copy(matrix, checkpoint.target.embedding_matrix()[: target.vocab_size]):
         return target.embedding
-    return reader.token_table(weight)
+    return reader.vocab_layer(matrix)
 
 
-def _output_layer(
-    checkpoint: HeadCheckpoint, target: LanguageModel, reader: LayerReader
+def _read_lm_head(
+    checkpoint: EagleCheckpoint, target: LanguageModel, reader: LayerReader
 ) -> tuple[Linear, Tensor | None]:
-    """The layer, and the target's id for each of its outputs, or None where those are all of them in order."""
-    shape, name = checkpoint.architecture, "lm_head.weight"
-    ids = checkpoint.target_ids()
-    kept = ids < target.vocab_size  # the rest is padding past the tokenizer's end
-    if not kept.any():
+    """Returns the lm_head, and the target's token id for each of its outputs, or None if it has every token in order.
+
+    The target's lm_head is shared where the head has the same weights and is to store them in the same way.
+    """
+    name = "lm_head.weight"
+    hidden_size = checkpoint.config.architecture.hidden_size
+    vocab_size = target.vocab_size
+    ids = checkpoint.target_token_ids()
+    is_token = ids < vocab_size  # the other rows are padding, past the tokenizer's last token
+    if not is_token.any():
         raise ModelError(f"the head {checkpoint.name!r} drafts no token that the tokenizer has; use another head")
-    is_whole = ids[: target.vocab_size].equal(torch.arange(target.vocab_size))
-    can_share = is_whole and shape.hidden_size == checkpoint.target.dims.hidden_size
-    is_stored_alike = reader.as_int8 == target.is_int8 and checkpoint.target.is_native  # else it keeps its padding
-    if can_share and name not in checkpoint.weight_files:
-        theirs = checkpoint.target.head_weight()[: target.vocab_size]
-        return target.head if is_stored_alike else reader.token_table(theirs), None
-    weight = checkpoint.tensor(name, len(ids), shape.hidden_size)
-    if not is_whole:
-        return reader.token_table(weight[kept]), ids[kept]
-    weight = weight[: target.vocab_size]
-    if can_share and is_stored_alike and _is_copy(weight, checkpoint.target.head_weight()[: target.vocab_size]):
-        return target.head, None
-    return reader.token_table(weight), None
+    if not ids[:vocab_size].equal(torch.arange(vocab_size)):
+        return reader.vocab_layer(checkpoint.weights.matrix(name, len(ids), hidden_size)[is_token]), ids[is_token]
+
+    has_target_shape = hidden_size == checkpoint.target.dims.hidden_size
+    # On the transformers backend, the target's lm_head keeps its padding rows.
+    can_share = has_target_shape and reader.quant == target.quant and checkpoint.target.is_native
+    if has_target_shape and name not in checkpoint.weights:
+        matrix = checkpoint.target.lm_head_matrix()[:vocab_size]
+        is_shared = can_share
+    else:
+        matrix = checkpoint.weights.matrix(name, len(ids), hidden_size)[:vocab_size]
+        is_shared = can_share and _is_copy(matrix, checkpoint.target.lm_head_matrix()[:vocab_size])
+    return (target.lm_head if is_shared else reader.vocab_layer(matrix)), None
 
 
-def _is_copy(ours: Tensor, theirs: Tensor) -> bool:
-    """Goes a slice at a time, so that weights that differ are told apart at once."""
-    pairs = zip(ours.split(_ROWS_COMPARED_AT_ONCE), theirs.split(_ROWS_COMPARED_AT_ONCE), strict=True)
-    return all(bool((one.float() - other.float()).abs_().max() <= _FLOAT16_STEP) for one, other in pairs)
+def _is_copy(matrix: Matrix, original: Matrix) -> bool:
+    """Compares a few rows at a time, so that matrices that differ are told apart without reading them whole."""
+    for start in range(0, matrix.shape[0], _ROWS_COMPARED_AT_ONCE):
+        rows = slice(start, start + _ROWS_COMPARED_AT_ONCE)
+        difference = to_dense(matrix[rows]).float() - to_dense(original[rows]).float()
+        if not difference.abs_().max() <= _FLOAT16_ROUNDING:  # so a NaN counts as a difference
+            return False
+    return True

@@ -1,4 +1,4 @@
-"""Our paged attention behind transformers' attention interface."""
+"""Plugs our paged attention into transformers' attention interface."""
 
 import math
 from collections.abc import Iterator
@@ -9,94 +9,120 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from surefoot.engine.models.layers.cache import KVCacheSpec
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.kernels.types import Attention, AttentionSpec, PagedBatch
 
-IMPLEMENTATION = "surefoot"
-_EXTRAS = {
+ATTN_IMPLEMENTATION = "surefoot"
+
+# Arguments of transformers' attention functions that the kernels lack, and what a model that passes one does.
+_UNSUPPORTED_ARGUMENTS = {
     "softcap": "caps its attention scores",
     "s_aux": "has attention sinks",
     "position_bias": "adds a bias to its attention scores",
 }
 
 
-class UnfitError(Exception):
-    """The model needs something that the paged kernels do not do. The message completes "cannot run, as"."""
+class UnsupportedModelError(Exception):
+    """The model needs something that the paged kernels do not do. The message completes "cannot run, as ..."."""
 
 
-class _Sight(NamedTuple):
-    """Stands in for a mask. A config does not tell which layers heed its window, but their masks do."""
+class _WindowMask(NamedTuple):
+    """Stands in for a layer's attention mask. A config does not tell which layers use its window, but the masks do."""
 
     window: int | None
 
 
-class PagedCaches:
-    """A cache for each call of attention in a pass, in order. The first pass shows what they are."""
+class AttentionLayers:
+    """A model's attention layers with their KV caches, in the order in which a forward pass calls them.
 
-    def __init__(self, kernels: Kernels, context_length: int, first_dtype: torch.dtype) -> None:
-        self._kernels, self._context_length, self._first_dtype = kernels, context_length, first_dtype
-        self.specs: list[AttentionSpec] = []
-        self._attentions: list[Attention] = []
-        self._no_rotation: dict[int, Tensor] = {}
+    The first pass shows what the layers are. Until `allocate_cache`, each has one block of `probe_dtype`.
+    """
 
-    def block_bytes(self, dtype: torch.dtype) -> int:
-        return sum(map(self._kernels.cached_numbers, self.specs)) * BLOCK_SIZE * dtype.itemsize
+    def __init__(self, kernels: Kernels, context_length: int, dtype: torch.dtype, probe_dtype: torch.dtype) -> None:
+        self.cache_specs: list[KVCacheSpec] = []
+        self._kernels = kernels
+        self._context_length = context_length
+        self._dtype = dtype
+        self._probe_dtype = probe_dtype
+        self._layers: list[Attention] = []
+        self._identity_ropes: dict[int, Tensor] = {}  # by head_dim
 
-    def allocate(self, num_blocks: int, dtype: torch.dtype) -> None:
-        self._attentions = [self._kernels.attention(spec, num_blocks, dtype) for spec in self.specs]
+    @property
+    def block_bytes(self) -> int:
+        return sum(spec.block_bytes(self._kernels) for spec in self.cache_specs)
 
-    def attention(self, turn: int, heads: int, kv_heads: int, head_dim: int, window: int | None) -> Attention:
-        if turn == len(self.specs):
-            if head_dim not in self._no_rotation:  # the model has rotated its queries and keys already
-                cosines = torch.ones((self._context_length, head_dim // 2), device=self._kernels.device)
-                self._no_rotation[head_dim] = pad(cosines, (0, head_dim // 2))
-            rope = self._no_rotation[head_dim]
-            self.specs.append(AttentionSpec(heads, kv_heads, head_dim, rope, window or self._context_length))
-            self._attentions.append(self._kernels.attention(self.specs[-1], 1, self._first_dtype))
-        return self._attentions[turn]
+    def allocate_cache(self, num_blocks: int) -> None:
+        self._layers = [spec.allocate(self._kernels, num_blocks) for spec in self.cache_specs]
+
+    def get(self, index: int, heads: int, kv_heads: int, head_dim: int, window: int | None) -> Attention:
+        """The layer for a pass's call number `index`. The first pass creates it from the other arguments."""
+        if index == len(self._layers):
+            rope = self._identity_rope(head_dim)
+            spec = AttentionSpec(heads, kv_heads, head_dim, rope, window or self._context_length)
+            self.cache_specs.append(KVCacheSpec(spec, self._dtype))
+            self._layers.append(self._kernels.attention(spec, 1, self._probe_dtype))
+        return self._layers[index]
+
+    def _identity_rope(self, head_dim: int) -> Tensor:
+        """A RoPE table that rotates nothing, as the model's code has already rotated its queries and keys."""
+        if head_dim not in self._identity_ropes:
+            cosines = torch.ones((self._context_length, head_dim // 2), device=self._kernels.device)
+            self._identity_ropes[head_dim] = pad(cosines, (0, head_dim // 2))
+        return self._identity_ropes[head_dim]
 
 
-class Pass(NamedTuple):
-    """Travels with the model's keyword arguments."""
+class ForwardContext(NamedTuple):
+    """What attention needs of one forward pass. It travels in the model's keyword arguments, as `surefoot_context`."""
 
-    caches: PagedCaches
+    layers: AttentionLayers
     batch: PagedBatch
-    turns: Iterator[int]
+    call_numbers: Iterator[int]
 
 
-def _attend(
+def _paged_attention(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: object,
     scaling: float | None = None,
-    surefoot_pass: Pass | None = None,
-    **more: Any,
+    surefoot_context: ForwardContext | None = None,
+    **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """[1, heads, tokens, dim] each -> [1, tokens, heads, value's dim]. All sequences lie end to end."""
-    if surefoot_pass is None:
-        raise UnfitError("its layers do not pass their arguments on to transformers' attention interface")
-    if not isinstance(attention_mask, _Sight | None):
-        raise UnfitError("it builds an attention mask of its own")
-    for name, habit in _EXTRAS.items():
-        if more.get(name) is not None:
-            raise UnfitError(f"it {habit}, which the paged kernels do not")
-    caches, batch, turns = surefoot_pass
-    window = more.get("sliding_window") if attention_mask is None else attention_mask.window
-    # The kernels take one even width for keys and values, and scale the scores by it.
-    dim = -(-max(key.shape[-1], value.shape[-1]) // 2) * 2
-    query = query * ((key.shape[-1] ** -0.5 if scaling is None else scaling) * math.sqrt(dim))
-    parts = [part if part.shape[-1] == dim else pad(part, (0, dim - part.shape[-1])) for part in (query, key, value)]
-    qkv = torch.cat([part[0].transpose(0, 1) for part in parts], dim=1).flatten(1).contiguous()
-    mixed = caches.attention(next(turns), query.shape[1], key.shape[1], dim, window)(qkv, batch)
-    return mixed.float().unflatten(1, (-1, dim))[None, ..., : value.shape[-1]].contiguous(), None
+    """[1, heads, tokens, dim] each -> [1, tokens, heads, value's dim]. All the sequences lie end to end."""
+    if surefoot_context is None:
+        raise UnsupportedModelError("its layers do not pass their arguments on to transformers' attention interface")
+    if not isinstance(attention_mask, _WindowMask | None):
+        raise UnsupportedModelError("it builds an attention mask of its own")
+    for name, behaviour in _UNSUPPORTED_ARGUMENTS.items():
+        if kwargs.get(name) is not None:
+            raise UnsupportedModelError(f"it {behaviour}, which the paged kernels do not")
+    layers, batch, call_numbers = surefoot_context
+    window = kwargs.get("sliding_window") if attention_mask is None else attention_mask.window
+
+    # The kernels take one even head_dim for keys and values, and divide the scores by its root. So the heads are
+    # padded with zeros, and the queries are scaled to cancel that division.
+    head_dim = max(key.shape[-1], value.shape[-1])
+    head_dim += head_dim % 2
+    if scaling is None:
+        scaling = key.shape[-1] ** -0.5
+    query = query * (scaling * math.sqrt(head_dim))
+    parts = [_pad_heads(part, head_dim)[0].transpose(0, 1) for part in (query, key, value)]  # [tokens, heads, head_dim]
+    qkv = torch.cat(parts, dim=1).flatten(1).contiguous()
+
+    attention = layers.get(next(call_numbers), query.shape[1], key.shape[1], head_dim, window)
+    attended = attention(qkv, batch).float().unflatten(1, (-1, head_dim))
+    return attended[None, ..., : value.shape[-1]].contiguous(), None
 
 
-def _sight(*_: object, local_size: int | None = None, **__: object) -> _Sight:
-    return _Sight(local_size)
+def _pad_heads(heads: Tensor, head_dim: int) -> Tensor:
+    return heads if heads.shape[-1] == head_dim else pad(heads, (0, head_dim - heads.shape[-1]))
 
 
-AttentionInterface.register(IMPLEMENTATION, _attend)
-AttentionMaskInterface.register(IMPLEMENTATION, _sight)
+def _window_mask(*_: object, local_size: int | None = None, **__: object) -> _WindowMask:
+    return _WindowMask(local_size)
+
+
+AttentionInterface.register(ATTN_IMPLEMENTATION, _paged_attention)
+AttentionMaskInterface.register(ATTN_IMPLEMENTATION, _window_mask)

@@ -1,1 +1,1 @@
-"""Reads checkpoints."""
+"""Finds checkpoints and reads their tensors. A weight format is one `WeightSource`."""

@@ -1,4 +1,4 @@
-"""A language model's config, tokenizer and weights. Only safetensors weights are read."""
+"""A language model's config, tokenizer and weights."""
 
 import hashlib
 import json
@@ -10,121 +10,156 @@ import torch
 from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
-from surefoot.engine.models.architecture import FAMILIES, Architecture, lacking_setting
-from surefoot.engine.models.dims import ModelDims, borrowed_outline, cannot_run, check_kind
+from surefoot.engine.models.architecture import Architecture
+from surefoot.engine.models.registry import FAMILIES
+from surefoot.engine.models.support import (
+    ModelDims,
+    cannot_run_error,
+    check_is_causal_lm,
+    check_not_quantized,
+    transformers_backend_dims,
+)
 from surefoot.engine.models.weights.model_files import ModelFiles
 from surefoot.errors import ModelError, one_line
+from surefoot.kernels.weights import Matrix, to_dense
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+FINAL_NORM = "model.norm"
+_EMBEDDING = "model.embed_tokens.weight"
+_LM_HEAD = "lm_head.weight"
 
 
 class Checkpoint(ModelFiles):
-    """Reads the config and tokenizer at once, and fetches weights only when they are asked for."""
+    """A target or a draft model on disk. Reads the config and tokenizer at once, and the weights on first use."""
 
     def __init__(self, name: str | Path, revision: str | None = None, trust_remote_code: bool = False) -> None:
         super().__init__(name, revision)
-        self.source = str(self.folder or self.name)
-        self.origin: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+        # What transformers' from_pretrained takes to find this model.
+        self.pretrained_name = str(self.folder or self.name)
+        self.pretrained_options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
         try:
-            self._config = AutoConfig.from_pretrained(self.source, **self.origin)
-            check_kind(self.name, self.raw_config, self._config)
+            self._config = AutoConfig.from_pretrained(self.pretrained_name, **self.pretrained_options)
+            check_is_causal_lm(self.name, self.raw_config, self._config)
+            check_not_quantized(self.name, self.raw_config)
             self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                self.source, config=self._config, **self.origin
+                self.pretrained_name, config=self._config, **self.pretrained_options
             )
         except ModelError:
             raise
         except Exception as error:  # transformers raises many kinds
-            raise self._unreadable(error) from error
+            raise self._unreadable_error(error) from error
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise ModelError(f"{self.name!r} has no tokenizer; save tokenizer.json beside its config.json")
 
-    def _unreadable(self, error: Exception) -> ModelError:
-        if "auto_map" in self.raw_config and "trust_remote_code" in str(error):
+    def _unreadable_error(self, error: Exception) -> ModelError:
+        has_remote_code = "auto_map" in self.raw_config
+        if has_remote_code and "trust_remote_code" in str(error):
             return ModelError(f"{self.name!r} needs its own code to be run; if you trust it, set trust_remote_code")
-        if str(self.raw_config.get("model_type")) not in CONFIG_MAPPING and "auto_map" not in self.raw_config:
-            return cannot_run(self.name, self.raw_config, "the installed transformers does not know that type")
+        if not has_remote_code and str(self.raw_config.get("model_type")) not in CONFIG_MAPPING:
+            return cannot_run_error(self.name, self.raw_config, "the installed transformers does not know that type")
         return ModelError(
             f"cannot read the config or tokenizer of {self.name!r} ({one_line(error)}); restore its files"
         )
 
     @cached_property
     def fallback_reason(self) -> str | None:
-        """What makes it run on transformers' code rather than on our own decoder."""
-        if (family := self._config.model_type) not in FAMILIES:
-            return f"{self.name!r} has the model_type {family!r}"
-        own_classes = set(self.raw_config.get("auto_map") or ())
-        if self.origin["trust_remote_code"] and {"AutoConfig", "AutoModelForCausalLM"} & own_classes:
+        """Why the model runs on the transformers backend. None if it runs on our own decoder."""
+        model_type = self._config.model_type
+        if model_type not in FAMILIES:
+            return f"{self.name!r} has the model_type {model_type!r}"
+        remote_classes = set(self.raw_config.get("auto_map") or ())
+        if self.pretrained_options["trust_remote_code"] and {"AutoConfig", "AutoModelForCausalLM"} & remote_classes:
             return f"{self.name!r} has code of its own"
-        return f"{self.name!r} uses {setting}" if (setting := lacking_setting(self._config)) else None
+        if setting := FAMILIES[model_type].unsupported_setting(self._config):
+            return f"{self.name!r} uses {setting}"
+        return None
 
     @property
     def is_native(self) -> bool:
+        """Whether the model runs on our own decoder."""
         return self.fallback_reason is None
 
     @cached_property
     def architecture(self) -> Architecture:
-        """Of a native model."""
+        """The model's family and sizes. Only a native model has one."""
         assert self.is_native
-        return Architecture.of(self.name, self._config)
+        return FAMILIES[self._config.model_type].from_config(self._config)
 
     @cached_property
     def dims(self) -> ModelDims:
         if not self.is_native:
-            return borrowed_outline(self.name, self.raw_config, self._config)
-        shape = self.architecture
-        return ModelDims(shape.vocab_size, shape.hidden_size, len(shape.windows), shape.context_length)
+            return transformers_backend_dims(self.name, self.raw_config, self._config)
+        arch = self.architecture
+        return ModelDims(arch.vocab_size, arch.hidden_size, arch.num_layers, arch.context_length)
 
     @cached_property
     def eos_ids(self) -> frozenset[int]:
-        generation = self._read_json("generation_config.json") or {}
-        listed = generation.get("eos_token_id", getattr(self._config.get_text_config(), "eos_token_id", None))
+        """The tokenizer's end token, and those of generation_config.json or else config.json."""
+        generation_config = self._read_json("generation_config.json") or {}
+        listed = generation_config.get("eos_token_id", getattr(self._config.get_text_config(), "eos_token_id", None))
         ids = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
         return frozenset(token for token in ids if isinstance(token, int))
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells this model from others of its shape, by a few small weights. They are rounded to bfloat16, so a
-        widened copy has the same one. Fine-tuning may leave the norms alone, hence the rows of projections."""
-        shape, depth = self.architecture, len(self.architecture.windows)
-        samples = [self.tensor("model.norm.weight", shape.hidden_size)]
-        for layer in sorted({0, depth // 2, depth - 1}):
-            name = f"model.layers.{layer}"
-            values = self.tensor(f"{name}.self_attn.v_proj.weight", shape.kv_heads * shape.head_dim, shape.hidden_size)
-            samples += [self.tensor(f"{name}.input_layernorm.weight", shape.hidden_size), values[:2].flatten()]
-        rounded = torch.cat([sample.to(torch.bfloat16) for sample in samples]).view(torch.int16)
-        return hashlib.sha256(json.dumps(rounded.tolist()).encode()).hexdigest()[:16]
+        """A hash of a few small weights, which tells this model from others of its shape. Trained heads store it.
+
+        The weights are rounded to bfloat16, so a float32 copy of a model has the same fingerprint. Fine-tuning may
+        leave the norms alone, so two rows of some projections are included.
+        """
+        arch = self.architecture
+        samples = [self.final_norm_weight()]
+        for layer in sorted({0, arch.num_layers // 2, arch.num_layers - 1}):
+            prefix = f"model.layers.{layer}"
+            value_shape = arch.kv_heads * arch.head_dim, arch.hidden_size
+            value_rows = self.weights.matrix(f"{prefix}.self_attn.v_proj.weight", *value_shape)[:2]
+            samples.append(self.weights.tensor(f"{prefix}.input_layernorm.weight", arch.hidden_size))
+            samples.append(to_dense(value_rows).flatten())
+        bits = torch.cat([sample.to(torch.bfloat16) for sample in samples]).view(torch.int16)
+        return hashlib.sha256(json.dumps(bits.tolist()).encode()).hexdigest()[:16]
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        """The type that the weights are in, or float32 if they are wider still."""
-        names = [_EMBEDDING] if _EMBEDDING in self.weight_files else sorted(self.weight_files)
-        matrices = (self._load(name) for name in names if name.endswith("weight"))
-        dtype = next((matrix.dtype for matrix in matrices if matrix.ndim == 2), torch.float32)
+        """The 16-bit type that the matrices are stored in, or else float32."""
+        names = [_EMBEDDING] if _EMBEDDING in self.weights else sorted(self.weights.names)
+        weights = (self.weights.load(name) for name in names if name.endswith("weight"))
+        dtype = next((weight.dtype for weight in weights if len(weight.shape) == 2), torch.float32)
         return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
 
     @property
-    def has_usual_tables(self) -> bool:
-        """Whether the embedding and the output layer have Llama's names."""
-        return _EMBEDDING in self.weight_files and (_HEAD in self.weight_files or self._config.tie_word_embeddings)
+    def has_standard_vocab_names(self) -> bool:
+        """Whether the embedding and the lm_head have Llama's tensor names, which the methods below need."""
+        return _EMBEDDING in self.weights and (_LM_HEAD in self.weights or self._config.tie_word_embeddings)
 
-    def embedding_weight(self) -> Tensor:
-        return self._token_table(_EMBEDDING, twin=_HEAD)
+    def embedding_matrix(self) -> Matrix:
+        """[vocab, hidden]"""
+        return self._vocab_matrix(_EMBEDDING, tied_name=_LM_HEAD)
 
-    def head_weight(self) -> Tensor:
-        return self._token_table(_HEAD, twin=_EMBEDDING)
+    def lm_head_matrix(self) -> Matrix:
+        """[vocab, hidden]"""
+        return self._vocab_matrix(_LM_HEAD, tied_name=_EMBEDDING)
 
-    def head_is_embedding(self, vocab_size: int) -> bool:
-        """A config may call them tied and yet come with two that differ."""
-        has_both = {_EMBEDDING, _HEAD} <= self.weight_files.keys()
-        return self._config.tie_word_embeddings and (
-            not has_both or self.head_weight()[:vocab_size].equal(self.embedding_weight()[:vocab_size])
-        )
+    def final_norm_weight(self) -> Tensor:
+        return self.weights.tensor(f"{FINAL_NORM}.weight", self.dims.hidden_size)
 
-    def _token_table(self, name: str, twin: str) -> Tensor:
-        """[vocab, hidden]. Of two tied tensors, a checkpoint may keep either."""
-        shape = self.dims
-        is_left_out = self._config.tie_word_embeddings and name not in self.weight_files
-        return self.tensor(twin if is_left_out else name, shape.vocab_size, shape.hidden_size)
+    def embedding_weight(self) -> Tensor:  # TEMPORARY ALIAS
+        return to_dense(self.embedding_matrix())
 
-    def _is_spare(self, name: str) -> bool:
-        return super()._is_spare(name) or not name.startswith("model.layers.")
+    def head_weight(self) -> Tensor:  # TEMPORARY ALIAS
+        return to_dense(self.lm_head_matrix())
+
+    def ties_lm_head(self, vocab_size: int) -> bool:
+        """Whether the lm_head is the embedding. A config may call them tied, and yet come with two that differ."""
+        if not self._config.tie_word_embeddings:
+            return False
+        if _EMBEDDING not in self.weights or _LM_HEAD not in self.weights:
+            return True
+        return to_dense(self.lm_head_matrix()[:vocab_size]).equal(to_dense(self.embedding_matrix()[:vocab_size]))
+
+    def _vocab_matrix(self, name: str, tied_name: str) -> Matrix:
+        """Of two tied tensors, a checkpoint may store either."""
+        if self._config.tie_word_embeddings and name not in self.weights:
+            name = tied_name
+        return self.weights.matrix(name, self.dims.vocab_size, self.dims.hidden_size)
+
+    def _may_be_unused(self, name: str) -> bool:
+        return super()._may_be_unused(name) or not name.startswith("model.layers.")

@@ -7,7 +7,8 @@
 
 #define SF_API __attribute__((visibility("default")))
 
-/* SF_BFLOAT16_PAIRS are weights whose activations are rounded to bfloat16 too. They need AVX512-BF16. */
+/* How weights or a KV cache are stored. SF_BFLOAT16_PAIRS are bfloat16 weights whose activations are rounded to
+ * bfloat16 too, which needs AVX512-BF16. */
 typedef enum { SF_FLOAT32, SF_BFLOAT16, SF_FLOAT16, SF_INT8, SF_BFLOAT16_PAIRS, SF_DTYPES } sf_dtype;
 
 typedef enum { SF_NO_FAULT, SF_EMPTY, SF_NOT_FINITE } sf_fault;
@@ -17,13 +18,15 @@ enum {
     GROUP = 64, /* inputs that share a scale, in int8 */
 };
 
+/* The weights of a linear layer. A gated one has two parts of `outputs` rows each. */
 typedef struct {
-    void *panels;      /* sf_packed_bytes of them; matrix.h has the layout */
+    void *panels;      /* sf_packed_bytes long; matrix.h has the layout */
     const float *bias; /* [1 + gated, outputs], or NULL */
     int64_t inputs, outputs, dtype;
     int64_t gated; /* the result is silu(first part) * second part */
 } sf_matrix;
 
+/* One layer's attention and its KV cache. */
 typedef struct {
     void *keys;                         /* [blocks, kv_heads, head_dim, BLOCK tokens] */
     void *values;                       /* [blocks, kv_heads, ceil(head_dim / BLOCK), BLOCK tokens, BLOCK dims] */
@@ -33,6 +36,7 @@ typedef struct {
     float norm_eps;
 } sf_attention;
 
+/* PagedBatch of kernels/types.py. */
 typedef struct {
     const int64_t *positions;   /* [tokens], consecutive within a sequence */
     const int64_t *slots;       /* [tokens] */
@@ -41,12 +45,17 @@ typedef struct {
     int64_t tokens, sequences, table_width;
 } sf_batch;
 
+typedef enum { SF_LINEAR_OP, SF_ATTENTION_OP } sf_op_kind;
+
+/* One op of sf_run_ops. Attention uses `attention`, and a linear op uses the fields after it. */
 typedef struct {
-    const sf_matrix *qkv, *attention_out, *gated_up, *down;
+    int64_t kind;
     const sf_attention *attention;
-    const float *attention_norm, *mlp_norm;
-    float attention_eps, mlp_eps;
-} sf_layer;
+    const sf_matrix *matrix;
+    const float *norm; /* [inputs] the weight of an RMS norm on the input, or NULL */
+    float norm_eps;
+    int64_t adds_residual; /* the output is added to the residual stream, and the sum is the op's result */
+} sf_op;
 
 SF_API int sf_cpu_has_avx2(void);
 SF_API int sf_cpu_has_avx512(void);
@@ -58,21 +67,25 @@ SF_API int64_t sf_packed_bytes(const sf_matrix *matrix);
  * whole pairs for pairs, and to whole groups for int8, where each part also has bfloat16 scales of [outputs, groups].
  */
 SF_API void sf_pack(const sf_matrix *matrix, const void *const *weights, const void *const *scales, int threads);
+/* Copies the rows `ids` of a matrix to out [rows, inputs]. */
 SF_API void sf_embed(float *out, const sf_matrix *matrix, const int64_t *ids, int64_t rows);
-/* With masks, as sf_mask takes them, outputs that no row is allowed may be left unwritten. */
+/* out = residual + matrix(norm(x)), where `norm` and `residual` may be NULL. With masks, as sf_mask takes them, an
+ * output that no row's mask allows may be left unwritten. */
 SF_API int sf_linear(float *out, const float *x, int64_t rows, const sf_matrix *matrix, const float *norm,
                      float norm_eps, const float *residual, const uint32_t *masks, const int64_t *mask_rows,
                      int threads);
 SF_API int sf_attend(float *out, const float *qkv, const sf_attention *layer, const sf_batch *batch, int threads);
-/* Takes x through the layers, in place. */
-SF_API int sf_run_layers(float *x, const sf_layer *layers, int64_t count, const sf_batch *batch, int threads);
+/* Runs a chain of ops, and updates the residual stream in place. The first op reads x, and each later one reads the
+ * result of the one before. An op that adds the residual must not have the residual stream as its input. */
+SF_API int sf_run_ops(float *residual, const float *x, const sf_op *ops, int64_t count, const sf_batch *batch,
+                      int threads);
 
 SF_API void sf_mask(float *logits, int64_t rows, int64_t vocab, const uint32_t *masks, const int64_t *mask_rows,
                     int threads);
 SF_API void sf_penalize(float *logits, int64_t rows, int64_t vocab, const int64_t *slots, const float *penalties,
                         const int32_t *counts, const int64_t *drafts, const uint8_t *counted, int64_t draft_width,
                         const uint32_t *subjects, const int64_t *subject_rows, int threads);
-SF_API int sf_truncate(float *logits, int64_t rows, int64_t vocab, const float *shaping, int threads);
+SF_API int sf_truncate(float *logits, int64_t rows, int64_t vocab, const float *truncation_params, int threads);
 SF_API void sf_log_softmax(float *out, const float *scores, int64_t rows, int64_t vocab, int threads);
 SF_API void sf_uniform(float *out, const int64_t *seeds, const int64_t *counters, int64_t count);
 SF_API void sf_draw(int64_t *tokens, uint8_t *faults, const float *scores, int64_t rows, int64_t vocab,

@@ -1,4 +1,4 @@
-/* The entry points of the model's layers. Each takes its memory and its team of threads once. */
+/* The entry points for the model's layers. Each allocates its memory and opens its OpenMP region once. */
 #include "team.h"
 
 int sf_linear(float *out, const float *x, int64_t rows, const sf_matrix *matrix, const float *norm, float norm_eps,
@@ -23,33 +23,65 @@ int sf_attend(float *out, const float *qkv, const sf_attention *layer, const sf_
     return 0;
 }
 
-int sf_run_layers(float *x, const sf_layer *layers, int64_t count, const sf_batch *batch, int threads) {
-    const int64_t rows = batch->tokens;
-    int64_t widest = 0, widest_mixed = 0, most_scratch = 0;
-    for (const sf_layer *layer = layers; layer < layers + count; layer++) {
-        const sf_matrix *matrices[] = {layer->qkv, layer->attention_out, layer->gated_up, layer->down};
-        for (int i = 0; i < 4; i++) most_scratch = max64(most_scratch, linear_scratch(matrices[i], rows, threads));
-        most_scratch = max64(most_scratch, attention_scratch(layer->attention, batch, threads));
-        widest = max64(widest, max64(layer->qkv->outputs, layer->gated_up->outputs));
-        widest_mixed = max64(widest_mixed, layer->attention_out->inputs);
-    }
-    float *inner = allocate_floats(rows * widest), *mixed = allocate_floats(rows * widest_mixed),
-          *scratch = allocate_floats(most_scratch);
-    const int out_of_memory = !inner || !mixed || !scratch;
-    share shares[threads];
-    memset(shares, 0, sizeof shares);
-    team all = {scratch, shares};
-    if (!out_of_memory)
-#pragma omp parallel num_threads(threads) firstprivate(all)
-        for (const sf_layer *layer = layers; layer < layers + count; layer++) {
-            team_linear(&all, (product){inner, x, rows, layer->qkv, layer->attention_norm, layer->attention_eps});
-            team_attend(mixed, inner, layer->attention, batch, scratch);
-            team_linear(&all, (product){x, mixed, rows, layer->attention_out, .residual = x});
-            team_linear(&all, (product){inner, x, rows, layer->gated_up, layer->mlp_norm, layer->mlp_eps});
-            team_linear(&all, (product){x, inner, rows, layer->down, .residual = x});
+/* The floats in one row of an op's result. */
+static int64_t result_width(const sf_op *op) {
+    return op->kind == SF_ATTENTION_OP ? op->attention->heads * op->attention->head_dim : op->matrix->outputs;
+}
+
+static int64_t scratch_floats(const sf_op *op, const sf_batch *batch, int threads) {
+    if (op->kind == SF_ATTENTION_OP) return attention_scratch(op->attention, batch, threads);
+    return linear_scratch(op->matrix, batch->tokens, threads);
+}
+
+/* An op's result goes to the residual stream, or to whichever of two temporary buffers does not hold its input. */
+enum { RESIDUAL, FIRST_TEMPORARY, SECOND_TEMPORARY, BUFFERS };
+
+static int result_buffer(const sf_op *op, int input_buffer) {
+    if (op->adds_residual) return RESIDUAL;
+    return input_buffer == FIRST_TEMPORARY ? SECOND_TEMPORARY : FIRST_TEMPORARY;
+}
+
+/* Every thread of the team calls this, with the same arguments. */
+static void run_ops(team *all, float *const *buffers, const float *x, const sf_op *ops, int64_t count,
+                    const sf_batch *batch) {
+    int buffer = RESIDUAL;
+    for (const sf_op *op = ops; op < ops + count; op++) {
+        buffer = result_buffer(op, buffer);
+        float *out = buffers[buffer];
+        if (op->kind == SF_ATTENTION_OP) {
+            team_attend(out, x, op->attention, batch, all->scratch);
+        } else {
+            const float *residual = op->adds_residual ? out : NULL;
+            team_linear(all, (product){out, x, batch->tokens, op->matrix, op->norm, op->norm_eps, residual});
         }
-    free(inner);
-    free(mixed);
+        x = out;
+    }
+}
+
+int sf_run_ops(float *residual, const float *x, const sf_op *ops, int64_t count, const sf_batch *batch, int threads) {
+    int64_t widths[BUFFERS] = {0};
+    int64_t max_scratch = 0;
+    int buffer = RESIDUAL;
+    for (const sf_op *op = ops; op < ops + count; op++) {
+        buffer = result_buffer(op, buffer);
+        widths[buffer] = max64(widths[buffer], result_width(op));
+        max_scratch = max64(max_scratch, scratch_floats(op, batch, threads));
+    }
+    float *const buffers[BUFFERS] = {
+        [RESIDUAL] = residual,
+        [FIRST_TEMPORARY] = allocate_floats(batch->tokens * widths[FIRST_TEMPORARY]),
+        [SECOND_TEMPORARY] = allocate_floats(batch->tokens * widths[SECOND_TEMPORARY]),
+    };
+    float *scratch = allocate_floats(max_scratch);
+    const int out_of_memory = !buffers[FIRST_TEMPORARY] || !buffers[SECOND_TEMPORARY] || !scratch;
+    if (!out_of_memory) {
+        share shares[threads];
+        memset(shares, 0, sizeof shares);
+#pragma omp parallel num_threads(threads)
+        run_ops(&(team){scratch, shares}, buffers, x, ops, count, batch);
+    }
+    free(buffers[FIRST_TEMPORARY]);
+    free(buffers[SECOND_TEMPORARY]);
     free(scratch);
     return out_of_memory;
 }

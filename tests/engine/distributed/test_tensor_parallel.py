@@ -1,4 +1,4 @@
-"""Real gloo ranks, against one rank."""
+"""Tensor parallelism over real processes, against a single rank."""
 
 import asyncio
 import json
@@ -14,17 +14,34 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import tests
 from surefoot import LLM, AsyncLLM, GenerationError, OptionError, SamplingParams
 from surefoot.engine.distributed.group import Group
 from surefoot.engine.distributed.ranks import Ranks
 from tests import ON_GPU
-from tests.engine.models.test_decoder import our_logits
 from tests.helpers import internals, tiny
+from tests.helpers.logits import target_logits
 
 pytestmark = pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 3, reason="needs a GPU for each rank")
 
 PROMPTS = ["the cat sat on the mat " * 3, "red green", "b"]
 ENDLESS = SamplingParams(temperature=0, ignore_eos=True)
+
+FORK_AND_DIE = """
+import os, signal, sys
+from surefoot import LLM
+from tests.helpers import internals
+
+llm = LLM(sys.argv[1], tensor_parallel_size=2)
+ranks = internals.engine(llm).ranks
+print(ranks.processes[0].pid, ranks.rendezvous_folder, flush=True)
+if os.fork():
+    os.kill(os.getpid(), signal.SIGKILL)
+os.close(1)
+os.close(2)
+os.read(0, 1)
+os._exit(0)
+"""
 
 
 def followers(engine):
@@ -46,18 +63,17 @@ def test_two_ranks_give_one_ranks_output(target, drafter, plain, monkeypatch):
             jsonschema.validate(json.loads(result.outputs[0].text), tiny.SMALL_PET)
             assert result.speculation.accepted_by_source["model"] > 0
 
-        [whole, _], [half, _] = (
-            internals.target_model(plain)._layers._layers,
-            internals.target_model(llm)._layers._own._layers,
-        )
-        assert (2 * half.qkv._outputs, 2 * half.gated_up._outputs) == (whole.qkv._outputs, whole.gated_up._outputs)
+        [whole, _] = internals.target_model(plain).stack.layers
+        [half, _] = internals.target_model(llm).stack.shard.layers
+        assert 2 * half.mixer.qkv._outputs == whole.mixer.qkv._outputs
+        assert 2 * half.feed_forward.gate_up._outputs == whole.feed_forward.gate_up._outputs
 
-        def interrupted_sum(group, part):
+        def interrupted_all_reduce(group, part):
             monkeypatch.undo()
             os.kill(os.getpid(), signal.SIGINT)
-            return group.sum(part)
+            return group.all_reduce(part)
 
-        monkeypatch.setattr(Group, "sum", interrupted_sum)
+        monkeypatch.setattr(Group, "all_reduce", interrupted_all_reduce)
         with pytest.raises(KeyboardInterrupt):
             llm.generate("hi", ENDLESS)
         assert texts(llm, params) == texts(plain, params)
@@ -65,16 +81,14 @@ def test_two_ranks_give_one_ranks_output(target, drafter, plain, monkeypatch):
 
 
 @torch.no_grad()
-def test_three_ranks_that_divide_nothing_but_the_heads_and_the_death_of_one(tmp_path, tokenizer):
+def test_three_uneven_shards_and_the_death_of_one_rank(tmp_path, tokenizer):
     """Each KV head serves three of the six heads, so the middle rank needs both, and each is held twice."""
     model = tiny.random_model(len(tokenizer), num_attention_heads=6, attention_bias=True, mlp_bias=True)
-    llm, tokens = (
-        LLM(tiny.save(tmp_path, model, tokenizer), tensor_parallel_size=3),
-        torch.randint(0, len(tokenizer), (30,)),
-    )
-    logits = our_logits(llm, tokens, 30)
+    llm = LLM(tiny.save(tmp_path, model, tokenizer), tensor_parallel_size=3)
+    tokens = torch.randint(0, len(tokenizer), (30,))
+    logits = target_logits(llm, tokens, 30)
     assert_close(logits, model(tokens[None]).logits[0], atol=2e-4, rtol=0)
-    assert our_logits(llm, tokens, 7).equal(logits)
+    assert target_logits(llm, tokens, 7).equal(logits)
 
     survivor, victim = followers(internals.engine(llm))
 
@@ -90,7 +104,7 @@ def test_three_ranks_that_divide_nothing_but_the_heads_and_the_death_of_one(tmp_
     assert not victim.is_running()
 
 
-def test_a_head_drafts_across_ranks_and_an_idle_engine_learns_of_a_death(target, heads, plain):
+def test_an_eagle_head_drafts_across_ranks_and_an_idle_engine_learns_of_a_death(target, heads, plain):
     params = SamplingParams(seed=2, max_tokens=30)
 
     async def last(llm):
@@ -109,35 +123,35 @@ def test_a_head_drafts_across_ranks_and_an_idle_engine_learns_of_a_death(target,
 
 
 def test_no_rank_outlives_a_killed_engine_even_if_it_has_forked(target):
-    script = (
-        "import os, sys, surefoot; llm = surefoot.LLM(sys.argv[1], tensor_parallel_size=2); "
-        "print(llm._engine.ranks.processes[0].pid, llm._engine.ranks._folder, flush=True); "
-        "os.kill(os.getpid(), 9) if os.fork() else (os.close(1), os.close(2), os.read(0, 1), os._exit(0))"
-    )
+    command = [sys.executable, "-c", FORK_AND_DIE, target]
     pipe = subprocess.PIPE
-    with subprocess.Popen([sys.executable, "-c", script, target], stdin=pipe, stdout=pipe, stderr=pipe) as engine:
-        # The follower shares stderr, so that ends only once it has gone too. The fork lives until stdin closes.
-        held, engine.stdin = engine.stdin, None
-        with held:
+    with subprocess.Popen(command, cwd=Path(tests.__file__).parents[1], stdin=pipe, stdout=pipe, stderr=pipe) as engine:
+        # The fork lives until stdin closes, so stdin is kept from `communicate`. The follower shares stderr, so
+        # `communicate` returns only once the follower has gone too.
+        stdin = engine.stdin
+        engine.stdin = None
+        with stdin:
             pid, folder = engine.communicate(timeout=120)[0].decode().split()
     assert engine.returncode == -signal.SIGKILL
     assert int(pid) > 0
     assert not Path(folder).exists()
 
 
-def test_a_rank_that_dies_as_they_meet_is_named(target, monkeypatch):
-    monkeypatch.setattr(Ranks, "order", lambda ranks, _: ranks.processes[0].kill())
+def test_a_rank_that_dies_while_connecting_is_named(target, monkeypatch):
+    monkeypatch.setattr(Ranks, "send_command", lambda ranks, _: ranks.processes[0].kill())
     with pytest.raises(GenerationError, match=r"rank 1 died \(Killed"):
         LLM(target, tensor_parallel_size=2)
 
 
 def test_ranks_round_their_weights_as_one_does(tmp_path, tokenizer):
     model = tiny.random_model(len(tokenizer), head_dim=32, intermediate_size=150)
-    folder, tokens = tiny.save(tmp_path, model, tokenizer), torch.arange(30)
-    one, two = (our_logits(LLM(folder, quantization="int8", tensor_parallel_size=n), tokens, 30) for n in (1, 2))
+    folder = tiny.save(tmp_path, model, tokenizer)
+    tokens = torch.arange(30)
+    one = target_logits(LLM(folder, quantization="int8"), tokens, 30)
+    two = target_logits(LLM(folder, quantization="int8", tensor_parallel_size=2), tokens, 30)
     assert_close(two, one, atol=5e-3, rtol=0)
 
 
-def test_a_size_that_does_not_divide_the_heads(target):
+def test_a_size_that_does_not_divide_the_heads_is_refused(target):
     with pytest.raises(OptionError, match="does not divide the model's 4 heads; give one of 1, 2, 4"):
         LLM(target, tensor_parallel_size=3)

@@ -1,4 +1,4 @@
-"""The decoder against transformers."""
+"""Our own decoder against transformers, for every family in the registry."""
 
 import json
 from pathlib import Path
@@ -9,47 +9,43 @@ import transformers
 from torch.testing import assert_close
 
 from surefoot import LLM, SamplingParams
+from surefoot.engine.models.registry import FAMILIES
 from surefoot.kernels.cpu.bindings import runnable_builds
-from surefoot.kernels.types import PagedBatch
 from tests.helpers import internals, tiny
+from tests.helpers.logits import target_logits
 
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-SHORT = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
+SHORT_ROPE = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
 WINDOW_FROM_SECOND_LAYER = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
-FAMILIES = {
+CASES = {
     "llama": ("llama", {}),
     "llama, tied, biased": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
-    "llama 3 rope": ("llama", {"rope_parameters": {**LLAMA_3, **SHORT}}),
+    "llama 3 rope": ("llama", {"rope_parameters": {**LLAMA_3, **SHORT_ROPE}}),
     "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}}),
     "mistral": ("mistral", {"sliding_window": 19, "head_dim": 16}),
     "mistral, no window": ("mistral", {"sliding_window": None}),
     "qwen2": ("qwen2", {}),
     "qwen2, window": ("qwen2", WINDOW_FROM_SECOND_LAYER),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
-    "qwen3, yarn": ("qwen3", {"head_dim": 8, "rope_parameters": {"rope_type": "yarn", "factor": 4.0, **SHORT}}),
+    "qwen3, yarn": ("qwen3", {"head_dim": 8, "rope_parameters": {"rope_type": "yarn", "factor": 4.0, **SHORT_ROPE}}),
 }
 
 
-def our_logits(llm, tokens, chunk):
-    model, table, logits = internals.target_model(llm), torch.arange(15, -1, -1)[None], []
-    for start in range(0, len(tokens), chunk):
-        piece = tokens[start : start + chunk]
-        batch = PagedBatch.of(table, torch.tensor([0]), torch.tensor([start]), [len(piece)], len(tokens))
-        logits.append(model.logits(model.forward(piece, batch)))
-    return torch.cat(logits)
+def test_every_family_has_a_case():
+    assert {family for family, _ in CASES.values()} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", CASES)
 @torch.no_grad()
 def test_logits_agree_with_transformers(tmp_path, tokenizer, name):
-    family, settings = FAMILIES[name]
+    family, settings = CASES[name]
     model = tiny.random_model(len(tokenizer), family, **settings)
     folder = tiny.save(tmp_path, model, tokenizer, max_shard_size="40KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     tokens = torch.randint(0, len(tokenizer), (100,))
     expected = model(tokens[None]).logits[0]
     for kernels in (*runnable_builds(), "reference"):
-        assert_close(our_logits(LLM(folder, kernels=kernels), tokens, 23), expected, atol=2e-4, rtol=0)
+        assert_close(target_logits(LLM(folder, kernels=kernels), tokens, 23), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.05), (torch.float16, 0.005)])
@@ -58,9 +54,10 @@ def test_16_bit_checkpoints_stay_16_bit(tmp_path, tokenizer, dtype, tolerance):
     folder = tiny.save(tmp_path, tiny.random_model(len(tokenizer)).to(dtype), tokenizer)
     tokens = torch.randint(0, len(tokenizer), (60,))
     expected = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(tokens[None]).logits[0]
-    narrow, wide = LLM(folder), LLM(folder, dtype="float32")
-    assert_close(our_logits(wide, tokens, 60), expected, atol=2e-4, rtol=0)
-    assert 0 < (our_logits(narrow, tokens, 60) - expected).abs().mean() < tolerance  # only the cache is rounded
+    narrow = LLM(folder)
+    wide = LLM(folder, dtype="float32")
+    assert_close(target_logits(wide, tokens, 60), expected, atol=2e-4, rtol=0)
+    assert 0 < (target_logits(narrow, tokens, 60) - expected).abs().mean() < tolerance  # only the cache is rounded
     assert internals.target_model(narrow).block_bytes * 2 == internals.target_model(wide).block_bytes
 
 
@@ -74,7 +71,7 @@ def test_smollm2_agrees_with_transformers():
     tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, max_new_tokens=24)[0]
     assert result.prompt_token_ids + result.outputs[0].token_ids == tokens.tolist()
     assert result.outputs[0].text == llm.get_tokenizer().decode(result.outputs[0].token_ids)
-    assert_close(our_logits(llm, tokens, 17), model(tokens[None]).logits[0], atol=5e-4, rtol=0)
+    assert_close(target_logits(llm, tokens, 17), model(tokens[None]).logits[0], atol=5e-4, rtol=0)
 
 
 def test_every_eos_id_of_the_generation_config_stops(tmp_path, tokenizer):

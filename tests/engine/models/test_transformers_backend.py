@@ -1,7 +1,6 @@
-"""Architectures that run on transformers' own code, against transformers alone."""
+"""Models on the transformers backend, against transformers alone."""
 
 import json
-from itertools import pairwise
 
 import jsonschema
 import pytest
@@ -13,8 +12,8 @@ from surefoot import LLM, ModelError, OptionError, SamplingParams
 from surefoot.engine.cli.main import main
 from surefoot.engine.selfcheck import tiny_models
 from tests import ON_GPU
-from tests.engine.models.test_decoder import our_logits
 from tests.helpers import internals, tiny
+from tests.helpers.logits import target_logits
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="there the tests ask for batch_invariant, which these models refuse")
 
@@ -24,13 +23,13 @@ MIXED_LAYERS = {"sliding_window": 19, "layer_types": ["sliding_attention", "full
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 20, "qk_rope_head_dim": 8, "qk_nope_head_dim": 10, "v_head_dim": 6}
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
 ROUTED = {"first_k_dense_replace": 1, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
-REQUIRED = {
+MAIN_FAMILIES = {
     "gpt2": ("gpt2", {}),
     "gemma 3": ("gemma3_text", {"head_dim": 16, "final_logit_softcapping": 9.0, **MIXED_LAYERS}),
     "phi-3": ("phi3", {"pad_token_id": 0, "sliding_window": 21}),
     "qwen3-moe": ("qwen3_moe", EXPERTS),
 }
-FAMILIES = REQUIRED | {
+FAMILIES = MAIN_FAMILIES | {
     "llama with gelu and a window that it ignores": ("llama", {"hidden_act": "gelu", "sliding_window": 5}),
     "values narrower than keys, and a router that casts its weights": (
         "deepseek_v3",
@@ -42,33 +41,34 @@ FAMILIES = REQUIRED | {
 }
 
 
-def saved(folder, tokenizer, family, settings, padding=0):
+def save_model(folder, tokenizer, family, settings, padding=0):
+    """A random model, and the folder that it is saved in."""
     model = tiny.random_model(len(tokenizer) + padding, family, **settings)
     return model, tiny.save(folder, model, tokenizer)
 
 
 @torch.no_grad()
-def greedy(model, prompt, count):
+def greedy_tokens(model, prompt, count):
     tokens = torch.tensor([prompt])
-    made = model.generate(tokens, attention_mask=torch.ones_like(tokens), do_sample=False, max_new_tokens=count)
-    return made[0, len(prompt) :].tolist()
+    output = model.generate(tokens, attention_mask=torch.ones_like(tokens), do_sample=False, max_new_tokens=count)
+    return output[0, len(prompt) :].tolist()
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 @torch.no_grad()
 def test_logits_agree_with_transformers(tmp_path, tokenizer, name):
-    model, folder = saved(tmp_path, tokenizer, *FAMILIES[name], padding=3)
+    model, folder = save_model(tmp_path, tokenizer, *FAMILIES[name], padding=3)
     tokens = torch.randint(0, len(tokenizer), (100,))
     expected = model(tokens[None]).logits[0, :, : len(tokenizer)]
     for kernels in ("auto", "reference"):
-        assert_close(our_logits(LLM(folder, kernels=kernels), tokens, 23), expected, atol=3e-4, rtol=0)
+        assert_close(target_logits(LLM(folder, kernels=kernels), tokens, 23), expected, atol=3e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", REQUIRED)
+@pytest.mark.parametrize("name", MAIN_FAMILIES)
 def test_speculation_and_grammars_change_nothing(tmp_path, tokenizer, name):
-    model, folder = saved(tmp_path / "target", tokenizer, *REQUIRED[name])
+    model, folder = save_model(tmp_path / "target", tokenizer, *MAIN_FAMILIES[name])
     prompts = ["the cat sat on the mat " * 2, "red green", "b"]
-    expected = [greedy(model, tokenizer.encode(prompt), 24) for prompt in prompts]
+    expected = [greedy_tokens(model, tokenizer.encode(prompt), 24) for prompt in prompts]
     drafter = tiny.save(tmp_path / "drafter", tiny.blurred(model, 0.2 if name == "gemma 3" else 0.03), tokenizer)
     plain = LLM(folder, speculative_config="off")
     drafting = LLM(folder, speculative_config=tiny.drafting(drafter, 3), max_num_batched_tokens=16)
@@ -86,47 +86,52 @@ def test_speculation_and_grammars_change_nothing(tmp_path, tokenizer, name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_row_has_the_same_bits_in_any_company(tmp_path, tokenizer, name):
-    llm, tokens = (
-        LLM(saved(tmp_path, tokenizer, *FAMILIES[name])[1], batch_invariant=True),
-        torch.randint(0, len(tokenizer), (45,)),
-    )
-    assert all(one.equal(other) for one, other in pairwise(our_logits(llm, tokens, chunk) for chunk in (1, 7, 45)))
+def test_a_row_has_the_same_bits_in_any_batch(tmp_path, tokenizer, name):
+    _, folder = save_model(tmp_path, tokenizer, *FAMILIES[name])
+    llm = LLM(folder, batch_invariant=True)
+    tokens = torch.randint(0, len(tokenizer), (45,))
+    expected = target_logits(llm, tokens, 1)
+    for chunk_size in (7, 45):
+        assert target_logits(llm, tokens, chunk_size).equal(expected)
 
 
 @pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quantization": "int8"}])
 def test_weights_can_be_rounded(tmp_path, tokenizer, options):
-    folder, tokens = saved(tmp_path, tokenizer, *REQUIRED["phi-3"])[1], torch.randint(0, len(tokenizer), (40,))
-    exact, rounded = (our_logits(LLM(folder, **own), tokens, 40) for own in ({}, options))
+    _, folder = save_model(tmp_path, tokenizer, *MAIN_FAMILIES["phi-3"])
+    tokens = torch.randint(0, len(tokenizer), (40,))
+    exact = target_logits(LLM(folder), tokens, 40)
+    rounded = target_logits(LLM(folder, **options), tokens, 40)
     assert 1e-3 < (rounded - exact).abs().mean() < 0.15
 
 
 @pytest.mark.parametrize("method", ["eagle", "eagle3"])
 @torch.no_grad()
-def test_an_eagle_head_drafts_as_it_does_for_a_native_twin(tmp_path, tokenizer, method):
-    """Dynamic RoPE changes nothing within the context, and sends the model to transformers' code."""
-    results = []
-    for rope in ({"rope_type": "default"}, {"rope_type": "dynamic", "factor": 2.0}):
-        model = tiny.random_model(len(tokenizer), rope_parameters={**rope, "rope_theta": 1e4})
-        if not results:
-            head = tiny_models.save_head(tmp_path / "head", model, method) | {
-                "num_speculative_tokens": 2,
-                "combine": False,
-            }
-            head |= {"eagle_aux_hidden_state_layer_ids": [0, 1, 1]} if method == "eagle3" else {}
-        llm = LLM(tiny.save(tmp_path / rope["rope_type"], model, tokenizer), speculative_config=head)
-        [result] = llm.generate("the cat", SamplingParams(seed=1, temperature=2, max_tokens=60, ignore_eos=True))
-        results.append((result.outputs[0].token_ids, result.speculation, type(internals.target_model(llm)).__name__))
-    native, borrowed = results
-    assert borrowed == (*native[:2], "TransformersDecoder")
-    assert native[1].accepted > 0
+def test_an_eagle_head_drafts_as_it_does_on_our_own_decoder(tmp_path, tokenizer, method):
+    """Dynamic RoPE changes nothing within the context, and sends the model to the transformers backend."""
+    native_model = tiny.random_model(len(tokenizer), rope_parameters={"rope_type": "default", "rope_theta": 1e4})
+    dynamic_rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    fallback_model = tiny.random_model(len(tokenizer), rope_parameters=dynamic_rope)
+    speculative = tiny_models.save_head(tmp_path / "head", native_model, method)
+    speculative |= {"num_speculative_tokens": 2, "combine": False}
+    if method == "eagle3":
+        speculative["eagle_aux_hidden_state_layer_ids"] = [0, 1, 1]
+    native_llm = LLM(tiny.save(tmp_path / "native", native_model, tokenizer), speculative_config=speculative)
+    fallback_llm = LLM(tiny.save(tmp_path / "fallback", fallback_model, tokenizer), speculative_config=speculative)
+    assert type(internals.target_model(fallback_llm)).__name__ == "TransformersDecoder"
+
+    params = SamplingParams(seed=1, temperature=2, max_tokens=60, ignore_eos=True)
+    [native] = native_llm.generate("the cat", params)
+    [fallback] = fallback_llm.generate("the cat", params)
+    assert fallback.outputs[0].token_ids == native.outputs[0].token_ids
+    assert fallback.speculation == native.speculation
+    assert native.speculation.accepted > 0
 
 
 def test_the_context_ends_where_rope_would_change(tmp_path, tokenizer, caplog):
     settings = {"pad_token_id": 0, "original_max_position_embeddings": 64, "rope_parameters": LONGROPE}
-    model, folder = saved(tmp_path, tokenizer, "phi3", settings)
+    model, folder = save_model(tmp_path, tokenizer, "phi3", settings)
     output = tiny.reply_of(LLM(folder).generate([5] * 40, SamplingParams(temperature=0)))
-    assert output.token_ids == greedy(model, [5] * 40, 24)
+    assert output.token_ids == greedy_tokens(model, [5] * 40, 24)
     assert "is 64 tokens, as its RoPE changes" in caplog.text
 
 
@@ -142,11 +147,11 @@ def test_the_context_ends_where_rope_would_change(tmp_path, tokenizer, caplog):
 )
 def test_what_cannot_be_paged_is_refused_with_the_reason(tmp_path, tokenizer, family, settings, reason):
     with pytest.raises(ModelError, match=f"cannot run, as .*{reason}"):
-        LLM(saved(tmp_path, tokenizer, family, settings)[1])
+        LLM(save_model(tmp_path, tokenizer, family, settings)[1])
 
 
 def with_own_code(tmp_path, tokenizer, code):
-    model, folder = saved(tmp_path, tokenizer, "llama", {})
+    model, folder = save_model(tmp_path, tokenizer, "llama", {})
     (tmp_path / "own.py").write_text(f"import transformers\nclass Own(transformers.LlamaForCausalLM):\n{code}")
     reconfigure(tmp_path, auto_map={"AutoModelForCausalLM": "own.Own"})
     return model, folder
@@ -164,13 +169,14 @@ def test_a_models_own_code_runs_only_when_asked(tmp_path, tokenizer):
         output.logits *= -1
         return output
     """
-    (model, folder), tokens = with_own_code(tmp_path, tokenizer, code), torch.arange(5, 25)
+    model, folder = with_own_code(tmp_path, tokenizer, code)
+    tokens = torch.arange(5, 25)
     for trust, sign in ((False, 1), (True, -1)):
-        logits = our_logits(LLM(folder, trust_remote_code=trust), tokens, 7)
+        logits = target_logits(LLM(folder, trust_remote_code=trust), tokens, 7)
         assert_close(logits, sign * model(tokens[None]).logits[0], atol=3e-4, rtol=0)
 
 
-def test_code_whose_last_bits_depend_on_the_batch_is_found_out(tmp_path, tokenizer, caplog):
+def test_code_whose_last_bits_depend_on_the_batch_is_detected(tmp_path, tokenizer, caplog):
     code = """
     def __init__(self, config):
         super().__init__(config)
@@ -184,7 +190,7 @@ def test_code_whose_last_bits_depend_on_the_batch_is_found_out(tmp_path, tokeniz
 
 
 def test_a_config_cannot_point_at_a_pickle(tmp_path, tokenizer):
-    model, folder = saved(tmp_path, tokenizer, *REQUIRED["phi-3"])
+    model, folder = save_model(tmp_path, tokenizer, *MAIN_FAMILIES["phi-3"])
     torch.save(model.state_dict(), tmp_path / "adapter_model.bin")
     reconfigure(tmp_path, transformers_weights="adapter_model.bin")
     with pytest.raises(ModelError, match="names a weights file of its own"):
@@ -192,7 +198,7 @@ def test_a_config_cannot_point_at_a_pickle(tmp_path, tokenizer):
 
 
 def test_tensors_that_the_config_leaves_out_are_reported(tmp_path, tokenizer, caplog):
-    _, folder = saved(tmp_path, tokenizer, *REQUIRED["phi-3"])
+    _, folder = save_model(tmp_path, tokenizer, *MAIN_FAMILIES["phi-3"])
     reconfigure(tmp_path, num_hidden_layers=1)
     LLM(folder)
     assert "6 tensors that its config has no place for, such as 'model.layers.1." in caplog.text
@@ -205,7 +211,7 @@ def test_an_encoder_decoder_is_refused_from_its_config(tmp_path):
 
 
 def test_what_needs_our_own_decoder_says_so(tmp_path, tokenizer, heads, capsys):
-    _, folder = saved(tmp_path / "model", tokenizer, "gpt2", {})
+    _, folder = save_model(tmp_path / "model", tokenizer, "gpt2", {})
     with pytest.raises(OptionError, match="tensor_parallel_size is for Llama"):
         LLM(folder, tensor_parallel_size=2)
     with pytest.raises(ModelError, match="cannot find the embedding"):
@@ -216,8 +222,9 @@ def test_what_needs_our_own_decoder_says_so(tmp_path, tokenizer, heads, capsys):
 
 @pytest.mark.real_model
 def test_gpt2_with_distilgpt2():
-    llm, prompt = LLM(GPT2, speculative_config=tiny.drafting(DISTILGPT2, 4)), "My cat Miso is 4. As JSON:"
-    [free, held] = llm.generate(
+    llm = LLM(GPT2, speculative_config=tiny.drafting(DISTILGPT2, 4))
+    prompt = "My cat Miso is 4. As JSON:"
+    [unconstrained, constrained] = llm.generate(
         [prompt] * 2,
         [
             SamplingParams(temperature=0, max_tokens=24),
@@ -225,6 +232,6 @@ def test_gpt2_with_distilgpt2():
         ],
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(GPT2)
-    assert free.outputs[0].token_ids == greedy(model, free.prompt_token_ids, 24)
-    jsonschema.validate(json.loads(held.outputs[0].text), tiny.SMALL_PET)
-    assert free.speculation.accepted_by_source["model"] > 0
+    assert unconstrained.outputs[0].token_ids == greedy_tokens(model, unconstrained.prompt_token_ids, 24)
+    jsonschema.validate(json.loads(constrained.outputs[0].text), tiny.SMALL_PET)
+    assert unconstrained.speculation.accepted_by_source["model"] > 0
