@@ -12,8 +12,8 @@ from torch import Tensor
 
 from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.kernels.runtime.memory import lazy_zeros
-from surefoot.kernels.triton.arithmetic import INF, dot, narrow, program
-from surefoot.kernels.triton.launch import launch, tile, tiles, unspilt
+from surefoot.kernels.triton.arithmetic import INF, dot, downcast, program_id64
+from surefoot.kernels.triton.launch import ceil_div, launch, no_spill_options, tile_size
 from surefoot.kernels.types import AttentionSpec, PagedBatch
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
@@ -69,7 +69,7 @@ def rope_kernel(
 
     HALF is half of head_dim. A name that ends in _TILE is a size rounded up to a power of two.
     """
-    token = program(0)
+    token = program_id64(0)
     dims = tl.arange(0, HALF_TILE)[None, :]
     position = tl.load(positions + token)
     cos = tl.load(rope + position * 2 * HALF + dims, dims < HALF, 0.0)
@@ -81,8 +81,8 @@ def rope_kernel(
     query_in = qkv + head * 2 * HALF + dims
     query_low, query_high = _norm_and_rotate(query_in, is_query, cos, sin, query_norm, eps, HALF, HALF_TILE)
     query_out = queries + (token * HEADS + head) * 2 * HALF + dims
-    tl.store(query_out, narrow(query_low, queries), is_query)
-    tl.store(query_out + HALF, narrow(query_high, queries), is_query)
+    tl.store(query_out, downcast(query_low, queries), is_query)
+    tl.store(query_out + HALF, downcast(query_high, queries), is_query)
 
     kv_head = tl.arange(0, KV_TILE)[:, None]
     is_key = (kv_head < KV_HEADS) & (dims < HALF)
@@ -92,15 +92,15 @@ def rope_kernel(
     value_high = tl.load(key_in + (2 * KV_HEADS + 1) * HALF, is_key, 0.0)
     # Zero times NaN is NaN, so a value that is not finite would reach queries that cannot see it. It is cached as
     # zero, and its key as NaN, which the causal mask does hide.
-    is_low_finite = tl.abs(narrow(value_low, values).to(tl.float32)) < INF
-    is_high_finite = tl.abs(narrow(value_high, values).to(tl.float32)) < INF
+    is_low_finite = tl.abs(downcast(value_low, values).to(tl.float32)) < INF
+    is_high_finite = tl.abs(downcast(value_high, values).to(tl.float32)) < INF
     key_low = tl.where(is_low_finite & is_high_finite, key_low, float("nan"))
     block = tl.load(block_table + tl.load(slots + token) * table_width + position // _BLOCK_SIZE)
     offsets = ((block * KV_HEADS + kv_head) * _BLOCK_SIZE + position % _BLOCK_SIZE) * 2 * HALF + dims
-    tl.store(keys + offsets, narrow(key_low, keys), is_key)
-    tl.store(keys + offsets + HALF, narrow(key_high, keys), is_key)
-    tl.store(values + offsets, narrow(tl.where(is_low_finite, value_low, 0.0), values), is_key)
-    tl.store(values + offsets + HALF, narrow(tl.where(is_high_finite, value_high, 0.0), values), is_key)
+    tl.store(keys + offsets, downcast(key_low, keys), is_key)
+    tl.store(keys + offsets + HALF, downcast(key_high, keys), is_key)
+    tl.store(values + offsets, downcast(tl.where(is_low_finite, value_low, 0.0), values), is_key)
+    tl.store(values + offsets + HALF, downcast(tl.where(is_high_finite, value_high, 0.0), values), is_key)
 
 
 @triton.jit(do_not_specialize=["table_width", "window", "row_tiles"])
@@ -168,7 +168,7 @@ def attention_kernel(
         rescale = tl.exp2(row_max - shift)
         row_max = new_max
         row_sum = row_sum * rescale + tl.sum(probs, 1)
-        acc = dot(narrow(probs, values), tl.load(values + offsets, is_cached, 0.0), acc * rescale[:, None])
+        acc = dot(downcast(probs, values), tl.load(values + offsets, is_cached, 0.0), acc * rescale[:, None])
 
     is_row = rows < (end - start) * GROUP
     if split_maxima is None:
@@ -177,7 +177,7 @@ def attention_kernel(
         head = head * tl.num_programs(2) + tl.program_id(2)
         tl.store(split_maxima + head, row_max, is_row)
         tl.store(split_sums + head, row_sum, is_row)
-    tl.store(out + head[:, None] * DIM + dims[None, :], narrow(acc, out), is_row[:, None] & (dims < DIM)[None, :])
+    tl.store(out + head[:, None] * DIM + dims[None, :], downcast(acc, out), is_row[:, None] & (dims < DIM)[None, :])
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -192,7 +192,7 @@ def merge_kernel(
     SPLITS_TILE: tl.constexpr,
 ) -> None:
     """Merges the splits' partial results for one head of one token."""
-    head = program(0)
+    head = program_id64(0)
     split = tl.arange(0, SPLITS_TILE)
     dims = tl.arange(0, DIM_TILE)
     index = head * splits + split
@@ -201,7 +201,7 @@ def merge_kernel(
     rescale = tl.exp2(maxima - tl.max(maxima))
     acc = tl.load(split_outputs + index[:, None] * DIM + dims[None, :], is_split[:, None] & (dims < DIM)[None, :], 0.0)
     total = tl.sum(rescale * tl.load(split_sums + index, is_split, 0.0))
-    tl.store(out + head * DIM + dims, narrow(tl.sum(acc * rescale[:, None], 0) / total, out), dims < DIM)
+    tl.store(out + head * DIM + dims, downcast(tl.sum(acc * rescale[:, None], 0) / total, out), dims < DIM)
 
 
 class TritonAttention:
@@ -235,9 +235,9 @@ class TritonAttention:
             HEADS=spec.heads,
             KV_HEADS=spec.kv_heads,
             HALF=spec.head_dim // 2,
-            HEADS_TILE=tile(spec.heads),
-            KV_TILE=tile(spec.kv_heads),
-            HALF_TILE=tile(spec.head_dim // 2),
+            HEADS_TILE=tile_size(spec.heads),
+            KV_TILE=tile_size(spec.kv_heads),
+            HALF_TILE=tile_size(spec.head_dim // 2),
             num_warps=8,
         )
         return queries
@@ -245,7 +245,7 @@ class TritonAttention:
     def _num_splits(self, programs_per_split: int, context_bound: int) -> int:
         if self._batch_invariant:
             return 1
-        worthwhile = tiles(min(context_bound, self._spec.window), _MIN_KEYS_PER_SPLIT)
+        worthwhile = ceil_div(min(context_bound, self._spec.window), _MIN_KEYS_PER_SPLIT)
         to_fill_the_gpu = _PROGRAMS_TO_FILL_A_GPU // max(1, programs_per_split)
         return max(1, min(_MAX_SPLITS, worthwhile, to_fill_the_gpu))
 
@@ -257,11 +257,11 @@ class TritonAttention:
         needs_small_tiles = is_float32 or spec.head_dim > 128  # large ones would spill registers
         row_tile = 16 if needs_small_tiles or (max_rows <= 16 and not self._batch_invariant) else 64
         key_tile = 32 if needs_small_tiles or row_tile * spec.head_dim > 64 * 64 else 64
-        row_tiles = tiles(max_rows, row_tile)
+        row_tiles = ceil_div(max_rows, row_tile)
         grid = len(batch.query_bounds) * row_tiles, spec.kv_heads
         splits = self._num_splits(math.prod(grid), batch.context_bound)
         scale = math.log2(math.e) / math.sqrt(spec.head_dim)
-        dims = {"DIM": spec.head_dim, "DIM_TILE": tile(spec.head_dim, 16)}
+        dims = {"DIM": spec.head_dim, "DIM_TILE": tile_size(spec.head_dim, 16)}
 
         out = torch.empty_like(queries)
         results: tuple[Tensor, Tensor | None, Tensor | None] = out, None, None
@@ -279,7 +279,7 @@ class TritonAttention:
             KV_HEADS=spec.kv_heads,
             ROWS=row_tile,
             KEYS=key_tile,
-            **unspilt(8 if is_float32 else 4),
+            **no_spill_options(8 if is_float32 else 4),
             num_stages=2,
         )
         if splits > 1:

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from surefoot.kernels.quantization import QuantizedMatrix
-from surefoot.kernels.triton.arithmetic import dot, narrow, program
-from surefoot.kernels.triton.launch import launch, tile, tiles, unspilt
+from surefoot.kernels.triton.arithmetic import dot, downcast, program_id64
+from surefoot.kernels.triton.launch import ceil_div, launch, no_spill_options, tile_size
 from surefoot.kernels.types import Masks, Norm
 from surefoot.kernels.weights import LinearWeight, Matrix, concat_biases
 
@@ -28,7 +28,7 @@ def rms_norm_kernel(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, eps: tl.tensor, width: tl.tensor, LANES: tl.constexpr
 ) -> None:
     """Normalizes one row, and rounds it to the dtype of `out`."""
-    row_start = program(0) * width
+    row_start = program_id64(0) * width
     squares = tl.zeros([LANES], tl.float32)
     for first in range(0, width, LANES):
         cols = first + tl.arange(0, LANES)
@@ -38,17 +38,17 @@ def rms_norm_kernel(
     for first in range(0, width, LANES):
         cols = first + tl.arange(0, LANES)
         normed = tl.load(x + row_start + cols, cols < width, 0.0) * scale * tl.load(weight + cols, cols < width, 0.0)
-        tl.store(out + row_start + cols, narrow(normed, out), cols < width)
+        tl.store(out + row_start + cols, downcast(normed, out), cols < width)
 
 
 @triton.jit
 def swiglu_kernel(out: tl.tensor, gate_up: tl.tensor, width: tl.tensor, stride: tl.tensor, LANES: tl.constexpr) -> None:
     """Computes silu(gate) * up for part of a row. A row of `gate_up` has `width` gates, then the values they gate."""
-    row = program(0)
+    row = program_id64(0)
     cols = tl.program_id(1) * LANES + tl.arange(0, LANES)
     gate = tl.load(gate_up + row * stride + cols, cols < width, 0.0)
     up = tl.load(gate_up + row * stride + width + cols, cols < width, 0.0)
-    tl.store(out + row * width + cols, narrow(gate * tl.sigmoid(gate) * up, out), cols < width)
+    tl.store(out + row * width + cols, downcast(gate * tl.sigmoid(gate) * up, out), cols < width)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -69,8 +69,8 @@ def gemm_kernel(
     There is no split-K, so for a given tile shape each output is summed in one order, whatever the number of rows.
     With `scales`, the weights are int8 in groups of INPUTS, and they convert exactly to the activations' dtype.
     """
-    row = program(0) * ROWS + tl.arange(0, ROWS)
-    output = program(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    row = program_id64(0) * ROWS + tl.arange(0, ROWS)
+    output = program_id64(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     sums = tl.zeros([ROWS, OUTPUTS], tl.float32)
     for first in range(0, inputs, INPUTS):
         cols = first + tl.arange(0, INPUTS)
@@ -85,7 +85,7 @@ def gemm_kernel(
             groups = tl.cdiv(inputs, INPUTS)
             integers = tl.load(weight + weight_row[None, :] * groups * INPUTS + cols[:, None]).to(tl.float32)
             scale = tl.load(scales + weight_row * groups + first // INPUTS).to(tl.float32)
-            sums += dot(x_tile, narrow(integers, x), tl.zeros_like(sums)) * scale[None, :]
+            sums += dot(x_tile, downcast(integers, x), tl.zeros_like(sums)) * scale[None, :]
     is_output = (row < rows)[:, None] & (output < outputs)[None, :]
     tl.store(out + row[:, None] * outputs + output[None, :], sums, is_output)
 
@@ -98,13 +98,13 @@ def _triton_gemm(
     out = x.new_empty((rows, outputs), dtype=torch.float32)
     launch(
         gemm_kernel,
-        (tiles(rows, row_tile), tiles(outputs, _OUTPUT_TILE)),
+        (ceil_div(rows, row_tile), ceil_div(outputs, _OUTPUT_TILE)),
         *(out, x, weight, scales, rows, outputs, inputs),
         ROWS=row_tile,
         OUTPUTS=_OUTPUT_TILE,
         INPUTS=input_tile,
         num_stages=num_stages,
-        **unspilt(4),
+        **no_spill_options(4),
     )
     return out
 
@@ -122,7 +122,7 @@ def _quantized_gemm(x: Tensor, matrix: QuantizedMatrix, batch_invariant: bool) -
     elif batch_invariant:
         row_tile = 64
     else:
-        row_tile = tile(len(x), 16, 64)
+        row_tile = tile_size(len(x), 16, 64)
     return _triton_gemm(x, matrix.integers, matrix.scales, row_tile, input_tile=matrix.spec.group_size, num_stages=4)
 
 
@@ -188,7 +188,7 @@ class TritonLinear:
             return x.to(self._dtype)
         rows, width = x.shape
         out = torch.empty_like(x, dtype=self._dtype)
-        lanes = tile(width, 32, 4096)
+        lanes = tile_size(width, 32, 4096)
         launch(rms_norm_kernel, (rows,), out, x, *norm, width, LANES=lanes, num_warps=max(1, lanes // 512))
         return out
 
@@ -202,6 +202,6 @@ class TritonLinear:
     def _swiglu(self, gate_up: Tensor) -> Tensor:
         rows, stride = gate_up.shape
         out = gate_up.new_empty((rows, self._outputs), dtype=self._dtype)
-        grid = rows, tiles(self._outputs, _SWIGLU_LANES)
+        grid = rows, ceil_div(self._outputs, _SWIGLU_LANES)
         launch(swiglu_kernel, grid, out, gate_up, self._outputs, stride, LANES=_SWIGLU_LANES)
         return out

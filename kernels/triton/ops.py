@@ -27,7 +27,7 @@ class TritonKernels(ReferenceKernels):
 
     @property
     def num_jit_compiles(self) -> int:
-        return len(launch.builds)
+        return len(launch.compiled_hashes)
 
     def linear(self, weight: LinearWeight, gate: LinearWeight | None = None) -> Linear:
         return TritonLinear(weight, gate, self.device, self.is_batch_invariant)

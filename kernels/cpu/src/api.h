@@ -20,7 +20,7 @@ enum {
 
 /* The weights of a linear layer. A gated one has two parts of `outputs` rows each. */
 typedef struct {
-    void *panels;      /* sf_packed_bytes long; matrix.h has the layout */
+    void *panels;      /* sf_packed_bytes long; gemm.h has the layout */
     const float *bias; /* [1 + gated, outputs], or NULL */
     int64_t inputs, outputs, dtype;
     int64_t gated; /* the result is silu(first part) * second part */

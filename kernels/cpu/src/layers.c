@@ -1,24 +1,24 @@
 /* The entry points for the model's layers. Each allocates its memory and opens its OpenMP region once. */
-#include "team.h"
+#include "parallel.h"
 
 int sf_linear(float *out, const float *x, int64_t rows, const sf_matrix *matrix, const float *norm, float norm_eps,
               const float *residual, const uint32_t *masks, const int64_t *mask_rows, int threads) {
-    float *scratch = allocate_floats(linear_scratch(matrix, rows, threads));
+    float *scratch = allocate_floats(linear_scratch_floats(matrix, rows, threads));
     if (!scratch) return 1;
-    share shares[threads];
-    memset(shares, 0, sizeof shares);
-    const product job = {out, x, rows, matrix, norm, norm_eps, residual, {masks, mask_rows}};
+    work_counter counters[threads];
+    memset(counters, 0, sizeof counters);
+    const linear_args args = {out, x, rows, matrix, norm, norm_eps, residual, {masks, mask_rows}};
 #pragma omp parallel num_threads(threads)
-    team_linear(&(team){scratch, shares}, job);
+    parallel_linear(&(thread_ctx){scratch, counters}, args);
     free(scratch);
     return 0;
 }
 
 int sf_attend(float *out, const float *qkv, const sf_attention *layer, const sf_batch *batch, int threads) {
-    float *scratch = allocate_floats(attention_scratch(layer, batch, threads));
+    float *scratch = allocate_floats(attention_scratch_floats(layer, batch, threads));
     if (!scratch) return 1;
 #pragma omp parallel num_threads(threads)
-    team_attend(out, qkv, layer, batch, scratch);
+    parallel_attention(out, qkv, layer, batch, scratch);
     free(scratch);
     return 0;
 }
@@ -29,8 +29,8 @@ static int64_t result_width(const sf_op *op) {
 }
 
 static int64_t scratch_floats(const sf_op *op, const sf_batch *batch, int threads) {
-    if (op->kind == SF_ATTENTION_OP) return attention_scratch(op->attention, batch, threads);
-    return linear_scratch(op->matrix, batch->tokens, threads);
+    if (op->kind == SF_ATTENTION_OP) return attention_scratch_floats(op->attention, batch, threads);
+    return linear_scratch_floats(op->matrix, batch->tokens, threads);
 }
 
 /* An op's result goes to the residual stream, or to whichever of two temporary buffers does not hold its input. */
@@ -41,18 +41,18 @@ static int result_buffer(const sf_op *op, int input_buffer) {
     return input_buffer == FIRST_TEMPORARY ? SECOND_TEMPORARY : FIRST_TEMPORARY;
 }
 
-/* Every thread of the team calls this, with the same arguments. */
-static void run_ops(team *all, float *const *buffers, const float *x, const sf_op *ops, int64_t count,
+/* Every thread of the parallel region calls this, with the same arguments. */
+static void run_ops(thread_ctx *ctx, float *const *buffers, const float *x, const sf_op *ops, int64_t count,
                     const sf_batch *batch) {
     int buffer = RESIDUAL;
     for (const sf_op *op = ops; op < ops + count; op++) {
         buffer = result_buffer(op, buffer);
         float *out = buffers[buffer];
         if (op->kind == SF_ATTENTION_OP) {
-            team_attend(out, x, op->attention, batch, all->scratch);
+            parallel_attention(out, x, op->attention, batch, ctx->scratch);
         } else {
             const float *residual = op->adds_residual ? out : NULL;
-            team_linear(all, (product){out, x, batch->tokens, op->matrix, op->norm, op->norm_eps, residual});
+            parallel_linear(ctx, (linear_args){out, x, batch->tokens, op->matrix, op->norm, op->norm_eps, residual});
         }
         x = out;
     }
@@ -75,10 +75,10 @@ int sf_run_ops(float *residual, const float *x, const sf_op *ops, int64_t count,
     float *scratch = allocate_floats(max_scratch);
     const int out_of_memory = !buffers[FIRST_TEMPORARY] || !buffers[SECOND_TEMPORARY] || !scratch;
     if (!out_of_memory) {
-        share shares[threads];
-        memset(shares, 0, sizeof shares);
+        work_counter counters[threads];
+        memset(counters, 0, sizeof counters);
 #pragma omp parallel num_threads(threads)
-        run_ops(&(team){scratch, shares}, buffers, x, ops, count, batch);
+        run_ops(&(thread_ctx){scratch, counters}, buffers, x, ops, count, batch);
     }
     free(buffers[FIRST_TEMPORARY]);
     free(buffers[SECOND_TEMPORARY]);
