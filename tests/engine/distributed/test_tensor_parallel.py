@@ -117,7 +117,7 @@ def test_an_eagle_head_drafts_across_ranks_and_an_idle_engine_learns_of_a_death(
         assert result.speculation.drafted_by_source["model"] > 0
         followers(internals.engine(llm))[0].kill()
         internals.engine_thread(llm)._thread.join(60)
-        assert "rank 1 died" in str(internals.engine_thread(llm).stopped)  # which /health reports
+        assert "rank 1 died" in str(internals.engine_thread(llm).stop_message)  # which /health reports
         with pytest.raises(GenerationError, match="rank 1 died"):
             asyncio.run(last(llm))
 
