@@ -172,7 +172,7 @@ def _extended(previous: CompletionOutput, seq: SequenceState, delta: Delta) -> C
         token_ids=previous.token_ids + new_token_ids,
         logprobs=logprobs,
         cumulative_logprob=cumulative_logprob,
-        reasoning=None if seq.thoughts is None else (previous.reasoning or "") + delta.reasoning,
+        reasoning=None if seq.text.reasoning is None else (previous.reasoning or "") + delta.reasoning,
     )
 
 

@@ -1,1 +1,1 @@
-"""Sampling parameters, the logits pipeline, noise and logprobs."""
+"""From logits to tokens: sampling parameters, the batch and tables that they are applied with, and the pipeline."""

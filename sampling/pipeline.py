@@ -1,4 +1,4 @@
-"""The one path from logits to the distribution that is sampled, for the target and the drafter alike."""
+"""The logits pipeline: the one path from logits to the distribution that is sampled, for target and drafter alike."""
 
 import math
 from collections import defaultdict
@@ -11,48 +11,58 @@ from torch import Tensor
 from surefoot.kernels.base import Kernels
 from surefoot.kernels.runtime.memory import upload
 from surefoot.kernels.types import Bias, Masks, Penalties, Roles
+from surefoot.sampling.metadata import SamplingMetadata
 from surefoot.sampling.processors import LogitsProcessor, Prefixes
-from surefoot.sampling.state import SamplingMetadata, SlotState
+from surefoot.sampling.slot_state import SlotState
+
+ProcessorErrors = dict[tuple[int, int], Exception]
+"""What users' logits processors raised, by the slot and the position that was being scored."""
 
 
-def _rounded_up(size: int) -> int:
-    return size and 1 << (size - 1).bit_length()
+def _next_power_of_two(size: int) -> int:
+    """Rounds a size up, so that few CUDA graphs serve all sizes. 0 stays 0."""
+    return 1 << (size - 1).bit_length() if size else 0
 
 
 class PipelineFlags(NamedTuple):
-    """Which parts of the pipeline some row uses, and at what size. It settles the ops that are issued."""
+    """Which parts of the pipeline a batch uses, and at what size. Equal flags issue the same ops."""
 
     bias: bool = False
     penalties: bool = False
-    depth: int = 0  # drafts that penalties look at
-    phrases: int = 0
-    phrase_tokens: int = 0
-    stop_ids: int = 0  # that min_tokens holds back
-    may_be_cornered: bool = False
+    penalty_draft_len: int = 0  # draft tokens that penalties count
+    num_bad_phrases: int = 0
+    bad_phrase_len: int = 0
+    num_stop_ids: int = 0  # that min_tokens bans
+    min_tokens_under_grammar: bool = False
     truncate: bool = False
-    samplings: Sequence[
-        SamplingMetadata
-    ] = ()  # one for each row if any has a custom processor, which only the host can run
+    processors: Sequence[Sequence[LogitsProcessor]] = ()  # for each row, or empty if no row has any
 
     @classmethod
-    def of(cls, samplings: Sequence[SamplingMetadata], depth: int) -> Self:
-        """`depth` is at least the largest offset."""
-        penalties, delaying = any(sampling.penalized for sampling in samplings), [r for r in samplings if r.min_tokens]
+    def of(cls, rows: Sequence[SamplingMetadata], max_offset: int) -> Self:
+        """The flags for rows of logits, none of which follows more than `max_offset` draft tokens."""
+        has_penalties = any(row.has_penalties for row in rows)
+        has_processors = any(row.params.logits_processors for row in rows)
+        with_min_tokens = [row for row in rows if row.min_tokens]
         return cls(
-            bias=any(sampling.biased for sampling in samplings),
-            penalties=penalties,
-            depth=depth * penalties,
-            phrases=_rounded_up(max(len(sampling.phrases) for sampling in samplings)),
-            phrase_tokens=_rounded_up(max(sampling.longest_phrase for sampling in samplings)),
-            stop_ids=_rounded_up(max((len(sampling.stop_ids) for sampling in delaying), default=0)),
-            may_be_cornered=any(sampling.constrained for sampling in delaying),
-            truncate=any(sampling.params.temperature for sampling in samplings),
-            samplings=samplings if any(sampling.params.logits_processors for sampling in samplings) else (),
+            bias=any(row.has_bias for row in rows),
+            penalties=has_penalties,
+            penalty_draft_len=max_offset if has_penalties else 0,
+            num_bad_phrases=_next_power_of_two(max(len(row.bad_phrases) for row in rows)),
+            bad_phrase_len=_next_power_of_two(max(row.max_bad_phrase_len for row in rows)),
+            num_stop_ids=_next_power_of_two(max((len(row.stop_ids) for row in with_min_tokens), default=0)),
+            min_tokens_under_grammar=any(row.constrained for row in with_min_tokens),
+            truncate=any(row.params.temperature for row in rows),
+            processors=[row.params.logits_processors for row in rows] if has_processors else (),
         )
+
+    @property
+    def needs_eager(self) -> bool:
+        """Users' processors are arbitrary Python, which a CUDA graph cannot replay."""
+        return bool(self.processors)
 
 
 class LogitRows(NamedTuple):
-    """What each row of logits predicts: the token `offset` places after its slot's confirmed tokens."""
+    """What each row of logits predicts: the token that follows its slot's confirmed tokens and `offset` drafts."""
 
     slots: Tensor  # [rows]
     offsets: Tensor  # [rows]
@@ -61,92 +71,106 @@ class LogitRows(NamedTuple):
 
 
 class LogitsPipeline:
-    """A pure function of the logits, the slot state, the staged drafts and what the grammar says of each position.
+    """Applies masks, biases, penalties, bans, users' processors, temperature and truncation, in that order.
 
-    The row at offset j treats the first j drafts as part of the reply.
+    The row at offset j treats the first j draft tokens as part of the reply, so it gets the scores that plain
+    decoding would get at that position.
     """
 
-    def __init__(self, kernels: Kernels, state: SlotState) -> None:
-        self.kernels = kernels
-        self.state = state
+    def __init__(self, kernels: Kernels, slot_state: SlotState) -> None:
+        self._kernels = kernels
+        self._state = slot_state
+        self._processor_errors: ProcessorErrors = {}
 
-    def __call__(self, logits: Tensor, rows: LogitRows, needs: PipelineFlags) -> Tensor:
+    def __call__(self, logits: Tensor, rows: LogitRows, flags: PipelineFlags) -> Tensor:
         """Turns [rows, vocab] logits, in place, into scores whose softmax is the distribution to sample."""
-        state = self.state
-        bias = Bias(state.bias, state.biased) if needs.bias else None
-        penalties = self._penalties(rows, needs.depth) if needs.penalties else None
-        self.kernels.adjust(logits, rows.slots, rows.masks, bias, penalties)
-        # No penalty moves -inf, so it makes no difference that these bans come after them.
-        if needs.phrases:
-            self._ban_phrases(logits, rows, needs)
-        if needs.stop_ids:
-            self._delay_stop(logits, rows, needs)
-        if needs.samplings:
-            self._run_custom(logits, rows, needs.samplings)
-            self.kernels.adjust(logits, rows.slots, rows.masks, None, None)  # they may have raised what is forbidden
-        if needs.truncate:
-            self.kernels.truncate(logits, state.truncation_params[rows.slots])
+        state = self._state
+        bias = Bias(state.bias, state.has_bias) if flags.bias else None
+        penalties = self._penalties(rows, flags.penalty_draft_len) if flags.penalties else None
+        self._kernels.adjust(logits, rows.slots, rows.masks, bias, penalties)
+        # No penalty moves -inf, so it makes no difference that the bans come after the penalties.
+        if flags.num_bad_phrases:
+            self._ban_bad_phrases(logits, rows, flags)
+        if flags.num_stop_ids:
+            self._apply_min_tokens(logits, rows, flags)
+        if flags.processors:
+            self._apply_processors(logits, rows, flags.processors)
+            self._kernels.adjust(logits, rows.slots, rows.masks, None, None)  # a processor may undo the mask
+        if flags.truncate:
+            self._kernels.truncate(logits, state.truncation_params[rows.slots])
         return logits
 
+    def take_processor_errors(self) -> ProcessorErrors:
+        """Returns what processors have raised since the last call."""
+        errors = self._processor_errors
+        self._processor_errors = {}
+        return errors
+
     def _prefixes(self, slots: Tensor, offsets: Tensor) -> Prefixes:
-        state = self.state
+        state = self._state
         return Prefixes(state.tokens, slots, state.lengths[slots] + offsets, state.prompt_lengths[slots])
 
-    def _penalties(self, rows: LogitRows, depth: int) -> Penalties:
-        state, roles = self.state, rows.roles
-        drafts = state.staged(rows.slots, depth)
-        counted, subject = torch.arange(depth, device=state.device) < rows.offsets[:, None], None
-        if roles is not None:
-            counted &= roles.counts(drafts)
-            subject = Masks(roles.words, roles.paths.gather(1, rows.offsets[:, None])[:, 0])
-        return Penalties(state.penalties, state.counts, drafts, counted, subject)
+    def _penalties(self, rows: LogitRows, draft_len: int) -> Penalties:
+        state = self._state
+        drafts = state.read_drafts(rows.slots, draft_len)  # [rows, draft_len]
+        is_counted = torch.arange(draft_len, device=state.device) < rows.offsets[:, None]
+        penalizable = None
+        if rows.roles is not None:  # penalties leave the keys and punctuation of JSON alone
+            is_counted &= rows.roles.counts(drafts)
+            own_roles = rows.roles.paths.gather(1, rows.offsets[:, None])[:, 0]
+            penalizable = Masks(rows.roles.words, own_roles)
+        return Penalties(state.penalties, state.token_counts, drafts, is_counted, penalizable)
 
-    def _ban_phrases(self, logits: Tensor, rows: LogitRows, needs: PipelineFlags) -> None:
-        """Bans a phrase's last token wherever the reply ends with the rest of it."""
+    def _ban_bad_phrases(self, logits: Tensor, rows: LogitRows, flags: PipelineFlags) -> None:
+        """Bans a phrase's last token wherever the reply ends with the rest of the phrase."""
+        state = self._state
         prefixes = self._prefixes(rows.slots, rows.offsets)
-        phrases = self.state.phrases[rows.slots, : needs.phrases, : needs.phrase_tokens]  # [rows, phrases, tokens]
-        needed = self.state.phrase_lengths[rows.slots, : needs.phrases] - 1  # tokens before the last
-        agrees = phrases[:, :, 1:] == prefixes.last(needs.phrase_tokens - 1).flip(1)[:, None]
-        banned = (agrees.cumprod(2).sum(2) >= needed) & (needed > 0) & (needed <= prefixes.output_lengths[:, None])
-        logits.scatter_add_(1, phrases[:, :, 0], logits.new_zeros(banned.shape).masked_fill_(banned, -math.inf))
+        phrases = state.bad_phrases[rows.slots, : flags.num_bad_phrases, : flags.bad_phrase_len]  # [rows, phrases, len]
+        needed = state.bad_phrase_lens[rows.slots, : flags.num_bad_phrases] - 1  # the tokens before the last
+        recent = prefixes.last(flags.bad_phrase_len - 1).flip(1)  # [rows, len - 1], the latest first
+        matched = (phrases[:, :, 1:] == recent[:, None]).cumprod(2).sum(2)  # [rows, phrases]
+        is_banned = (matched >= needed) & (needed > 0) & (needed <= prefixes.output_lengths[:, None])
+        logits.scatter_add_(1, phrases[:, :, 0], logits.new_zeros(is_banned.shape).masked_fill_(is_banned, -math.inf))
 
-    def _delay_stop(self, logits: Tensor, rows: LogitRows, needs: PipelineFlags) -> None:
-        """Bans the stop tokens until min_tokens, except where a grammar has left nothing else."""
-        state = self.state
-        stops = state.stop_ids[rows.slots, : needs.stop_ids]
-        before = logits.gather(1, stops)
-        early = state.lengths[rows.slots] + rows.offsets < state.min_lengths[rows.slots]
-        logits.scatter_(1, stops, before.masked_fill(early[:, None], -math.inf))
-        if needs.may_be_cornered:
-            cornered = state.constrained[rows.slots] & (logits.amax(1) == -math.inf)
-            logits.scatter_(1, stops, before.masked_fill((early & ~cornered)[:, None], -math.inf))
+    def _apply_min_tokens(self, logits: Tensor, rows: LogitRows, flags: PipelineFlags) -> None:
+        """Bans the stop tokens until min_tokens, except where a grammar allows nothing else."""
+        state = self._state
+        stop_ids = state.stop_ids[rows.slots, : flags.num_stop_ids]
+        stop_logits = logits.gather(1, stop_ids)
+        is_early = state.lengths[rows.slots] + rows.offsets < state.min_lengths[rows.slots]
+        logits.scatter_(1, stop_ids, stop_logits.masked_fill(is_early[:, None], -math.inf))
+        if flags.min_tokens_under_grammar:
+            must_stop = state.constrained[rows.slots] & (logits.amax(1) == -math.inf)
+            logits.scatter_(1, stop_ids, stop_logits.masked_fill((is_early & ~must_stop)[:, None], -math.inf))
 
-    def _run_custom(self, logits: Tensor, rows: LogitRows, samplings: Sequence[SamplingMetadata]) -> None:
-        """Requests that share a processor object, at the same place in their lists, share a call to it."""
-        users: dict[tuple[int, int], list[int]] = defaultdict(list)
-        for row, sampling in enumerate(samplings):
-            for place, processor in enumerate(sampling.params.logits_processors):
-                users[place, id(processor)].append(row)
-        for (place, _), chosen in sorted(users.items()):
-            processor = samplings[chosen[0]].params.logits_processors[place]
-            self._call(processor, logits, rows, {row: samplings[row] for row in chosen})
-
-    def _call(
-        self, processor: LogitsProcessor, logits: Tensor, rows: LogitRows, chosen: dict[int, SamplingMetadata]
+    def _apply_processors(
+        self, logits: Tensor, rows: LogitRows, processors: Sequence[Sequence[LogitsProcessor]]
     ) -> None:
-        index = upload(list(chosen), self.state.device)
-        prefixes = self._prefixes(rows.slots[index], rows.offsets[index])
+        """Runs users' processors. Rows that have the same object at the same index of their lists share one call."""
+        groups: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for row, row_processors in enumerate(processors):
+            for index, processor in enumerate(row_processors):
+                groups[index, id(processor)].append(row)
+        for (index, _), group in sorted(groups.items()):
+            self._call_processor(processors[group[0]][index], logits, rows, group)
+
+    def _call_processor(self, processor: LogitsProcessor, logits: Tensor, rows: LogitRows, group: list[int]) -> None:
+        """Runs one processor on a group of rows. A row for which it raises becomes NaN.
+
+        That fails the row's sequence only if the row is sampled, which a row after a rejected draft token never is.
+        """
+        indices = upload(group, self._state.device)
+        slots = rows.slots[indices]
+        prefixes = self._prefixes(slots, rows.offsets[indices])
         try:
-            result = processor(logits.index_select(0, index), prefixes)
-            if not isinstance(result, Tensor) or result.shape != (len(chosen), logits.shape[1]):
+            result = processor(logits.index_select(0, indices), prefixes)
+            if not isinstance(result, Tensor) or result.shape != (len(group), logits.shape[1]):
                 raise TypeError("it must return a tensor of the shape that it was given")
-            logits.index_copy_(0, index, result.to(logits))
+            logits.index_copy_(0, indices, result.to(logits))
         except Exception as error:
-            # Spoil only the rows that fail by themselves. A request ends if it reaches one, which a row that
-            # follows a rejected draft never is.
-            for row, sampling in chosen.items():
-                if len(chosen) > 1:
-                    self._call(processor, logits, rows, {row: sampling})
-                else:
-                    logits[row] = math.nan
-                    sampling.processor_errors[int(prefixes.lengths[0])] = error
+            if len(group) == 1:
+                logits[group[0]] = math.nan
+                self._processor_errors[int(slots[0]), int(prefixes.lengths[0])] = error
+                return
+            for row in group:  # find the rows that fail by themselves
+                self._call_processor(processor, logits, rows, [row])

@@ -11,18 +11,20 @@ from surefoot.options import Options
 RuleName = Literal["rejection", "block", "coupled"]
 LookupSource = Literal["grammar", "suffix"]
 
-MAX_DRAFTS = 64
-MAX_TUNED_DRAFTS = 16
+MAX_DRAFT_LEN = 64
+MAX_TUNED_DRAFT_LEN = 16  # when num_speculative_tokens is left to the tuner
 _MODEL_METHODS = ("draft_model", "eagle", "eagle3")
 
 
 class SpeculativeConfig(Options):
+    """How to speculate. docs/speculation.md describes each key."""
+
     method: Literal["auto", "ngram", "suffix", "draft_model", "eagle", "eagle3"] | None = None
-    """Where drafts come from. By default it is what the model given shows itself to be, and with none, auto."""
+    """Where drafts come from. By default it is detected from `model`, and with no model it is auto."""
     model: str | Path | None = None
     revision: str | None = None
     quantization: Literal["auto", "int8", "none"] = "auto"
-    num_speculative_tokens: int | None = Field(default=None, ge=1, le=MAX_DRAFTS)
+    num_speculative_tokens: int | None = Field(default=None, ge=1, le=MAX_DRAFT_LEN)
     combine: bool | None = None
     verification: Literal["auto"] | RuleName = "auto"
     prompt_lookup_min: int | None = Field(default=None, ge=1, le=32)
@@ -37,37 +39,40 @@ class SpeculativeConfig(Options):
 
     @property
     def lookup_sources(self) -> tuple[LookupSource, ...]:
+        """The lookup drafters to use beside the drafter on the device."""
         if self.method in ("ngram", "suffix") and not self.combine:
             return ("suffix",) if self.method == "suffix" else ()
         return () if self.uses_model and self.combine is False else ("grammar", "suffix")
 
     @property
     def asks_for_suffix(self) -> bool:
-        """By name, rather than by default."""
+        """Whether the suffix drafter was asked for, rather than being on by default."""
         return self.method == "suffix" or bool(self.combine or self.suffix_history_tokens)
 
     @property
-    def sets_lookup(self) -> bool:
+    def sets_ngram_size(self) -> bool:
         return self.prompt_lookup_min is not None or self.prompt_lookup_max is not None
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_keys_fit_method(self) -> Self:
         if self.uses_model and self.model is None:
             raise OptionError(f'the {self.method} method needs a drafter; add "model": NAME to speculative_config')
-        owners = {
-            ("model", "revision"): ("draft_model, eagle or eagle3", self.uses_model),
-            ("prompt_lookup_min", "prompt_lookup_max"): ("ngram", not self.uses_model and self.method != "suffix"),
-            ("suffix_history_tokens",): ("suffix", "suffix" in self.lookup_sources),
-            ("eagle_aux_hidden_state_layer_ids",): ("eagle3", self.method == "eagle3"),
-            ("rope_theta",): ("eagle or eagle3", self.method in ("eagle", "eagle3")),
-        }
-        for names, (owner, is_used) in owners.items():
-            for name in (name for name in names if not is_used and getattr(self, name) is not None):
-                raise OptionError(
-                    f"{name!r} in speculative_config belongs to the {owner} method; name that method, or remove it"
-                )
+        uses_ngram = not self.uses_model and self.method != "suffix"
+        self._refuse_unless(self.uses_model, "draft_model, eagle or eagle3", "model", "revision")
+        self._refuse_unless(uses_ngram, "ngram", "prompt_lookup_min", "prompt_lookup_max")
+        self._refuse_unless("suffix" in self.lookup_sources, "suffix", "suffix_history_tokens")
+        self._refuse_unless(self.method == "eagle3", "eagle3", "eagle_aux_hidden_state_layer_ids")
+        self._refuse_unless(self.method in ("eagle", "eagle3"), "eagle or eagle3", "rope_theta")
         if self.quantization != "auto" and not self.uses_model:
             raise OptionError('quantization in speculative_config is for a drafter; add "model": NAME, or remove it')
         if self.prompt_lookup_max is not None and (self.prompt_lookup_min or 1) > self.prompt_lookup_max:
             raise OptionError("prompt_lookup_min is above prompt_lookup_max; lower it")
         return self
+
+    def _refuse_unless(self, is_used: bool, method: str, *keys: str) -> None:
+        """Refuses keys that belong to a method that is not in use, since they would be ignored."""
+        given = [key for key in keys if getattr(self, key) is not None]
+        if given and not is_used:
+            raise OptionError(
+                f"{given[0]!r} in speculative_config belongs to the {method} method; name that method, or remove it"
+            )

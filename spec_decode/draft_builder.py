@@ -1,161 +1,175 @@
-"""Grows the chains of one round, from the free sources where they will do and from the drafter where they will not."""
+"""The draft loop: grows every sequence's draft, from the lookup drafters where they suffice and else the drafter."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
-from typing import NamedTuple
 
-from surefoot.kernels.runtime.memory import Stopwatch, is_free_to_read, upload
-from surefoot.spec_decode import draft_tokens
-from surefoot.spec_decode.adaptive.policy import Policy
-from surefoot.spec_decode.chain import Candidate, Chain
-from surefoot.spec_decode.device_state import DeviceState
-from surefoot.spec_decode.drafters.base import Drafting
-from surefoot.spec_decode.proposer import PAD_INDEX, Draft, Load, Review, Round
+from surefoot.kernels.runtime.memory import is_free_to_read
+from surefoot.sampling.batch import StepBatch
+from surefoot.sampling.device_state import DeviceState
+from surefoot.spec_decode.adaptive.acceptance import DrafterAttempt
+from surefoot.spec_decode.adaptive.pass_timer import PassTimer
+from surefoot.spec_decode.adaptive.policy import DraftPolicy
+from surefoot.spec_decode.chain import Candidate, DraftChain
+from surefoot.spec_decode.draft_buffer import NO_PROBS, DraftBuffer, DraftWrite
+from surefoot.spec_decode.drafters.base import DraftSession
+from surefoot.spec_decode.source_selection import best_lookup, choose_source
+from surefoot.spec_decode.types import HostDraftToken
 from surefoot.structured.tokens.bitmask import allows
 
 
-class Timing(NamedTuple):
-    """Passes of the drafter that were launched together."""
-
-    loads: list[Load]
-    stopwatch: Stopwatch
-
-
 class DraftBuilder:
-    """Chains move at their own pace: each takes free guesses until it wants the drafter, and one pass then serves all
-    that do."""
+    """Builds the drafts of one step.
+
+    Each draft takes lookup tokens until it wants the drafter. One pass of the drafter then serves all the drafts that
+    want it, whatever their lengths, and the loop repeats.
+
+    Exactness rests on one rule: whether a draft goes on, and from which source, never depends on the token that the
+    drafter drew. So `choose_source` and the policy are not shown that token.
+    """
 
     def __init__(
-        self, round_: Round, device_state: DeviceState, policy: Policy, drafting: Drafting, source: str
+        self,
+        device_state: DeviceState,
+        batch: StepBatch,
+        drafts: DraftBuffer,
+        session: DraftSession,
+        policy: DraftPolicy,
     ) -> None:
-        self._round, self._device_state, self._policy, self._drafting, self._source = (
-            round_,
-            device_state,
-            policy,
-            drafting,
-            source,
-        )
-        self.timings: list[Timing] = []
-        self._queued: Timing | None = None
-        self._unstaged: list[tuple[int, int, int]] = []  # slot, offset, token
-        self._law_rows: dict[tuple[int, int], int] = {}
-        self._laws_written = 0
-        self._asked_at: dict[int, int] = {}
+        self._device_state = device_state
+        self._batch = batch
+        self._drafts = drafts
+        self._session = session
+        self._policy = policy
+        self._source = session.drafter.source
+        self.timer = PassTimer(device_state)
 
-    def build(self, chains: Sequence[Chain], review: Review) -> Draft:
-        growing = list(chains)
-        while growing:
-            wanting = [chain for chain in growing if self._guess_until_wanting(chain)]
-            served: set[int] = set()
-            if wanting and self._policy.affords_pass(wanting, self._drafting):
-                served = set(self._drafting.prepare([chain.owner for chain in wanting]))
-            if served:
-                self._ask([chain for chain in wanting if chain.owner in served])
-            for chain in (chain for chain in wanting if chain.owner not in served):
-                self._settle(chain, chain.guess)
-            growing = [chain for chain in wanting if chain.is_open]
-        return self._draft(chains, review)
+    def build(self, chains: Sequence[DraftChain]) -> None:
+        """Grows the chains to their ends, and writes their tokens to the draft buffer."""
+        while chains:
+            for chain in chains:
+                self._extend_from_lookup(chain)
+            waiting = [chain for chain in chains if chain.is_open]
+            served = self._schedule_drafter(waiting)
+            self._extend_from_drafter([chain for chain in waiting if chain.seq_idx in served])
+            for chain in waiting:
+                if chain.seq_idx not in served:
+                    self._append_or_close(chain, chain.lookup)
+            chains = [chain for chain in waiting if chain.is_open]
+        self._device_state.launcher.flush()
+        self.timer.stop_if_launched()
+        self._drafts.flush()
 
-    def _guess_until_wanting(self, chain: Chain) -> bool:
-        """False if the chain ends first."""
-        drafting = self._drafting
+    def _extend_from_lookup(self, chain: DraftChain) -> None:
+        """Appends lookup tokens until the chain closes or wants a token from the drafter."""
         while chain.is_open:
-            chain.look()
-            can_ask = chain.is_open and drafting.can_serve(chain.owner, chain.length)
-            if can_ask and self._policy.wants_offer(chain, drafting):
-                return True
-            self._settle(chain, chain.guess)
-        return False
+            self._inspect_next_position(chain)
+            can_draw = chain.is_open and self._session.can_draw(chain.seq_idx, chain.length)
+            if can_draw and self._policy.wants_drafter(chain):
+                return
+            self._append_or_close(chain, chain.lookup)
 
-    def _settle(self, chain: Chain, candidate: Candidate | None) -> bool:
-        """Drafts the candidate, or else ends the chain."""
+    def _inspect_next_position(self, chain: DraftChain) -> None:
+        """Sets the chain's `mask` and `lookup`, or closes the chain if its grammar has ended."""
+        masks = self._batch.masks
+        chain.mask = None
+        chain.lookup = None
+        if chain.host_has_all_tokens and masks.is_constrained(chain.seq_idx):
+            chain.mask = masks.compute_mask(chain.seq_idx, chain.length)
+        if masks.has_ended(chain.seq_idx):
+            chain.is_open = False
+        elif chain.host_has_all_tokens:
+            chain.lookup = best_lookup(chain)
+
+    def _schedule_drafter(self, waiting: Sequence[DraftChain]) -> set[int]:
+        """Returns the sequences that get a token from the drafter: all that need no pass, and the rest if one pays."""
+        needing_run = [chain for chain in waiting if self._session.needs_run(chain.seq_idx, chain.length)]
+        run_indices = [chain.seq_idx for chain in needing_run]
+        served = {chain.seq_idx for chain in waiting}.difference(run_indices)
+        if needing_run and self._policy.approves_run(needing_run):
+            served.update(self._session.admit(run_indices))
+        return served
+
+    def _extend_from_drafter(self, chains: Sequence[DraftChain]) -> None:
+        """Draws one token for each chain, which the chain takes unless the lookup token is the better bet."""
+        writes = []
+        for chain in chains:
+            keep_probs = self._session.drafter.samples_tokens and not chain.seq.sampling.coupled
+            write = DraftWrite(chain.seq_idx, chain.length, keep_probs, self._reads_back(chain))
+            if write.read_back:
+                writes.append(write)
+                continue
+            self._decide(chain, None)  # the host will not see the draw, so it decides now
+            took_drafter_token = chain.length > write.offset and chain.sources[-1] == self._source
+            if took_drafter_token:
+                writes.append(write)
+        if not writes:
+            return
+        host_tokens = self._run_and_draw(writes)
+        for chain in chains:
+            if chain.seq_idx in host_tokens:
+                self._take_read_back(chain, host_tokens[chain.seq_idx])
+
+    def _run_and_draw(self, writes: Sequence[DraftWrite]) -> dict[int, HostDraftToken]:
+        offsets = {write.seq_idx: write.offset for write in writes}
+        to_run = {seq_idx: offset for seq_idx, offset in offsets.items() if self._session.needs_run(seq_idx, offset)}
+        if to_run:
+            self.timer.start()
+        self._drafts.flush()
+        if to_run:
+            self.timer.add(self._session.run(to_run))
+        host_tokens = self._drafts.write_from_device(self._batch, self._session.draw(offsets), writes)
+        self.timer.stop_if_launched()
+        return host_tokens
+
+    def _reads_back(self, chain: DraftChain) -> bool:
+        """Whether the host reads each of the drafter's tokens as it is drawn.
+
+        On a GPU that is a sync, which is worth it only for a sequence whose grammar makes the host wait anyway.
+        """
+        if not chain.host_has_all_tokens:
+            return False
+        if is_free_to_read(self._device_state.device):
+            return True
+        return self._batch.masks.is_constrained(chain.seq_idx) and bool(chain.state.lookup_drafters)
+
+    def _take_read_back(self, chain: DraftChain, drawn: HostDraftToken) -> None:
+        if drawn.is_valid and (chain.mask is None or allows(chain.mask.mask, drawn.token)):
+            self._decide(chain, drawn)
+            return
+        # A sampled token is drawn under the mask, so only a copied one can be illegal. Dropping that biases nothing.
+        offset = chain.length
+        attempt = DrafterAttempt(offset, self._source, (self._source, "nothing"), 0.0, None, True, _lookup_token(chain))
+        chain.estimator.add_drafter_attempt(attempt)
+        self._append_or_close(chain, chain.lookup)
+        if drawn.is_valid and chain.length == offset:
+            chain.sources.append(self._source)  # the statistics count it as drafted and rejected
+
+    def _decide(self, chain: DraftChain, drawn: HostDraftToken | None) -> None:
+        """Appends the drafter's token or the lookup token, or closes the chain. `drawn` is None if it is not read."""
+        confidence = None if drawn is None else drawn.confidence
+        top_token = None if drawn is None else drawn.top_token
+        kind, chance = chain.estimator.estimate_drafter(self._source, confidence, chain.sources.count(self._source))
+        chosen = choose_source(chain, Candidate(None, self._source, chance), confidence, top_token)
+        was_chosen = chosen.source == self._source
+        token = None if drawn is None else drawn.token
+        attempt = DrafterAttempt(chain.length, self._source, kind, chance, token, was_chosen, _lookup_token(chain))
+        chain.estimator.add_drafter_attempt(attempt)
+        self._append_or_close(chain, chosen, drawn if was_chosen else None)
+
+    def _append_or_close(
+        self, chain: DraftChain, candidate: Candidate | None, drawn: HostDraftToken | None = None
+    ) -> None:
+        """Appends the candidate if the policy keeps it. `drawn` is its token, if that is the drafter's and was read."""
         if candidate is None or not self._policy.keeps(chain, candidate):
             chain.is_open = False
-            return False
-        if candidate.token is not None:
-            self._round.masks.give(chain.owner, candidate.token)
-            self._unstaged.append((chain.seat.slot, chain.length, candidate.token))
-        chain.append(candidate)
-        return True
-
-    def _stage(self) -> None:
-        if self._unstaged:
-            self._device_state.launcher.flush()
-            self._device_state.state.stage(*upload(self._unstaged, self._device_state.state.device).unbind(1))
-            self._unstaged.clear()
-
-    def _ask(self, chains: Sequence[Chain]) -> None:
-        """A chain that the host does not watch takes the offer or leaves it before it is made."""
-        offsets = {chain: chain.length for chain in chains}
-        watched = {chain for chain in chains if self._is_watched(chain)}
-        if not (chains := [chain for chain in chains if chain in watched or self._take(chain, None)]):
             return
-        device_state, places = self._device_state, {chain.owner: offsets[chain] for chain in chains}
-        self._note_pass(places)
-        self._stage()
-        offer = self._drafting.offer(list(places), list(places.values()))
+        prob_row = NO_PROBS
+        if drawn is not None:
+            candidate = candidate._replace(token=drawn.token)
+            prob_row = drawn.prob_row
+        if candidate.token is not None:
+            self._drafts.write_from_host(self._batch, chain.seq_idx, chain.length, candidate.token, prob_row)
+        chain.append(candidate)
 
-        draft_prob_rows = [self._law_row_for(chain) for chain in chains]
-        unread = device_state.padded(self._round, [PAD_INDEX if chain in watched else chain.owner for chain in chains])
-        table = zip_longest(
-            device_state.slots(self._round, unread), [places.get(i, 0) for i in unread], draft_prob_rows, fillvalue=0
-        )
-        handling = draft_tokens.Handling(len(watched) < len(chains), any(draft_prob_rows), bool(watched))
-        sight = device_state.launcher.run(
-            draft_tokens.keep, (device_state, handling), offer, list(table), eager=offer.is_ready
-        )
-        if any(map(self._round.masks.is_constrained, unread)):
-            self._round.masks.push(sight.value.tokens, unread)
-        seen = draft_tokens.read(sight.value) if watched else []
-        self._close_timing()
-        for row, chain in enumerate(chains):
-            if (chain not in watched or self._take(chain, seen[row])) and draft_prob_rows[row]:
-                self._law_rows[chain.owner, offsets[chain]] = draft_prob_rows[row]
 
-    def _note_pass(self, places: dict[int, int]) -> None:
-        guessed = sum(offset - self._asked_at.get(owner, -1) - 1 for owner, offset in places.items())
-        rows = sum(max(1, self._drafting.backlog(owner)) for owner in places) + guessed
-        self._asked_at |= places
-        self._queued = self._queued or Timing([], Stopwatch(self._device_state.state.device))
-        self._queued.loads.append(Load(rows, len(places), guessed))
-
-    def _close_timing(self) -> None:
-        if self._queued is not None and self._device_state.launcher.is_idle:
-            self._queued.stopwatch.stop()
-            self.timings.append(self._queued)
-            self._queued = None
-
-    def _law_row_for(self, chain: Chain) -> int:
-        if chain.seat.reply.sampling.coupled or not self._device_state.capacity.drawn_drafts:
-            return 0
-        self._laws_written += 1
-        return self._laws_written
-
-    def _is_watched(self, chain: Chain) -> bool:
-        """Whether the host reads each offer as it is drawn. On a device that runs by itself that is a wait, which only
-        a sequence that the host must follow anyway is worth."""
-        is_followed = self._round.masks.is_constrained(chain.owner) and bool(chain.track.guessers)
-        return chain.is_known and (is_free_to_read(self._device_state.state.device) or is_followed)
-
-    def _take(self, chain: Chain, seen: draft_tokens.Seen | None) -> bool:
-        """Whether the offer became the chain's next token."""
-        if seen is None:
-            chosen = chain.weigh(self._source, None, None, False)
-        elif seen.is_valid and (chain.position is None or allows(chain.position.mask, seen.token)):
-            agrees = chain.guess is not None and chain.guess.token == seen.likeliest
-            chosen = chain.weigh(self._source, seen.token, seen.confidence, agrees)
-        else:  # a draw is masked, so only a certain token can be illegal, and dropping that biases nothing
-            chain.miss(self._source)
-            if not self._settle(chain, chain.guess) and seen.is_valid:
-                chain.sources.append(self._source)
-            return False
-        return self._settle(chain, chosen) and chosen.source == self._source
-
-    def _draft(self, chains: Sequence[Chain], review: Review) -> Draft:
-        self._device_state.launcher.flush()
-        self._close_timing()
-        self._stage()
-        bounds, sources = [0] * len(self._round.seats), [list[str]() for _ in self._round.seats]
-        for chain in chains:
-            bounds[chain.owner], sources[chain.owner] = chain.length, chain.sources
-        return Draft(bounds, self._law_rows, sources, review)
+def _lookup_token(chain: DraftChain) -> int | None:
+    return None if chain.lookup is None else chain.lookup.token

@@ -85,7 +85,7 @@ def _generate(args: argparse.Namespace, text: str, config: EngineConfig, params:
     while engine.is_busy:
         engine.step()
         if not args.full_result:
-            print(seq.text.take(), end="", flush=True)
+            print(seq.text.answer.take(), end="", flush=True)
     return seq.request
 
 

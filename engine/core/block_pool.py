@@ -1,4 +1,4 @@
-"""KV blocks, counted by reference, and the prefix cache over them. One id names a block in every model's cache."""
+"""Reference-counted KV blocks, and the prefix cache over them. One id names a block in every model's KV cache."""
 
 import hashlib
 from array import array
@@ -7,59 +7,66 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 
-def chain_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a block by all that came before it. A collision would give one request another's text, hence SHA-256."""
-    return hashlib.sha256(parent + array("q", tokens).tobytes()).digest()
+def hash_block(parent_hash: bytes, tokens: Sequence[int]) -> bytes:
+    """Hashes a block with all before it. A collision would give one request another's text, hence SHA-256."""
+    return hashlib.sha256(parent_hash + array("q", tokens).tobytes()).digest()
 
 
 @dataclass(eq=False, slots=True)
 class Block:
     id: int
-    references: int = 1
-    content_hash: bytes | None = None  # set while the prefix cache lists it
-    is_kept: bool = False  # whether, when unused, it outlasts pages that were never touched
+    ref_count: int = 1
+    content_hash: bytes | None = None  # set while it is in the prefix cache
+    is_kept: bool = False  # whether, once unused, it is evicted only when no other block is free
     has_draft_kv: bool = False  # false if it was filled while the drafter was not running
 
 
 class BlockPool:
+    """Hands out blocks. On a CPU a block costs memory only once it is written, so used blocks are reused first."""
+
     def __init__(self, size: int) -> None:
         self.size = size
-        self.touched = 0  # blocks ever handed out; the pages of the rest cost no memory
-        # Unused blocks, each the next to be taken first.
-        self._spare: OrderedDict[int, Block] = OrderedDict()
+        self.num_touched = 0  # blocks that have ever been handed out
+        # Unused blocks, in the order in which they will be taken:
+        self._recyclable: OrderedDict[int, Block] = OrderedDict()
         self._kept: OrderedDict[int, Block] = OrderedDict()
         self._by_hash: dict[bytes, Block] = {}
 
     @property
-    def free(self) -> int:
-        return self.size - self.touched + len(self._spare) + len(self._kept)
+    def num_free(self) -> int:
+        return self.size - self.num_touched + len(self._recyclable) + len(self._kept)
 
     def allocate(self) -> Block:
-        """Takes a used page before a new one, and a new one before a kept one. There must be a free block."""
-        if not self._spare and self.touched < self.size:
-            self.touched += 1
-            return Block(self.touched - 1)
-        _, old = (self._spare or self._kept).popitem(last=False)
+        """Takes a recyclable block, or else an untouched one, or else evicts a kept one. One must be free."""
+        if not self._recyclable and self.num_touched < self.size:
+            self.num_touched += 1
+            return Block(self.num_touched - 1)
+        _, old = (self._recyclable or self._kept).popitem(last=False)
         if old.content_hash is not None:
             del self._by_hash[old.content_hash]
         return Block(old.id)
 
     def share(self, block: Block) -> None:
-        (self._kept if block.is_kept else self._spare).pop(block.id, None)
-        block.references += 1
+        """Adds a reference to a block that `find` returned."""
+        self._free_list(block).pop(block.id, None)
+        block.ref_count += 1
 
     def release(self, blocks: Sequence[Block]) -> None:
-        """Last block first, so that a cached prefix is eaten from its end."""
+        """Drops a sequence's references, last block first, so that a cached prefix is evicted from its end."""
         for block in reversed(blocks):
-            block.references -= 1
-            if block.references == 0:
-                (self._kept if block.is_kept else self._spare)[block.id] = block
+            block.ref_count -= 1
+            if block.ref_count == 0:
+                self._free_list(block)[block.id] = block
 
     def publish(self, block: Block, content_hash: bytes, keep: bool) -> None:
-        """Offers a full block of confirmed tokens to later requests, unless a twin is already on offer."""
+        """Adds a full block of confirmed tokens to the prefix cache, unless an equal block is there already."""
         if content_hash not in self._by_hash:
-            block.content_hash, block.is_kept = content_hash, keep
+            block.content_hash = content_hash
+            block.is_kept = keep
             self._by_hash[content_hash] = block
 
     def find(self, content_hash: bytes) -> Block | None:
         return self._by_hash.get(content_hash)
+
+    def _free_list(self, block: Block) -> OrderedDict[int, Block]:
+        return self._kept if block.is_kept else self._recyclable

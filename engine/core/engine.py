@@ -1,21 +1,26 @@
-"""The engine's loop: schedule a step, launch it, and hand finished steps' tokens to their replies."""
+"""The engine's loop: schedule a step, launch it, and give finished steps' tokens to their sequences."""
 
+import gc
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent import futures
 from typing import Any, NamedTuple
 
+import torch
+
+from surefoot.engine.core import output_processor
 from surefoot.engine.core.pending_request import PendingRequest
 from surefoot.engine.core.scheduler import Scheduler
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.distributed.ranks import Ranks
 from surefoot.engine.inputs.processor import InputProcessor
 from surefoot.engine.inputs.prompts import EncodedPrompt
-from surefoot.engine.worker.model_runner import LaunchedStep, ModelRunner
+from surefoot.engine.worker.model_runner import Entry, LaunchedStep, ModelRunner
+from surefoot.engine.worker.step_output import StepOutput
 from surefoot.sampling.params import SamplingParams
 
-_IDLE_SECONDS = 0.02
+_GRAMMAR_WAIT_SECONDS = 0.02
 
 
 class EngineStats(NamedTuple):
@@ -26,117 +31,160 @@ class EngineStats(NamedTuple):
 
 
 class Engine:
+    """Runs requests a step at a time. It belongs to one thread, but `processor` and `stats` may be used from any."""
+
     def __init__(
         self,
         processor: InputProcessor,
         scheduler: Scheduler[SequenceState],
         runner: ModelRunner,
-        depth: int,
+        max_steps_in_flight: int,
         ranks: Ranks | None = None,
     ) -> None:
         self.processor = processor
         self.scheduler = scheduler
         self.runner = runner
         self.ranks = ranks
-        self.depth = depth
-        """Steps launched before the oldest is read. More than one gains only on a device that runs by itself."""
-        self.on_finish: list[Callable[[SequenceState], None]] = []
-        """Called with each reply that a step ends, while it still has its blocks."""
-        self._in_flight: deque[LaunchedStep] = deque()
-        self._arrivals: list[PendingRequest] = []
         self.config = processor.config
         self.tokenizer = processor.tokenizer
         self.max_model_len = processor.max_model_len
-        self.device = runner.device_state.kernels.device
-
-    def close(self) -> None:
-        if self.ranks is not None:
-            self.ranks.close()
-
-    def stats(self) -> EngineStats:
-        pool = self.scheduler.pool
-        return EngineStats(
-            num_running=len(self.scheduler.running),
-            num_waiting=self.waiting,
-            num_preemptions=self.scheduler.preemptions,
-            kv_cache_usage=1 - pool.free / pool.size,
-        )
+        self.device = runner.device_state.device
+        self.max_steps_in_flight = max_steps_in_flight
+        """With more than 1, the host schedules a step while the device runs the one before: async scheduling."""
+        self.on_finish: list[Callable[[SequenceState], None]] = []
+        """Called with each sequence that a step ends, while it still has its blocks."""
+        self._in_flight: deque[LaunchedStep] = deque()
+        self._pending: list[PendingRequest] = []
+        self._is_closed = False
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._arrivals or self.scheduler.waiting or self.scheduler.running)
-
-    @property
-    def waiting(self) -> int:
-        """Replies that have no slot yet, or have lost theirs."""
-        return len(self.scheduler.waiting) + sum(len(arrival.replies) for arrival in self._arrivals)
+        return bool(self._pending or self.scheduler.waiting or self.scheduler.running)
 
     def add(self, prompt: EncodedPrompt, params: SamplingParams) -> list[SequenceState]:
-        """Queues a request's replies. If it raises, the engine is as it was. A constraint compiles in the background,
-        and one that is refused ends its replies in a later step."""
+        """Checks a request and queues its sequences. If it raises, the engine is unchanged.
+
+        A constraint compiles in the background. If it is refused, its sequences fail in a later step.
+        """
         return self.enqueue(self.processor.process(prompt, params))
 
-    def enqueue(self, arrival: PendingRequest) -> list[SequenceState]:
-        """Unlike the engine, `processor` may be used from any thread."""
-        self._arrivals.append(arrival)
-        return list(arrival.replies)
+    def enqueue(self, request: PendingRequest) -> list[SequenceState]:
+        """Queues a request that `processor` has already checked, perhaps in another thread."""
+        self._pending.append(request)
+        return list(request.seqs)
 
-    def abort(self, replies: Iterable[SequenceState]) -> None:
-        for reply in replies:
-            self.scheduler.remove(reply)
-            if reply.output.finish_reason is None:
-                reply.finish("abort")
-        self._arrivals = [arrival for arrival in self._arrivals if not arrival.replies[0].request.finished]
-
-    def admit_arrivals(self) -> list[SequenceState]:
-        """Returns the replies that were refused. It waits for a grammar only if there is nothing else to do."""
-        grammars: list[futures.Future[Any]] = [
-            arrival.grammar for arrival in self._arrivals if arrival.grammar is not None
-        ]
-        if len(grammars) == len(self._arrivals) and not (self.scheduler.waiting or self.scheduler.running):
-            futures.wait(grammars, _IDLE_SECONDS, futures.FIRST_COMPLETED)
-        arrivals, self._arrivals, refused = self._arrivals, [], []
-        for arrival in arrivals:
-            if not arrival.is_ready:
-                self._arrivals.append(arrival)
-                continue
-            for reply in arrival.attach_matchers():
-                if reply.output.finish_reason is None:
-                    self.scheduler.add(reply)
-                else:
-                    refused.append(reply)
-        return refused
-
-    def _can_run_ahead(self) -> bool:
-        """Not if most replies must wait for their own results, as they would then get only every other launch."""
-        running = self.scheduler.running
-        return bool(running) and 2 * sum(r.needs_host_sync and not r.is_prefilling for r in running) <= len(running)
+    def abort(self, seqs: Iterable[SequenceState]) -> None:
+        for seq in seqs:
+            self.scheduler.remove(seq)
+            if not seq.is_finished:
+                seq.finish("abort")
+        self._pending = [request for request in self._pending if not request.seqs[0].request.finished]
 
     def step(self) -> list[SequenceState]:
-        """Returns the replies that moved on."""
-        moved = self.admit_arrivals() if self._arrivals else []
-        plan = self.scheduler.schedule() if not self._in_flight or self._can_run_ahead() else []
-        if plan:
-            for metrics in (work.sequence.request.metrics for work in plan if work.is_admission):
-                metrics.scheduled_time = metrics.scheduled_time or time.perf_counter()
-            self._in_flight.append(launched := self.runner.launch(plan))
-            for work, drafts in zip((work for work in plan if work.samples), launched.draft.bounds, strict=True):
-                self.scheduler.shorten(work, drafts)
-        if not self._in_flight or (plan and len(self._in_flight) < self.depth and self._can_run_ahead()):
-            return moved
-        # A reply may have finished, or been aborted or preempted, while this step was in flight.
-        outcomes = self.runner.collect(self._in_flight.popleft(), self.scheduler.is_current)
-        if self.ranks is not None:  # on GPUs, a step that a death has cut into still ends, with sums that are not whole
-            self.ranks.check()
-        for work, outcome in outcomes:
-            reply = work.sequence
-            if reply.output.index == 0:
-                reply.request.num_cached_tokens = reply.cached_tokens or 0
-            reply.append_outputs(outcome, work.is_prefill)
-            self.scheduler.complete(work, outcome.accepted)
-            if reply.output.finish_reason is not None:
+        """Runs one step, and returns the sequences that it advanced or ended."""
+        updated = self.admit_pending()
+        entries = self._schedule()
+        if entries:
+            self._launch(entries)
+        if self._must_collect(has_launched=bool(entries)):
+            outputs = self._collect()
+            updated += self._process_outputs(outputs)
+        return updated
+
+    def admit_pending(self) -> list[SequenceState]:
+        """Hands the requests whose grammars are ready to the scheduler. Returns the sequences that were refused."""
+        if not self._pending:
+            return []
+        self._wait_for_a_grammar_if_idle()
+        refused = []
+        still_pending = []
+        for request in self._pending:
+            if not request.is_ready:
+                still_pending.append(request)
+                continue
+            for seq in request.attach_matchers():
+                if seq.is_finished:
+                    refused.append(seq)
+                else:
+                    self.scheduler.add(seq)
+        self._pending = still_pending
+        return refused
+
+    def stats(self) -> EngineStats:
+        scheduler = self.scheduler
+        return EngineStats(
+            num_running=len(scheduler.running),
+            num_waiting=len(scheduler.waiting) + sum(len(request.seqs) for request in self._pending),
+            num_preemptions=scheduler.num_preemptions,
+            kv_cache_usage=1 - scheduler.pool.num_free / scheduler.pool.size,
+        )
+
+    def close(self) -> None:
+        """Stops the other ranks, and frees the weights and the KV cache."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        if self.ranks is not None:
+            self.ranks.close()
+        self._in_flight.clear()
+        del self.runner
+        if self.device.type == "cuda":
+            gc.collect()  # graphs and the objects whose stages they replay refer to each other
+            torch.cuda.empty_cache()
+
+    def _wait_for_a_grammar_if_idle(self) -> None:
+        """Keeps the loop from spinning while compiling is all that there is to do."""
+        if self.scheduler.waiting or self.scheduler.running:
+            return
+        grammars: list[futures.Future[Any]] = [request.grammar for request in self._pending if request.grammar]
+        if len(grammars) == len(self._pending):
+            futures.wait(grammars, _GRAMMAR_WAIT_SECONDS, futures.FIRST_COMPLETED)
+
+    def _schedule(self) -> list[Entry]:
+        if self._in_flight and not self._can_schedule_ahead():
+            return []
+        return self.scheduler.schedule()
+
+    def _can_schedule_ahead(self) -> bool:
+        """Whether to schedule a step while another is in flight.
+
+        A sequence that needs its own results first sits out such a step. So it pays only if at most half of them do.
+        """
+        running = self.scheduler.running
+        num_blocked = sum(seq.needs_host_sync and not seq.is_prefilling for seq in running)
+        return bool(running) and num_blocked <= len(running) / 2
+
+    def _launch(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            metrics = entry.seq.request.metrics
+            if metrics.scheduled_time is None:
+                metrics.scheduled_time = time.perf_counter()
+        launched = self.runner.launch(entries)
+        self._in_flight.append(launched)
+        for entry, draft_len in zip(entries, launched.proposal.lens, strict=True):
+            self.scheduler.shorten_draft(entry, draft_len)
+
+    def _must_collect(self, has_launched: bool) -> bool:
+        """Whether to wait for the oldest step in flight, rather than launch another one first."""
+        if not self._in_flight:
+            return False
+        has_room = len(self._in_flight) < self.max_steps_in_flight
+        return not (has_launched and has_room and self._can_schedule_ahead())
+
+    def _collect(self) -> list[tuple[Entry, StepOutput]]:
+        outputs = self.runner.collect(self._in_flight.popleft(), self.scheduler.is_current)
+        if self.ranks is not None:
+            self.ranks.check()  # on GPUs a step still ends after a rank has died, but its sums are wrong
+        return outputs
+
+    def _process_outputs(self, outputs: list[tuple[Entry, StepOutput]]) -> list[SequenceState]:
+        for entry, output in outputs:
+            seq = entry.seq
+            output_processor.append_outputs(seq, output, entry.is_prefill)
+            self.scheduler.complete(entry, output.num_accepted)
+            if seq.is_finished:
+                self.runner.on_finish(seq)
                 for callback in self.on_finish:
-                    callback(reply)
-                self.scheduler.remove(reply)
-            moved.append(reply)
-        return moved
+                    callback(seq)
+                self.scheduler.remove(seq)
+        return [entry.seq for entry, _ in outputs]

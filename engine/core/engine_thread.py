@@ -81,7 +81,7 @@ class EngineThread:
     @contextlib.contextmanager
     def submit(self, requests: Sequence[PendingRequest], is_streamed: bool) -> Iterator[OutputStream]:
         """Queues the requests and yields one stream for them all. Leaving the block aborts what has not finished."""
-        stream = OutputStream([seq for request in requests for seq in request.replies], is_streamed)
+        stream = OutputStream([seq for request in requests for seq in request.seqs], is_streamed)
         was_queued = self._send(partial(self._add, stream, requests), len(stream.seqs))
         if not was_queued:
             raise StoppedError(self.stop_message)

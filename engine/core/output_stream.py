@@ -47,8 +47,8 @@ class OutputStream:
         is_last = seq.output.finish_reason is not None
         if is_last or self._is_streamed:
             tokens = slice(self._num_posted_tokens[seq_idx], len(seq.output.token_ids))
-            reasoning = "" if seq.thoughts is None else seq.thoughts.take()
-            self._deltas.append(Delta(seq_idx, tokens, seq.text.take(), reasoning, is_last))
+            reasoning = "" if seq.text.reasoning is None else seq.text.reasoning.take()
+            self._deltas.append(Delta(seq_idx, tokens, seq.text.answer.take(), reasoning, is_last))
             self._num_posted_tokens[seq_idx] = tokens.stop
         if is_last:
             self.num_unfinished -= 1

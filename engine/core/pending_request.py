@@ -1,4 +1,4 @@
-"""Gives a request's replies their matchers, once its constraint has compiled."""
+"""A request between its checks and the scheduler's queue, while its grammar compiles."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -10,62 +10,76 @@ from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.constraint import Constraint
 from surefoot.structured.matcher import Matcher, MatcherOptions
 from surefoot.structured.reasoning_end import ReasoningEnd
-from surefoot.structured.tools.toolbox import CompiledTools
+from surefoot.structured.tools.compiled import CompiledTools
 
 
 @dataclass(frozen=True)
 class PendingRequest:
-    """A request that has passed the checks that are quick, and may still be waiting for its grammar."""
+    """A request that has passed the quick checks. Its sequences can be scheduled once they have their matchers."""
 
-    replies: Sequence[SequenceState]
+    seqs: Sequence[SequenceState]
     constraint: Constraint | None
     grammar: Future[CompiledGrammar] | Future[CompiledTools] | None
-    marker: ReasoningEnd | None
-    continued: str  # the start of the reply, if the prompt ends with it
+    reasoning_end: ReasoningEnd | None
+    continued_text: str  # the start of the reply, if the prompt ends with it
 
     @property
     def is_ready(self) -> bool:
         return self.grammar is None or self.grammar.done()
 
     def attach_matchers(self) -> list[SequenceState]:
-        """Returns the replies that were still open. Each now has its matcher, or has been refused."""
-        replies = [reply for reply in self.replies if reply.output.finish_reason is None]
+        """Gives each unfinished sequence its matcher, or fails them all if the grammar was refused. Returns them."""
+        seqs = [seq for seq in self.seqs if not seq.is_finished]
+        if self.grammar is None and self.reasoning_end is None:
+            return seqs
         try:
-            compiled = self.grammar.result() if self.grammar else None
-            for reply in replies if compiled or self.marker else ():
-                self._constrain(reply, compiled)
-        except Exception as error:  # whatever it is, it is this request's alone
-            for reply in replies:
-                reply.request.error = (
-                    type(error)(*error.args)  # a copy, as requests with one grammar share its error
-                    if isinstance(error, SurefootError)
-                    else GrammarError(f"the constraint could not be started ({one_line(error)}); simplify it")
-                )
-                reply.finish("error")
-        return replies
+            compiled = None if self.grammar is None else self.grammar.result()
+            for seq in seqs:
+                self._attach_matcher(seq, compiled)
+        except Exception as error:  # whatever it is, it must fail this request alone
+            for seq in seqs:
+                seq.request.error = _request_error(error)
+                seq.finish("error")
+        return seqs
 
-    def _constrain(self, reply: SequenceState, compiled: CompiledGrammar | CompiledTools | None) -> None:
-        sampling, constraint = reply.sampling, self.constraint
+    def _attach_matcher(self, seq: SequenceState, compiled: CompiledGrammar | CompiledTools | None) -> None:
         if compiled is not None:
-            reply.vocabulary, reply.validator = compiled.vocabulary, compiled.validator
-            reply.request.grammar_backend, reply.request.schema_notes = compiled.backend, list(compiled.notes)
-        banned = frozenset([*sampling.stop_ids, *(word[0] for word in sampling.bad_words if len(word) == 1)])
-        allowed = sampling.params.allowed_token_ids
-        usable = set(sampling.stop_ids).intersection(allowed or sampling.stop_ids) - {
-            w[0] for w in sampling.bad_words if len(w) == 1
-        }
-        if constraint and constraint.job.closes and not usable:
+            seq.text.vocabulary = compiled.vocabulary
+            seq.constraint.validator = compiled.validator
+            seq.request.grammar_backend = compiled.backend
+            seq.request.schema_notes = list(compiled.notes)
+        options = self._matcher_options(seq, has_tools=isinstance(compiled, CompiledTools))
+        seq.matcher = compiled.matcher(options) if compiled else Matcher(seq.text.vocabulary, None, None, options)
+        seq.constraint.answer_prefix = seq.matcher.begin(self.continued_text)
+
+    def _matcher_options(self, seq: SequenceState, has_tools: bool) -> MatcherOptions:
+        sampling = seq.sampling
+        constraint = self.constraint
+        allowed_ids = frozenset(sampling.params.allowed_token_ids or ()) or None
+        closes = constraint is not None and constraint.job.closes
+
+        usable_stop_ids = set(sampling.stop_ids).difference(sampling.banned_ids)
+        if allowed_ids is not None:
+            usable_stop_ids &= allowed_ids
+        if closes and not usable_stop_ids:
             raise OptionError("closing needs a stop token, and all are banned; allow the model's end token")
-        if self.marker and not set(self.marker.tokens).isdisjoint(sampling.stop_ids):
+        if self.reasoning_end is not None and set(self.reasoning_end.tokens).intersection(sampling.stop_ids):
             raise OptionError("reasoning_end holds a stop token, so nothing could follow it; give another marker")
-        is_json = isinstance(compiled, CompiledTools) or (constraint is not None and constraint.is_json)
-        options = MatcherOptions(
+
+        is_json = has_tools or (constraint is not None and constraint.is_json)
+        penalizes_structure = constraint is not None and constraint.penalize_structure
+        unusable_ids = frozenset([*sampling.stop_ids, *sampling.banned_ids])
+        return MatcherOptions(
             stop_ids=sampling.stop_ids,
-            minimal_tokenizer=reply.vocabulary.minimal_tokenizer(banned, frozenset(allowed) if allowed else None),
-            close_within=reply.max_length - sampling.prompt_length if constraint and constraint.job.closes else None,
-            exempts_structure=sampling.penalized and is_json and not (constraint and constraint.penalize_structure),
-            marker=self.marker,
-            thinking_budget=sampling.params.thinking_token_budget,
+            minimal_tokenizer=seq.text.vocabulary.minimal_tokenizer(unusable_ids, allowed_ids),
+            close_within=seq.max_length - sampling.prompt_length if closes else None,
+            exempts_structure=sampling.has_penalties and is_json and not penalizes_structure,
+            reasoning_end=self.reasoning_end,
+            max_reasoning_tokens=sampling.params.thinking_token_budget,
         )
-        reply.matcher = compiled.matcher(options) if compiled else Matcher(reply.vocabulary, None, None, options)
-        reply.answer_start = reply.matcher.begin(self.continued)
+
+
+def _request_error(error: Exception) -> SurefootError:
+    if isinstance(error, SurefootError):
+        return type(error)(*error.args)  # a copy, as requests with the same grammar share its error
+    return GrammarError(f"the constraint could not be started ({one_line(error)}); simplify it")

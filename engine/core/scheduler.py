@@ -1,44 +1,48 @@
-"""Continuous batching: which tokens run in the next step, in which slots and blocks.
+"""Continuous batching with chunked prefill: which tokens run in the next step, in which slots and blocks.
 
-A step may be scheduled before the results of the one before it are known. The host then has only an upper bound on
-a sequence's length, so work is described by its distance from the end, which the device resolves.
+With async scheduling, a step is scheduled before the results of the one before it are known. The host then has only an
+upper bound on a sequence's length. So a step's tokens are given by their distance from the sequence's end, and the
+device, which knows the true length, turns that into positions.
 """
 
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from surefoot.engine.core.block_pool import Block, BlockPool, chain_hash
+from surefoot.engine.core.block_pool import Block, BlockPool, hash_block
 from surefoot.kernels.paging import BLOCK_SIZE, blocks_for
 
 
 @dataclass(eq=False, kw_only=True)
 class SchedulerSequence:
-    """One reply, as the scheduler sees it."""
+    """The part of a sequence that the scheduler works with."""
 
     tokens: list[int]  # the prompt, then the confirmed reply
     max_length: int
-    max_drafts: int = 0
-    needs_host_sync: bool = False  # a step needs the host to have read the one before, as a grammar does
-    cache_scope: bytes | None = b""  # blocks are shared within a scope; None shares none
-    keeps_cache: bool = True  # whether its shared blocks are worth memory once it has left
-    unscored_from: int | None = None  # logits are wanted from this prompt position on, so it cannot come from cache
+    max_draft_len: int = 0
+    needs_host_sync: bool = False  # each step must wait for the host to read the one before, as with a grammar
+    cache_scope: bytes | None = b""  # only sequences of one scope share cached blocks; None shares none
+    keeps_cache: bool = True  # whether its shared blocks are worth keeping after it has left
+    prompt_logprobs_start: int | None = None  # logits are wanted from this position on, so it cannot be a cache hit
 
+    # Set by the scheduler:
     slot: int | None = None
     blocks: list[Block] = field(default_factory=list)
-    hashes: list[bytes] = field(default_factory=list)
-    num_computed_tokens: int = 0  # confirmed positions whose target KV is written
+    block_hashes: list[bytes] = field(default_factory=list)
+    prefill_end: int = 0  # len(tokens) when it was last admitted
+    num_computed_tokens: int = 0  # confirmed positions that are in the target's KV cache
     num_inflight_tokens: int = 0  # positions past those that steps in flight may add
-    prefill_end: int = 0  # len(tokens) when it was admitted
-    num_draft_computed_tokens: int = 0  # positions known to have draft KV; the drafter moves it on
-    published: int = 0  # blocks offered to the prefix cache
-    drafted_blocks: int = 0  # blocks known to have draft KV
-    num_synced_blocks: int = 0  # blocks that the device's table has
-    cached_tokens: int | None = None  # of the prompt, at its first admission
+    num_cached_tokens: int | None = None  # prefix cache hits, at its first admission
+    num_published_blocks: int = 0  # offered to the prefix cache
+    num_synced_blocks: int = 0  # that the device's block table has
+    num_draft_kv_blocks: int = 0  # marked as having the drafter's KV
+
+    # Set by the scheduler at admission, and then moved on by the drafter:
+    num_draft_computed_tokens: int = 0  # positions known to be in the drafter's KV cache
 
     @property
     def start_bound(self) -> int:
-        """Where the next step starts: exactly during prefill, and at most afterwards."""
+        """The position at which the next step starts: exact during prefill, and an upper bound afterwards."""
         return self.num_computed_tokens + self.num_inflight_tokens
 
     @property
@@ -47,214 +51,240 @@ class SchedulerSequence:
 
     @property
     def num_uncomputed_tokens(self) -> int:
-        """Confirmed tokens that the target will not have seen when the next step starts."""
+        """Confirmed tokens that the target will not have run when the next step starts."""
         return max(1, self.prefill_end - self.start_bound)
 
 
-S = TypeVar("S", bound=SchedulerSequence)
+Seq = TypeVar("Seq", bound=SchedulerSequence)
 
 
 @dataclass
-class ScheduledSequence(Generic[S]):
-    """One sequence's share of a step: `size` confirmed tokens, starting `back` from its end, then drafts."""
+class ScheduledSequence(Generic[Seq]):
+    """One sequence's share of a step: `num_tokens` confirmed tokens, then a draft."""
 
-    sequence: S
+    seq: Seq
     slot: int
-    generation: int  # of the slot; if that has moved on when the results arrive, they are dropped
-    back: int
-    size: int
-    drafts: int
-    start_bound: int
+    slot_generation: int  # if the slot has changed hands when the results arrive, they are dropped
+    num_tokens: int
+    max_draft_len: int
+    offset_from_end: int  # how far before the end of its confirmed tokens the step starts
+    start_bound: int  # the position of its first token, or an upper bound on that
+    end_bound: int  # start_bound + num_tokens
     is_prefill: bool
-    new_blocks: tuple[int, list[int]]  # where they go in the block table, and their ids
-    is_up_to_date: bool  # whether the host had all of the sequence's confirmed tokens
-
-    @property
-    def samples(self) -> bool:
-        return self.size == self.back
+    samples: bool  # whether the step reaches its last confirmed token, and so gives it a new one
+    host_has_all_tokens: bool  # false if an earlier step of the sequence is in flight
+    first_new_block: int  # where `new_block_ids` go in its row of the block table
+    new_block_ids: list[int]
 
     @property
     def is_admission(self) -> bool:
-        """Whether the slot is new to the sequence, as its block table then is."""
-        return self.new_blocks[0] == 0
+        """Whether this is the sequence's first step in its slot."""
+        return self.first_new_block == 0
 
 
 @dataclass(frozen=True)
 class SchedulerLimits:
-    slots: int
-    token_budget: int
-    hash_lookahead: int = 0  # tokens past a block's end that its draft KV depends on, as an EAGLE head's does on one
+    num_slots: int
+    token_budget: int  # for one step
+    hash_lookahead: int = 0  # tokens past a block's end that the drafter's KV in that block depends on
 
 
-class Scheduler(Generic[S]):
-    """First come, first served. When blocks run out, drafts go first and then the newest sequence, to be recomputed."""
+class Scheduler(Generic[Seq]):
+    """First come, first served. When blocks run out, drafts shrink first, and then the newest sequence is preempted."""
 
     def __init__(self, pool: BlockPool, limits: SchedulerLimits) -> None:
         self.pool = pool
-        self.waiting: deque[S] = deque()
-        self.running: list[S] = []
-        self.preemptions = 0
+        self.waiting: deque[Seq] = deque()
+        self.running: list[Seq] = []
+        self.num_preemptions = 0
         self._limits = limits
-        self._free_slots = list(reversed(range(limits.slots)))
-        self._generations = [0] * limits.slots
-        self._budget = 0
+        self._free_slots = list(reversed(range(limits.num_slots)))
+        self._slot_generations = [0] * limits.num_slots
+        self._budget = 0  # tokens left in the step that is being scheduled
 
-    def add(self, sequence: S) -> None:
-        """Its `max_length` must fit the empty pool."""
-        self.waiting.append(sequence)
+    def add(self, seq: Seq) -> None:
+        """Queues a sequence, whose `max_length` must fit the empty pool."""
+        self.waiting.append(seq)
 
-    def remove(self, sequence: S) -> None:
-        """Ends a sequence that has finished or is aborted, if it is still here."""
-        if sequence.slot is not None:
-            self._vacate(sequence)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+    def remove(self, seq: Seq) -> None:
+        """Frees a sequence that has finished or was aborted, if it is still here."""
+        if seq.slot is not None:
+            self._free(seq)
+        elif seq in self.waiting:
+            self.waiting.remove(seq)
 
-    def schedule(self) -> list[ScheduledSequence[S]]:
-        """Confirmed tokens get the budget and the blocks first, so that drafts never hold up a prefill."""
+    def schedule(self) -> list[ScheduledSequence[Seq]]:
+        """Plans one step. Confirmed tokens get the budget and the blocks first, so drafts never delay a prefill."""
         self._budget = self._limits.token_budget
-        sizes: dict[S, int] = {}
-        preemptions = self.preemptions
-        for sequence in self.running:  # preemption shortens the list from its end
-            waits = sequence.needs_host_sync and sequence.num_inflight_tokens and not sequence.is_prefilling
-            if (
-                self._budget
-                and not waits
-                and sequence.start_bound + 1 < sequence.max_length
-                and self._make_room(sequence)
-            ):
-                sizes[sequence] = self._take_tokens(sequence)
-        while self.preemptions == preemptions and self.waiting and self._budget and self._admit_next():
-            sizes[self.running[-1]] = self._take_tokens(self.running[-1])
+        num_tokens: dict[Seq, int] = {}
+        preemptions_before = self.num_preemptions
+        for seq in self.running:  # preemption shortens this list, from its end
+            if self._budget and self._is_runnable(seq) and self._make_room(seq):
+                num_tokens[seq] = self._take_tokens(seq)
+        while self.num_preemptions == preemptions_before and self.waiting and self._budget:
+            admitted = self._admit_next()
+            if admitted is None:
+                break
+            num_tokens[admitted] = self._take_tokens(admitted)
+        return self._add_drafts(num_tokens)
 
-        plan, drafting = [], sum(1 for sequence in sizes if sequence.max_drafts and not sequence.is_prefilling)
-        for sequence, size in sizes.items():
-            share = 0
-            if sequence.max_drafts and not sequence.is_prefilling:
-                share, drafting = -(-self._budget // drafting), drafting - 1
-            plan.append(self._assign(sequence, size, min(share, sequence.max_drafts)))
-        return plan
+    def shorten_draft(self, entry: ScheduledSequence[Seq], draft_len: int) -> None:
+        """Records that a launched draft has at most this many tokens, which tightens the next step's bounds."""
+        entry.seq.num_inflight_tokens -= entry.max_draft_len - draft_len
+        entry.max_draft_len = draft_len
 
-    def shorten(self, work: ScheduledSequence[S], drafts: int) -> None:
-        """Records that launched work has at most this many drafts, which tightens the next step's bounds."""
-        work.sequence.num_inflight_tokens -= work.drafts - drafts
-        work.drafts = drafts
+    def is_current(self, entry: ScheduledSequence[Seq]) -> bool:
+        """False if the sequence has finished, or been aborted or preempted, since the step was scheduled."""
+        return self._slot_generations[entry.slot] == entry.slot_generation
 
-    def is_current(self, work: ScheduledSequence[S]) -> bool:
-        return self._generations[work.slot] == work.generation
+    def complete(self, entry: ScheduledSequence[Seq], num_accepted: int) -> None:
+        """Records a finished step, once its new tokens are in `seq.tokens`. Rejected drafts are simply not counted."""
+        seq = entry.seq
+        seq.num_inflight_tokens -= entry.num_tokens + entry.max_draft_len
+        seq.num_computed_tokens = min(seq.num_computed_tokens + entry.num_tokens + num_accepted, len(seq.tokens) - 1)
+        while seq.cache_scope is not None and seq.num_published_blocks < seq.num_computed_tokens // BLOCK_SIZE:
+            index = seq.num_published_blocks
+            self.pool.publish(seq.blocks[index], self._block_hash(seq, index), seq.keeps_cache)
+            seq.num_published_blocks += 1
+        while seq.num_draft_kv_blocks < min(seq.num_computed_tokens, seq.num_draft_computed_tokens) // BLOCK_SIZE:
+            seq.blocks[seq.num_draft_kv_blocks].has_draft_kv = True
+            seq.num_draft_kv_blocks += 1
 
-    def complete(self, work: ScheduledSequence[S], accepted: int) -> None:
-        """Records current work, once its new tokens are in `sequence.tokens`. Rejected drafts are just not counted."""
-        sequence = work.sequence
-        sequence.num_inflight_tokens -= work.size + work.drafts
-        sequence.num_computed_tokens = min(
-            sequence.num_computed_tokens + work.size + accepted, len(sequence.tokens) - 1
-        )
-        while sequence.cache_scope is not None and sequence.published < sequence.num_computed_tokens // BLOCK_SIZE:
-            self.pool.publish(
-                sequence.blocks[sequence.published], self._hash(sequence, sequence.published), sequence.keeps_cache
-            )
-            sequence.published += 1
-        while (
-            sequence.drafted_blocks
-            < min(sequence.num_computed_tokens, sequence.num_draft_computed_tokens) // BLOCK_SIZE
-        ):
-            sequence.blocks[sequence.drafted_blocks].has_draft_kv = True
-            sequence.drafted_blocks += 1
+    def _is_runnable(self, seq: Seq) -> bool:
+        waits_for_host = seq.needs_host_sync and seq.num_inflight_tokens > 0 and not seq.is_prefilling
+        may_reach_max_length = seq.start_bound + 1 >= seq.max_length  # through the steps in flight
+        return not (waits_for_host or may_reach_max_length)
 
-    def _hash(self, sequence: S, index: int) -> bytes:
-        while (known := len(sequence.hashes)) <= index:
-            tokens = sequence.tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE + self._limits.hash_lookahead]
-            sequence.hashes.append(chain_hash(sequence.hashes[-1] if known else sequence.cache_scope or b"", tokens))
-        return sequence.hashes[index]
+    def _block_hash(self, seq: Seq, index: int) -> bytes:
+        hashes = seq.block_hashes
+        while len(hashes) <= index:
+            start = len(hashes) * BLOCK_SIZE
+            parent = hashes[-1] if hashes else seq.cache_scope or b""
+            hashes.append(hash_block(parent, seq.tokens[start : start + BLOCK_SIZE + self._limits.hash_lookahead]))
+        return hashes[index]
 
-    def _cached_prefix(self, sequence: S) -> list[Block] | None:
-        """None if a running prefill is about to supply the next block: waiting for it beats computing it twice."""
-        hits: list[Block] = []
+    def _cached_prefix(self, seq: Seq) -> list[Block] | None:
+        """Returns the sequence's prefix cache hits.
+
+        Returns None if a running prefill is about to publish the next block, as waiting beats computing it twice.
+        """
+        if seq.cache_scope is None:
+            return []
         # The last token always runs, for its logits.
-        reusable = len(sequence.tokens) - 1 if sequence.unscored_from is None else sequence.unscored_from
-        for index in range(0 if sequence.cache_scope is None else reusable // BLOCK_SIZE):
-            wanted = self._hash(sequence, index)
-            if (block := self.pool.find(wanted)) is None:
-                makers = (s for s in self.running if s.published <= index < (s.prefill_end - 1) // BLOCK_SIZE)
-                return None if any(self._hash(maker, index) == wanted for maker in makers) else hits
+        reusable = len(seq.tokens) - 1 if seq.prompt_logprobs_start is None else seq.prompt_logprobs_start
+        hits: list[Block] = []
+        for index in range(reusable // BLOCK_SIZE):
+            block_hash = self._block_hash(seq, index)
+            block = self.pool.find(block_hash)
+            if block is None:
+                return None if self._is_being_prefilled(index, block_hash) else hits
             hits.append(block)
         return hits
 
-    def _admit_next(self) -> bool:
-        """Takes blocks for the whole prompt at once, so that a prefill never has to preempt or be half wasted."""
-        sequence = self.waiting[0]
-        if not self._free_slots or (hits := self._cached_prefix(sequence)) is None:
-            return False
-        needed = blocks_for(len(sequence.tokens)) - sum(block.references > 0 for block in hits)
-        if needed + len(self.running) > self.pool.free:  # without a block each to grow into, they would soon evict it
-            return False
+    def _is_being_prefilled(self, index: int, block_hash: bytes) -> bool:
+        return any(
+            self._block_hash(seq, index) == block_hash
+            for seq in self.running
+            if seq.num_published_blocks <= index < (seq.prefill_end - 1) // BLOCK_SIZE
+        )
+
+    def _admit_next(self) -> Seq | None:
+        """Admits the first waiting sequence, if there is room.
+
+        It takes the blocks for its whole prompt at once, so a prefill never has to preempt or be half wasted.
+        """
+        seq = self.waiting[0]
+        hits = self._cached_prefix(seq) if self._free_slots else None
+        if hits is None:
+            return None
+        needed = blocks_for(len(seq.tokens)) - sum(block.ref_count > 0 for block in hits)
+        # Each running sequence needs a block to grow into, or it would soon preempt this one.
+        if needed + len(self.running) > self.pool.num_free:
+            return None
         for block in hits:
             self.pool.share(block)
         self.running.append(self.waiting.popleft())
-        sequence.slot = self._free_slots.pop()
-        sequence.blocks, sequence.published, sequence.num_synced_blocks = hits, len(hits), 0
-        sequence.num_computed_tokens, sequence.num_inflight_tokens, sequence.prefill_end = (
-            len(hits) * BLOCK_SIZE,
-            0,
-            len(sequence.tokens),
-        )
-        sequence.drafted_blocks = next((i for i, block in enumerate(hits) if not block.has_draft_kv), len(hits))
-        sequence.num_draft_computed_tokens = sequence.drafted_blocks * BLOCK_SIZE
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.num_computed_tokens
-        self._grow(sequence, len(sequence.tokens))
-        return True
+        seq.slot = self._free_slots.pop()
+        seq.blocks = hits
+        seq.prefill_end = len(seq.tokens)
+        seq.num_computed_tokens = len(hits) * BLOCK_SIZE
+        seq.num_inflight_tokens = 0
+        seq.num_published_blocks = len(hits)
+        seq.num_synced_blocks = 0
+        seq.num_draft_kv_blocks = next((i for i, block in enumerate(hits) if not block.has_draft_kv), len(hits))
+        seq.num_draft_computed_tokens = seq.num_draft_kv_blocks * BLOCK_SIZE
+        if seq.num_cached_tokens is None:
+            seq.num_cached_tokens = seq.num_computed_tokens
+        self._allocate(seq, len(seq.tokens))
+        return seq
 
-    def _grow(self, sequence: S, positions: int) -> None:
-        sequence.blocks.extend(self.pool.allocate() for _ in range(blocks_for(positions) - len(sequence.blocks)))
+    def _allocate(self, seq: Seq, num_positions: int) -> None:
+        for _ in range(blocks_for(num_positions) - len(seq.blocks)):
+            seq.blocks.append(self.pool.allocate())
 
-    def _make_room(self, sequence: S) -> bool:
-        """Frees a block for the next position if it needs one. False if that cost the sequence its own place."""
-        while blocks_for(sequence.start_bound + 1) - len(sequence.blocks) > self.pool.free:
+    def _make_room(self, seq: Seq) -> bool:
+        """Preempts until there is a block for the sequence's next position. False if it preempted the sequence."""
+        while blocks_for(seq.start_bound + 1) - len(seq.blocks) > self.pool.num_free:
             newest = self.running[-1]
-            self._vacate(newest)
+            self._free(newest)
             self.waiting.appendleft(newest)
-            self.preemptions += 1
-            if newest is sequence:
+            self.num_preemptions += 1
+            if newest is seq:
                 return False
         return True
 
-    def _vacate(self, sequence: S) -> None:
-        assert sequence.slot is not None
-        self.running.remove(sequence)
-        self.pool.release(sequence.blocks)
-        self._generations[sequence.slot] += 1
-        self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.blocks = None, []
+    def _free(self, seq: Seq) -> None:
+        assert seq.slot is not None
+        self.running.remove(seq)
+        self.pool.release(seq.blocks)
+        self._slot_generations[seq.slot] += 1
+        self._free_slots.append(seq.slot)
+        seq.slot = None
+        seq.blocks = []
 
-    def _take_tokens(self, sequence: S) -> int:
-        size = min(sequence.num_uncomputed_tokens, self._budget)
-        self._grow(sequence, sequence.start_bound + size)
-        self._budget -= size
-        return size
+    def _take_tokens(self, seq: Seq) -> int:
+        """Gives the sequence's confirmed tokens their budget and blocks. Returns how many will run."""
+        num_tokens = min(seq.num_uncomputed_tokens, self._budget)
+        self._allocate(seq, seq.start_bound + num_tokens)
+        self._budget -= num_tokens
+        return num_tokens
 
-    def _assign(self, sequence: S, size: int, most_drafts: int) -> ScheduledSequence[S]:
-        assert sequence.slot is not None
-        start, back, is_prefill = sequence.start_bound, sequence.num_uncomputed_tokens, sequence.is_prefilling
-        room = (len(sequence.blocks) + self.pool.free) * BLOCK_SIZE
-        drafts = min(most_drafts, room - start - 1, sequence.max_length - start - 2)
-        is_up_to_date = not sequence.num_inflight_tokens
+    def _add_drafts(self, num_tokens: dict[Seq, int]) -> list[ScheduledSequence[Seq]]:
+        """Shares what is left of the budget evenly among the drafts, and returns the step."""
+        drafting = {seq for seq in num_tokens if seq.max_draft_len and not seq.is_prefilling}
+        scheduled = []
+        for seq, count in num_tokens.items():
+            draft_len = 0
+            if seq in drafting:
+                share = -(-self._budget // len(drafting))  # rounded up
+                draft_len = min(share, seq.max_draft_len)
+                drafting.remove(seq)
+            scheduled.append(self._schedule_sequence(seq, count, draft_len))
+        return scheduled
 
-        self._grow(sequence, start + size + drafts)
-        new_blocks = sequence.num_synced_blocks, [block.id for block in sequence.blocks[sequence.num_synced_blocks :]]
-        sequence.num_synced_blocks = len(sequence.blocks)
-        sequence.num_inflight_tokens += size + drafts
-        self._budget -= drafts
-        return ScheduledSequence(
-            sequence=sequence,
-            slot=sequence.slot,
-            generation=self._generations[sequence.slot],
-            back=back,
-            size=size,
-            drafts=drafts,
+    def _schedule_sequence(self, seq: Seq, num_tokens: int, draft_len: int) -> ScheduledSequence[Seq]:
+        assert seq.slot is not None
+        start = seq.start_bound
+        # A draft must fit the free blocks, and leave room under max_length for the target's own token after it.
+        capacity = (len(seq.blocks) + self.pool.num_free) * BLOCK_SIZE
+        draft_len = min(draft_len, capacity - start - 1, seq.max_length - start - 2)
+        self._allocate(seq, start + num_tokens + draft_len)
+        entry = ScheduledSequence(
+            seq=seq,
+            slot=seq.slot,
+            slot_generation=self._slot_generations[seq.slot],
+            num_tokens=num_tokens,
+            max_draft_len=draft_len,
+            offset_from_end=seq.num_uncomputed_tokens,
             start_bound=start,
-            is_prefill=is_prefill,
-            new_blocks=new_blocks,
-            is_up_to_date=is_up_to_date,
+            end_bound=start + num_tokens,
+            is_prefill=seq.is_prefilling,
+            samples=num_tokens == seq.num_uncomputed_tokens,
+            host_has_all_tokens=seq.num_inflight_tokens == 0,
+            first_new_block=seq.num_synced_blocks,
+            new_block_ids=[block.id for block in seq.blocks[seq.num_synced_blocks :]],
         )
+        seq.num_synced_blocks = len(seq.blocks)
+        seq.num_inflight_tokens += num_tokens + draft_len
+        self._budget -= draft_len
+        return entry

@@ -42,7 +42,9 @@ class Replica:
             from surefoot.engine.server.metrics import Metrics
             from surefoot.engine.startup.build import start_engine
 
-            start = partial(start_engine, config.model, config.engine, neighbours=max(1, config.num_local_replicas))
+            start = partial(
+                start_engine, config.model, config.engine, engines_on_host=max(1, config.num_local_replicas)
+            )
             self._engine_thread = EngineThread(start, config.server.stream_interval_seconds)
             warm_up(self._engine_thread.engine, config.defaults)
             model_name = str(config.server.served_model_name)

@@ -27,10 +27,10 @@ from surefoot.kernels.runtime.launcher import Launcher
 from surefoot.kernels.runtime.memory import Stopwatch
 from surefoot.kernels.select import select_kernels
 from surefoot.kernels.types import Masks, Rule
+from surefoot.sampling.device_state import DeviceState
+from surefoot.sampling.metadata import SamplingMetadata
 from surefoot.sampling.params import SamplingParams
 from surefoot.sampling.pipeline import LogitRows, PipelineFlags
-from surefoot.sampling.state import SamplingMetadata
-from surefoot.spec_decode.device_state import Capacity, DeviceState
 from surefoot.spec_decode.verifier import verify
 
 MODEL_CONFIG: dict[str, Any] = {"model_type": "llama", **LLAMA_8B}
@@ -141,12 +141,18 @@ class Timings:
         self._unload()
         device = self._device
         vocab = self._config.vocab_size
-        capacity = Capacity(_PIPELINE_SEQS, 2 * _MAX_SEQ_LEN, vocab, 0)
-        device_state = DeviceState(select_kernels(device, kernels), Launcher(device), capacity)
+        device_state = DeviceState(
+            select_kernels(device, kernels),
+            Launcher(device),
+            _PIPELINE_SEQS,
+            2 * _MAX_SEQ_LEN,
+            vocab,
+            _PIPELINE_DRAFT_LEN,
+        )
         params = SamplingParams(temperature=0.8, top_k=50, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.3)
-        sampling = SamplingMetadata(params, seed=0, prompt_length=_PROMPT_LEN, coupled=rule == Rule.COUPLED)
+        sampling = SamplingMetadata(params, seed=0, prompt_length=_PROMPT_LEN, rule=rule)
         for slot in range(_PIPELINE_SEQS):
-            device_state.state.admit(slot, torch.randint(vocab, (_MAX_SEQ_LEN,)).tolist(), sampling)
+            device_state.slot_state.admit(slot, torch.randint(vocab, (_MAX_SEQ_LEN,)).tolist(), sampling)
 
         batch = random_verify_batch(vocab, [_PIPELINE_DRAFT_LEN] * _PIPELINE_SEQS, [rule] * _PIPELINE_SEQS)
         batch = copy_to(batch._replace(greedy=torch.zeros_like(batch.greedy)), device)
@@ -159,7 +165,7 @@ class Timings:
         reset_logits = partial(batch.scores.copy_, batch.scores.clone())  # the pipeline works in place
 
         def run() -> list[Any]:
-            device_state.pipeline(batch.scores, logit_rows, flags)
+            device_state.logits_pipeline(batch.scores, logit_rows, flags)
             return [verify(device_state.kernels, batch, seqs_by_rule)]
 
         run()  # compiles the kernels

@@ -27,7 +27,7 @@ class ChoiceWriter(ABC):
         self._body = body
         self._is_first = True
         self._parser = ReplyParser(seq)
-        self._token_bytes = seq.vocabulary.token_bytes
+        self._token_bytes = seq.text.vocabulary.token_bytes
         self._source_decoder = _utf8_decoder()
 
     @abstractmethod
@@ -48,7 +48,7 @@ class ChoiceWriter(ABC):
         if self._body.return_token_sources:
             choice["token_sources"] = [
                 {"text": self._decode_next(token), "source": source}
-                for token, source in zip(token_ids, self._seq.sources[delta.tokens], strict=True)
+                for token, source in zip(token_ids, self._seq.token_sources[delta.tokens], strict=True)
             ]
         if delta.is_last:
             choice["finish_reason"] = self._finish_reason()

@@ -148,7 +148,7 @@ class Metrics(StatsLogger, Collector):
         # Prometheus's buckets are cumulative: each counts the passes with at most that many draft tokens.
         buckets = [
             (str(float(length)), stats.target_passes - _passes_above(stats, length))
-            for length in range(self._engine.processor.draft_length + 1)
+            for length in range(self._engine.processor.max_draft_len + 1)
         ]
         buckets.append(("+Inf", stats.target_passes))
         name = f"{_PREFIX}spec_decode_draft_length"

@@ -130,7 +130,7 @@ class ResponseWriter:
             **self._token_counts(),
             "prompt_tokens_details": {"cached_tokens": cached},
             "completion_tokens_details": {
-                "reasoning_tokens": sum(seq.thought_tokens for seq in self._seqs),
+                "reasoning_tokens": sum(seq.text.num_reasoning_tokens for seq in self._seqs),
                 "accepted_prediction_tokens": accepted,
                 "rejected_prediction_tokens": predicted - accepted,
             },

@@ -101,7 +101,7 @@ class Service:
             for prompt in prompts
             for params in all_params
         ]
-        seqs = [seq for request in requests for seq in request.replies]
+        seqs = [seq for request in requests for seq in request.seqs]
         choices = [make_choice(index, seq) for index, seq in enumerate(seqs)]
         # The prompt's logprobs go in the first chunk, and may not be complete until the sequences have finished.
         wants_deltas = body.stream and all_params[0].prompt_logprobs is None

@@ -1,1 +1,1 @@
-"""Builds an engine: loads the models and sizes the KV cache."""
+"""Builds an engine. build.py is the entry point: it loads the models, sizes the KV cache and wires up the parts."""

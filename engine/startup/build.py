@@ -1,7 +1,6 @@
-"""Builds an engine from a model's name and its options. What can be refused is, before any weights are fetched."""
+"""Builds an engine from a model's name and its options. Whatever can be refused is, before any weights are fetched."""
 
 import contextlib
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,12 +11,10 @@ from surefoot.engine.core.engine import Engine
 from surefoot.engine.core.scheduler import Scheduler, SchedulerLimits
 from surefoot.engine.distributed.leader import rank_devices
 from surefoot.engine.inputs.processor import InputProcessor
-from surefoot.engine.models.eagle.network import EagleHead
 from surefoot.engine.models.weights.checkpoint import Checkpoint
-from surefoot.engine.startup import kv_sizing
+from surefoot.engine.startup import kv_sizing, speculation
 from surefoot.engine.startup.gc_pause import collector_paused
 from surefoot.engine.startup.model_loader import ModelLoader, check_quantization
-from surefoot.engine.startup.speculation import make_drafter, make_proposer, open_drafter
 from surefoot.engine.worker.model_runner import ModelRunner
 from surefoot.errors import ModelError, OptionError
 from surefoot.kernels.base import Kernels
@@ -25,16 +22,19 @@ from surefoot.kernels.runtime.cuda_graphs import Capture, CudaCapture, GraphLaun
 from surefoot.kernels.runtime.launcher import Launcher
 from surefoot.kernels.runtime.memory import made_current, short_of_memory
 from surefoot.kernels.select import pick_device, select_kernels
-from surefoot.spec_decode.config import MAX_TUNED_DRAFTS
-from surefoot.spec_decode.device_state import Capacity, DeviceState
+from surefoot.sampling.device_state import DeviceState
+from surefoot.spec_decode.config import MAX_DRAFT_LEN
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
 
 def start_engine(
-    model: str | Path | Checkpoint, config: EngineConfig, capture: Capture | None = None, neighbours: int = 1
+    model: str | Path | Checkpoint, config: EngineConfig, capture: Capture | None = None, engines_on_host: int = 1
 ) -> Engine:
-    """`capture` stands in for CUDA's, to check graphs on a device that has none. `neighbours` is the engines that share
-    the host's memory, this one included."""
+    """Loads a model and returns its engine.
+
+    `capture` stands in for CUDA's, to check graphs on a device that has none. `engines_on_host` counts the engines that
+    share this machine's memory, this one included.
+    """
     device = pick_device(config.device, config.kernels)
     if config.gpu_memory_utilization and device.type != "cuda":
         raise OptionError("gpu_memory_utilization is for a GPU, and this is a CPU; give kv_cache_memory_bytes instead")
@@ -42,88 +42,70 @@ def start_engine(
     if config.num_threads:
         torch.set_num_threads(config.num_threads)
     with made_current(device), collector_paused(), contextlib.ExitStack() as on_failure:
-        # In a graph, the reference would read every sequence's cache to the end of the context.
         if device.type == "cuda" and kernels.name == "triton" and not config.enforce_eager:
             capture = CudaCapture()
         if not isinstance(model, Checkpoint):
             model = Checkpoint(model, config.revision, config.trust_remote_code)
-        engine = _start(model, config, kernels, capture, neighbours, on_failure)
+        engine = _build_engine(model, config, kernels, capture, engines_on_host, on_failure)
         on_failure.pop_all()
         return engine
 
 
-def _start(
+def usable_vocab_size(checkpoint: Checkpoint) -> int:
+    """The vocabulary's size without the rows that only pad the model's embedding."""
+    return min(checkpoint.dims.vocab_size, max(checkpoint.tokenizer.get_vocab().values()) + 1)
+
+
+def _build_engine(
     target: Checkpoint,
     config: EngineConfig,
     kernels: Kernels,
     capture: Capture | None,
-    neighbours: int,
+    engines_on_host: int,
     on_failure: contextlib.ExitStack,
 ) -> Engine:
-    speculative, device, budget = config.speculative_config, kernels.device, config.max_num_batched_tokens
+    # Checks that need no weights.
+    device = kernels.device
     check_quantization(kernels, config)
-    vocab_size, context = usable_vocab_size(target), _context_length(target, config)
+    vocab_size = usable_vocab_size(target)
+    context_length = _context_length(target, config)
     devices = rank_devices(target, config.tensor_parallel_size, device) if config.tensor_parallel_size > 1 else None
-    draft_files = open_drafter(config, target, vocab_size)
-    # A replay would tell the other ranks nothing, and transformers' code reads from the device.
+    draft_files = speculation.open_drafter(config, target, vocab_size)
+    # A graph's replay would tell the other ranks nothing, and the transformers backend reads from the device.
     if devices or not all(files.is_native for files in (target, draft_files) if isinstance(files, Checkpoint)):
         capture = None
-    draft_length = 0 if speculative is None else speculative.num_speculative_tokens or MAX_TUNED_DRAFTS
-    held_before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
+    # The weights.
+    allocated_before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    loader = ModelLoader(kernels, config, vocab_size, context_length)
     with short_of_memory(ModelError, "loading the weights", "choose a smaller model or dtype"):
-        loader = ModelLoader(kernels, config, vocab_size, context)
-        decoder, ranks = loader.load_target(target, devices)
+        model, ranks = loader.load_target(target, devices)
         if ranks is not None:
             on_failure.callback(ranks.close)
-        network = None if draft_files is None else loader.load_drafter(draft_files, decoder)
-    networks = [decoder] if network is None else [decoder, network]
+        draft_network = None if draft_files is None else loader.load_drafter(draft_files, model)
 
+    # The model runner, and a KV cache in the memory that it leaves.
+    vocabulary = Vocabulary.of(target.tokenizer, vocab_size)
     with short_of_memory(OptionError, "trying the largest step", kv_sizing.SMALLER_STEPS):
-        # A step has a mask for each row, and two that allow everything and nothing.
-        launcher = Launcher(device) if capture is None else GraphLauncher(device, capture, context, budget + 2)
-        drawn = 0 if network is None else min(budget, config.max_num_seqs * draft_length)
-        device_state = DeviceState(kernels, launcher, Capacity(config.max_num_seqs, context, vocab_size, drawn))
-        room = partial(kv_sizing.host_room, device, neighbours)
-        if device.type == "cuda":
-            rehearsal = partial(kv_sizing.profile_run, decoder, network, device_state, budget, draft_length)
-            room = partial(
-                kv_sizing.gpu_room, config, device, held_before, rehearsal, ranks.least_free_bytes if ranks else None
-            )
-        num_blocks = kv_sizing.count_blocks(config, device_state, sum(each.block_bytes for each in networks), room)
-    context = kv_sizing.fit_context(config, context, num_blocks)
-    with short_of_memory(OptionError, "making the KV cache", "lower gpu_memory_utilization or kv_cache_memory_bytes"):
-        for each in networks:
-            each.allocate_cache(num_blocks + 1)
-    device_state.block_table[device_state.state.pad_slot] = num_blocks
-
-    vocabulary, proposer = Vocabulary.of(target.tokenizer, vocab_size), None
-    if speculative is not None:
-        drafter = make_drafter(speculative, network, device_state, budget)
-        size = 0 if draft_files is None else loader.drafter_size_ratio(draft_files, target)
-        proposer = make_proposer(
-            speculative, drafter, size, device_state, target.tokenizer, vocabulary, config.enable_prefix_caching
+        device_state = _make_device_state(config, kernels, capture, context_length, vocab_size)
+        size_ratio = 0 if draft_files is None else loader.drafter_size_ratio(draft_files, target)
+        proposer = speculation.make_proposer(config, device_state, draft_network, size_ratio, target, vocabulary)
+        runner = ModelRunner(
+            model, device_state, speculation.make_draft_buffer(config, device_state, proposer), proposer
         )
-    head = network if isinstance(network, EagleHead) else None
+        num_blocks = kv_sizing.count_blocks(config, runner, ranks, allocated_before, engines_on_host)
+    max_model_len = kv_sizing.fit_context(config, context_length, num_blocks)
+    with short_of_memory(OptionError, "making the KV cache", "lower gpu_memory_utilization or kv_cache_memory_bytes"):
+        runner.allocate_cache(num_blocks)
+
+    # The host's side.
     eos_ids = frozenset(token for token in target.eos_ids if 0 <= token < vocab_size)
-    runs_ahead = device.type == "cuda" if config.async_scheduling is None else config.async_scheduling
-    engine = Engine(
-        InputProcessor(config, target.tokenizer, vocabulary, eos_ids, context, draft_length),
-        Scheduler(
-            BlockPool(num_blocks), SchedulerLimits(config.max_num_seqs, budget, hash_lookahead=int(head is not None))
-        ),
-        ModelRunner(decoder, device_state, proposer, head),
-        depth=2 if runs_ahead else 1,
-        ranks=ranks,
-    )
-    if proposer is not None:
-        engine.on_finish.append(proposer.retire)
-    return engine
-
-
-def usable_vocab_size(checkpoint: Checkpoint) -> int:
-    """Without the rows that only pad the model's tables."""
-    return min(checkpoint.dims.vocab_size, max(checkpoint.tokenizer.get_vocab().values()) + 1)
+    max_draft_len = speculation.max_draft_len(config)
+    processor = InputProcessor(config, target.tokenizer, vocabulary, eos_ids, max_model_len, max_draft_len)
+    lookahead = 0 if proposer is None else proposer.drafter.lookahead
+    limits = SchedulerLimits(config.max_num_seqs, config.max_num_batched_tokens, lookahead)
+    is_async = device.type == "cuda" if config.async_scheduling is None else config.async_scheduling
+    return Engine(processor, Scheduler(BlockPool(num_blocks), limits), runner, 2 if is_async else 1, ranks)
 
 
 def _context_length(target: Checkpoint, config: EngineConfig) -> int:
@@ -131,3 +113,13 @@ def _context_length(target: Checkpoint, config: EngineConfig) -> int:
     if (config.max_model_len or 0) > trained:
         raise OptionError(f"max_model_len={config.max_model_len} is past the model's context; give at most {trained}")
     return config.max_model_len or trained
+
+
+def _make_device_state(
+    config: EngineConfig, kernels: Kernels, capture: Capture | None, context_length: int, vocab_size: int
+) -> DeviceState:
+    launcher = Launcher(kernels.device)
+    if capture is not None:
+        max_masks = config.max_num_batched_tokens + 2  # one for each row, one that allows all, and one that allows none
+        launcher = GraphLauncher(kernels.device, capture, context_length, max_masks)
+    return DeviceState(kernels, launcher, config.max_num_seqs, context_length, vocab_size, MAX_DRAFT_LEN)

@@ -2,13 +2,21 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
-# For each version of cgroups: its mount, the limit, the usage, and the part of the usage that is only file cache.
-_VERSION_2 = ("sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file"))
-_VERSION_1 = (
+
+class _CgroupFiles(NamedTuple):
+    mount: str
+    limit: str
+    usage: str
+    file_cache_keys: tuple[str, ...]  # of memory.stat: the part of the usage that the system can reclaim
+
+
+_CGROUP_V2 = _CgroupFiles("sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file"))
+_CGROUP_V1 = _CgroupFiles(
     "sys/fs/cgroup/memory",
     "memory.limit_in_bytes",
     "memory.usage_in_bytes",
@@ -17,7 +25,7 @@ _VERSION_1 = (
 
 
 def cgroup_headrooms(root: Path = Path("/")) -> Iterator[int]:
-    """Bytes left under each memory limit on this process's cgroup or one above it."""
+    """Yields the bytes left under each memory limit on this process's cgroup or one above it."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -26,17 +34,20 @@ def cgroup_headrooms(root: Path = Path("/")) -> Iterator[int]:
         _, controllers, path = membership.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        mount, limit_file, usage_file, cache_keys = _VERSION_1 if controllers else _VERSION_2
-        # In a container the mount's top is the container's own group, and the deeper folders may not exist.
-        own = Path(path.lstrip("/"))
-        for group in (root / mount / part for part in (own, *own.parents)):
+        files = _CGROUP_V1 if controllers else _CGROUP_V2
+        # In a container the top of the mount is the container's own group, and the deeper folders may not exist.
+        own_group = Path(path.lstrip("/"))
+        for group in (own_group, *own_group.parents):
+            folder = root / files.mount / group
             try:
-                limit, usage = (int((group / name).read_text()) for name in (limit_file, usage_file))
+                limit = int((folder / files.limit).read_text())
+                usage = int((folder / files.usage).read_text())
             except (OSError, ValueError):  # no such group, or a limit of "max"
                 continue
-            stat = group / "memory.stat"
-            figures = dict(line.split() for line in stat.read_text().splitlines()) if stat.exists() else {}
-            yield max(0, limit - usage + sum(int(figures.get(key, 0)) for key in cache_keys))
+            stat_file = folder / "memory.stat"
+            stats = dict(line.split() for line in stat_file.read_text().splitlines()) if stat_file.exists() else {}
+            file_cache = sum(int(stats.get(key, 0)) for key in files.file_cache_keys)
+            yield max(0, limit - usage + file_cache)
 
 
 def free_bytes(device: torch.device) -> int:

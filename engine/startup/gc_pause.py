@@ -1,4 +1,4 @@
-"""Keeps Python's collector from slowing a start."""
+"""Keeps Python's garbage collector from slowing the engine's start."""
 
 import contextlib
 import gc
@@ -7,7 +7,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Importing torch and transformers makes a million objects that stay, and each collection would walk them all."""
+    """Disables the garbage collector for a block.
+
+    Importing torch and transformers makes a million long-lived objects, and each collection would walk them all.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -38,7 +38,7 @@ class Recorder:
         num_blocks = engine.scheduler.pool.size + 1  # with the block for padding
         width = len(aux_hidden_state_layers) * hidden_size
         self._paged_hidden_states = PagedHiddenStates(num_blocks, width, torch.bfloat16, engine.device)
-        engine.runner.sink = self
+        engine.runner.hidden_state_sink = self
         engine.on_finish.append(self._copy_hidden_states)
 
     def write(self, aux_hidden_states: Sequence[Tensor], batch: PagedBatch) -> None:

@@ -1,46 +1,55 @@
-"""Notices when keeping to a budget changed a reply, which is what makes it count as cut short.
+"""Detects when `on_length="close"` changed a reply, which is what makes the reply count as cut short.
 
-That a budget forbids some token says little: mostly the model did not want it. So where one does, a token is also
-drawn as if there were no budget, with the position's own noise. A reply is cut short if that token was forbidden.
+To close within its token budget, a grammar masks tokens that it would otherwise allow. That alone says little, as the
+model mostly did not want them. So wherever the budget masks any, a second token is drawn as if there were no budget,
+with the same noise. The budget changed the reply if it masks that token.
 """
+
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from surefoot.kernels.runtime.memory import Download, upload
 from surefoot.sampling import noise
-from surefoot.spec_decode.device_state import DeviceState
-from surefoot.spec_decode.proposer import Round
-from surefoot.structured.masks import Places
-from surefoot.structured.tokens.bitmask import allows
+from surefoot.sampling.batch import StepBatch
+from surefoot.sampling.device_state import DeviceState
+from surefoot.structured.tokens.bitmask import Mask, allows
 
 
 class BudgetMonitor:
-    def __init__(self, device_state: DeviceState, round_: Round, places: Places, depth: int) -> None:
-        positions = (round_.masks.position(*place) for place in places)
-        chosen = {row: p.mask for row, p in enumerate(positions) if p is not None and p.unsteered is not None}
-        self._device_state, self._chosen, self.is_wanted = device_state, list(chosen), bool(chosen)
-        self._places, self._masks = [places[row] for row in chosen], list(chosen.values())
-        if chosen:
-            self._rows, self._needs = device_state.rows(round_, self._places, depth, unsteered=True)
+    """Watches the rows of one step whose masks a token budget has narrowed."""
 
-    def draw_freely(self, logits: Tensor) -> None:
-        """`logits` are raw, and are left so."""
-        if self.is_wanted:
-            device_state, state, rows = (
-                self._device_state,
-                self._device_state.state,
-                self._device_state.launcher.place(self._rows),
-            )
-            scores = device_state.pipeline(
-                logits.index_select(0, upload(self._chosen, state.device)), rows, self._needs
-            )
-            counters = noise.by_position(state.lengths[rows.slots] + rows.offsets)
-            wishes, _ = device_state.kernels.draw(scores, state.seeds[rows.slots], counters, state.greedy[rows.slots])
-            self._wishes = Download(wishes)
+    def __init__(
+        self, device_state: DeviceState, batch: StepBatch, rows: Sequence[tuple[int, int]], max_offset: int
+    ) -> None:
+        self._device_state = device_state
+        self._row_indices: list[int] = []
+        self._masks: dict[tuple[int, int], Mask] = {}  # by (seq_idx, offset), with the budget
+        for index, row in enumerate(rows):
+            token_mask = batch.masks.cached_mask(*row)
+            if token_mask is not None and token_mask.without_budget is not None:
+                self._row_indices.append(index)
+                self._masks[row] = token_mask.mask
+        self.is_needed = bool(self._masks)
+        if self.is_needed:
+            self._logit_rows, self._flags = batch.logit_rows(list(self._masks), max_offset, without_budget=True)
 
-    def overruled(self) -> set[tuple[int, int]]:
-        """Waits, and returns the places where the budget forbade the token that was wanted."""
-        wishes = self._wishes.result().tolist() if self._places else []
-        return {
-            place for place, mask, wish in zip(self._places, self._masks, wishes, strict=True) if not allows(mask, wish)
-        }
+    def draw_without_budget(self, raw_logits: Tensor) -> None:
+        """Draws the token that each watched row would get with no budget. The logits are left unchanged."""
+        if not self.is_needed:
+            return
+        device_state = self._device_state
+        state = device_state.slot_state
+        rows = device_state.launcher.to_device(self._logit_rows)
+        logits = raw_logits.index_select(0, upload(self._row_indices, state.device))
+        scores = device_state.logits_pipeline(logits, rows, self._flags)
+        counters = noise.by_position(state.lengths[rows.slots] + rows.offsets)
+        tokens, _ = device_state.kernels.draw(scores, state.seeds[rows.slots], counters, state.greedy[rows.slots])
+        self._free_choices = Download(tokens)
+
+    def changed_rows(self) -> list[tuple[int, int]]:
+        """Waits for the device, and returns each (seq_idx, offset) where the budget masked the model's choice."""
+        if not self.is_needed:
+            return []
+        choices = self._free_choices.result().tolist()
+        return [row for (row, mask), token in zip(self._masks.items(), choices, strict=True) if not allows(mask, token)]

@@ -1,7 +1,6 @@
-"""The logprobs of one step, for the requests that asked for them."""
+"""Computes one step's logprobs, for the requests that asked for them."""
 
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -10,70 +9,76 @@ from surefoot.engine.core.scheduler import ScheduledSequence
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.models.base import LanguageModel
 from surefoot.kernels.base import Kernels
+from surefoot.kernels.runtime.inputs import PaddedBatch
 from surefoot.kernels.runtime.memory import upload
-from surefoot.sampling.logprobs import ROWS_AT_ONCE, Ranked, RankedRows
-from surefoot.sampling.params import LogprobsMode
-from surefoot.sampling.state import SlotState
+from surefoot.sampling.batch import StepBatch
+from surefoot.sampling.device_state import DeviceState
+from surefoot.sampling.logprobs import ROWS_AT_ONCE, RankedLogprobs, RankedToken
+from surefoot.sampling.params import LogprobsMode, SamplingParams
 
 
-class ReplyLogprobs:
-    """Keeps the rows of logits that were asked for, before or after the pipeline, until the tokens are known."""
+class SampleLogprobs:
+    """The logprobs of a step's new tokens. It keeps the rows of logits that are wanted until the tokens are known."""
 
-    def __init__(self, replies: Sequence[SequenceState], bounds: Sequence[int]) -> None:
-        self._params = {i: r.sampling.params for i, r in enumerate(replies) if r.sampling.params.logprobs is not None}
-        self._bounds = bounds
+    def __init__(self, batch: StepBatch, padded: PaddedBatch) -> None:
+        self._padded = padded
+        self._params: dict[int, SamplingParams] = {}  # by seq_idx, of those that want logprobs
+        for seq_idx in batch.sampled_indices:
+            params = batch.entries[seq_idx].seq.sampling.params
+            if params.logprobs is not None:
+                self._params[seq_idx] = params
+        self.is_needed = bool(self._params)
         self._kept: list[Tensor] = []
-        self._places: dict[tuple[int, int], int] = {}  # (sequence, offset) -> row among those kept
-        self._ranked: RankedRows | None = None
-
-    @property
-    def is_wanted(self) -> bool:
-        return bool(self._params)
+        self._kept_rows: dict[tuple[int, int], int] = {}  # (seq_idx, offset) -> row among those kept
+        self._ranked: RankedLogprobs | None = None
 
     def keep(self, logits: Tensor, mode: LogprobsMode) -> None:
-        if owners := [owner for owner, params in self._params.items() if params.logprobs_mode == mode]:
-            firsts = [0, *accumulate(bound + 1 for bound in self._bounds)]
-            places = [(owner, offset) for owner in owners for offset in range(self._bounds[owner] + 1)]
-            self._kept.append(
-                logits.index_select(0, upload([firsts[i] + offset for i, offset in places], logits.device))
-            )
-            self._places |= {place: row for row, place in enumerate(places, len(self._places))}
+        """Copies the rows of the sequences that want this mode: before the logits pipeline, or after it."""
+        wanted = []
+        for row, (seq_idx, offset) in enumerate(self._padded.rows()):
+            if seq_idx in self._params and self._params[seq_idx].logprobs_mode == mode:
+                wanted.append(row)
+                self._kept_rows[seq_idx, offset] = len(self._kept_rows)
+        if wanted:
+            self._kept.append(logits.index_select(0, upload(wanted, logits.device)))
 
     def rank(self, kernels: Kernels, tokens: Tensor) -> None:
-        """`tokens` is [sequences, drafts + 1], as committed."""
-        if self._kept:
-            chosen = tokens[upload(list(self._places), tokens.device).unbind(1)]
-            top_count = max(params.logprobs or 0 for params in self._params.values())
-            self._ranked, self._kept = RankedRows(kernels, torch.cat(self._kept), chosen, top_count), []
+        """Ranks the new tokens, [seqs, draft length + 1], in the kept rows."""
+        if not self._kept:
+            return
+        token_row = {seq_idx: row for row, seq_idx in enumerate(self._padded.seq_indices)}
+        indices = upload([(token_row[seq_idx], offset) for seq_idx, offset in self._kept_rows], tokens.device)
+        num_top = max(params.logprobs or 0 for params in self._params.values())
+        self._ranked = RankedLogprobs(kernels, torch.cat(self._kept), tokens[indices.unbind(1)], num_top)
+        self._kept = []
 
-    def of(self, owner: int, count: int) -> list[Iterable[Ranked]]:
-        if self._ranked is None or owner not in self._params:
+    def rows(self, seq_idx: int, num_tokens: int) -> list[Iterable[RankedToken]]:
+        """Returns the logprobs of a sequence's new tokens, or nothing if it did not ask for them."""
+        if self._ranked is None or seq_idx not in self._params:
             return []
-        return [self._ranked.row(self._places[owner, j], self._params[owner].logprobs or 0) for j in range(count)]
+        num_top = self._params[seq_idx].logprobs or 0
+        return [self._ranked.row(self._kept_rows[seq_idx, offset], num_top) for offset in range(num_tokens)]
 
 
 class PromptLogprobs:
-    """Scores the prompt tokens that follow the rows of one prefill chunk."""
+    """The logprobs of the prompt tokens that one prefill chunk predicts."""
 
     def __init__(
-        self,
-        kernels: Kernels,
-        model: LanguageModel,
-        state: SlotState,
-        work: ScheduledSequence[SequenceState],
-        hidden: Tensor,
+        self, model: LanguageModel, device_state: DeviceState, entry: ScheduledSequence[SequenceState], hidden: Tensor
     ) -> None:
-        reply, start = work.sequence, work.start_bound
-        self._top_count = reply.sampling.params.prompt_logprobs or 0
+        """`hidden` is [chunk, width]."""
+        seq = entry.seq
+        chunk_start = entry.start_bound
+        # After a preemption the chunk may repeat rows that were scored before.
+        start = max(chunk_start, seq.prompt_logprobs_start or 0)
+        end = min(entry.end_bound, seq.sampling.prompt_length - 1)
+        self._num_top = seq.sampling.params.prompt_logprobs or 0
         self._parts = []
-        end = min(start + work.size, reply.sampling.prompt_length - 1)
-        # After a preemption, rows that were scored before it run again.
-        for first in range(max(start, reply.unscored_from or 0), end, ROWS_AT_ONCE):
-            last = min(first + ROWS_AT_ONCE, end)
-            logits = model.logits(hidden[first - start : last - start])
-            self._parts.append(
-                RankedRows(kernels, logits, state.tokens[work.slot, first + 1 : last + 1], self._top_count)
-            )
+        for part_start in range(start, end, ROWS_AT_ONCE):
+            part_end = min(part_start + ROWS_AT_ONCE, end)
+            logits = model.logits(hidden[part_start - chunk_start : part_end - chunk_start])
+            next_tokens = device_state.slot_state.tokens[entry.slot, part_start + 1 : part_end + 1]
+            self._parts.append(RankedLogprobs(device_state.kernels, logits, next_tokens, self._num_top))
 
-    def rows(self) -> list[Iterable[Ranked]]:
-        return [part.row(row, self._top_count) for part in self._parts for row in range(len(part))]
+    def rows(self) -> list[Iterable[RankedToken]]:
+        return [part.row(row, self._num_top) for part in self._parts for row in range(len(part))]

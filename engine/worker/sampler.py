@@ -1,177 +1,227 @@
-"""The end of a step, as one stage: the output layer, the logits pipeline, verify and commit."""
+"""The end of a step, as one stage: the lm_head, the logits pipeline, verify and commit."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, cycle, islice
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from surefoot.engine.core.sequence import SequenceState, StepOutput
 from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.worker.budget_monitor import BudgetMonitor
-from surefoot.engine.worker.logprobs import ReplyLogprobs
+from surefoot.engine.worker.logprobs import SampleLogprobs
+from surefoot.engine.worker.step_output import StepOutput
+from surefoot.kernels.runtime.inputs import PaddedBatch
 from surefoot.kernels.runtime.launcher import Deferred
 from surefoot.kernels.runtime.memory import Download
 from surefoot.kernels.types import Fault, Roles, Rule, VerifyBatch
 from surefoot.sampling import noise
-from surefoot.sampling.pipeline import LogitRows, PipelineFlags
-from surefoot.spec_decode.config import MAX_DRAFTS
-from surefoot.spec_decode.device_state import DeviceState
-from surefoot.spec_decode.proposer import PAD_INDEX, Draft, Round
+from surefoot.sampling.batch import StepBatch
+from surefoot.sampling.device_state import DeviceState
+from surefoot.sampling.pipeline import LogitRows, PipelineFlags, ProcessorErrors
+from surefoot.spec_decode.draft_buffer import DraftBuffer
+from surefoot.spec_decode.proposer import Proposal
 from surefoot.spec_decode.verifier import verify
 
 
-class _Onlookers(NamedTuple):
-    """They keep things on the host, so a step that has any is not replayed."""
+class _HostObservers(NamedTuple):
+    """Logprobs and budget tracking. They keep tensors on the host's side, so a step that has either runs eagerly."""
 
-    logprobs: ReplyLogprobs
-    steering: BudgetMonitor
+    logprobs: SampleLogprobs
+    budget: BudgetMonitor
+
+
+class _StaticArgs(NamedTuple):
+    flags: PipelineFlags
+    rules_in_use: frozenset[Rule]
+    observers: _HostObservers | None
+
+
+class _VerifyInputs(NamedTuple):
+    """The host's part of a `VerifyBatch`, for B sequences, padding included, with drafts of up to K tokens."""
+
+    slots: Tensor  # [B]
+    max_draft_lens: Tensor  # [B]
+    score_rows: Tensor  # [B, K + 1] the row of logits that follows j draft tokens
+    prob_rows: Tensor  # [B, K] each draft token's row of the draft probabilities
+    rules: Tensor  # [B]
+    rejection_seqs: Tensor | None  # the sequences under each of these rules, if the kernels cannot mix rules
+    block_seqs: Tensor | None
+    roles: Roles | None  # which of the new tokens penalties count
 
 
 @dataclass(frozen=True)
-class Sampled:
-    results: Download  # [sequences, 3 + drafts + 1]: drafted, accepted, fault, then the tokens
-    onlookers: _Onlookers
+class SamplerOutput:
+    """A launched sampler stage's results, on their way to the host."""
 
-    def fill(self, outcomes: Sequence[StepOutput], draft: Draft) -> None:
-        for owner, (drafted, accepted, fault, *tokens) in enumerate(self.results.result().tolist()[: len(outcomes)]):
-            outcome, sources = outcomes[owner], draft.sources[owner] if draft.sources else ["model"] * drafted
-            outcome.sources = sources if drafted == draft.bounds[owner] else sources[:drafted]
-            outcome.accepted, outcome.fault = accepted, Fault(fault)
-            outcome.tokens = tokens[: accepted if fault else accepted + 1]
-            outcome.logprobs = self.onlookers.logprobs.of(owner, len(outcome.tokens))
-        for owner, offset in self.onlookers.steering.overruled():
-            outcomes[owner].overruled.add(offset)
+    batch: StepBatch
+    results: Download  # [B, 3 + K + 1]: draft length, accepted tokens, fault, then the new tokens
+    observers: _HostObservers
+    processor_errors: ProcessorErrors
 
+    def read(self, proposal: Proposal) -> dict[int, StepOutput]:
+        """Waits for the device, and returns each sampled sequence's output by seq_idx."""
+        outputs = {}
+        for seq_idx, row in zip(self.batch.sampled_indices, self.results.result().tolist(), strict=False):
+            draft_len, num_accepted, fault, *tokens = row
+            tokens = tokens[: num_accepted if fault else num_accepted + 1]
+            sources = proposal.sources[seq_idx]
+            outputs[seq_idx] = StepOutput(
+                tokens=tokens,
+                num_accepted=num_accepted,
+                draft_sources=sources if draft_len == proposal.lens[seq_idx] else sources[:draft_len],
+                fault=Fault(fault),
+                processor_error=self._processor_error(seq_idx, num_accepted) if fault else None,
+                logprobs=self.observers.logprobs.rows(seq_idx, len(tokens)),
+            )
+        for seq_idx, offset in self.observers.budget.changed_rows():
+            outputs[seq_idx].changed_by_budget.add(offset)
+        return outputs
 
-class _Form(NamedTuple):
-    needs: PipelineFlags
-    rules_in_use: frozenset[Rule]
-    onlookers: _Onlookers | None
-
-
-class _Docket(NamedTuple):
-    """The sequences of a step, then any dummies. `VerifyBatch` gives the shapes."""
-
-    slots: Tensor
-    bounds: Tensor
-    rows: Tensor
-    draft_prob_rows: Tensor
-    rules: Tensor
-    by_rejection: Tensor | None
-    by_block: Tensor | None
-    roles: Roles | None
+    def _processor_error(self, seq_idx: int, offset: int) -> Exception | None:
+        entry = self.batch.entries[seq_idx]  # a sequence with processors waits for the host, so its bound is exact
+        return self.processor_errors.get((entry.slot, entry.end_bound + offset))
 
 
 class Sampler:
-    def __init__(self, model: LanguageModel, device_state: DeviceState) -> None:
-        self._model, self._device_state = model, device_state
+    """Turns the target's hidden states into new tokens, and commits those to the device's tables."""
+
+    def __init__(self, model: LanguageModel, device_state: DeviceState, drafts: DraftBuffer) -> None:
+        self._model = model
+        self._device_state = device_state
+        self._drafts = drafts
 
     def launch(
-        self,
-        replies: Sequence[SequenceState],
-        round_: Round,
-        draft: Draft,
-        hidden: Deferred[Tensor],
-        picked: list[int] | None,
-    ) -> Sampled:
-        """`picked` lists the rows of `hidden` that belong to the round, if a prefill has others there."""
-        device_state, launcher = self._device_state, self._device_state.launcher
-        owners = list(range(len(replies))) if picked else device_state.padded(round_, range(len(replies)))
-        bounds = [*draft.bounds, *[0] * (len(owners) - len(replies))]
-        frame = launcher.frame([bound + 1 for bound in bounds], round_.length_bound, eager=bool(picked))
-        width = max(frame.bounds) - 1
-        places = [(owner, offset) for owner, bound in zip(owners, bounds, strict=True) for offset in range(bound + 1)]
-        places += [(PAD_INDEX, 0)] * (frame.rows - len(places))
-        rows, needs = device_state.rows(round_, places, width)
-
-        # With nothing drafted all rules draw the same token, and the coupled one does so most cheaply.
-        rules = [Rule[replies[i].rule.upper()] if bound else Rule.COUPLED for i, bound in enumerate(draft.bounds)]
-        rules += rules[:1] * (len(owners) - len(replies))  # another rule for the dummies would need another graph
-        firsts = accumulate((bound + 1 for bound in bounds), initial=0)
-        docket = _Docket(
-            torch.tensor(device_state.slots(round_, owners)),
-            torch.tensor(bounds),
-            torch.tensor([[at + min(j, n) for j in range(width + 1)] for at, n in zip(firsts, bounds, strict=False)]),
-            torch.tensor(
-                [[draft.draft_prob_rows.get((i, j), 0) for j in range(width)] for i in owners], dtype=torch.int64
-            ),
-            torch.tensor(rules),
-            self._users(rules, Rule.REJECTION),
-            self._users(rules, Rule.BLOCK),
-            round_.masks.roles([(owner, 0) for owner in owners], width) if needs.penalties else None,
+        self, batch: StepBatch, forward: PaddedBatch, draft_lens: Sequence[int], hidden: Deferred[Tensor]
+    ) -> SamplerOutput:
+        """Launches the stage on the output of the pass that `forward` describes. `draft_lens` is by seq_idx."""
+        padded, hidden_rows = _sampled_rows(batch, forward, draft_lens)
+        width = max(padded.shape.query_bounds) - 1  # K
+        rows = padded.rows()
+        logit_rows, flags = batch.logit_rows(rows, width)
+        rules = _rules(batch, padded, draft_lens)
+        roles = (
+            batch.masks.batch_roles([(seq_idx, 0) for seq_idx in padded.seq_indices], width)
+            if flags.penalties
+            else None
         )
-        onlookers = _Onlookers(ReplyLogprobs(replies, draft.bounds), BudgetMonitor(device_state, round_, places, width))
-        is_watched = onlookers.logprobs.is_wanted or onlookers.steering.is_wanted
-        form = _Form(needs, frozenset(rules), onlookers if is_watched else None)
-        eager = bool(picked or needs.samplings or is_watched)
-        results = launcher.run(self._sample, form, hidden, picked, rows, docket, eager=eager)
-        return Sampled(Download(results.value), onlookers)
+        inputs = self._verify_inputs(padded, width, rules, roles)
 
-    def _users(self, rules: Sequence[Rule], rule: Rule) -> Tensor | None:
+        observers = _HostObservers(SampleLogprobs(batch, padded), BudgetMonitor(self._device_state, batch, rows, width))
+        is_observed = observers.logprobs.is_needed or observers.budget.is_needed
+        static_args = _StaticArgs(flags, frozenset(rules), observers if is_observed else None)
+        eager = padded.eager or flags.needs_eager or is_observed
+        results = self._device_state.launcher.run(
+            self._sample_stage, static_args, hidden, hidden_rows, logit_rows, inputs, eager=eager
+        )
+        download = Download(results.value)
+        return SamplerOutput(batch, download, observers, self._device_state.logits_pipeline.take_processor_errors())
+
+    def _verify_inputs(self, padded: PaddedBatch, width: int, rules: list[Rule], roles: Roles | None) -> _VerifyInputs:
+        draft_lens = [query_len - 1 for query_len in padded.query_lens]
+        score_rows = [
+            [first_row + min(offset, draft_len) for offset in range(width + 1)]
+            for first_row, draft_len in zip(padded.query_start, draft_lens, strict=False)
+        ]
+        return _VerifyInputs(
+            slots=torch.tensor(padded.slots),
+            max_draft_lens=torch.tensor(draft_lens),
+            score_rows=torch.tensor(score_rows),
+            prob_rows=self._drafts.prob_rows(padded.seq_indices, width),
+            rules=torch.tensor(rules),
+            rejection_seqs=self._seqs_under(Rule.REJECTION, rules),
+            block_seqs=self._seqs_under(Rule.BLOCK, rules),
+            roles=roles,
+        )
+
+    def _seqs_under(self, rule: Rule, rules: Sequence[Rule]) -> Tensor | None:
+        """Lists the sequences that a rule verifies, padded by repeating them. None if `verify` needs no such list."""
         if self._device_state.kernels.verify is not None or rule not in rules:
             return None
-        users = [owner for owner, own in enumerate(rules) if own == rule]
-        return torch.tensor(
-            list(islice(cycle(users), len(users) + self._device_state.launcher.padding(len(users), len(rules))))
-        )
+        indices = [index for index, other in enumerate(rules) if other == rule]
+        num_pad = self._device_state.launcher.num_pad(len(indices), len(rules))
+        return torch.tensor(list(islice(cycle(indices), len(indices) + num_pad)))
 
-    def _sample(self, form: _Form, hidden: Tensor, picked: Tensor | None, rows: LogitRows, docket: _Docket) -> Tensor:
-        device_state, state, slots, onlookers = (
-            self._device_state,
-            self._device_state.state,
-            docket.slots,
-            form.onlookers,
-        )
-        logits = self._model.logits(hidden if picked is None else hidden[picked], None if onlookers else rows.masks)
-        if onlookers is not None:
-            onlookers.logprobs.keep(logits, "raw_logprobs")
-            onlookers.steering.draw_freely(logits)
-        scores = device_state.pipeline(logits, rows, form.needs)
+    def _sample_stage(
+        self, args: _StaticArgs, hidden: Tensor, hidden_rows: Tensor | None, rows: LogitRows, inputs: _VerifyInputs
+    ) -> Tensor:
+        kernels = self._device_state.kernels
+        observers = args.observers
+        if hidden_rows is not None:
+            hidden = hidden[hidden_rows]
+        # The lm_head may skip masked tokens, unless an observer needs the raw logits.
+        logits = self._model.logits(hidden, rows.masks if observers is None else None)
+        if observers is not None:
+            observers.logprobs.keep(logits, "raw_logprobs")
+            observers.budget.draw_without_budget(logits)
+        scores = self._device_state.logits_pipeline(logits, rows, args.flags)
 
-        case = self._case(scores, docket, form.rules_in_use)
-        lists = {Rule.REJECTION: docket.by_rejection, Rule.BLOCK: docket.by_block}
-        accepted, token, fault = verify(
-            device_state.kernels, case, {rule: x for rule, x in lists.items() if x is not None}
-        )
-        tokens, tally = pad(case.x, (0, 1)).scatter(1, accepted[:, None], token[:, None]), None
-        if form.needs.penalties:
-            counted = torch.ones_like(tokens, dtype=torch.bool) if docket.roles is None else docket.roles.counts(tokens)
-            tally = state.counts, counted
-        device_state.kernels.commit(
-            state.tokens, state.lengths, slots, tokens, (accepted + 1) * (slots != state.pad_slot), tally
-        )
-        if onlookers is not None:
-            onlookers.logprobs.keep(scores, "processed_logprobs")
-            onlookers.logprobs.rank(device_state.kernels, tokens)
-        return torch.cat([torch.stack([case.lengths, accepted, fault.long()], dim=1), tokens], dim=1)
+        drafts = self._verify_batch(scores, inputs, args.rules_in_use)
+        by_rule = {Rule.REJECTION: inputs.rejection_seqs, Rule.BLOCK: inputs.block_seqs}
+        num_accepted, next_tokens, faults = verify(kernels, drafts, by_rule)
+        tokens = pad(drafts.x, (0, 1)).scatter(1, num_accepted[:, None], next_tokens[:, None])  # [B, K + 1]
+        self._commit(tokens, num_accepted, inputs, args.flags)
 
-    def _case(self, scores: Tensor, docket: _Docket, rules_in_use: frozenset[Rule]) -> VerifyBatch:
-        device_state, state, slots, width = (
-            self._device_state,
-            self._device_state.state,
-            docket.slots,
-            docket.draft_prob_rows.shape[1],
-        )
-        lengths = docket.bounds
-        if width:
-            lengths = lengths.minimum(device_state.cuts[slots])
-            device_state.cuts.index_fill_(0, slots, MAX_DRAFTS)
-        ends, offsets = state.lengths[slots][:, None], torch.arange(width + 1, device=state.device)
+        if observers is not None:
+            observers.logprobs.keep(scores, "processed_logprobs")
+            observers.logprobs.rank(kernels, tokens)
+        return torch.cat([torch.stack([drafts.lengths, num_accepted, faults.long()], dim=1), tokens], dim=1)
+
+    def _verify_batch(self, scores: Tensor, inputs: _VerifyInputs, rules_in_use: frozenset[Rule]) -> VerifyBatch:
+        state = self._device_state.slot_state
+        slots = inputs.slots
+        width = inputs.prob_rows.shape[1]
+        draft_tokens, draft_lens = self._drafts.take(slots, inputs.max_draft_lens, width)
+        lengths = state.lengths[slots][:, None]
+        offsets = torch.arange(width + 1, device=state.device)
         return VerifyBatch(
             scores=scores,
-            rows=docket.rows,
-            x=state.staged(slots, width),
-            lengths=lengths,
-            draft_probs=device_state.draft_probs,
-            draft_prob_rows=docket.draft_prob_rows,
-            rules=docket.rules,
+            rows=inputs.score_rows,
+            x=draft_tokens,
+            lengths=draft_lens,
+            draft_probs=self._drafts.probs,
+            draft_prob_rows=inputs.prob_rows,
+            rules=inputs.rules,
             rules_in_use=rules_in_use,
             seeds=state.seeds[slots],
             greedy=state.greedy[slots],
-            counters=noise.by_position(ends + offsets),
-            test_counters=noise.by_round(noise.Stream.TEST, ends, offsets[:-1]),
+            counters=noise.by_position(lengths + offsets),
+            test_counters=noise.by_round(noise.Stream.TEST, lengths, offsets[:-1]),
         )
+
+    def _commit(self, tokens: Tensor, num_accepted: Tensor, inputs: _VerifyInputs, flags: PipelineFlags) -> None:
+        """Appends the accepted tokens and the target's own to each slot, and counts them for penalties."""
+        state = self._device_state.slot_state
+        counts = None
+        if flags.penalties:
+            roles = inputs.roles
+            is_counted = torch.ones_like(tokens, dtype=torch.bool) if roles is None else roles.counts(tokens)
+            counts = (state.token_counts, is_counted)
+        num_new = (num_accepted + 1) * (inputs.slots != state.pad_slot)  # padding keeps its length
+        self._device_state.kernels.commit(state.tokens, state.lengths, inputs.slots, tokens, num_new, counts)
+
+
+def _sampled_rows(
+    batch: StepBatch, forward: PaddedBatch, draft_lens: Sequence[int]
+) -> tuple[PaddedBatch, list[int] | None]:
+    """Describes the rows that need logits: each sampled sequence's last confirmed token, and its draft.
+
+    Also returns where they lie among the forward pass's rows, or None if they are all of them, as with no prefill.
+    """
+    if not batch.has_prefill:
+        return forward, None
+    query_lens = [1 + draft_lens[seq_idx] for seq_idx in batch.sampled_indices]
+    query_ends = forward.query_start[1:]
+    hidden_rows: list[int] = []
+    for seq_idx, query_len in zip(batch.sampled_indices, query_lens, strict=True):
+        hidden_rows += range(query_ends[seq_idx] - query_len, query_ends[seq_idx])
+    return batch.pad(batch.sampled_indices, query_lens, eager=True), hidden_rows
+
+
+def _rules(batch: StepBatch, padded: PaddedBatch, draft_lens: Sequence[int]) -> list[Rule]:
+    """Each sequence's verification rule."""
+    # With an empty draft all rules draw the same token, and the coupled rule does so most cheaply.
+    rules = [batch.entries[i].seq.sampling.rule if draft_lens[i] else Rule.COUPLED for i in batch.sampled_indices]
+    return padded.pad(rules, rules[0])  # another rule for the padding would need another graph

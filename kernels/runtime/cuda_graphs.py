@@ -1,8 +1,9 @@
 """Replays stages as CUDA graphs.
 
-Stages queue up until the host needs a result or wants the device busy, and those that are launched together make one
-graph. So a draft loop is one graph, unless a grammar has to see each token. Shapes are padded to buckets, so that few
-graphs serve all steps. One is captured when its stages come up for the second time; the first compiles their kernels.
+Stages queue up until the host needs a result or wants the device busy. Those that are launched together make one
+graph, so a whole draft loop is one graph unless a grammar has to see each token. Shapes are padded to buckets, so that
+few graphs serve all steps. A run of stages is captured the second time that it comes up; the first compiles its
+kernels.
 """
 
 import gc
@@ -12,6 +13,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,37 +21,41 @@ import torch
 from torch import Tensor
 
 from surefoot.errors import one_line
-from surefoot.kernels.runtime.launcher import BatchShape, Deferred, Launcher, T, map_leaves
+from surefoot.kernels.runtime.inputs import BatchShape, PaddedBatch
+from surefoot.kernels.runtime.launcher import Deferred, Launcher, T, map_leaves
 from surefoot.kernels.runtime.memory import pinned_for
 
 Replay = Callable[[], list[Any]]
 Capture = Callable[[Callable[[], list[Any]]], Replay]
-"""Records what a function issues, without running it. Each replay fills the same output tensors."""
+"""Records the ops that a function issues, without running them. Each replay fills the same output tensors."""
 
-MOST_GRAPHS = 256
-_FREE_ROWS = 64  # up to here a pass takes as long as reading the weights does, so padding costs nothing
-_capturing = threading.Lock()  # a capture begins by waiting for the whole device, which would spoil another engine's
+MAX_GRAPHS = 256
+_FREE_PADDING_ROWS = 64  # up to here a pass is bound by reading the weights, so padding costs nothing
+_ROW_BUCKET = 32
+_capture_lock = threading.Lock()  # a capture begins with a device-wide sync, which would break another engine's capture
 
 
 class CudaCapture:
-    """All graphs share one pool of memory, so a replay may overwrite the outputs of any other."""
+    """Captures CUDA graphs. They share one memory pool, so a replay may overwrite the outputs of any other graph."""
 
     def __init__(self) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
 
     def __call__(self, function: Callable[[], list[Any]]) -> Replay:
-        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # freeing another engine's graph would spoil the capture
+        graph = torch.cuda.CUDAGraph()
+        gc_was_enabled = gc.isenabled()
+        gc.disable()  # freeing another engine's graph would break the capture
         try:
             # The outer context restores the stream if the capture fails, which the inner one does not.
             with (
-                _capturing,
+                _capture_lock,
                 torch.cuda.stream(torch.cuda.current_stream()),
                 torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
             ):
                 outputs = function()
         finally:
-            if was_collecting:
+            if gc_was_enabled:
                 gc.enable()
 
         def replay() -> list[Any]:
@@ -60,160 +66,197 @@ class CudaCapture:
 
 
 @dataclass(frozen=True)
-class _Buffer:
-    """An input that graphs read. They share it, as each fills it just before it runs."""
+class _InputBuffer:
+    """Names a static input buffer. Graphs share these buffers, as each is filled just before a graph runs."""
 
-    index: int  # among one graph's
+    index: int  # among one graph's inputs
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
 @dataclass(frozen=True)
-class _Numbers:
-    """A part of the buffer that all of a graph's integers arrive in."""
+class _IntSlice:
+    """An integer input, as a part of the one buffer that carries all of a graph's integers in a single copy."""
 
     start: int
     shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class _Result:
-    stage: int  # an earlier one of the same graph
+class _StageResult:
+    """An input that is the result of an earlier stage of the same graph."""
+
+    stage_index: int
 
 
-class _Call(NamedTuple):
+_Placeholder = _InputBuffer | _IntSlice | _StageResult
+
+
+class _StageCall(NamedTuple):
     stage: Callable[..., Any]
-    form: Hashable
+    static_args: Hashable
     inputs: tuple[Any, ...]
 
 
-class _Program:
-    """Queued calls, taken apart into what a graph is known by and the values that it is run on."""
+_GraphKey = tuple[_StageCall, ...]
+"""Calls whose inputs are placeholders."""
 
-    def __init__(self, queue: Sequence[tuple[_Call, Deferred[Any]]], table_rows: int) -> None:
-        self.values: dict[_Buffer, Tensor] = {}
-        self._places = {later: place for place, (_, later) in enumerate(queue)}
-        self._table_rows, self._numbers, self._size = table_rows, [np.zeros(2, np.int64)], 2
-        self.calls = tuple(
-            call._replace(inputs=tuple(map_leaves(self._describe, tree) for tree in call.inputs)) for call, _ in queue
-        )
-        self.numbers = _Buffer(-1, (1 << self._size.bit_length(),), torch.int64)
-        self.values[self.numbers] = torch.from_numpy(np.concatenate(self._numbers))
 
-    def _describe(self, leaf: Any) -> _Buffer | _Numbers | _Result:
+class _GraphInputs:
+    """Splits queued calls into the key of their graph and the values to copy into its buffers."""
+
+    def __init__(self, queue: Sequence[tuple[_StageCall, Deferred[Any]]], max_table_rows: int) -> None:
+        self.values: dict[_InputBuffer, Tensor] = {}
+        self._stage_indices = {result: index for index, (_, result) in enumerate(queue)}
+        self._max_table_rows = max_table_rows
+        self._int_parts = [np.zeros(2, np.int64)]  # so that the buffer is never empty
+        self._num_ints = 2
+        self.key: _GraphKey = tuple(self._with_placeholders(call) for call, _ in queue)
+        self.int_buffer = _InputBuffer(-1, (1 << self._num_ints.bit_length(),), torch.int64)
+        self.values[self.int_buffer] = torch.from_numpy(np.concatenate(self._int_parts))
+
+    def _with_placeholders(self, call: _StageCall) -> _StageCall:
+        return call._replace(inputs=tuple(map_leaves(self._placeholder, tree) for tree in call.inputs))
+
+    def _placeholder(self, leaf: Any) -> _Placeholder:
         if isinstance(leaf, Deferred) and not leaf.is_ready:
-            return _Result(self._places[leaf])
+            return _StageResult(self._stage_indices[leaf])
         if isinstance(leaf, Deferred):
-            return self._buffer_for(leaf.value, len(leaf.value))
-        if isinstance(leaf, Tensor) and leaf.dtype != torch.int64:
-            return self._buffer_for(leaf, max(len(leaf), self._table_rows))
-        numbers, start = np.asarray(leaf, np.int64), self._size
-        # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
-        self._numbers += [numbers.ravel(), self._numbers[0][: numbers.size % 2]]
-        self._size += numbers.size + numbers.size % 2
-        return _Numbers(start, numbers.shape)
+            return self._add_buffer(leaf.value, len(leaf.value))
+        if (
+            isinstance(leaf, Tensor) and leaf.dtype != torch.int64
+        ):  # a lookup table, whose length must not be in the key
+            return self._add_buffer(leaf, max(len(leaf), self._max_table_rows))
+        return self._add_ints(np.asarray(leaf, np.int64))
 
-    def _buffer_for(self, value: Tensor, rows: int) -> _Buffer:
-        buffer = _Buffer(len(self.values), (rows, *value.shape[1:]), value.dtype)
+    def _add_buffer(self, value: Tensor, num_rows: int) -> _InputBuffer:
+        buffer = _InputBuffer(len(self.values), (num_rows, *value.shape[1:]), value.dtype)
         self.values[buffer] = value
         return buffer
 
+    def _add_ints(self, ints: np.ndarray) -> _IntSlice:
+        placeholder = _IntSlice(self._num_ints, ints.shape)
+        # Keep the next slice aligned: Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
+        alignment = self._int_parts[0][: ints.size % 2]
+        self._int_parts += [ints.ravel(), alignment]
+        self._num_ints += ints.size + alignment.size
+        return placeholder
 
-def _execute(calls: Sequence[_Call], buffers: dict[_Buffer, Tensor], numbers: Tensor) -> list[Any]:
-    """Each call's result, or None where a later call took it."""
+
+def _run_stages(calls: _GraphKey, buffers: dict[_InputBuffer, Tensor], ints: Tensor) -> list[Any]:
+    """Runs the calls on the static buffers. Returns each one's result, or None where a later call consumed it."""
     results: list[Any] = []
 
-    def resolve(leaf: _Buffer | _Numbers | _Result) -> Any:
-        if isinstance(leaf, _Result):
-            result, results[leaf.stage] = results[leaf.stage], None
+    def resolve(leaf: _Placeholder) -> Any:
+        if isinstance(leaf, _StageResult):
+            result = results[leaf.stage_index]
+            results[leaf.stage_index] = None
             return result
-        if isinstance(leaf, _Numbers):
-            return numbers[leaf.start : leaf.start + math.prod(leaf.shape)].view(leaf.shape)
+        if isinstance(leaf, _IntSlice):
+            return ints[leaf.start : leaf.start + math.prod(leaf.shape)].view(leaf.shape)
         return buffers[leaf]
 
-    for stage, form, inputs in calls:
-        results.append(stage(form, *[map_leaves(resolve, tree) for tree in inputs]))
+    for stage, static_args, inputs in calls:
+        results.append(stage(static_args, *[map_leaves(resolve, tree) for tree in inputs]))
     return results
 
 
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def _bucket(count: int) -> int:
+    """Rounds up to one of 0, 1, 2, 3, 4, 6, 8, 12, 16, 24, and so on."""
+    return _round_up(count, 1 << max(0, (count - 1).bit_length() - 2))
+
+
 class GraphLauncher(Launcher):
-    def __init__(self, device: torch.device, capture: Capture, context_length: int, table_rows: int) -> None:
+    """Queues stages, and launches each run of them as one CUDA graph."""
+
+    def __init__(self, device: torch.device, capture: Capture, context_length: int, max_table_rows: int) -> None:
         super().__init__(device)
         self.replays = 0
         self.failure: str | None = None  # why no more graphs are captured
-        self._capture, self._context_length, self._table_rows = capture, context_length, table_rows
-        self._queue: list[tuple[_Call, Deferred[Any]]] = []
-        self._buffers: dict[_Buffer, Tensor] = {}
-        self._graphs: OrderedDict[tuple[_Call, ...], Replay] = OrderedDict()  # the longest unused first
-        self._seen_once: set[tuple[_Call, ...]] = set()
+        self._capture = capture
+        self._context_length = context_length
+        self._max_table_rows = max_table_rows
+        self._queue: list[tuple[_StageCall, Deferred[Any]]] = []
+        self._buffers: dict[_InputBuffer, Tensor] = {}
+        self._graphs: OrderedDict[_GraphKey, Replay] = OrderedDict()  # least recently used first
+        self._seen_once: set[_GraphKey] = set()
 
-    def bucket(self, count: int) -> int:
-        """1, 2, 3, 4, 6, 8, 12, 16, 24, and so on."""
-        step = 1 << max(0, (count - 1).bit_length() - 2)
-        return -(-count // step) * step
+    def num_pad(self, num_seqs: int, batch_size: int) -> int:
+        return _bucket(batch_size) - num_seqs
 
-    def padding(self, count: int, among: int) -> int:
-        return self.bucket(among) - count
+    def padded_shape(self, query_lens: Sequence[int], context_bound: int) -> BatchShape:
+        max_query_len = 1 + _bucket(max(query_lens) - 1)
+        bucketed_rows = max(_FREE_PADDING_ROWS, _round_up(sum(query_lens), _ROW_BUCKET))
+        num_rows = min(len(query_lens) * max_query_len, bucketed_rows)
+        return BatchShape((max_query_len,) * len(query_lens), num_rows, self._context_length)
 
-    def frame(self, sizes: Sequence[int], context_bound: int, eager: bool = False) -> BatchShape:
+    def run(self, stage: Callable[..., T], static_args: Hashable, *inputs: Any, eager: bool = False) -> Deferred[T]:
         if eager:
-            self.warmup_events += 1
-            return super().frame(sizes, context_bound)
-        longest = 1 + self.bucket(max(sizes) - 1)
-        rows = min(len(sizes) * longest, max(_FREE_ROWS, -(-sum(sizes) // 32) * 32))
-        return BatchShape((longest,) * len(sizes), rows, self._context_length)
-
-    def run(self, stage: Callable[..., T], form: Hashable, *inputs: Any, eager: bool = False) -> Deferred[T]:
-        if eager:
-            return super().run(stage, form, *inputs)
-        later: Deferred[T] = Deferred(self.flush)
-        self._queue.append((_Call(stage, form, inputs), later))
+            return super().run(stage, static_args, *inputs)
+        result: Deferred[T] = Deferred(self.flush)
+        self._queue.append((_StageCall(stage, static_args, inputs), result))
         self.is_idle = False
-        return later
+        return result
+
+    def run_forward(self, stage: Callable[..., T], batch: PaddedBatch, *inputs: Any) -> Deferred[T]:
+        if batch.eager:
+            self.warmup_events += 1  # launching each kernel takes longer than a replay
+        return super().run_forward(stage, batch, *inputs)
 
     def discard(self) -> None:
-        self._queue, self.is_idle = [], True
+        self._queue = []
+        self.is_idle = True
 
     def flush(self) -> None:
-        if not (queue := self._queue):
+        queue = self._queue
+        if not queue:
             return
         self.discard()
-        program = _Program(queue, self._table_rows)
-        for buffer, value in program.values.items():
+        inputs = _GraphInputs(queue, self._max_table_rows)
+        for buffer, value in inputs.values.items():
             if buffer not in self._buffers:
                 self._buffers[buffer] = torch.zeros(buffer.shape, dtype=buffer.dtype, device=self.device)
             self._buffers[buffer][: len(value)].copy_(pinned_for(self.device, value), non_blocking=True)
-        for (_, later), result in zip(queue, self._launch(program.calls, program.numbers), strict=True):
-            later.resolve(map_leaves(Tensor.clone, result))
+        outputs = self._launch(inputs.key, self._buffers[inputs.int_buffer])
+        for (_, result), output in zip(queue, outputs, strict=True):
+            result.resolve(map_leaves(Tensor.clone, output))  # a copy, as the next replay may overwrite the output
 
-    def _launch(self, calls: tuple[_Call, ...], numbers: _Buffer) -> list[Any]:
-        if (replay := self._graphs.get(calls)) is not None:
-            self._graphs.move_to_end(calls)
+    def _launch(self, key: _GraphKey, ints: Tensor) -> list[Any]:
+        """Replays the stages' graph, having captured it if it is due. Without a graph, runs them directly."""
+        replay = self._graphs.get(key)
+        if replay is not None:
+            self._graphs.move_to_end(key)
             self.replays += 1
             return replay()
-
-        def execute() -> list[Any]:
-            return _execute(calls, self._buffers, self._buffers[numbers])
-
+        run_stages = partial(_run_stages, key, self._buffers, ints)
         if self.failure is not None:
-            return execute()
+            return run_stages()
         self.warmup_events += 1
-        if calls not in self._seen_once:
-            if len(self._seen_once) >= 16 * MOST_GRAPHS:
-                self._seen_once.clear()
-            self._seen_once.add(calls)
-            return execute()
+        if key in self._seen_once:
+            replay = self._try_capture(key, run_stages)
+            return run_stages() if replay is None else replay()
+        if len(self._seen_once) >= 16 * MAX_GRAPHS:
+            self._seen_once.clear()
+        self._seen_once.add(key)
+        return run_stages()
+
+    def _try_capture(self, key: _GraphKey, run_stages: Callable[[], list[Any]]) -> Replay | None:
         try:
-            replay = self._graphs[calls] = self._capture(execute)
-        except RuntimeError as error:  # out of memory too; nothing has run, so the step can go on without it
+            replay = self._capture(run_stages)
+        except RuntimeError as error:  # out of memory too; nothing has run, so the step can go on without a graph
             self.failure = one_line(error)
             logging.getLogger("surefoot").warning(
                 "capturing a CUDA graph failed (%s), so new shapes run without one, more slowly; if memory ran out, "
                 "lower gpu_memory_utilization",
                 self.failure,
             )
-            return execute()
-        self._seen_once.remove(calls)
-        if len(self._graphs) > MOST_GRAPHS:
+            return None
+        self._seen_once.remove(key)
+        self._graphs[key] = replay
+        if len(self._graphs) > MAX_GRAPHS:
             self._graphs.popitem(last=False)
-        return replay()
+        return replay

@@ -1,95 +1,91 @@
-"""How a step's work reaches the device: as stages, which this launcher runs at once and graphs.py replays.
+"""Launches a step's work on the device, as stages.
 
-A stage is a function `stage(form, *inputs)` of the device's tables. Its form is hashable, and with its inputs' shapes
-it settles every op that the stage issues. A stage reads nothing back and changes nothing on the host, unless it is run
-with `eager`.
+A stage is a function `stage(static_args, *inputs)` that is safe to capture in a CUDA graph: its static arguments and
+its inputs' shapes decide every op that it issues, it reads nothing back from the device, and it changes nothing on the
+host. A stage that is run with `eager=True` is never captured, and is free of these rules.
+
+`Launcher` runs each stage at once. `GraphLauncher`, in cuda_graphs.py, queues stages and replays them as graphs.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from surefoot.kernels.runtime.inputs import BatchShape, PaddedBatch
 from surefoot.kernels.runtime.memory import upload
 
 T = TypeVar("T")
 
 
-class BatchShape(NamedTuple):
-    """The shape of a forward pass."""
-
-    bounds: tuple[int, ...]  # on each sequence's rows
-    rows: int  # those of all sequences, then any padding
-    context_bound: int
-
-
 class Deferred(Generic[T]):
-    """What a stage returns. It may be read, or else given to one later stage."""
+    """The result of a stage that may still be queued. Either read its `value`, or pass it to one later stage."""
 
     def __init__(self, flush: Callable[[], None]) -> None:
         self._flush = flush
-        self._values: list[T] = []
-
-    @property
-    def is_ready(self) -> bool:
-        return bool(self._values)
+        self.is_ready = False
 
     @property
     def value(self) -> T:
-        """Launches the stage if it is still queued. This does not wait for the device."""
-        if not self._values:
+        """The result. Reading it launches the stage if it is still queued, but does not wait for the device."""
+        if not self.is_ready:
             self._flush()
-        return self._values[0]
+        return self._value
 
-    def resolve(self, value: T) -> "Deferred[T]":
-        self._values.append(value)
+    def resolve(self, value: T) -> Self:
+        self._value = value
+        self.is_ready = True
         return self
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Through named tuples. None stays None."""
+    """Applies a function to the leaves of nested named tuples. A list is a leaf, and None stays None."""
     if isinstance(tree, tuple):
         return type(tree)(*[map_leaves(function, branch) for branch in tree])
     return None if tree is None else function(tree)
 
 
 class Launcher:
+    """Runs each stage at once, with no padding."""
+
     warmup_events = 0
-    """Grows whenever a pass is launched more slowly than usual, so that its time tells nothing of later ones."""
+    """Counts launches that are slower than usual, such as graph captures."""
     is_idle = True
-    """Whether everything that was given to `run` has been launched."""
+    """Whether every stage that was given to `run` has been launched."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def bucket(self, count: int) -> int:
-        """What to pad a number of sequences or drafts to."""
-        return count
-
-    def padding(self, count: int, among: int) -> int:
-        """Dummies to add to `count` sequences out of a step's `among`."""
+    def num_pad(self, num_seqs: int, batch_size: int) -> int:
+        """How many sequences of padding to add to a pass over `num_seqs` of a step's `batch_size`."""
         return 0
 
-    def frame(self, sizes: Sequence[int], context_bound: int, eager: bool = False) -> BatchShape:
-        return BatchShape(tuple(sizes), sum(sizes), context_bound)
+    def padded_shape(self, query_lens: Sequence[int], context_bound: int) -> BatchShape:
+        return BatchShape.exact(query_lens, context_bound)
 
-    def run(self, stage: Callable[..., T], form: Hashable, *inputs: Any, eager: bool = False) -> Deferred[T]:
-        """An input is a list of integers or of lists, a host tensor, a `Deferred`, None, or a named tuple of these.
-        The stage gets them on the device. An int32 tensor is a table, and may arrive with more rows."""
+    def run(self, stage: Callable[..., T], static_args: Hashable, *inputs: Any, eager: bool = False) -> Deferred[T]:
+        """Runs or queues a stage, which gets its inputs as tensors on the device.
+
+        An input is a list of integers, a list of such lists, a host tensor, a `Deferred`, None, or a named tuple of
+        these. An int32 tensor is taken to be a lookup table, such as the masks, and may arrive with extra rows.
+        """
         self.flush()
-        later: Deferred[T] = Deferred(self.flush)
-        return later.resolve(stage(form, *map(self.place, inputs)))
+        result: Deferred[T] = Deferred(self.flush)
+        return result.resolve(stage(static_args, *map(self.to_device, inputs)))
 
-    def place(self, tree: Any) -> Any:
-        """An input, on the device."""
-        return map_leaves(self._placed, tree)
+    def run_forward(self, stage: Callable[..., T], batch: PaddedBatch, *inputs: Any) -> Deferred[T]:
+        """Runs or queues a forward pass, as `stage(shape, slots, query_start, *inputs)`."""
+        return self.run(stage, batch.shape, batch.slots, batch.query_start, *inputs, eager=batch.eager)
 
-    def _placed(self, leaf: Deferred[Any] | Tensor | Sequence[object]) -> Any:
-        return leaf.value if isinstance(leaf, Deferred) else upload(leaf, self.device)
+    def to_device(self, stage_input: Any) -> Any:
+        return map_leaves(self._leaf_to_device, stage_input)
 
     def flush(self) -> None:
-        """Launches what is queued."""
+        """Launches the queued stages."""
 
     def discard(self) -> None:
-        """Forgets what is queued, after a step has failed."""
+        """Drops the queued stages, after a step has failed."""
+
+    def _leaf_to_device(self, leaf: Deferred[Any] | Tensor | Sequence[object]) -> Any:
+        return leaf.value if isinstance(leaf, Deferred) else upload(leaf, self.device)

@@ -1,72 +1,82 @@
-"""A running model of how long a network's pass takes on this device."""
+"""Predicts how long a network's forward pass takes on this device, from the passes that have been timed."""
 
 import math
 from operator import mul
 
-from surefoot.spec_decode.proposer import Load
+from surefoot.spec_decode.types import PassSize
 
-# Standard deviations, of logarithms.
-_NOISE = 0.12  # of one timing
-_DOUBT = 0.8  # of each first guess
-_SHARED_DRIFT = 0.03  # of all four numbers together in one step, as when the machine gets busy or contexts grow
-_OWN_DRIFT = 0.004
-_OUTLIER = 2.0
+# Standard deviations, of logarithms:
+_TIMING_NOISE = 0.12
+_INITIAL_DOUBT = 0.8  # of each coefficient's first guess
+_SHARED_DRIFT = 0.03  # of all coefficients together in one step, as when the machine gets busy or contexts grow
+_OWN_DRIFT = 0.004  # of each coefficient by itself
+
+_MAX_DEVIATIONS = 2.0  # a timing further than this from its prediction is clipped
 
 
 class PassCost:
-    """seconds = hypot(floor, row * rows) + sequence * sequences + draft * drafts
+    """Models a pass as: seconds = hypot(floor, per_row * rows) + per_seq * seqs + per_draft * drafts.
 
-    The first term is a roofline with a soft knee: reading the weights, or the arithmetic, whichever is longer. The
-    others are for sampling and verifying. An extended Kalman filter follows the four numbers' logarithms. It needs no
-    trial runs, and as a change of the machine's speed moves them together, the prices of lengths that are not being
-    used keep up with those that are.
+    The first term is a roofline with a soft knee: reading the weights or doing the arithmetic, whichever takes longer.
+    The other two are for sampling and verifying.
+
+    An extended Kalman filter tracks the logarithms of the four coefficients, so no trial runs are needed. A change in
+    the machine's speed moves all four together, which keeps the predictions right for sizes that are not being run.
     """
 
     def __init__(self, knee: float) -> None:
-        """`knee` is a first guess at the rows whose arithmetic takes as long as reading the weights."""
+        """`knee` is a first guess at the number of rows whose arithmetic takes as long as reading the weights."""
         # Plain lists: this runs in every step, just after the weights have emptied the processor's caches, and numpy
         # then takes several times as long.
-        self._numbers = [knee * 1e-3, 1e-3, 0.15e-3, 0.15e-3]
-        self._covariance = [[_DOUBT**2 * (i == j) for j in range(4)] for i in range(4)]
-        self.timings = 0
+        self._coefficients = [knee * 1e-3, 1e-3, 0.15e-3, 0.15e-3]  # floor, per_row, per_seq, per_draft
+        self._covariance = [[_INITIAL_DOUBT**2 if i == j else 0.0 for j in range(4)] for i in range(4)]
+        self.num_timings = 0
         self._has_scale = False
 
-    def seconds(self, rows: float, sequences: float, drafts: float = 0) -> float:
-        floor, row, sequence, draft = self._numbers
-        return math.hypot(floor, row * rows) + sequence * sequences + draft * drafts
+    def seconds(self, num_rows: float, num_seqs: float, num_drafts: float = 0) -> float:
+        floor, per_row, per_seq, per_draft = self._coefficients
+        return math.hypot(floor, per_row * num_rows) + per_seq * num_seqs + per_draft * num_drafts
 
     @property
     def row_seconds(self) -> float:
-        """For each row of a large pass."""
-        return self._numbers[1]
+        """The cost of one more row in a large pass."""
+        return self._coefficients[1]
 
     def scale_like(self, other: "PassCost", ratio: float) -> None:
-        """A first guess, from a network that has been timed."""
-        self._numbers, self._has_scale = [number * ratio for number in other._numbers], True
+        """Takes its first guess from a network that has been timed."""
+        self._coefficients = [coefficient * ratio for coefficient in other._coefficients]
+        self._has_scale = True
 
-    def observe(self, load: Load, seconds: float) -> None:
-        floor, row, sequence, draft = self._numbers
-        expected, roof = self.seconds(*load), math.hypot(floor, row * load.rows)
+    def observe(self, size: PassSize, seconds: float) -> None:
+        """Updates the coefficients with one timing."""
+        expected = self.seconds(*size)
         ratio = max(seconds, 1e-9) / expected
-        self.timings += 1
-        if not self._has_scale:  # the first pass is often a slow one, so it sets the scale and leaves it in doubt
+        self.num_timings += 1
+        if not self._has_scale:  # the first pass is often a slow one, so it sets the scale but leaves it in doubt
             self.scale_like(self, ratio)
-            self._drift(_DOUBT)
+            self._add_drift(_INITIAL_DOUBT)
             return
-        self._drift(_SHARED_DRIFT)
-        terms = floor**2 / roof, (row * load.rows) ** 2 / roof, sequence * load.sequences, draft * load.drafts
-        slopes = [term / expected for term in terms]
-        pulls = [sum(map(mul, line, slopes)) for line in self._covariance]
-        variance = sum(map(mul, slopes, pulls)) + _NOISE**2
-        most = _OUTLIER * math.sqrt(variance)
-        step = max(-most, min(math.log(ratio), most)) / variance
-        for i, pull in enumerate(pulls):
-            self._numbers[i] *= math.exp(pull * step)
-            self._covariance[i] = [
-                old - pull * other / variance for old, other in zip(self._covariance[i], pulls, strict=True)
-            ]
+        self._add_drift(_SHARED_DRIFT)
 
-    def _drift(self, shared: float) -> None:
-        for i, line in enumerate(self._covariance):
-            line[:] = [entry + shared**2 for entry in line]
-            line[i] += _OWN_DRIFT**2 * (line[i] < _DOUBT**2)
+        gradient = [term / expected for term in self._log_derivatives(size)]  # of log(seconds)
+        cross_covariance = [sum(map(mul, row, gradient)) for row in self._covariance]
+        variance = sum(map(mul, gradient, cross_covariance)) + _TIMING_NOISE**2
+        max_error = _MAX_DEVIATIONS * math.sqrt(variance)
+        error = max(-max_error, min(math.log(ratio), max_error))
+        for i, cross in enumerate(cross_covariance):
+            self._coefficients[i] *= math.exp(cross * error / variance)
+            pairs = zip(self._covariance[i], cross_covariance, strict=True)
+            self._covariance[i] = [old - cross * other / variance for old, other in pairs]
+
+    def _log_derivatives(self, size: PassSize) -> list[float]:
+        """The derivative of `seconds` by the logarithm of each coefficient."""
+        floor, per_row, per_seq, per_draft = self._coefficients
+        arithmetic = per_row * size.num_rows
+        roofline = math.hypot(floor, arithmetic)
+        return [floor**2 / roofline, arithmetic**2 / roofline, per_seq * size.num_seqs, per_draft * size.num_drafts]
+
+    def _add_drift(self, shared: float) -> None:
+        for i, row in enumerate(self._covariance):
+            row[:] = [entry + shared**2 for entry in row]
+            if row[i] < _INITIAL_DOUBT**2:
+                row[i] += _OWN_DRIFT**2

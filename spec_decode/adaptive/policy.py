@@ -1,36 +1,175 @@
-"""How far each draft goes, and where the drafter is asked. A decision sees the chain so far and what the sources say
-of the next token, but never that token as it was drawn, so it cannot bias the reply."""
+"""Policies that decide how long each draft gets, and where the drafter is run.
 
+A decision sees the draft so far and the sources' estimates for the next token. It never sees the token that the
+drafter drew, so it cannot bias the reply.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
 
-from surefoot.spec_decode.chain import Candidate, Chain
-from surefoot.spec_decode.drafters.base import Drafting
+from surefoot.sampling.batch import StepBatch
+from surefoot.spec_decode.adaptive.tuner import Tuner
+from surefoot.spec_decode.chain import Candidate, DraftChain
+from surefoot.spec_decode.drafters.base import DraftSession
 
-_SURE = 0.98  # a guess this likely is as good as the drafter, which is then spared a pass
-
-
-class Policy(Protocol):
-    """For one round."""
-
-    def wants_offer(self, chain: Chain, drafting: Drafting) -> bool:
-        """Whether the chain would gain from a pass of the drafter, if there were one."""
-
-    def affords_pass(self, chains: Sequence[Chain], drafting: Drafting) -> bool:
-        """Whether those that want an offer gain enough together."""
-
-    def keeps(self, chain: Chain, candidate: Candidate) -> bool:
-        """Whether to draft the candidate, rather than end the chain."""
+_SURE_LOOKUP = 0.98  # a lookup token this likely is as good as the drafter's, which saves a pass
+_DOUBTFUL_LOOKUP = 0.5  # only below this does a probe say much about the drafter
+_FIRST_TIMINGS = 3  # of the drafter, which are taken even without credit for a probe
+_MAX_LATER_ACCEPTANCE = 0.85
 
 
-class FixedLength:
-    """Every chain goes to its limit, if its sources can take it there."""
+class DraftPolicy(ABC):
+    """The decisions of one step."""
 
-    def wants_offer(self, chain: Chain, drafting: Drafting) -> bool:
-        return chain.guess is None or chain.guess.chance < _SURE
+    def __init__(self) -> None:
+        self.drafter_gains: dict[int, float] = {}
+        """By seq_idx, the most seconds that a token from the drafter was expected to save, if that was worked out."""
 
-    def affords_pass(self, chains: Sequence[Chain], drafting: Drafting) -> bool:
+    @abstractmethod
+    def wants_drafter(self, chain: DraftChain) -> bool:
+        """Whether the chain would gain from the drafter's next token, leaving aside the fixed cost of a pass."""
+
+    @abstractmethod
+    def approves_run(self, chains: Sequence[DraftChain]) -> bool:
+        """Whether the chains that want the drafter gain enough together to pay for a pass."""
+
+    @abstractmethod
+    def keeps(self, chain: DraftChain, candidate: Candidate) -> bool:
+        """Whether to append the candidate, rather than end the draft."""
+
+
+class FixedLengthPolicy(DraftPolicy):
+    """Makes every draft as long as its limit, if its sources can take it there."""
+
+    def wants_drafter(self, chain: DraftChain) -> bool:
+        return chain.lookup is None or chain.lookup.chance < _SURE_LOOKUP
+
+    def approves_run(self, chains: Sequence[DraftChain]) -> bool:
         return True
 
-    def keeps(self, chain: Chain, candidate: Candidate) -> bool:
+    def keeps(self, chain: DraftChain, candidate: Candidate) -> bool:
         return True
+
+
+class AdaptivePolicy(DraftPolicy):
+    """Drafts a token when the time that it is expected to save exceeds the time that it takes.
+
+    An accepted token saves the time that a token now takes on average. Maximising tokens less their cost at that rate
+    maximises the rate itself (Dinkelbach's method), and the rate then follows what is achieved.
+
+    A source that is never used is never measured, and would never be found to pay again. So a small share of the time
+    goes on probes: single draft tokens that are not expected to pay.
+    """
+
+    def __init__(self, tuner: Tuner, batch: StepBatch, chains: Sequence[DraftChain], session: DraftSession) -> None:
+        super().__init__()
+        self._tuner = tuner
+        self._session = session
+        self._num_rows = sum(entry.num_tokens for entry in batch.entries)  # of the target's pass, without drafts
+        self._num_seqs = num_seqs = len(batch.sampled_indices)
+        self._token_value = self._seconds_per_token()
+        self._verify_costs: list[float] = []  # by offset, filled as needed
+
+        # A pass of the drafter costs a fixed time, plus a time for each sequence.
+        self._fixed_run_cost = tuner.drafter_cost.seconds(0, 0)
+        self._run_cost = (tuner.drafter_cost.seconds(num_seqs, num_seqs) - self._fixed_run_cost) / num_seqs
+
+        # What to expect of the draft tokens after the next one, from recent steps. The small terms are priors.
+        draft_len = tuner.draft_len.value
+        self._later_acceptance = min(_MAX_LATER_ACCEPTANCE, (tuner.num_accepted.value + 0.35) / (draft_len + 0.5))
+        runs_per_token = min(1, (tuner.num_drafter_runs.value + 0.1) / (draft_len + 0.1))
+        self._later_cost = (self._run_cost + self._fixed_run_cost / num_seqs) * runs_per_token
+
+        self._probe: DraftChain | None = None
+        self._credit_after_spending = min(0, tuner.probe_credit)  # real drafting measures too, so it uses up the credit
+        self._plan_probe(chains)
+
+    def wants_drafter(self, chain: DraftChain) -> bool:
+        if chain is self._probe and (chain.lookup is None or chain.lookup.chance < _DOUBTFUL_LOOKUP):
+            return True
+        return self._drafter_gain(chain) > 0
+
+    def approves_run(self, chains: Sequence[DraftChain]) -> bool:
+        if self._probe in chains or sum(map(self._drafter_gain, chains)) > self._fixed_run_cost:
+            self._tuner.probe_credit = self._credit_after_spending
+            return True
+        return False
+
+    def keeps(self, chain: DraftChain, candidate: Candidate) -> bool:
+        is_lookup = candidate.token is not None
+        if is_lookup and candidate.token in chain.seq.sampling.stop_ids:
+            return False  # the pass that would accept a stop token draws it anyway
+        if chain.chance * candidate.chance * self._token_value > self._verify_cost(chain.length):
+            if not is_lookup:
+                self._probe = None  # the drafter is being measured anyway
+            return True
+        if chain is self._probe:
+            self._probe = None
+            self._tuner.probe_credit = self._credit_after_spending
+            return True
+        return False
+
+    def _seconds_per_token(self) -> float:
+        """What a token costs now: with drafts as in recent steps, or without any if that is less."""
+        tuner = self._tuner
+        num_seqs = self._num_seqs
+        draft_len = tuner.draft_len.value
+        target_seconds = tuner.target_cost.seconds(num_seqs * (1 + draft_len), num_seqs, num_seqs * draft_len)
+        with_drafts = (target_seconds / num_seqs + tuner.drafting_seconds.value) / (1 + tuner.num_accepted.value)
+        without_drafts = tuner.target_cost.seconds(num_seqs, num_seqs) / num_seqs
+        return min(with_drafts, without_drafts)
+
+    def _verify_cost(self, offset: int) -> float:
+        """The seconds that a draft token at this offset adds to the step, if other drafts are as long as usual."""
+        tuner = self._tuner
+        while len(self._verify_costs) <= offset:
+            num_drafts = len(self._verify_costs) + (self._num_seqs - 1) * tuner.draft_len.value
+            before = tuner.target_cost.seconds(self._num_rows + num_drafts, self._num_seqs, num_drafts)
+            after = tuner.target_cost.seconds(self._num_rows + num_drafts + 1, self._num_seqs, num_drafts + 1)
+            self._verify_costs.append(after - before + tuner.host_seconds_per_token.value)
+        return self._verify_costs[offset]
+
+    def _plan_probe(self, chains: Sequence[DraftChain]) -> None:
+        """Picks the chain that is cheapest to probe, if there is credit for it."""
+        tuner = self._tuner
+        session = self._session
+        drawable = [chain for chain in chains if session.can_draw(chain.seq_idx, 0)]
+        probe = min(drawable, key=lambda chain: session.num_uncached_tokens(chain.seq_idx), default=chains[0])
+        cost = self._verify_cost(0)
+        if drawable:
+            cost += tuner.drafter_cost.seconds(session.num_uncached_tokens(probe.seq_idx), 1)
+        needs_first_timings = bool(drawable) and tuner.drafter_cost.num_timings < _FIRST_TIMINGS
+        if tuner.probe_credit >= cost or needs_first_timings:
+            self._probe = probe
+            self._credit_after_spending = min(0, tuner.probe_credit - cost)
+
+    def _gain(self, chain: DraftChain, chance: float) -> float:
+        """The seconds saved by a next token with this chance, and by the later tokens that it makes possible."""
+        value = chain.chance * chance * self._token_value
+        gain = value - self._verify_cost(chain.length)
+        for offset in range(chain.length + 1, chain.max_length):
+            value *= self._later_acceptance
+            cost = self._verify_cost(offset) + self._later_cost
+            if value <= cost:
+                break
+            gain += value - cost
+        return max(0, gain)
+
+    def _drafter_gain(self, chain: DraftChain) -> float:
+        """The seconds that the drafter's token saves over the lookup token, before the fixed cost of a pass."""
+        lookup_chance = chain.lookup.chance if chain.lookup else 0
+        gain = self._gain(chain, lookup_chance + (1 - lookup_chance) * chain.state.acceptance.drafter_rate)
+        if gain <= 0:
+            return 0
+        gain -= self._gain(chain, lookup_chance)
+        if not self._session.needs_run(chain.seq_idx, chain.length):  # an earlier pass has been paid for
+            return gain
+        gain -= self._run_cost
+        net_gain = gain - self._fixed_run_cost / self._num_seqs
+        self.drafter_gains[chain.seq_idx] = max(self.drafter_gains.get(chain.seq_idx, 0.0), net_gain)
+
+        # Filling the drafter's KV cache is charged to this token, unless the rest of the reply will repay it.
+        num_uncached = self._session.num_uncached_tokens(chain.seq_idx)
+        if self._tuner.prefill_pays(chain.seq, num_uncached):
+            return gain
+        return gain - max(0, num_uncached - 1) * self._tuner.drafter_cost.row_seconds

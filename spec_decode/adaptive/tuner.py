@@ -1,24 +1,22 @@
-"""The draft length that tunes itself: a draft is made when the time it is expected to save exceeds the time it takes.
+"""Keeps the running measurements from which `AdaptivePolicy` chooses draft lengths."""
 
-A token is worth the time that one now takes on average. Maximising tokens less their cost at that rate maximises the
-rate itself (Dinkelbach's method), and the rate then moves with what is achieved.
-"""
+from collections.abc import Mapping, Sequence
 
-from collections.abc import Sequence
-
+from surefoot.sampling.batch import SequenceView
 from surefoot.spec_decode.adaptive.cost_model import PassCost
-from surefoot.spec_decode.chain import Candidate, Chain
-from surefoot.spec_decode.drafters.base import Drafting
-from surefoot.spec_decode.proposer import Load, Result, Round, SequenceView
+from surefoot.spec_decode.chain import DraftChain
+from surefoot.spec_decode.types import DraftResult, PassSize
 
-_PROBE_SHARE = 0.01  # of the time
-_FIRST_TIMINGS = 3  # of the drafter, which are made on credit
-_LIKELIEST_SEQUEL = 0.85
+_PROBE_SHARE = 0.01  # of the target's time, which may be spent on drafts that are not expected to pay
 
 
-class _Mean:
+class _MovingAverage:
+    """A plain mean of the first values, which becomes an exponential moving average."""
+
     def __init__(self, value: float, rate: float = 0.05) -> None:
-        self.value, self._rate, self._count = value, rate, 1
+        self.value = value
+        self._rate = rate
+        self._count = 1
 
     def add(self, value: float) -> None:
         self._count += 1
@@ -26,132 +24,74 @@ class _Mean:
 
 
 class Tuner:
-    """What is known of this device and this traffic. It lasts as long as the engine."""
+    """What has been measured of this device and this traffic. It lasts as long as the engine."""
 
-    def __init__(self, knee: float, drafter_size: float) -> None:
-        """Two first guesses: see `PassCost`, and the cost of the drafter as a share of the target's."""
-        self.target, self.drafter = PassCost(knee), PassCost(knee)
-        self._drafter_size = drafter_size
-        # For a sequence in a round.
-        self.drafts, self.accepted, self.asks = _Mean(0), _Mean(0), _Mean(0)
-        self.drafting_seconds = _Mean(0)
-        self.guessing_seconds = _Mean(0)  # for each token, on the host
-        # What the drafter would save in a round if it had no backlog; for free text, and under a grammar.
-        self.offer_gains = {False: _Mean(0), True: _Mean(0)}
-        self.reply_length = _Mean(64, rate=0.1)
-        self.credit = 0.0  # seconds that may go on a probe
+    def __init__(self, knee: float, drafter_size_ratio: float) -> None:
+        """Both arguments are first guesses: `PassCost`'s knee, and the drafter's cost as a share of the target's."""
+        self.target_cost = PassCost(knee)
+        self.drafter_cost = PassCost(knee)
+        self._drafter_size_ratio = drafter_size_ratio
 
-    def clock(self, load: Load, seconds: float) -> None:
-        self.target.observe(load, seconds)
-        self.credit += _PROBE_SHARE * seconds
-        if not self.drafter.timings:
-            self.drafter.scale_like(self.target, self._drafter_size)
+        # Averages for one sequence in one step:
+        self.draft_len = _MovingAverage(0)
+        self.num_accepted = _MovingAverage(0)
+        self.num_drafter_runs = _MovingAverage(0)
+        self.drafting_seconds = _MovingAverage(0)
+        # The seconds that the drafter would save if its KV cache were up to date; by whether there is a grammar.
+        self.drafter_gain = {False: _MovingAverage(0), True: _MovingAverage(0)}
 
-    def clock_drafter(self, passes: Sequence[Load], seconds: float) -> None:
-        """Passes that were timed together share the time as they were expected to."""
-        expected = [self.drafter.seconds(*load) for load in passes]
-        for load, share in zip(passes, expected, strict=True):
-            self.drafter.observe(load, seconds * share / sum(expected))
+        self.host_seconds_per_token = _MovingAverage(0)  # for lookups and masks
+        self.reply_length = _MovingAverage(64, rate=0.1)
+        self.probe_credit = 0.0  # seconds
 
-    def note_round(self, judged: Sequence[tuple[Chain, Result]], passes: Sequence[Load], host_seconds: float) -> None:
-        count, drafts = len(judged), sum(chain.length for chain, _ in judged)
-        self.drafts.add(drafts / count)
-        self.accepted.add(sum(result.accepted for _, result in judged) / count)
-        for chain, _ in judged:
-            self.offer_gains[chain.seat.reply.sampling.constrained].add(chain.offer_gain)
-        self.asks.add(sum(load.sequences for load in passes) / count)
-        # By the model rather than the clock, to leave out backlogs; and a first round's set-up is no measure.
-        asking = sum(self.drafter.seconds(load.sequences + load.drafts, *load[1:]) for load in passes)
-        self.guessing_seconds.add(min(host_seconds / (drafts + count), 3 * self.guessing_seconds.value + 1e-4))
-        self.drafting_seconds.add((asking + self.guessing_seconds.value * drafts) / count)
+    def record_target_time(self, size: PassSize, seconds: float) -> None:
+        self.target_cost.observe(size, seconds)
+        self.probe_credit += _PROBE_SHARE * seconds
+        if not self.drafter_cost.num_timings:
+            self.drafter_cost.scale_like(self.target_cost, self._drafter_size_ratio)
 
-    def repays(self, reply: SequenceView, backlog: int) -> bool:
-        """Whether the drafter should read a backlog, such as the prompt, which serves every round that is left."""
-        written, usual = len(reply.tokens) - reply.sampling.prompt_length, self.reply_length.value
-        left = min(reply.max_length - len(reply.tokens), max(usual - written, written / 2, usual / 4))
-        gain = self.offer_gains[reply.sampling.constrained].value * left / (1 + self.accepted.value)
-        return gain > backlog * self.drafter.row_seconds
+    def record_drafter_time(self, passes: Sequence[PassSize], seconds: float) -> None:
+        """Shares one timing among its passes, in proportion to what each was expected to take."""
+        expected = [self.drafter_cost.seconds(*size) for size in passes]
+        for size, share in zip(passes, expected, strict=True):
+            self.drafter_cost.observe(size, seconds * share / sum(expected))
 
+    def record_drafts(
+        self,
+        verified: Sequence[tuple[DraftChain, DraftResult]],
+        drafter_gains: Mapping[int, float],
+        drafter_passes: Sequence[PassSize],
+        host_seconds: float,
+    ) -> None:
+        """Updates the averages with one step's drafts."""
+        num_seqs = len(verified)
+        num_drafts = sum(chain.length for chain, _ in verified)
+        self.draft_len.add(num_drafts / num_seqs)
+        self.num_accepted.add(sum(result.num_accepted for _, result in verified) / num_seqs)
+        self.num_drafter_runs.add(sum(size.num_seqs for size in drafter_passes) / num_seqs)
+        for chain, _ in verified:
+            self.drafter_gain[chain.seq.sampling.constrained].add(drafter_gains.get(chain.seq_idx, 0.0))
 
-class AdaptivePolicy:
-    """The tuner's policy for one round."""
+        # Capped, since a sequence's first step also indexes its prompt.
+        cap = 3 * self.host_seconds_per_token.value + 1e-4
+        self.host_seconds_per_token.add(min(host_seconds / (num_drafts + num_seqs), cap))
+        # From the cost model rather than the clock, to leave out rows that only fill the drafter's KV cache.
+        drafter_seconds = sum(
+            self.drafter_cost.seconds(size.num_seqs + size.num_drafts, size.num_seqs, size.num_drafts)
+            for size in drafter_passes
+        )
+        self.drafting_seconds.add((drafter_seconds + self.host_seconds_per_token.value * num_drafts) / num_seqs)
 
-    def __init__(self, tuner: Tuner, round_: Round, chains: Sequence[Chain], drafting: Drafting) -> None:
-        self._tuner, self._load = tuner, round_.load
-        count, drafts, target = round_.load.sequences, tuner.drafts.value, tuner.target
-        lately = target.seconds(count * (1 + drafts), count, count * drafts) / count + tuner.drafting_seconds.value
-        self._worth = min(lately / (1 + tuner.accepted.value), target.seconds(count, count) / count)
-        self._rows: list[float] = []
-        self._floor = tuner.drafter.seconds(0, 0)
-        self._ask = (tuner.drafter.seconds(count, count) - self._floor) / count
-        self._sequel = min(_LIKELIEST_SEQUEL, (tuner.accepted.value + 0.35) / (drafts + 0.5))
-        self._sequel_cost = (self._ask + self._floor / count) * min(1, (tuner.asks.value + 0.1) / (drafts + 0.1))
-        self._credit_after_probe = min(0, tuner.credit)
-        self._probe = self._pick_probe(chains, drafting)
+    def prefill_pays(self, seq: SequenceView, num_tokens: int | None = None) -> bool:
+        """Whether the steps that a sequence has left would repay the drafter for prefilling `num_tokens`.
 
-    def _row(self, offset: int) -> float:
-        """What a draft at this offset adds to the step, if the others draft as much as they have lately."""
-        (rows, count, _), tuner = self._load, self._tuner
-        while len(self._rows) <= offset:
-            more = len(self._rows) + (count - 1) * tuner.drafts.value
-            before = tuner.target.seconds(rows + more, count, more)
-            after = tuner.target.seconds(rows + more + 1, count, more + 1)
-            self._rows.append(after - before + tuner.guessing_seconds.value)
-        return self._rows[offset]
-
-    def _pick_probe(self, chains: Sequence[Chain], drafting: Drafting) -> Chain | None:
-        """What is not used is not measured, and would never be found to pay again. So a small share of the time goes
-        on one draft against the odds, where it is cheapest."""
-        served = [(drafting.backlog(c.owner), c) for c in chains if drafting.can_serve(c.owner, 0)]
-        backlog, chain = min(served, key=lambda entry: entry[0], default=(None, chains[0]))
-        cost = self._row(0) + (0 if backlog is None else self._tuner.drafter.seconds(backlog, 1))
-        is_untried = backlog is not None and self._tuner.drafter.timings < _FIRST_TIMINGS
-        if self._tuner.credit < cost and not is_untried:
-            return None
-        self._credit_after_probe = min(0, self._tuner.credit - cost)
-        return chain
-
-    def _gain(self, chain: Chain, chance: float) -> float:
-        """Seconds saved by a next draft with this chance, and by those that it opens the way to."""
-        value = chain.chance * chance * self._worth
-        gain = value - self._row(chain.length)
-        for row in map(self._row, range(chain.length + 1, chain.limit)):
-            if (value := value * self._sequel) <= row + self._sequel_cost:
-                break
-            gain += value - row - self._sequel_cost
-        return max(0, gain)
-
-    def _offer_gain(self, chain: Chain, drafting: Drafting) -> float:
-        """Over the free guess. The pass's fixed cost is left out, as the chains that ask share it."""
-        guessed = chain.guess.chance if chain.guess else 0
-        if (gain := self._gain(chain, guessed + (1 - guessed) * chain.skill)) <= 0:
-            return 0
-        gain -= self._gain(chain, guessed) + self._ask
-        chain.offer_gain = max(chain.offer_gain, gain - self._floor / self._load.sequences)
-        backlog = drafting.backlog(chain.owner)
-        if self._tuner.repays(chain.seat.reply, backlog):
-            return gain
-        return gain - max(0, backlog - 1) * self._tuner.drafter.row_seconds
-
-    def wants_offer(self, chain: Chain, drafting: Drafting) -> bool:
-        is_telling = chain.guess is None or chain.guess.chance < 0.5
-        return (chain is self._probe and is_telling) or self._offer_gain(chain, drafting) > 0
-
-    def affords_pass(self, chains: Sequence[Chain], drafting: Drafting) -> bool:
-        if self._probe in chains or sum(self._offer_gain(chain, drafting) for chain in chains) > self._floor:
-            self._tuner.credit = self._credit_after_probe
-            return True
-        return False
-
-    def keeps(self, chain: Chain, candidate: Candidate) -> bool:
-        is_guess = chain.guess is not None and candidate.source == chain.guess.source
-        if is_guess and candidate.token in chain.seat.reply.sampling.stop_ids:
-            return False  # the pass that would accept it draws it anyway
-        if chain.chance * candidate.chance * self._worth > self._row(chain.length):
-            if not is_guess:
-                self._probe = None
-            return True
-        if chain is self._probe:
-            self._probe, self._tuner.credit = None, self._credit_after_probe
-            return True
-        return False
+        By default those are all the tokens that the drafter's KV cache lacks.
+        """
+        if num_tokens is None:
+            num_tokens = len(seq.tokens) - seq.num_draft_computed_tokens
+        generated = len(seq.tokens) - seq.sampling.prompt_length
+        typical = self.reply_length.value
+        tokens_left = max(typical - generated, generated / 2, typical / 4)
+        tokens_left = min(tokens_left, seq.max_length - len(seq.tokens))
+        gain = self.drafter_gain[seq.sampling.constrained].value * tokens_left / (1 + self.num_accepted.value)
+        return gain > num_tokens * self.drafter_cost.row_seconds

@@ -1,143 +1,191 @@
-"""What draft models and EAGLE heads share: a paged cache under the target's block ids, which is filled only when a
-draft is wanted, and the target's own masks and logits pipeline."""
+"""What draft models and EAGLE heads share: a network that is run once for each draft token.
+
+The network has a paged KV cache under the target's block ids. That cache is filled lazily, so a sequence that is never
+drafted for costs nothing. Tokens are drawn through the target's own masks and logits pipeline.
+"""
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from itertools import accumulate, zip_longest
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from surefoot.kernels.runtime.launcher import BatchShape, Deferred
+from surefoot.kernels.runtime.inputs import BatchShape
+from surefoot.kernels.runtime.launcher import Deferred
 from surefoot.kernels.runtime.memory import lazy_zeros
 from surefoot.kernels.types import Fault, Masks, PagedBatch
 from surefoot.sampling import noise
+from surefoot.sampling.batch import BatchEntry, StepBatch
+from surefoot.sampling.device_state import DeviceState
 from surefoot.sampling.pipeline import LogitRows, PipelineFlags
-from surefoot.spec_decode.device_state import DeviceState
-from surefoot.spec_decode.drafters.base import Drafter, Drafting, Offer
-from surefoot.spec_decode.proposer import BatchEntry, Round
+from surefoot.spec_decode.config import MAX_TUNED_DRAFT_LEN
+from surefoot.spec_decode.drafters.base import Drafter, DraftSession, Offsets
+from surefoot.spec_decode.types import DraftTokens, PassSize
 
-_LONGEST_IN_A_GRAPH = 2 * 17  # rows of a sequence: two rounds' worth at the longest tuned length
+_MAX_GRAPH_QUERY_LEN = 2 * (1 + MAX_TUNED_DRAFT_LEN)  # two steps' tokens; a longer catch-up runs eagerly
 
 
-class Network(Protocol):
+class DraftNetwork(Protocol):
+    """What a drafter needs of its network, apart from the forward pass."""
+
     context_length: int
     width: int
+
+    @property
+    def block_bytes(self) -> int: ...
+
+    def allocate_cache(self, num_blocks: int) -> None: ...
 
     def logits(self, hidden: Tensor, wanted: Masks | None) -> Tensor: ...
 
 
-class NetworkDrafter(Drafter):
-    source, prior = "model", 0.7
-    lookahead: int
-    """Row i of its cache takes token i + lookahead."""
+class AutoregressiveDrafter(Drafter):
+    """Holds the network, and the stages that its sessions launch."""
 
-    def __init__(self, network: Network, device_state: DeviceState, row_budget: int) -> None:
-        """`row_budget` bounds the backlog that is read in one step, so that a long one holds nobody up."""
-        self.network, self.device_state, self.row_budget = network, device_state, row_budget
-        self.hidden = lazy_zeros(
-            (device_state.state.pad_slot + 1, network.width), torch.float32, device_state.state.device
-        )
-        """By slot, the state of the row that took its last token."""
+    source = "model"
+    prior_acceptance = 0.7
+    samples_tokens = True
 
-    @abstractmethod
-    def read(self, tokens: Tensor, batch: PagedBatch) -> Tensor:
-        """Runs rows whose other inputs are in the device's tables, and returns their hidden states."""
+    def __init__(self, network: DraftNetwork, device_state: DeviceState, token_budget: int) -> None:
+        """`token_budget` bounds the uncached tokens that it runs in a step, so that a long prompt delays no one."""
+        self.network = network
+        self.device_state = device_state
+        self.token_budget = token_budget
+        # [slots, width]: the hidden state from which each sequence's next draft token is drawn.
+        self.last_hidden = lazy_zeros((device_state.num_slots + 1, network.width), torch.float32, device_state.device)
 
     @abstractmethod
-    def readable(self, seat: BatchEntry) -> int:
-        """The rows of a reply that are sure to have their inputs."""
+    def forward(self, tokens: Tensor, batch: PagedBatch) -> Tensor:
+        """Runs the network on rows whose other inputs are already on the device. [rows] -> [rows, width]"""
 
-    def prefill(self, prefills: Sequence[BatchEntry], length_bound: int) -> int:
-        return self.read_backlog(prefills, self.row_budget, length_bound)
+    @abstractmethod
+    def prefill_end(self, entry: BatchEntry) -> int:
+        """The position up to which a prefill may run in this step, which is as far as its inputs surely exist."""
 
-    def read_backlog(self, seats: Sequence[BatchEntry], budget: int, length_bound: int) -> int:
-        slots, starts, sizes = [], [], list[int]()
-        for seat in (seat for seat in seats if len(seat.reply.tokens) < self.network.context_length):
-            if (size := min(self.readable(seat) - seat.reply.num_draft_computed_tokens, budget - sum(sizes))) > 0:
-                slots.append(seat.slot)
-                starts.append(seat.reply.num_draft_computed_tokens)
-                sizes.append(size)
-                seat.reply.num_draft_computed_tokens += size
-        if sizes:
-            launcher = self.device_state.launcher
-            frame = launcher.frame(sizes, length_bound, eager=True)
-            launcher.run(self._read_from, frame, slots, starts, [0, *accumulate(sizes)], eager=True)
-        return sum(sizes)
+    @property
+    def block_bytes(self) -> int:
+        return self.network.block_bytes
 
-    def _read_from(self, frame: BatchShape, slots: Tensor, starts: Tensor, query_start: Tensor) -> Tensor:
-        return self.read(*self.device_state.input_builder(frame, slots, starts, query_start, self.lookahead))
+    def allocate_cache(self, num_blocks: int) -> None:
+        self.network.allocate_cache(num_blocks)
 
-    def catch_up(self, frame: BatchShape, sequences: Tensor, query_start: Tensor) -> None:
-        """A stage. A mark is where a sequence's rows start: from its beginning, or from its confirmed end if it has
-        been fed. Where the host has only a bound on the length, rows past the true end run too; nothing reads them."""
-        slots, marks, is_fed, offsets = sequences.unbind(1)
-        ends = self.device_state.state.lengths[slots] - self.lookahead
-        starts = marks + ends * is_fed
-        hidden = self._read_from(frame, slots.clone(memory_format=torch.contiguous_format), starts, query_start)
-        self.hidden[slots] = hidden[query_start[:-1] + ends + offsets - 1 - starts]
+    def profile_run(self) -> None:
+        self.forward(*self.device_state.dummy_batch(self.token_budget, self.network.context_length))
 
-    def draw(self, needs: PipelineFlags, rows: LogitRows) -> Offer:
-        """A stage."""
-        state, slots = self.device_state.state, rows.slots
-        scores = self.device_state.pipeline(self.network.logits(self.hidden[slots], rows.masks), rows, needs)
-        # Coupled sequences draw with the noise that the target will use; the others must not.
+    def prefill(self, batch: StepBatch, seq_indices: Sequence[int], token_budget: int | None = None) -> int:
+        budget = self.token_budget if token_budget is None else token_budget
+        query_lens: dict[int, int] = {}
+        starts = []
+        for seq_idx in seq_indices:
+            entry = batch.entries[seq_idx]
+            seq = entry.seq
+            query_len = min(self.prefill_end(entry) - seq.num_draft_computed_tokens, budget)
+            if query_len > 0 and len(seq.tokens) < self.network.context_length:
+                query_lens[seq_idx] = query_len
+                starts.append(seq.num_draft_computed_tokens)
+                seq.num_draft_computed_tokens += query_len
+                budget -= query_len
+        if query_lens:
+            padded = batch.pad(list(query_lens), list(query_lens.values()), eager=True)
+            self.device_state.launcher.run_forward(self._forward_stage, padded, starts)
+        return sum(query_lens.values())
+
+    def _forward_stage(self, shape: BatchShape, slots: Tensor, query_start: Tensor, starts: Tensor) -> Tensor:
+        return self.forward(*self.device_state.input_builder(shape, slots, query_start, starts, self.lookahead))
+
+    def catch_up_stage(self, shape: BatchShape, slots: Tensor, query_start: Tensor, table: Tensor) -> None:
+        """Runs each sequence up to its offset, and keeps the hidden state there.
+
+        `table` is [seqs, 3]: where its rows start, whether that counts from the end of its confirmed tokens rather than
+        from position 0, and its offset. Where the host has only a bound on the length, rows past the true end run too,
+        and nothing reads them.
+        """
+        first_rows, is_relative, offsets = table.unbind(1)
+        ends = self.device_state.slot_state.lengths[slots] - self.lookahead
+        starts = first_rows + ends * is_relative
+        hidden = self._forward_stage(shape, slots, query_start, starts)
+        self.last_hidden[slots] = hidden[query_start[:-1] + ends + offsets - 1 - starts]
+
+    def draw_stage(self, flags: PipelineFlags, rows: LogitRows) -> DraftTokens:
+        """Samples a token from each sequence's last hidden state."""
+        state = self.device_state.slot_state
+        slots = rows.slots
+        logits = self.network.logits(self.last_hidden[slots], rows.masks)
+        scores = self.device_state.logits_pipeline(logits, rows, flags)
+        # Under the coupled rule a token is drawn with the noise that the target will use. Under the others it must not.
         lengths = state.lengths[slots]
-        shared = noise.by_position(lengths + rows.offsets)
-        separate = noise.by_round(noise.Stream.PROPOSAL, lengths, rows.offsets)
-        counters = torch.where(state.coupled[slots], shared, separate)
+        shared_noise = noise.by_position(lengths + rows.offsets)
+        own_noise = noise.by_round(noise.Stream.PROPOSAL, lengths, rows.offsets)
+        counters = torch.where(state.coupled[slots], shared_noise, own_noise)
         tokens, faults = self.device_state.kernels.draw(scores, state.seeds[slots], counters, state.greedy[slots])
-        return Offer(tokens, faults == Fault.NONE, scores)
+        return DraftTokens(tokens, faults == Fault.NONE, scores)
 
 
-class NetworkDrafting(Drafting):
-    def __init__(self, drafter: NetworkDrafter, round_: Round) -> None:
-        self._drafter, self._round, self._device_state = drafter, round_, drafter.device_state
-        self._budget = drafter.row_budget
-        self._fed: dict[int, int] = {}  # by owner, the drafts that it has read, once it has read the rest
+class AutoregressiveSession(DraftSession):
+    drafter: AutoregressiveDrafter
+
+    def __init__(self, drafter: AutoregressiveDrafter, batch: StepBatch) -> None:
+        super().__init__(drafter)
+        self._batch = batch
+        self._launcher = drafter.device_state.launcher
+        self._budget = drafter.token_budget
+        # By seq_idx, the draft tokens that the network has run. A sequence is here once its confirmed tokens have run.
+        self._num_drafts_run: dict[int, int] = {}
 
     @abstractmethod
-    def _feed(self, owners: Sequence[int], offsets: Sequence[int]) -> None:
-        """Reads what it has not yet, up to each owner's offset."""
+    def _run_to(self, offsets: Offsets) -> None:
+        """Launches the network on each sequence's tokens that it has not run, up to the offset."""
 
-    def backlog(self, owner: int) -> int:
-        seat = self._round.seats[owner]
-        return (
-            0 if owner in self._fed else seat.end_bound - self._drafter.lookahead - seat.reply.num_draft_computed_tokens
-        )
+    def run(self, offsets: Offsets) -> PassSize:
+        # Between two of this drafter's tokens, a draft may have taken some from the lookup drafters.
+        num_lookup_tokens = sum(offset - self._num_drafts_run.get(i, -1) - 1 for i, offset in offsets.items())
+        num_own_rows = sum(max(1, self.num_uncached_tokens(seq_idx)) for seq_idx in offsets)
+        self._run_to(offsets)
+        return PassSize(num_own_rows + num_lookup_tokens, len(offsets), num_lookup_tokens)
 
-    def can_serve(self, owner: int, offset: int) -> bool:
-        return self._round.seats[owner].end_bound + offset <= self._drafter.network.context_length
+    def draw(self, offsets: Offsets) -> Deferred[DraftTokens]:
+        padded = self._batch.pad(list(offsets))
+        rows = [(seq_idx, offsets.get(seq_idx, 0)) for seq_idx in padded.seq_indices]
+        logit_rows, flags = self._batch.logit_rows(rows, max(offsets.values()))
+        return self._launcher.run(self.drafter.draw_stage, flags, logit_rows, eager=flags.needs_eager)
 
-    def prepare(self, owners: Sequence[int]) -> list[int]:
-        ready, behind = [], []
-        for owner in sorted(owners, key=self.backlog):
-            if self.backlog(owner) <= self._budget:
-                self._budget -= self.backlog(owner)
-                ready.append(owner)
+    def can_draw(self, seq_idx: int, offset: int) -> bool:
+        return self._batch.entries[seq_idx].end_bound + offset <= self.drafter.network.context_length
+
+    def num_uncached_tokens(self, seq_idx: int) -> int:
+        if seq_idx in self._num_drafts_run:
+            return 0
+        entry = self._batch.entries[seq_idx]
+        return entry.end_bound - self.drafter.lookahead - entry.seq.num_draft_computed_tokens
+
+    def admit(self, seq_indices: Sequence[int]) -> Sequence[int]:
+        admitted = []
+        too_long = []
+        for seq_idx in sorted(seq_indices, key=self.num_uncached_tokens):
+            num_tokens = self.num_uncached_tokens(seq_idx)
+            if num_tokens <= self._budget:
+                self._budget -= num_tokens
+                admitted.append(seq_idx)
             else:
-                behind.append(self._round.seats[owner])
-        self._budget -= self._drafter.read_backlog(behind, self._budget, self._round.length_bound)
-        return sorted(ready)
+                too_long.append(seq_idx)
+        self._budget -= self.drafter.prefill(self._batch, too_long, self._budget)
+        return admitted
 
-    def _read_up_to(self, owners: Sequence[int], offsets: Sequence[int]) -> None:
-        drafter, launcher = self._drafter, self._device_state.launcher
-        dummies = launcher.padding(len(owners), len(self._round.seats))
-        sequences, sizes = [], []
-        for owner, offset in zip(owners, offsets, strict=True):
-            reply, slot, *_ = self._round.seats[owner]
-            sequences.append((slot, self._fed.get(owner, reply.num_draft_computed_tokens), owner in self._fed, offset))
-            sizes.append(self.backlog(owner) + offset - self._fed.get(owner, 0))
-            self._fed[owner], reply.num_draft_computed_tokens = offset, len(reply.tokens) - drafter.lookahead
-        sequences += [(self._device_state.state.pad_slot, 0, False, 0)] * dummies
-        sizes += [1] * dummies
-        eager = max(sizes) > _LONGEST_IN_A_GRAPH
-        frame = launcher.frame(sizes, self._round.length_bound, eager)
-        launcher.run(drafter.catch_up, frame, sequences, [0, *accumulate(sizes)], eager=eager)
-
-    def offer(self, owners: Sequence[int], offsets: Sequence[int]) -> Deferred[Offer]:
-        self._feed(owners, offsets)
-        places = list(zip_longest(self._device_state.padded(self._round, owners), offsets, fillvalue=0))
-        rows, needs = self._device_state.rows(self._round, places, max(offsets))
-        return self._device_state.launcher.run(self._drafter.draw, needs, rows, eager=bool(needs.samplings))
+    def _catch_up(self, offsets: Offsets) -> None:
+        """Runs, in one pass, each sequence's uncached tokens and its draft tokens up to the offset."""
+        table = []
+        query_lens = []
+        for seq_idx, offset in offsets.items():
+            seq = self._batch.entries[seq_idx].seq
+            num_drafts_run = self._num_drafts_run.get(seq_idx)
+            if num_drafts_run is None:
+                table.append((seq.num_draft_computed_tokens, False, offset))
+                query_lens.append(self.num_uncached_tokens(seq_idx) + offset)
+            else:
+                table.append((num_drafts_run, True, offset))
+                query_lens.append(offset - num_drafts_run)
+            self._num_drafts_run[seq_idx] = offset
+            seq.num_draft_computed_tokens = len(seq.tokens) - self.drafter.lookahead
+        padded = self._batch.pad(list(offsets), query_lens, eager=max(query_lens) > _MAX_GRAPH_QUERY_LEN)
+        self._launcher.run_forward(self.drafter.catch_up_stage, padded, padded.pad(table, (0, False, 0)))

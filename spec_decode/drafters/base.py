@@ -1,54 +1,86 @@
-"""A source of drafts that runs on the device, one token at a time."""
+"""The interface of a drafter that runs on the device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
-
-from torch import Tensor
+from collections.abc import Mapping, Sequence
 
 from surefoot.kernels.runtime.launcher import Deferred
-from surefoot.spec_decode.proposer import BatchEntry, Result, Round
+from surefoot.sampling.batch import StepBatch
+from surefoot.spec_decode.types import DraftResult, DraftTokens, HiddenStateSink, PassSize
 
-
-class Offer(NamedTuple):
-    """A next token for each sequence that asked, and for the dummies that `Rig.padded` adds."""
-
-    tokens: Tensor  # [asking]
-    is_valid: Tensor  # [asking] false where there was nothing to draw from
-    scores: Tensor | None = None  # [asking, vocab] whose softmax they were drawn from; None if each was certain
-
-
-class Drafting(ABC):
-    """A drafter at work on one round."""
-
-    @abstractmethod
-    def offer(self, owners: Sequence[int], offsets: Sequence[int]) -> Deferred[Offer]:
-        """For each owner, the token after that many drafts. They are staged, and need not be this drafter's own."""
-
-    def backlog(self, owner: int) -> int:
-        """Confirmed tokens that must be read before the owner's first offer."""
-        return 0
-
-    def can_serve(self, owner: int, offset: int) -> bool:
-        return True
-
-    def prepare(self, owners: Sequence[int]) -> list[int]:
-        """Returns the owners that can have an offer in this round. It may work on the backlog of the others."""
-        return list(owners)
-
-    def settle(self, owner: int, result: Result) -> None:
-        """Called before the reply takes the tokens."""
-        return
+Offsets = Mapping[int, int]
+"""By seq_idx, how many draft tokens a sequence has so far. They are in the draft buffer, and may be from any source."""
 
 
 class Drafter(ABC):
+    """A source of draft tokens on the device. It lasts as long as the engine, and declares what it needs of it."""
+
     source: str
-    prior: float
-    """How often it is thought to be right before it has been tried."""
+    """Its name in the acceptance statistics."""
+    prior_acceptance: float
+    """The acceptance rate to assume until one has been measured."""
+    samples_tokens = False
+    """Whether it draws tokens from a distribution, which the verifier then needs, rather than copying them."""
+    lookahead = 0
+    """Its KV at position i depends on the token at i + lookahead. The prefix cache's hashes must cover that token."""
+    hidden_state_sink: HiddenStateSink | None = None
+    """Receives the target's aux hidden states in every pass, and says from which layers."""
 
     @abstractmethod
-    def begin(self, round_: Round) -> Drafting: ...
+    def begin(self, batch: StepBatch) -> "DraftSession":
+        """Starts drafting for one step."""
 
-    def prefill(self, prefills: Sequence[BatchEntry], length_bound: int) -> int:
-        """Reads along with the target's prefill, and returns how many rows that took."""
+    @property
+    def block_bytes(self) -> int:
+        """The memory that it keeps for each block of the target's KV cache."""
         return 0
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        return
+
+    def profile_run(self) -> None:
+        """Runs its largest pass, so that the engine can measure the memory that this takes."""
+        return
+
+    def prefill(self, batch: StepBatch, seq_indices: Sequence[int]) -> int:
+        """Fills its KV cache for sequences that the target is prefilling. Returns the number of rows that it ran."""
+        return 0
+
+
+class DraftSession(ABC):
+    """A drafter's work in one step: `run` is the costly pass, and `draw` takes one token from its output.
+
+    An autoregressive drafter needs a run before each draw. A drafter that predicts several positions in one pass says
+    so through `needs_run`, and is charged for that pass once. Either way tokens are drawn from left to right, so that
+    masks, penalties and draft probabilities are exact.
+    """
+
+    def __init__(self, drafter: Drafter) -> None:
+        self.drafter = drafter
+
+    @abstractmethod
+    def run(self, offsets: Offsets) -> PassSize:
+        """Launches the pass after which each sequence can draw at its offset. Returns its size, for the tuner."""
+
+    @abstractmethod
+    def draw(self, offsets: Offsets) -> Deferred[DraftTokens]:
+        """Draws each sequence's next token. The rows are those of `batch.pad(list(offsets))`."""
+
+    def needs_run(self, seq_idx: int, offset: int) -> bool:
+        """Whether a draw at this offset needs another pass."""
+        return True
+
+    def can_draw(self, seq_idx: int, offset: int) -> bool:
+        """Whether it can draft at this offset at all."""
+        return True
+
+    def num_uncached_tokens(self, seq_idx: int) -> int:
+        """The confirmed tokens that the sequence's first pass must add to the drafter's KV cache."""
+        return 0
+
+    def admit(self, seq_indices: Sequence[int]) -> Sequence[int]:
+        """Returns the sequences that the next pass has room for. It may prefill the others meanwhile."""
+        return seq_indices
+
+    def on_verified(self, seq_idx: int, result: DraftResult) -> None:
+        """Told what the target accepted, before the sequence takes those tokens."""
+        return

@@ -1,42 +1,40 @@
-"""Drafts with a smaller model."""
+"""Drafts with a smaller language model."""
 
-from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
 
 from surefoot.kernels.types import PagedBatch
-from surefoot.spec_decode.drafters.autoregressive import Network, NetworkDrafter, NetworkDrafting
-from surefoot.spec_decode.drafters.base import Drafting
-from surefoot.spec_decode.proposer import BatchEntry, Result, Round
+from surefoot.sampling.batch import BatchEntry, StepBatch
+from surefoot.spec_decode.drafters.autoregressive import AutoregressiveDrafter, AutoregressiveSession, DraftNetwork
+from surefoot.spec_decode.drafters.base import DraftSession, Offsets
+from surefoot.spec_decode.types import DraftResult
 
 
-class DraftNetwork(Network, Protocol):
-    """A model with a paged cache of its own, under the target's block ids."""
-
+class DraftModel(DraftNetwork, Protocol):
     def forward(self, tokens: Tensor, batch: PagedBatch) -> Tensor: ...
 
 
-class ModelDrafter(NetworkDrafter):
-    network: DraftNetwork
-    lookahead = 0
+class ModelDrafter(AutoregressiveDrafter):
+    network: DraftModel
 
-    def begin(self, round_: Round) -> Drafting:
-        return _ModelDrafting(self, round_)
+    def begin(self, batch: StepBatch) -> DraftSession:
+        return _ModelSession(self, batch)
 
-    def read(self, tokens: Tensor, batch: PagedBatch) -> Tensor:
+    def forward(self, tokens: Tensor, batch: PagedBatch) -> Tensor:
         return self.network.forward(tokens, batch)
 
-    def readable(self, seat: BatchEntry) -> int:
-        return min(seat.end_bound, len(seat.reply.tokens) - 1)
+    def prefill_end(self, entry: BatchEntry) -> int:
+        # The last token is left for the first draft, which needs its hidden state.
+        return min(entry.end_bound, len(entry.seq.tokens) - 1)
 
 
-class _ModelDrafting(NetworkDrafting):
-    def _feed(self, owners: Sequence[int], offsets: Sequence[int]) -> None:
-        """Drafts from other sources are read in the same pass as the token before them."""
-        self._read_up_to(owners, offsets)
+class _ModelSession(AutoregressiveSession):
+    def _run_to(self, offsets: Offsets) -> None:
+        self._catch_up(offsets)
 
-    def settle(self, owner: int, result: Result) -> None:
-        if owner in self._fed:
-            reply = self._round.seats[owner].reply
-            reply.num_draft_computed_tokens = len(reply.tokens) + min(result.accepted, self._fed[owner])
+    def on_verified(self, seq_idx: int, result: DraftResult) -> None:
+        """Counts the accepted draft tokens that it has run as cached."""
+        if seq_idx in self._num_drafts_run:
+            seq = self._batch.entries[seq_idx].seq
+            seq.num_draft_computed_tokens = len(seq.tokens) + min(result.num_accepted, self._num_drafts_run[seq_idx])

@@ -1,68 +1,71 @@
 """Drafts with an EAGLE head (Li et al., arXiv 2401.15077 and 2503.01840).
 
-Row i pairs the target's features at position i with token i + 1. A draft has no features of the target's yet, so it
-takes the head's own last output. Such rows are never counted as cached: accepted or not, they are made again.
+Row i pairs the target's aux hidden states at position i with token i + 1. The target has no hidden states for a draft
+token yet, so that row takes the head's own last output instead. Such rows never count as cached: accepted or not, they
+are run again with the target's hidden states.
 """
 
-from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
 
-from surefoot.kernels.runtime.launcher import BatchShape
+from surefoot.kernels.runtime.inputs import BatchShape
 from surefoot.kernels.types import PagedBatch
-from surefoot.spec_decode.drafters.autoregressive import Network, NetworkDrafter, NetworkDrafting
-from surefoot.spec_decode.drafters.base import Drafting
-from surefoot.spec_decode.proposer import BatchEntry, Round
+from surefoot.sampling.batch import BatchEntry, StepBatch
+from surefoot.sampling.device_state import DeviceState
+from surefoot.spec_decode.drafters.autoregressive import AutoregressiveDrafter, AutoregressiveSession, DraftNetwork
+from surefoot.spec_decode.drafters.base import DraftSession, Offsets
+from surefoot.spec_decode.types import HiddenStateSink
 
 
-class HeadNetwork(Network, Protocol):
-    """It keeps the target's features of every position, so that its own cache can be filled at any later time."""
+class EagleNetwork(DraftNetwork, HiddenStateSink, Protocol):
+    """An EAGLE head. It stores the target's hidden states of every position, so it can fill its KV cache any time."""
 
-    def features(self, batch: PagedBatch) -> Tensor: ...
+    def features(self, batch: PagedBatch) -> Tensor:
+        """The target's stored hidden states at the batch's positions."""
+
+    def feedback(self, hidden: Tensor) -> Tensor:
+        """Turns the head's own output into a stand-in for the target's hidden states."""
 
     def forward(self, tokens: Tensor, features: Tensor, batch: PagedBatch) -> Tensor: ...
 
-    def feedback(self, hidden: Tensor) -> Tensor: ...
 
-
-class EagleDrafter(NetworkDrafter):
-    network: HeadNetwork
+class EagleDrafter(AutoregressiveDrafter):
+    network: EagleNetwork
     lookahead = 1
 
-    def begin(self, round_: Round) -> Drafting:
-        return _EagleDrafting(self, round_)
+    def __init__(self, network: EagleNetwork, device_state: DeviceState, token_budget: int) -> None:
+        super().__init__(network, device_state, token_budget)
+        self.hidden_state_sink = network
 
-    def read(self, tokens: Tensor, batch: PagedBatch) -> Tensor:
+    def begin(self, batch: StepBatch) -> DraftSession:
+        return _EagleSession(self, batch)
+
+    def forward(self, tokens: Tensor, batch: PagedBatch) -> Tensor:
         return self.network.forward(tokens, self.network.features(batch), batch)
 
-    def readable(self, seat: BatchEntry) -> int:
-        return min(seat.reply.num_computed_tokens, len(seat.reply.tokens) - 2)
+    def prefill_end(self, entry: BatchEntry) -> int:
+        # Only positions that the target has run have hidden states. The last row is left for the first draft.
+        return min(entry.seq.num_computed_tokens, len(entry.seq.tokens) - 2)
 
-    def read_draft(self, frame: BatchShape, slots: Tensor, offsets: Tensor, query_start: Tensor) -> None:
-        """A stage."""
-        starts = self.device_state.state.lengths[slots] + offsets - 1
-        tokens, batch = self.device_state.input_builder(frame, slots, starts, query_start, self.lookahead)
-        self.hidden[slots] = self.network.forward(tokens, self.network.feedback(self.hidden[slots]), batch)
+    def draft_token_stage(self, shape: BatchShape, slots: Tensor, query_start: Tensor, offsets: Tensor) -> None:
+        """Runs the draft token at each sequence's offset, paired with the head's last output."""
+        starts = self.device_state.slot_state.lengths[slots] + offsets - 1
+        tokens, batch = self.device_state.input_builder(shape, slots, query_start, starts, self.lookahead)
+        self.last_hidden[slots] = self.network.forward(tokens, self.network.feedback(self.last_hidden[slots]), batch)
 
 
-class _EagleDrafting(NetworkDrafting):
-    _drafter: EagleDrafter
+class _EagleSession(AutoregressiveSession):
+    drafter: EagleDrafter
 
-    def _feed(self, owners: Sequence[int], offsets: Sequence[int]) -> None:
-        """Each row feeds the next, so drafts from other sources take a pass each, though not the output layer."""
-        if first := [owner for owner in owners if owner not in self._fed]:
-            self._read_up_to(first, [0] * len(first))
-        while behind := [owner for owner, offset in zip(owners, offsets, strict=True) if self._fed[owner] < offset]:
-            self._step(behind)
-
-    def _step(self, owners: Sequence[int]) -> None:
-        launcher, padded = self._device_state.launcher, self._device_state.padded(self._round, owners)
-        frame, slots = (
-            launcher.frame([1] * len(padded), self._round.length_bound),
-            self._device_state.slots(self._round, padded),
-        )
-        offsets = [self._fed.get(owner, 0) for owner in padded]
-        launcher.run(self._drafter.read_draft, frame, slots, offsets, list(range(len(padded) + 1)))
-        for owner in owners:
-            self._fed[owner] += 1
+    def _run_to(self, offsets: Offsets) -> None:
+        not_started = [seq_idx for seq_idx in offsets if seq_idx not in self._num_drafts_run]
+        if not_started:
+            self._catch_up(dict.fromkeys(not_started, 0))
+        # Each row needs the output of the one before, so a lookup token takes a pass too, though without the lm_head.
+        while behind := [seq_idx for seq_idx, offset in offsets.items() if self._num_drafts_run[seq_idx] < offset]:
+            padded = self._batch.pad(behind)
+            next_offsets = [self._num_drafts_run[seq_idx] for seq_idx in behind]
+            self._launcher.run_forward(self.drafter.draft_token_stage, padded, padded.pad(next_offsets, 0))
+            for seq_idx in behind:
+                self._num_drafts_run[seq_idx] += 1

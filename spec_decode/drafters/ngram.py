@@ -1,45 +1,56 @@
-"""Drafts by copying, on the device: find the text's last few tokens earlier in it, and guess that the same follows."""
-
-from collections.abc import Sequence
+"""Prompt lookup on the device: finds the text's last few tokens earlier in the text, and copies what followed."""
 
 from torch import Tensor
 
 from surefoot.kernels.runtime.launcher import Deferred
-from surefoot.spec_decode.device_state import DeviceState
-from surefoot.spec_decode.drafters.base import Drafter, Drafting, Offer
-from surefoot.spec_decode.proposer import Round
+from surefoot.sampling.batch import StepBatch
+from surefoot.sampling.device_state import DeviceState
+from surefoot.spec_decode.drafters.base import Drafter, DraftSession, Offsets
+from surefoot.spec_decode.types import DraftTokens, PassSize
+
+_DEFAULT_MIN_N = 2
+_DEFAULT_MAX_N = 5
 
 
 class NgramDrafter(Drafter):
-    source, prior = "ngram", 0.5
+    source = "ngram"
+    prior_acceptance = 0.5
 
-    def __init__(self, device_state: DeviceState, shortest: int | None, longest: int | None, is_stand_in: bool) -> None:
-        """A stand-in serves only sequences whose last tokens the host lacks, so that it cannot search them itself."""
-        self.device_state, self.is_stand_in = device_state, is_stand_in
-        self._longest = longest or max(5, shortest or 0)
-        self._shortest = shortest or min(2, self._longest)
+    def __init__(self, device_state: DeviceState, min_n: int | None, max_n: int | None, is_fallback: bool) -> None:
+        """As a fallback it serves only sequences with a step in flight, which the lookup drafters cannot see whole."""
+        self.device_state = device_state
+        self.is_fallback = is_fallback
+        self._max_n = max_n or max(_DEFAULT_MAX_N, min_n or 0)
+        self._min_n = min_n or min(_DEFAULT_MIN_N, self._max_n)
 
-    def begin(self, round_: Round) -> Drafting:
-        return _Copying(self, round_)
+    def begin(self, batch: StepBatch) -> DraftSession:
+        return _NgramSession(self, batch)
 
-    def copy(self, length_bound: int, slots: Tensor, offsets: Tensor) -> Offer:
-        """A stage."""
-        tokens, ends = self.device_state.state.tokens, self.device_state.state.lengths[slots] + offsets
-        starts = self.device_state.kernels.find_ngram(tokens, slots, ends, length_bound, self._shortest, self._longest)
-        return Offer(tokens[slots, starts], starts > 0)
-
-
-class _Copying(Drafting):
-    def __init__(self, drafter: NgramDrafter, round_: Round) -> None:
-        self._drafter, self._round = drafter, round_
-
-    def can_serve(self, owner: int, offset: int) -> bool:
-        return not (self._drafter.is_stand_in and self._round.seats[owner].is_up_to_date)
-
-    def offer(self, owners: Sequence[int], offsets: Sequence[int]) -> Deferred[Offer]:
-        device_state, round_ = self._drafter.device_state, self._round
-        slots = device_state.slots(round_, device_state.padded(round_, owners))
-        length_bound = device_state.launcher.frame([1], round_.length_bound).context_bound
-        return device_state.launcher.run(
-            self._drafter.copy, length_bound, slots, [*offsets, *[0] * (len(slots) - len(owners))]
+    def search_stage(self, context_bound: int, slots: Tensor, offsets: Tensor) -> DraftTokens:
+        state = self.device_state.slot_state
+        lengths = state.lengths[slots] + offsets
+        found = self.device_state.kernels.find_ngram(
+            state.tokens, slots, lengths, context_bound, self._min_n, self._max_n
         )
+        return DraftTokens(state.tokens[slots, found], is_valid=found > 0)
+
+
+class _NgramSession(DraftSession):
+    drafter: NgramDrafter
+
+    def __init__(self, drafter: NgramDrafter, batch: StepBatch) -> None:
+        super().__init__(drafter)
+        self._batch = batch
+
+    def can_draw(self, seq_idx: int, offset: int) -> bool:
+        return not (self.drafter.is_fallback and self._batch.entries[seq_idx].host_has_all_tokens)
+
+    def run(self, offsets: Offsets) -> PassSize:
+        """Launches nothing, as there is no network. The tuner charges the search in `draw` to this pass."""
+        return PassSize(len(offsets), len(offsets))
+
+    def draw(self, offsets: Offsets) -> Deferred[DraftTokens]:
+        padded = self._batch.pad(list(offsets))
+        padded_offsets = padded.pad(list(offsets.values()), 0)
+        launcher = self.drafter.device_state.launcher
+        return launcher.run(self.drafter.search_stage, padded.shape.context_bound, padded.slots, padded_offsets)

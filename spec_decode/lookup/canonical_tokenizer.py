@@ -38,7 +38,7 @@ class CanonicalTokenizer:
             uncovered -= len(token_bytes[tokens[start]])
         if b"".join(token_bytes[token] for token in tokens[start:]) == text:
             return tokens[start:]
-        return self._vocabulary.minimal_tokenizer().tokens(text) or ()
+        return self._vocabulary.minimal_tokenizer().encode(text) or ()
 
     def _first_token(self, text: bytes) -> int | None:
         return next(iter(self.tokens(text)), None)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Collection
 
+from surefoot.sampling.batch import SequenceView
 from surefoot.spec_decode.config import LookupSource
 from surefoot.spec_decode.lookup.base import LookupDrafter
 from surefoot.spec_decode.lookup.canonical_tokenizer import CanonicalTokenizer
@@ -10,7 +11,6 @@ from surefoot.spec_decode.lookup.forced import ForcedDrafter
 from surefoot.spec_decode.lookup.json.drafter import JsonDrafter
 from surefoot.spec_decode.lookup.suffix import PredictionDrafter, SuffixDrafter
 from surefoot.spec_decode.lookup.suffix_index import History, SuffixIndex
-from surefoot.spec_decode.proposer import SequenceView
 from surefoot.structured.matcher import Matcher
 
 # A reply or a prediction is indexed after this many of its prompt's last tokens, so that its first token can be found.

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from surefoot.options import Options
-from surefoot.spec_decode.config import MAX_DRAFTS
+from surefoot.spec_decode.config import MAX_DRAFT_LEN
 
 
 class TrainingSettings(Options):
@@ -21,7 +21,7 @@ class TrainingSettings(Options):
     """Most passes over the replies."""
     learning_rate: float = Field(default=1e-3, gt=0, le=1)
     """The peak learning rate of AdamW."""
-    num_speculative_tokens: int = Field(default=5, ge=1, le=MAX_DRAFTS)
+    num_speculative_tokens: int = Field(default=5, ge=1, le=MAX_DRAFT_LEN)
     """The draft length at which held-out acceptance is measured."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Seeds the built-in prompts, the initial weights and the order of examples."""

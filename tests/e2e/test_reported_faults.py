@@ -162,7 +162,7 @@ def test_a_prompt_past_the_drafters_context_only_stops_its_drafts(plain, tmp_pat
     results = llm.generate(prompts, params)
     assert [result.outputs for result in results] == [result.outputs for result in plain.generate(prompts, params)]
     assert [result.speculation.drafted for result in results] == [3, 0, 0]
-    assert internals.scheduler(llm).preemptions > 0
+    assert internals.scheduler(llm).num_preemptions > 0
     assert tiny.is_empty(llm)
 
 

@@ -1,7 +1,9 @@
 """One seed, one answer: how a request is run must never show in its tokens or logprobs."""
 
+import functools
 import random
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -22,7 +24,7 @@ GRAMMARS = [
 ]
 
 
-def shun_an_echo(logits, prefixes):
+def penalize_echo(logits, prefixes):
     """Depends on the true prefix, drafts included."""
     logits[torch.arange(len(logits)), prefixes.last(2)[:, 0]] -= 1.0 + prefixes.output_lengths % 3
     return logits
@@ -42,7 +44,7 @@ def random_request(rng, stem, vocab):
         "logit_bias": {token: rng.uniform(-5, 7) for token in [tiny.EOS, *ids(5)]},
         "allowed_token_ids": [tiny.EOS, *ids(rng.choice([4, 200]))],
         "bad_words": ["a", "ab", "cat", "((", '":'],
-        "logits_processors": [shun_an_echo],
+        "logits_processors": [penalize_echo],
         "min_tokens": rng.randint(1, 8),
         "stop": ["e", "a ", '", '][rng.randint(0, 2) :],
         "stop_token_ids": ids(6),
@@ -56,8 +58,8 @@ def random_request(rng, stem, vocab):
         "speculation": False,
         "cache_salt": rng.choice("ab"),
     }
-    odds = {"logprobs": 0.7, "structured_outputs": 0.4, "speculation": 0.1, "thinking_token_budget": 0.1}
-    chosen = {name: value for name, value in options.items() if rng.random() < odds.get(name, 0.22)}
+    chances = {"logprobs": 0.7, "structured_outputs": 0.4, "speculation": 0.1, "thinking_token_budget": 0.1}
+    chosen = {name: value for name, value in options.items() if rng.random() < chances.get(name, 0.22)}
     temperature = rng.choice([0.5, 1, 1.5] if "n" in chosen else [0, 0, 0.5, 1, 1.5])
     params = SamplingParams(
         temperature=temperature, seed=rng.randrange(99), max_tokens=rng.choice([8, 21, 56, 57]), **chosen
@@ -76,32 +78,31 @@ def short_drafter(tmp_path_factory, tokenizer):
     return tiny.save(tmp_path_factory.mktemp("short"), model, tokenizer)
 
 
-@pytest.mark.filterwarnings("ignore:prediction has no effect")
-def test_nothing_about_the_run_shows_in_the_answer(target, drafter, short_drafter, heads, tokenizer, monkeypatch):
-    seen, dtypes = Counter(), ["float32", "bfloat16", "float16"]
-    alone = {dtype: LLM(target, dtype=dtype, speculative_config="off", enable_prefix_caching=False) for dtype in dtypes}
-    for seed in range(46):
-        rng = random.Random(seed)
-        stem = [rng.randrange(len(tokenizer)) for _ in range(50)]
-        requests = [random_request(rng, stem, len(tokenizer)) for _ in range(8)]
-        dtype, length = rng.choice(dtypes), rng.choice([1, 2, 3, 5, 9])
-        torch.set_num_threads(1)
-        expected = [answer(alone[dtype].generate([prompt], params)[0]) for prompt, params in requests]
-        for (_, params), (outputs, *_) in zip(requests[:2], expected, strict=False):
-            params.prediction = outputs[0].text.replace("e", "a").replace("\ufffd", "?")[:100]
+NUM_SEEDS = 46
+DTYPES = ["float32", "bfloat16", "float16"]
 
-        proposers = [
-            *({"method": method} for method in ("auto", "suffix")),
-            tiny.ngram(),
-            *(tiny.drafting(model) for model in (target, drafter, drafter, short_drafter)),
-            *(config for config, _ in heads.values()),
-        ]
+
+@pytest.fixture(scope="module")
+def compare_runs(target, drafter, short_drafter, heads, tokenizer):
+    """Runs a seed's requests in a random engine, checks them against plain decoding, and counts what happened."""
+    proposers = [
+        *({"method": method} for method in ("auto", "suffix")),
+        tiny.ngram(),
+        *(tiny.drafting(model) for model in (target, drafter, drafter, short_drafter)),
+        *(config for config, _ in heads.values()),
+    ]
+
+    @functools.cache
+    def plain_llm(dtype):
+        return LLM(target, dtype=dtype, speculative_config="off", enable_prefix_caching=False)
+
+    def random_llm(rng, seed, dtype, length):
         choices = {"num_speculative_tokens": rng.choice([length, length, None]), "combine": rng.random() < 0.6}
         llm = tiny.with_graphs(
             target,
             tiny.padding_only if seed % 2 == 0 else None,
             dtype=dtype,
-            speculative_config="off" if seed == 45 else proposers[seed % len(proposers)] | choices,
+            speculative_config="off" if seed == NUM_SEEDS - 1 else proposers[seed % len(proposers)] | choices,
             max_num_seqs=rng.choice([1, 3, 16, 16]),
             max_num_batched_tokens=rng.choice([length + 1, 11, 40, 512]),
             enable_prefix_caching=rng.random() < 0.7,
@@ -109,20 +110,51 @@ def test_nothing_about_the_run_shows_in_the_answer(target, drafter, short_drafte
             max_model_len=112,
             num_threads=rng.choice([1, 2, 3]),
         )
-        internals.engine(llm).depth = rng.choice([1, 1, 2, 3])
-        # Some runs leave drafts unread, with loose bounds, as a GPU does.
-        monkeypatch.setattr("surefoot.spec_decode.draft_builder.is_free_to_read", lambda _, seed=seed: seed % 4 > 0)
-        for _ in ("cold", "warm"):
-            order = rng.sample(range(8), 8)
-            results = llm.generate([requests[i][0] for i in order], [requests[i][1] for i in order])
-            for index, result in zip(order, results, strict=True):
-                assert answer(result) == expected[index], f"seed {seed}, {requests[index][1]!r}"
-                stats = result.speculation
-                seen.update(accepted=stats.accepted, rejected=stats.drafted - stats.accepted)
-                seen.update(stats.accepted_by_source)
-                seen.update(cached=result.num_cached_tokens, failed=result.error is not None)
-            assert tiny.is_empty(llm)
-        seen.update(preempted=internals.scheduler(llm).preemptions)
+        internals.engine(llm).max_steps_in_flight = rng.choice([1, 1, 2, 3])
+        return llm
+
+    @functools.cache
+    def compare(seed):
+        rng = random.Random(seed)
+        stem = [rng.randrange(len(tokenizer)) for _ in range(50)]
+        requests = [random_request(rng, stem, len(tokenizer)) for _ in range(8)]
+        dtype = rng.choice(DTYPES)
+        length = rng.choice([1, 2, 3, 5, 9])
+        torch.set_num_threads(1)
+        expected = [answer(plain_llm(dtype).generate([prompt], params)[0]) for prompt, params in requests]
+        for (_, params), (outputs, *_) in zip(requests[:2], expected, strict=False):
+            params.prediction = outputs[0].text.replace("e", "a").replace("\ufffd", "?")[:100]
+
+        llm = random_llm(rng, seed, dtype, length)
+        seen = Counter()
+        # Some runs leave draft tokens unread, with loose bounds, as a GPU does.
+        with mock.patch("surefoot.spec_decode.draft_builder.is_free_to_read", return_value=seed % 4 > 0):
+            for _ in ("cold", "warm"):
+                order = rng.sample(range(8), 8)
+                results = llm.generate([requests[i][0] for i in order], [requests[i][1] for i in order])
+                for index, result in zip(order, results, strict=True):
+                    assert answer(result) == expected[index], f"seed {seed}, {requests[index][1]!r}"
+                    stats = result.speculation
+                    seen.update(accepted=stats.accepted, rejected=stats.drafted - stats.accepted)
+                    seen.update(stats.accepted_by_source)
+                    seen.update(cached=result.num_cached_tokens, failed=result.error is not None)
+                assert tiny.is_empty(llm)
+        seen.update(preempted=internals.scheduler(llm).num_preemptions)
+        return seen
+
+    return compare
+
+
+@pytest.mark.filterwarnings("ignore:prediction has no effect")
+@pytest.mark.parametrize("seed", range(NUM_SEEDS))
+def test_nothing_about_the_run_shows_in_the_answer(compare_runs, seed):
+    compare_runs(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:prediction has no effect")
+def test_the_seeds_together_reach_every_source_and_event(compare_runs):
+    seen = sum(map(compare_runs, range(NUM_SEEDS)), Counter())
     assert min(seen[event] for event in ("accepted", "rejected", "cached")) > 1000, seen
     assert seen["preempted"] > 40, seen
     assert min(seen[source] for source in ("grammar", "suffix", "prediction", "ngram", "model")) > 20, seen
@@ -147,30 +179,32 @@ def test_late_results_aborts_stops_and_preemption_leave_the_answers_alone(
     speculative = {"draft_model": {"model": drafter}, "eagle3": heads["eagle3"][0], "auto": {}}[method]
     sizes = {"num_kv_blocks": 9, "max_model_len": 112, "max_num_seqs": 5, "async_scheduling": depth > 1}
     llm = tiny.with_graphs(target, capture, speculative_config=speculative | {"num_speculative_tokens": 5}, **sizes)
-    engine, events, collect = internals.engine(llm), Counter(), internals.runner(llm).collect
-    engine.depth += depth > 2
+    engine = internals.engine(llm)
+    collect = internals.runner(llm).collect
+    events = Counter()
+    engine.max_steps_in_flight = depth
 
-    def counting(launched, is_wanted):
-        events.update(late=bool(engine._in_flight), dropped=sum(not is_wanted(work) for work in launched.plan))
-        return collect(launched, is_wanted)
+    def counting(launched, is_current):
+        events.update(late=bool(engine._in_flight), dropped=sum(not is_current(entry) for entry in launched.entries))
+        return collect(launched, is_current)
 
-    engine.runner.collect = counting
+    internals.runner(llm).collect = counting
     added = [engine.add(EncodedPrompt(None, prompt), params) for prompt, params in requests]
     while engine.is_busy:
         engine.step()
         if engine.scheduler.running and rng.random() < 0.04:
             engine.abort([rng.choice(engine.scheduler.running)])
-    assert engine.scheduler.preemptions > 0
+    assert engine.scheduler.num_preemptions > 0
     assert (events["late"] > 50 and events["dropped"] > 5) if depth > 1 else not +events
-    reasons = Counter(reply.output.finish_reason for replies in added for reply in replies)
+    reasons = Counter(seq.output.finish_reason for seqs in added for seq in seqs)
     assert 0 < reasons["abort"] < 26
     assert reasons["stop"] > 3
-    for replies, (prompt, params) in zip(added, requests, strict=True):
-        for reply, whole in zip(replies, plain.generate([prompt], params)[0].outputs, strict=True):
-            if reply.output.finish_reason == "abort":
-                assert reply.output.token_ids == whole.token_ids[: len(reply.output.token_ids)]
+    for seqs, (prompt, params) in zip(added, requests, strict=True):
+        for seq, whole in zip(seqs, plain.generate([prompt], params)[0].outputs, strict=True):
+            if seq.output.finish_reason == "abort":
+                assert seq.output.token_ids == whole.token_ids[: len(seq.output.token_ids)]
             else:
-                assert reply.output == whole
+                assert seq.output == whole
     assert tiny.is_empty(llm)
 
 
@@ -199,7 +233,7 @@ def test_smollm2_gives_one_answer():
 
     llm = LLM(tiny.SMOL, speculative_config=tiny.drafting(tiny.SMOL, 3), num_kv_blocks=8, max_model_len=128)
     assert [result.outputs for result in llm.chat(chats, params)] == expected
-    assert internals.scheduler(llm).preemptions > 0
+    assert internals.scheduler(llm).num_preemptions > 0
     llm = LLM(tiny.SMOL, speculative_config=tiny.ngram(5), max_num_batched_tokens=13, num_threads=1)
     for _ in ("cold", "warm"):
         results = llm.chat(chats, params)

@@ -76,7 +76,7 @@ def test_an_abandoned_stream_frees_its_blocks(llm, way):
     asyncio.run(run())
     pool = internals.scheduler(llm).pool
     assert internals.engine_thread(llm).num_open_sequences == 0
-    assert pool.free == pool.size
+    assert pool.num_free == pool.size
 
 
 def test_a_request_can_be_aborted_before_it_has_begun(llm):

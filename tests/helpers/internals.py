@@ -4,7 +4,7 @@ from surefoot import AsyncLLM
 
 
 def engine_thread(llm):
-    return llm._background
+    return llm._engine_thread
 
 
 def engine(llm):

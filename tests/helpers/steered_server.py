@@ -8,11 +8,12 @@ import sys
 import time
 
 from surefoot.engine.cli.main import main
-from surefoot.engine.core.sequence import SequenceState
+from surefoot.engine.core import output_processor
 from surefoot.engine.inputs.processor import InputProcessor
 from tests.helpers import tiny
 
-process, append_outputs = InputProcessor.process, SequenceState.append_outputs
+process = InputProcessor.process
+append_outputs = output_processor.append_outputs
 
 
 def spoil(logits, prefixes):
@@ -29,15 +30,16 @@ def steered_process(processor, prompt, params):
     return process(processor, prompt, params)
 
 
-def steered_append_outputs(reply, *arguments):
-    salt = reply.sampling.params.cache_salt
-    if salt == "die" and len(reply.output.token_ids) >= 3:
-        raise RuntimeError(reply.request.prompt)
+def steered_append_outputs(seq, *arguments):
+    salt = seq.sampling.params.cache_salt
+    if salt == "die" and len(seq.output.token_ids) >= 3:
+        raise RuntimeError(seq.request.prompt)
     if salt == "slow":
         time.sleep(0.02)
-    append_outputs(reply, *arguments)
+    append_outputs(seq, *arguments)
 
 
 if __name__ == "__main__":
-    InputProcessor.process, SequenceState.append_outputs = steered_process, steered_append_outputs
+    InputProcessor.process = steered_process
+    output_processor.append_outputs = steered_append_outputs
     sys.exit(main())

@@ -1,4 +1,4 @@
-"""What tests share about tiny models."""
+"""Tiny generated models, and the schemas and configs that tests use with them."""
 
 from functools import partial
 from unittest import mock
@@ -38,7 +38,7 @@ SMALL_PET = {
 
 
 def endless(depth=12):
-    """Unions that all overlap, so that each level multiplies the work of the next."""
+    """A schema that takes too long to compile: its unions all overlap, so each level multiplies the work."""
     levels = {
         f"d{level}": {
             "oneOf": [{"allOf": [{"$ref": f"#/$defs/d{level + 1}"}], "required": [f"{key}{level}"]} for key in "abc"]
@@ -56,6 +56,7 @@ def letter_tokenizer():
 
 
 def with_graphs(model, capture, **options):
+    """An LLM that pads and queues its stages as for CUDA graphs, and captures them with `capture`."""
     with mock.patch("surefoot.engine.llm.start_engine", partial(start_engine, capture=capture)):
         return LLM(model, **options)
 
@@ -66,7 +67,7 @@ def padding_only(function):
 
 
 def drafting(model, length=5, **more):
-    """With a length of None it tunes itself, and then seldom drafts for a model this small."""
+    """A draft model's config. With a length of None the tuner chooses, and seldom drafts for a model this small."""
     return {"method": "draft_model", "model": model, "num_speculative_tokens": length, **more}
 
 
@@ -85,18 +86,9 @@ def reply_of(results):
 
 
 def is_empty(llm):
+    """Whether the engine has no requests left, and all its blocks are free."""
     scheduler = internals.scheduler(llm)
-    return not internals.engine(llm).is_busy and scheduler.pool.free == scheduler.pool.size
-
-
-def drafted_tokens(llm, round_, draft):
-    """For each sequence of a round, just after it was drafted."""
-    device_state = internals.device_state(llm)
-    ends = [(seat.slot, int(device_state.state.lengths[seat.slot])) for seat in round_.seats]
-    return [
-        device_state.state.tokens[slot, end : end + min(bound, int(device_state.cuts[slot]))].tolist()
-        for (slot, end), bound in zip(ends, draft.bounds, strict=True)
-    ]
+    return not internals.engine(llm).is_busy and scheduler.pool.num_free == scheduler.pool.size
 
 
 def following(script):

@@ -62,7 +62,7 @@ def test_each_position_is_penalized_by_the_value_tokens_before_it(target, drafte
         logprobs_mode="processed_logprobs",
     )
     [result] = llm.generate("hi", params)
-    assert internals.scheduler(llm).preemptions > 0
+    assert internals.scheduler(llm).num_preemptions > 0
 
     num_penalized_positions = 0
     for output in result.outputs:

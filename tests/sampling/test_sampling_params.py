@@ -157,12 +157,12 @@ def test_n_sequences_share_the_prompts_blocks(target, caching):
     llm = LLM(target, enable_prefix_caching=caching)
     [result] = llm.generate(list(range(10, 171)), SamplingParams(n=6, seed=1, max_tokens=10, ignore_eos=True))
     assert len({tuple(output.token_ids) for output in result.outputs}) == 6
-    assert internals.scheduler(llm).pool.touched == 10 + 6
+    assert internals.scheduler(llm).pool.num_touched == 10 + 6
     assert llm.generate(list(range(10, 171)), SamplingParams(max_tokens=1))[0].num_cached_tokens == (
         160 if caching else 0
     )
     llm.generate(list(range(20, 181)), SamplingParams(n=6, max_tokens=10))
-    assert internals.scheduler(llm).pool.touched <= (26 if caching else 16)
+    assert internals.scheduler(llm).pool.num_touched <= (26 if caching else 16)
 
 
 def test_unseeded_requests_are_independent(llm):

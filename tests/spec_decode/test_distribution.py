@@ -1,7 +1,7 @@
 """Whole replies drawn through the engine, against probabilities enumerated from transformers' model.
 
 Replies have five tokens. The first comes from prefill, which leaves four to speculation: a draft of three, or several
-rounds of shorter ones, where noise that is reused from round to round would show.
+shorter ones, where noise that is reused from step to step would show.
 """
 
 import functools
@@ -18,9 +18,10 @@ from surefoot import LLM, SamplingParams
 from surefoot.kernels.types import Rule
 from surefoot.sampling import noise
 from surefoot.spec_decode import verifier
-from surefoot.spec_decode.adaptive.policy import FixedLength
-from surefoot.spec_decode.proposer import Draft, Proposer
+from surefoot.spec_decode.draft_builder import DraftBuilder
+from surefoot.spec_decode.types import DraftTokens
 from tests.helpers import eagle_oracle, internals, tiny
+from tests.helpers.proposers import FakeProposer
 
 PROMPT, LENGTH, SAMPLES, LETTERS = [0, 2], 5, 10_000, "a$bc"
 PROPOSER_SAMPLES = 4_000  # a proposer's fault is plainer than a rule's; a test below plants one
@@ -50,9 +51,9 @@ def letters(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _judge_in_few_groups(monkeypatch):
+def _verify_in_few_groups(monkeypatch):
     """The usual groups are sized for a real vocabulary. A full batch is still split."""
-    monkeypatch.setattr(verifier, "_SEQUENCES_AT_ONCE", 200)
+    monkeypatch.setattr(verifier, "_MAX_SEQS_AT_ONCE", 200)
 
 
 @functools.cache
@@ -61,7 +62,7 @@ def logits_after(network, reply):
     return network(torch.tensor([PROMPT + list(reply)])).logits[0, -1].tolist()
 
 
-def next_token_law(network, reply, options):
+def next_token_probs(network, reply, options):
     logits = logits_after(network, reply)
     text, weights = "".join(LETTERS[token] for token in reply), {}
     for token, logit in enumerate(logits):
@@ -83,43 +84,35 @@ def next_token_law(network, reply, options):
     return {token: weight / sum(kept.values()) for token, weight in kept.items()}
 
 
-def reply_law(network, options, reply=()):
+def reply_probs(network, options, reply=()):
     if len(reply) == LENGTH or tiny.EOS in reply:
         return {reply: 1.0}
     return {
         whole: chance * rest
-        for token, chance in next_token_law(network, reply, options).items()
-        for whole, rest in reply_law(network, options, (*reply, token)).items()
+        for token, chance in next_token_probs(network, reply, options).items()
+        for whole, rest in reply_probs(network, options, (*reply, token)).items()
     }
 
 
-class Patchwork(Proposer):
-    """A proposer that never looks at the grammar. Before each draw, the prefix decides whether it stops, copies a
-    token, or samples from a fixed and lopsided q."""
+class Patchwork(FakeProposer):
+    """Before each draw, the prefix decides whether it stops, copies a token, or samples from a fixed and lopsided q."""
 
-    def __init__(self, device_state):
-        self.device_state = device_state
-        device_state.draft_probs = torch.zeros(1501, 4)
+    def __init__(self, llm):
+        super().__init__(llm)
+        internals.runner(llm).drafts.probs = torch.zeros(1501, 4)
 
-    def propose(self, round_):
-        state, limits, owners = self.device_state.state, torch.tensor(round_.limits), range(len(round_.seats))
-        slots = torch.tensor([seat.slot for seat in round_.seats])
-        ends, lengths = state.lengths[slots], torch.zeros_like(slots)
-        last, draft_prob_rows = state.tokens[slots, ends - 1], {}
-        for offset in range(max(round_.limits)):
-            choice = (last + ends + offset) % 5
-            lengths += (lengths == offset) & (offset < limits) & (choice != 0)
-            q = torch.where((choice == 1)[:, None], torch.eye(4)[last], torch.tensor([0.6, 0.1, 0.05, 0.25]))
-            own = noise.by_round(noise.Stream.PROPOSAL, ends, torch.tensor(offset))
-            counters = torch.where(state.coupled[slots], noise.by_position(ends + offset), own)
-            last, _ = self.device_state.kernels.draw(q.log(), state.seeds[slots], counters, state.greedy[slots])
-            round_.masks.push(last, owners)
-            state.stage(slots, offset, last)
-            self.device_state.draft_probs[1 + offset :: 3][: len(q)] = q
-            draft_prob_rows |= {(i, offset): 1 + offset + 3 * i for i in (choice != 1).nonzero().flatten().tolist()}
-        # The bounds are left loose, as they are on a device that the host does not wait for.
-        self.device_state.cuts[slots] = lengths
-        return Draft(round_.limits, draft_prob_rows)
+    def draw(self, slots, offset):
+        state = self.device_state.slot_state
+        slots = torch.tensor(slots)
+        ends = state.lengths[slots]
+        last = state.tokens[slots, ends + offset - 1]
+        choice = (last + ends + offset) % 5
+        stops, copies = choice == 0, choice == 1
+        q = torch.where(copies[:, None], torch.eye(4)[last], torch.tensor([0.6, 0.1, 0.05, 0.25]))
+        own_noise = noise.by_round(noise.Stream.PROPOSAL, ends, torch.tensor(offset))
+        counters = torch.where(state.coupled[slots], noise.by_position(ends + offset), own_noise)
+        tokens, _ = self.device_state.kernels.draw(q.log(), state.seeds[slots], counters, state.greedy[slots])
+        return DraftTokens(tokens, ~stops, q.log()), (~copies).tolist()
 
 
 def engine_for(letters, proposer, rule):
@@ -139,23 +132,23 @@ def engine_for(letters, proposer, rule):
     }[proposer] | {"verification": rule}
     llm = LLM(target, speculative_config=speculative, max_num_seqs=500, max_num_batched_tokens=2000, max_model_len=16)
     if proposer == "patchwork":
-        internals.runner(llm).proposer = Patchwork(internals.device_state(llm))
+        Patchwork(llm)
     if proposer == "tuned":  # prices at which some drafts pay and others do not
         tuner = internals.proposer(llm).tuner
-        tuner.clock = lambda load, seconds: None
-        tuner.target.seconds = lambda rows, sequences, drafts=0: sequences + 0.1 * drafts
-        tuner.drafter.seconds = lambda rows, sequences, drafts=0: 0.02 * rows
+        tuner.record_target_time = lambda size, seconds: None
+        tuner.target_cost.seconds = lambda rows, sequences, drafts=0: sequences + 0.1 * drafts
+        tuner.drafter_cost.seconds = lambda rows, sequences, drafts=0: 0.02 * rows
     return llm
 
 
 def p_value(letters, llm, options, samples=SAMPLES):
     [result] = llm.generate(PROMPT, SamplingParams(n=samples, seed=1, max_tokens=LENGTH, **options))
     assert 0.05 < result.speculation.accepted / result.speculation.drafted < 0.9
-    law, counts = reply_law(letters[0], options), Counter(tuple(output.token_ids) for output in result.outputs)
-    assert counts.keys() <= law.keys()
-    rare = [reply for reply in law if law[reply] * samples < 8]
-    cells = [[reply] for reply in law if reply not in rare] + [rare] * bool(rare)
-    observed, expected = ([sum(table[reply] for reply in cell) for cell in cells] for table in (counts, law))
+    probs, counts = reply_probs(letters[0], options), Counter(tuple(output.token_ids) for output in result.outputs)
+    assert counts.keys() <= probs.keys()
+    rare = [reply for reply in probs if probs[reply] * samples < 8]
+    cells = [[reply] for reply in probs if reply not in rare] + [rare] * bool(rare)
+    observed, expected = ([sum(table[reply] for reply in cell) for cell in cells] for table in (counts, probs))
     return stats.chisquare(observed, [chance * samples for chance in expected]).pvalue
 
 
@@ -192,19 +185,24 @@ def test_every_proposer_leaves_the_distribution_alone(letters, proposer, rule, n
 
 
 def test_it_catches_a_draft_that_is_dropped_for_what_was_drawn(letters, monkeypatch):
-    monkeypatch.setattr(FixedLength, "keeps", lambda self, chain, candidate: candidate.token != 2)
+    append_or_close = DraftBuilder._append_or_close
+
+    def dropping_b(builder, chain, candidate, drawn=None):
+        append_or_close(builder, chain, None if drawn and drawn.token == 2 else candidate, drawn)
+
+    monkeypatch.setattr(DraftBuilder, "_append_or_close", dropping_b)
     assert p_value(letters, engine_for(letters, "model", "block"), {}, PROPOSER_SAMPLES) < FAILS
 
 
 @pytest.mark.parametrize("rule", ["rejection", "block"])
 def test_it_catches_resampling_from_p(letters, monkeypatch, rule):
-    conclude = verifier._Probs.conclude
+    draw_next = verifier._Probs.draw_next
 
-    def from_p(odds, accepted, weight):
-        odds.q = torch.zeros_like(odds.q)
-        return conclude(odds, accepted, weight)
+    def from_p(probs, accepted, weight):
+        probs.q = torch.zeros_like(probs.q)
+        return draw_next(probs, accepted, weight)
 
-    monkeypatch.setattr(verifier._Probs, "conclude", from_p)
+    monkeypatch.setattr(verifier._Probs, "draw_next", from_p)
     assert p_value(letters, engine_for(letters, "model", rule), {}) < FAILS
 
 
@@ -220,14 +218,14 @@ def test_it_catches_shared_noise_under_the_ratio_test(letters, monkeypatch, rule
     assert p_value(letters, engine_for(letters, "model", rule), {}) < FAILS
 
 
-def test_it_catches_noise_that_is_reused_in_the_next_round(letters, monkeypatch):
+def test_it_catches_noise_that_is_reused_in_the_next_step(letters, monkeypatch):
     monkeypatch.setattr(noise, "by_round", lambda stream, lengths, offsets: (stream << 56) + lengths + offsets)
     assert p_value(letters, engine_for(letters, "model", "block"), OPTIONS["penalties"]) < FAILS
 
 
 def test_it_catches_a_q_that_was_not_the_one_sampled(letters, monkeypatch):
-    def with_a_flat_q(trial):
-        return verifier.rejection(replace(trial, q=torch.full_like(trial.q, 0.25)))
+    def with_a_flat_q(batch):
+        return verifier.rejection(replace(batch, q=torch.full_like(batch.q, 0.25)))
 
     monkeypatch.setitem(verifier.RULES, Rule.REJECTION, with_a_flat_q)
     assert p_value(letters, engine_for(letters, "model", "rejection"), OPTIONS["top-k"]) < FAILS

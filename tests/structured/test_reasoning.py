@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from surefoot import LLM, SamplingParams
-from surefoot.spec_decode.proposer import Draft, Proposer
-from tests.helpers import internals, tiny
+from surefoot.spec_decode.types import DraftTokens
+from tests.helpers import tiny
+from tests.helpers.proposers import FakeProposer
 
 END = "</think>"
 
@@ -21,17 +22,15 @@ def straddling(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("straddling"), tiny.random_model(len(tokenizer)), tokenizer)
 
 
-class Scripted(Proposer):
-    def __init__(self, state, script):
-        self._state, self._script = state, torch.tensor([*script, *[5] * 300])
+class ScriptedProposer(FakeProposer):
+    def __init__(self, llm, script):
+        super().__init__(llm)
+        self._script = torch.tensor([*script, *[5] * 300])
 
-    def propose(self, round_):
-        state, slots = self._state, torch.tensor([seat.slot for seat in round_.seats])
-        for offset in range(max(round_.limits)):
-            tokens = self._script[state.lengths[slots] - state.prompt_lengths[slots] + offset]
-            state.stage(slots, offset, tokens)
-            round_.masks.push(tokens, range(len(slots)))
-        return Draft(round_.limits)
+    def draw(self, slots, offset):
+        state = self.device_state.slot_state
+        tokens = self._script[state.lengths[slots] - state.prompt_lengths[slots] + offset]
+        return DraftTokens(tokens, torch.ones_like(tokens, dtype=torch.bool)), [False] * len(slots)
 
 
 @pytest.mark.parametrize("ending", [END + '{"name"', END + "x", END + '{{"name"'])
@@ -44,7 +43,7 @@ def test_the_marker_may_end_anywhere_in_a_draft_or_a_token(straddling, reasoning
         logits_processors=[tiny.following(script)], structured_outputs={"json": tiny.SMALL_PET}, **options
     )
     expected = tiny.reply_of(llm.generate("hi", params.model_copy(update={"speculation": False})))
-    internals.runner(llm).proposer = Scripted(internals.device_state(llm).state, script)
+    ScriptedProposer(llm, script)
     [result] = llm.generate("hi", params)
     assert result.outputs == [expected]
     assert result.speculation.accepted >= 4

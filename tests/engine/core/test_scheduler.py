@@ -1,5 +1,6 @@
 """The scheduler against a mock device that keeps, for each cached position, the text that led up to it."""
 
+import functools
 import random
 from collections import Counter, deque
 
@@ -9,8 +10,10 @@ from surefoot.engine.core.block_pool import BlockPool
 from surefoot.engine.core.scheduler import Scheduler, SchedulerLimits, SchedulerSequence
 from surefoot.kernels.paging import BLOCK_SIZE
 
+SEEDS = range(700)
 
-class Device:
+
+class MockDevice:
     """Fails if a forward pass would read KV that was not computed from the sequence's own text."""
 
     def __init__(self, rng, limits):
@@ -19,35 +22,35 @@ class Device:
         self.target_kv, self.draft_kv = {}, {}
 
     def forward(self, cache, slot, text, start, lookahead=0):
-        places = [(self.tables[slot][at // BLOCK_SIZE], at % BLOCK_SIZE) for at in range(len(text) - lookahead)]
-        for at, place in enumerate(places):
+        addresses = [(self.tables[slot][at // BLOCK_SIZE], at % BLOCK_SIZE) for at in range(len(text) - lookahead)]
+        for at, address in enumerate(addresses):
             if at >= start:
-                cache[place] = text[: at + 1 + lookahead]
-            assert cache[place] == text[: at + 1 + lookahead]
+                cache[address] = text[: at + 1 + lookahead]
+            assert cache[address] == text[: at + 1 + lookahead]
 
-    def draft(self, work, text, drafts):
+    def draft(self, entry, text, drafts):
         """A drafter that runs only now and then, from where the scheduler says that its cache ends."""
-        sequence, lookahead = work.sequence, self.limits.hash_lookahead
-        assert work.is_up_to_date <= (text == sequence.tokens)
-        if work.drafts and self.rng.random() < 0.5:
-            self.forward(self.draft_kv, work.slot, text + drafts[:-1], sequence.num_draft_computed_tokens, lookahead)
-            sequence.num_draft_computed_tokens = len(sequence.tokens) - lookahead
+        seq, lookahead = entry.seq, self.limits.hash_lookahead
+        assert entry.host_has_all_tokens <= (text == seq.tokens)
+        if entry.max_draft_len and self.rng.random() < 0.5:
+            self.forward(self.draft_kv, entry.slot, text + drafts[:-1], seq.num_draft_computed_tokens, lookahead)
+            seq.num_draft_computed_tokens = len(seq.tokens) - lookahead
 
-    def run(self, work):
-        slot = work.slot
-        if work.is_admission:
-            self.texts[slot], self.tables[slot] = list(work.sequence.tokens), {}
-        self.tables[slot] |= dict(enumerate(work.new_blocks[1], work.new_blocks[0]))
+    def run(self, entry):
+        slot = entry.slot
+        if entry.is_admission:
+            self.texts[slot], self.tables[slot] = list(entry.seq.tokens), {}
+        self.tables[slot] |= dict(enumerate(entry.new_block_ids, entry.first_new_block))
         text = self.texts[slot]
-        drafts = [self.rng.randrange(2) for _ in range(self.rng.randint(0, work.drafts))]
-        self.draft(work, text, drafts)
-        start = len(text) - work.back
-        assert 0 <= start <= work.start_bound
-        self.forward(self.target_kv, slot, text[: start + work.size] + drafts, start)
+        drafts = [self.rng.randrange(2) for _ in range(self.rng.randint(0, entry.max_draft_len))]
+        self.draft(entry, text, drafts)
+        start = len(text) - entry.offset_from_end
+        assert 0 <= start <= entry.start_bound
+        self.forward(self.target_kv, slot, text[: start + entry.num_tokens] + drafts, start)
         accepted = self.rng.randint(0, len(drafts))
-        tokens = [*drafts[:accepted], self.rng.randrange(2)] if work.samples else []
+        tokens = [*drafts[:accepted], self.rng.randrange(2)] if entry.samples else []
         text += tokens
-        assert len(text) <= work.sequence.max_length
+        assert len(text) <= entry.seq.max_length
         return tokens, accepted
 
 
@@ -56,97 +59,104 @@ def random_sequence(rng, stems, capacity):
     return SchedulerSequence(
         tokens=prompt,
         max_length=min(capacity, len(prompt) + rng.randint(1, 90)),
-        max_drafts=rng.choice([0, 1, 5, 20]),
+        max_draft_len=rng.choice([0, 1, 5, 20]),
         keeps_cache=rng.random() < 0.7,
         needs_host_sync=rng.random() < 0.3,
         cache_scope=rng.choice([b"", b"", b"other", None]),
     )
 
 
+@functools.cache
 def simulate(seed):
+    """Runs random sequences to their ends, checking each step. Returns counts of what happened."""
     rng = random.Random(seed)
     pool = BlockPool(rng.randint(2, 9))
     limits = SchedulerLimits(rng.randint(1, 5), rng.choice([1, 3, 16, 40, 200]), rng.randint(0, 1))
-    scheduler, device, depth = Scheduler(pool, limits), Device(rng, limits), rng.randint(1, 3)
+    scheduler, device, depth = Scheduler(pool, limits), MockDevice(rng, limits), rng.randint(1, 3)
     stems = [[rng.randrange(2) for _ in range(70)] for _ in range(2)]
     everyone = [random_sequence(rng, stems, pool.size * BLOCK_SIZE) for _ in range(12)]
-    arrivals, live, in_flight = list(everyone), [], deque()
+    to_add, live, in_flight = list(everyone), [], deque()
 
     for _ in range(20_000):
-        if not (arrivals or live):
+        if not (to_add or live):
             break
-        while arrivals and rng.random() < 0.3:
-            live.append(arrivals.pop())
+        while to_add and rng.random() < 0.3:
+            live.append(to_add.pop())
             scheduler.add(live[-1])
         if live and rng.random() < 0.01:
             scheduler.remove(live.pop(rng.randrange(len(live))))
-        plan = scheduler.schedule()
-        assert plan or in_flight or not live, "stalled"
-        assert sum(work.size + work.drafts for work in plan) <= limits.token_budget
-        if plan:
-            in_flight.append([(work, *device.run(work)) for work in plan])
-        if in_flight and (len(in_flight) >= depth or not plan):
-            for work, tokens, accepted in in_flight.popleft():
-                if scheduler.is_current(work):
+        entries = scheduler.schedule()
+        assert entries or in_flight or not live, "stalled"
+        assert sum(entry.num_tokens + entry.max_draft_len for entry in entries) <= limits.token_budget
+        if entries:
+            in_flight.append([(entry, *device.run(entry)) for entry in entries])
+        if in_flight and (len(in_flight) >= depth or not entries):
+            for entry, tokens, accepted in in_flight.popleft():
+                if scheduler.is_current(entry):
                     stops = bool(tokens) and rng.random() < 0.02
-                    work.sequence.tokens += tokens[: rng.randint(1, len(tokens))] if stops else tokens
-                    scheduler.complete(work, accepted)
-                    if stops or len(work.sequence.tokens) == work.sequence.max_length:
-                        live.remove(work.sequence)
-                        scheduler.remove(work.sequence)
-        holders = Counter(block for sequence in scheduler.running for block in sequence.blocks)
-        assert all(block.references == count for block, count in holders.items())
-        assert pool.free == pool.size - len(holders)
+                    entry.seq.tokens += tokens[: rng.randint(1, len(tokens))] if stops else tokens
+                    scheduler.complete(entry, accepted)
+                    if stops or len(entry.seq.tokens) == entry.seq.max_length:
+                        live.remove(entry.seq)
+                        scheduler.remove(entry.seq)
+        holders = Counter(block for seq in scheduler.running for block in seq.blocks)
+        assert all(block.ref_count == count for block, count in holders.items())
+        assert pool.num_free == pool.size - len(holders)
 
-    assert not any((arrivals, live, scheduler.running, scheduler.waiting)), "some request never ended"
+    assert not any((to_add, live, scheduler.running, scheduler.waiting)), "some request never ended"
     assert sorted(pool.allocate().id for _ in range(pool.size)) == list(range(pool.size))
-    return Counter(preemptions=scheduler.preemptions, cached=sum(s.cached_tokens or 0 for s in everyone))
+    return Counter(preemptions=scheduler.num_preemptions, cached=sum(s.num_cached_tokens or 0 for s in everyone))
 
 
-def test_every_request_ends_and_every_block_comes_back():
-    totals = sum(map(simulate, range(700)), Counter())
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_request_ends_and_every_block_comes_back(seed):
+    simulate(seed)
+
+
+def test_the_seeds_together_preempt_and_hit_the_prefix_cache():
+    totals = sum(map(simulate, SEEDS), Counter())
     assert totals["preemptions"] > 400
     assert totals["cached"] > 4000
 
 
 def run_step(scheduler):
-    plan = scheduler.schedule()
-    for work in plan:
-        work.sequence.tokens += [0] * work.samples
-        scheduler.complete(work, accepted=0)
-    return plan
+    entries = scheduler.schedule()
+    for entry in entries:
+        entry.seq.tokens += [0] * entry.samples
+        scheduler.complete(entry, num_accepted=0)
+    return entries
 
 
 def test_prefill_is_chunked_beside_decoding_and_drafts_get_what_is_left():
-    scheduler = Scheduler(BlockPool(20), SchedulerLimits(slots=2, token_budget=10))
-    scheduler.add(SchedulerSequence(tokens=[1], max_length=50, max_drafts=3))
+    scheduler = Scheduler(BlockPool(20), SchedulerLimits(num_slots=2, token_budget=10))
+    scheduler.add(SchedulerSequence(tokens=[1], max_length=50, max_draft_len=3))
     run_step(scheduler)
-    scheduler.add(SchedulerSequence(tokens=[2] * 16, max_length=50, max_drafts=9))
-    steps = [[(work.size, work.drafts) for work in run_step(scheduler)] for _ in range(3)]
+    scheduler.add(SchedulerSequence(tokens=[2] * 16, max_length=50, max_draft_len=9))
+    steps = [[(entry.num_tokens, entry.max_draft_len) for entry in run_step(scheduler)] for _ in range(3)]
     assert steps == [[(1, 0), (9, 0)], [(1, 2), (7, 0)], [(1, 3), (1, 5)]]
 
 
 def test_drafts_give_way_before_anyone_is_preempted():
-    scheduler = Scheduler(BlockPool(3), SchedulerLimits(slots=2, token_budget=99))
+    scheduler = Scheduler(BlockPool(3), SchedulerLimits(num_slots=2, token_budget=99))
     for token in (1, 2):
-        scheduler.add(SchedulerSequence(tokens=[token] * 13, max_length=32, max_drafts=8))
+        scheduler.add(SchedulerSequence(tokens=[token] * 13, max_length=32, max_draft_len=8))
     run_step(scheduler)
-    assert [work.drafts for work in run_step(scheduler)] == [8, 2]
-    assert scheduler.preemptions == 0
+    assert [entry.max_draft_len for entry in run_step(scheduler)] == [8, 2]
+    assert scheduler.num_preemptions == 0
 
 
 @pytest.mark.parametrize(("lookahead", "reused"), [(0, 32), (1, 16)])
 def test_a_block_hash_can_cover_the_next_token(lookahead, reused):
-    scheduler = Scheduler(BlockPool(20), SchedulerLimits(slots=2, token_budget=99, hash_lookahead=lookahead))
+    scheduler = Scheduler(BlockPool(20), SchedulerLimits(num_slots=2, token_budget=99, hash_lookahead=lookahead))
     first, second = (SchedulerSequence(tokens=[0] * 32 + [last] * 3, max_length=50) for last in (1, 2))
-    for sequence in (first, second):
-        scheduler.add(sequence)
+    for seq in (first, second):
+        scheduler.add(seq)
         run_step(scheduler)
-    assert second.cached_tokens == reused
+    assert second.num_cached_tokens == reused
 
 
 def test_used_pages_are_taken_before_new_ones():
     pool = BlockPool(1000)
     for _ in range(50):
         pool.release([pool.allocate() for _ in range(3)])
-    assert pool.touched == 3
+    assert pool.num_touched == 3

@@ -49,7 +49,7 @@ def test_a_failed_capture_warns_once_and_leaves_the_outputs_alone(plain, target,
 
 
 def test_the_number_of_graphs_is_bounded(target, monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(cuda_graphs, "MAX_GRAPHS", 2)
     llm = tiny.with_graphs(target, tiny.padding_only, speculative_config="off")
     llm.generate(PROMPTS, PARAMS)
     launcher = internals.device_state(llm).launcher

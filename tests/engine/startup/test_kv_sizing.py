@@ -1,7 +1,6 @@
 """Sizing the cache, and paying only for the pages in use."""
 
 import math
-from functools import partial
 
 import psutil
 import pytest
@@ -74,12 +73,14 @@ def test_unused_cache_is_not_resident(target, kernels):
 
 
 @pytest.mark.parametrize("method", ["draft_model", "eagle3"])
-def test_on_a_gpu_the_cache_gets_what_a_rehearsal_leaves(target, drafter, heads, monkeypatch, method):
+def test_on_a_gpu_the_cache_gets_what_a_profile_run_leaves(target, drafter, heads, monkeypatch, method):
     speculative = {"model": drafter} if method == "draft_model" else heads[method][0]
-    runner = internals.runner(LLM(target, speculative_config=speculative, max_model_len=100))
-    gigabyte, rows, forward = 10**9, [], runner.model.forward
-    runner.model.forward = lambda tokens, *rest: rows.append(len(tokens)) or forward(tokens, *rest)
-    runner.device_state.block_table.zero_()
+    llm = LLM(target, speculative_config=speculative, max_model_len=100)
+    model = internals.target_model(llm)
+    gigabyte = 10**9
+    rows = []
+    forward = model.forward
+    model.forward = lambda tokens, *rest: rows.append(len(tokens)) or forward(tokens, *rest)
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 21 * gigabyte)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: (21 + 2 * len(rows[:1])) * gigabyte)
@@ -87,10 +88,8 @@ def test_on_a_gpu_the_cache_gets_what_a_rehearsal_leaves(target, drafter, heads,
 
     def room(free, **options):
         monkeypatch.setattr(kv_sizing, "free_bytes", lambda _: free * gigabyte)
-        rehearsal = partial(
-            kv_sizing.profile_run, runner.model, runner.proposer.drafter.network, runner.device_state, 512, 3
-        )
-        return kv_sizing.gpu_room(EngineConfig(**options), None, 5 * gigabyte, rehearsal) / gigabyte
+        config = EngineConfig(speculative_config=speculative, max_num_batched_tokens=512, **options)
+        return kv_sizing.gpu_cache_bytes(config, internals.runner(llm), 5 * gigabyte) / gigabyte
 
     assert room(59, enforce_eager=True) == 72 - 16 - 2
     assert rows == [512]

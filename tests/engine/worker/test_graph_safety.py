@@ -20,7 +20,7 @@ COPIES = {torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default, torch.o
 OPTIONS = {"top_k": 5, "frequency_penalty": 1, "min_tokens": 4, "bad_words": ["xyz"], "logit_bias": {3: 1}}
 
 
-class Watch(TorchDispatchMode):
+class OpChecker(TorchDispatchMode):
     """Fails on what would wait for the device. As a capture, it runs the stages anew for each replay, and fails unless
     they issue the same ops on the same buffers as the first time."""
 
@@ -35,15 +35,15 @@ class Watch(TorchDispatchMode):
         assert not ("meta" in devices and waits_for_device(op, args)), op
         assert self.trace is None or "cpu" not in devices, op
         result = op(*args, **kwargs or {})
-        self.write(op, (args, kwargs), result)
+        self.record(op, (args, kwargs), result)
         return result
 
     def launch(self, launch):
         assert all(x.is_meta and x.is_contiguous() for x in launch.arguments if isinstance(x, torch.Tensor))
         self.kernels[launch.kernel.__name__] += 1
-        self.write(launch.kernel, tuple(launch)[1:], ())
+        self.record(launch.kernel, tuple(launch)[1:], ())
 
-    def write(self, op, inputs, outputs):
+    def record(self, op, inputs, outputs):
         def describe(x):
             if not isinstance(x, torch.Tensor):
                 return repr(x)
@@ -87,13 +87,14 @@ def downloads(monkeypatch, tokenizer):
     return shapes
 
 
-def start(target, watch, speculative, kernels, requests):
+def start(target, checker, speculative, kernels, requests):
     options = {"speculative_config": speculative, "kernels": kernels, "async_scheduling": True, "num_kv_blocks": 99}
-    engine = internals.engine(tiny.with_graphs(target, watch.capture, **options))
-    replies = [engine.add(EncodedPrompt(None, [token] * 5), params)[0] for token, params in enumerate(requests)]
+    llm = tiny.with_graphs(target, checker.capture, **options)
+    engine = internals.engine(llm)
+    seqs = [engine.add(EncodedPrompt(None, [token] * 5), params)[0] for token, params in enumerate(requests)]
     while len(engine.scheduler.waiting) < len(requests):
-        assert not engine.admit_arrivals()
-    return engine, replies
+        assert not engine.admit_pending()
+    return llm, engine, seqs
 
 
 @pytest.mark.parametrize("constraint", [None, {"regex": "a+"}])
@@ -111,35 +112,35 @@ def test_a_step_reads_only_its_results_and_repeats_its_ops(
 ):
     speculative = {"draft_model": {"model": drafter}, "eagle3": heads["eagle3"][0]}.get(method, {"method": method})
     speculative = speculative | {"verification": rule, "num_speculative_tokens": 2, "combine": False}
-    watch, requests = Watch(), [SamplingParams(structured_outputs=constraint, **OPTIONS)] * 6
-    engine, replies = start(target, watch, speculative, kernels, requests)
-    launcher = engine.runner.device_state.launcher
-    with watch, handled_by(watch.launch):
+    checker, requests = OpChecker(), [SamplingParams(structured_outputs=constraint, **OPTIONS)] * 6
+    llm, engine, seqs = start(target, checker, speculative, kernels, requests)
+    launcher = internals.device_state(llm).launcher
+    with checker, handled_by(checker.launch):
         for _ in range(5):
             engine.step()
-        graphs, replays = watch.graphs, launcher.replays
+        graphs, replays = checker.graphs, launcher.replays
         downloads.clear()
         engine.step()
-        engine.abort(replies[:1])  # five sequences have the bucket of six
+        engine.abort(seqs[:1])  # five sequences have the bucket of six
         engine.step()
     # Unconstrained: a graph to draft and one for the rest, and the results. Constrained: each is split at its masks,
     # and each draft is copied too. The search for n-grams has no masks, so its graphs end at the copies.
     assert downloads == 2 * ([(6, 6)] if constraint is None else [(6,), (6,), (6, 6)])
-    assert watch.graphs == graphs
+    assert checker.graphs == graphs
     assert launcher.replays - replays == 2 * (2 if constraint is None else 4 if method == "ngram" else 6)
-    assert bool(watch.kernels) == (kernels == "triton")
+    assert bool(checker.kernels) == (kernels == "triton")
 
 
-def test_free_sources_logprobs_and_a_prefill_keep_to_the_device_too(target, drafter, downloads):
+def test_lookup_drafters_logprobs_and_a_prefill_keep_to_the_device_too(target, drafter, downloads):
     requests = [SamplingParams(temperature=0), SamplingParams(structured_outputs={"regex": "a+"}, **OPTIONS)]
-    watch = Watch()
-    engine, (free, constrained) = start(target, watch, tiny.drafting(drafter, 2), "triton", requests)
-    with watch, handled_by(watch.launch):
+    checker = OpChecker()
+    llm, engine, (free, constrained) = start(target, checker, tiny.drafting(drafter, 2), "triton", requests)
+    with checker, handled_by(checker.launch):
         for _ in range(9):
             engine.step()
         # A constrained request waits for its own results, and the other does not wait with it.
         assert len(free.output.token_ids) == 8 > len(constrained.output.token_ids) > 3
         engine.add(EncodedPrompt(None, [7, 8]), SamplingParams(logprobs=2, prompt_logprobs=2))
-        engine.admit_arrivals()
-        engine.runner.launch(engine.scheduler.schedule())
-    assert watch.kernels["log_softmax_kernel"] == 2
+        engine.admit_pending()
+        internals.runner(llm).launch(engine.scheduler.schedule())
+    assert checker.kernels["log_softmax_kernel"] == 2

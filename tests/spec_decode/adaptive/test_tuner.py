@@ -6,8 +6,11 @@ import pytest
 
 from surefoot import LLM, SamplingParams
 from surefoot.spec_decode.adaptive.cost_model import PassCost
-from surefoot.spec_decode.proposer import Load
+from surefoot.spec_decode.adaptive.tuner import Tuner
+from surefoot.spec_decode.types import PassSize
 from tests.helpers import internals, tiny
+
+DRAFTER_SHARE = 0.08
 
 
 def cpu_seconds(rows):
@@ -15,19 +18,35 @@ def cpu_seconds(rows):
     return (0.1**3 + (0.02 * rows) ** 3) ** (1 / 3) + 0.002 * rows
 
 
+class SimulatedTuner(Tuner):
+    """Is given simulated timings in place of the real ones."""
+
+    def __init__(self):
+        super().__init__(knee=6.0, drafter_size_ratio=DRAFTER_SHARE)
+        self.rng = random.Random(0)
+
+    def record_target_time(self, size, _seconds):
+        super().record_target_time(size, cpu_seconds(size.num_rows) * self.rng.lognormvariate(0, 0.1))
+
+    def record_drafter_time(self, passes, _seconds):
+        for size in passes:
+            super().record_drafter_time([size], DRAFTER_SHARE * cpu_seconds(size.num_rows))
+
+    def record_drafts(self, verified, drafter_gains, drafter_passes, _host_seconds):
+        super().record_drafts(verified, drafter_gains, drafter_passes, 0)
+
+
 class Simulated:
+    """An engine whose passes add to a simulated clock."""
+
     def __init__(self, target, speculative, clients):
         self.llm = LLM(target, speculative_config=speculative, max_num_seqs=clients)
-        self.seconds, rng, runner = 0.0, random.Random(0), internals.runner(self.llm)
-        self._charge(runner.model, 1)
-        if (proposer := runner.proposer) is not None:
-            self._charge(proposer.drafter.network, 0.08)
-        if proposer is not None and (tuner := proposer.tuner) is not None:
-            clock, observe = tuner.clock, tuner.drafter.observe
-            tuner.clock = lambda load, _: clock(load, cpu_seconds(load.rows) * rng.lognormvariate(0, 0.1))
-            tuner.drafter.observe = lambda load, _: observe(load, 0.08 * cpu_seconds(load.rows))
-            tuner._drafter_size = 0.08
-            tuner.guessing_seconds.add = lambda _: None
+        self.seconds = 0.0
+        self._charge(internals.target_model(self.llm), 1)
+        proposer = internals.proposer(self.llm)
+        if proposer is not None:
+            self._charge(internals.draft_network(self.llm), DRAFTER_SHARE)
+            proposer.tuner = proposer.tuner and SimulatedTuner()
 
     def _charge(self, network, share):
         forward = network.forward
@@ -47,7 +66,7 @@ class Simulated:
         return self.seconds - before
 
     @property
-    def drafts_a_pass(self):
+    def mean_draft_len(self):
         stats = [result.speculation for result in self.results]
         return sum(each.drafted for each in stats) / sum(each.target_passes for each in stats)
 
@@ -80,7 +99,7 @@ def test_drafting_gives_way_to_a_crowd_and_comes_back(target, good):
     simulated.run(2)
     for clients in (1, 4, 5, 8, 32, 8, 5, 4, 1):
         assert simulated.run(clients) < 1.08 * Simulated(target, "off", 32).run(clients)
-        lengths.append(simulated.drafts_a_pass)
+        lengths.append(simulated.mean_draft_len)
     assert min(lengths[0], lengths[-1]) > 1.5 > 3 * lengths[4]
     assert simulated.results[0].speculation.mean_acceptance_length > 2
 
@@ -92,20 +111,20 @@ def test_probes_find_a_drafter_that_has_become_useful(target):
     network.logits = lambda hidden, _wanted: logits(hidden).roll(1, 1)
     simulated.run(6)
     simulated.run(7)
-    assert 0 < simulated.drafts_a_pass < 0.2
+    assert 0 < simulated.mean_draft_len < 0.2
     network.logits = logits
     simulated.run(40)
     simulated.run(4)
-    assert simulated.drafts_a_pass > 3
+    assert simulated.mean_draft_len > 3
 
 
 def test_the_cost_model_follows_a_machine_that_slows_down():
     cost, rng = PassCost(knee=40), random.Random(0)
-    cost.observe(Load(100, 1), 10 * cpu_seconds(100))  # a cold start
+    cost.observe(PassSize(100, 1), 10 * cpu_seconds(100))  # a cold start
     for _ in range(150):
         rows = rng.choice([1, 1, 2, 4, 8, 100])
-        cost.observe(Load(rows, 1, min(rows, 8) - 1), cpu_seconds(rows) * rng.lognormvariate(0, 0.1))
+        cost.observe(PassSize(rows, 1, min(rows, 8) - 1), cpu_seconds(rows) * rng.lognormvariate(0, 0.1))
     for step in range(40):  # sees only single rows from here on, one of them held up
-        cost.observe(Load(1, 1), 2 * cpu_seconds(1) * (50 if step == 30 else 1))
+        cost.observe(PassSize(1, 1), 2 * cpu_seconds(1) * (50 if step == 30 else 1))
     for rows in (1, 4, 8):
         assert cost.seconds(rows, 1, rows - 1) == pytest.approx(2 * cpu_seconds(rows), rel=0.2)

@@ -6,8 +6,9 @@ from collections import Counter
 import pytest
 
 from surefoot import LLM, ModelError, SamplingParams
-from surefoot.spec_decode.lookup.base import Guess
+from surefoot.spec_decode.lookup.base import LookupToken
 from tests.helpers import eagle_oracle, internals, tiny
+from tests.helpers.proposers import watch_drafts
 
 DRAFTS = 3
 UNROUNDED = {"quantization": "none"}  # as the oracle's weights are
@@ -19,19 +20,14 @@ def greedy(max_tokens=10, **options):
 
 def watched(llm):
     """A list that gets (confirmed text, draft, sources) for each draft that is made."""
-    runner, seen = internals.runner(llm), []
-    propose, state = runner.proposer.propose, runner.device_state.state
+    seen = []
+    state = internals.device_state(llm).slot_state
 
-    def spying(round_):
-        draft = propose(round_)
-        for seat, tokens, sources in zip(
-            round_.seats, tiny.drafted_tokens(llm, round_, draft), draft.sources, strict=True
-        ):
-            if tokens:
-                seen.append((state.tokens[seat.slot, : state.lengths[seat.slot]].tolist(), tokens, sources))
-        return draft
+    def record(batch, seq_idx, draft, sources):
+        slot = batch.entries[seq_idx].slot
+        seen.append((state.tokens[slot, : state.lengths[slot]].tolist(), draft, sources))
 
-    runner.proposer.propose = spying
+    watch_drafts(llm, record)
     return seen
 
 
@@ -58,10 +54,11 @@ def test_drafts_survive_chunks_prefix_hits_and_preemption(target, heads, method,
     llm = LLM(
         target, speculative_config=alone(config), max_num_batched_tokens=budget, num_kv_blocks=10, max_model_len=96
     )
-    internals.engine(llm).depth, seen = depth, watched(llm)
+    internals.engine(llm).max_steps_in_flight = depth
+    seen = watched(llm)
     llm.generate(prompts[0], greedy(speculation=False))  # leaves blocks that the head has not been through
     results = llm.generate(prompts, greedy(44))
-    assert internals.scheduler(llm).preemptions > 0
+    assert internals.scheduler(llm).num_preemptions > 0
     assert sum(result.num_cached_tokens for result in results) > 100
     assert len(seen) > 80
     assert all(draft == oracle.draft(text, len(draft)) for text, draft, _ in rng.sample(seen, 60))
@@ -84,15 +81,15 @@ def test_a_head_goes_on_from_another_sources_drafts(target, heads):
     class EchoOfTheHead:
         """Supplies the first two drafts, as the head would have."""
 
-        def __init__(self, reply):
-            self.tokens = reply.tokens
+        def __init__(self, seq):
+            self.tokens = seq.tokens
 
-        def guesses(self, drafts, position):
+        def lookup(self, drafts, mask):
             if len(drafts) < 2:
-                yield Guess(oracle.draft(self.tokens, 2)[len(drafts)], "suffix", object(), 1.0)
+                yield LookupToken(oracle.draft(self.tokens, 2)[len(drafts)], "suffix", object(), 1.0)
 
     llm = LLM(target, speculative_config=config | UNROUNDED | {"num_speculative_tokens": 4})
-    internals.proposer(llm).guessers.for_reply = lambda reply: [EchoOfTheHead(reply)]
+    internals.proposer(llm).lookup_factory.for_sequence = lambda seq: [EchoOfTheHead(seq)]
     seen = watched(llm)
     llm.generate(list(range(2, 24)), greedy(12))
     assert Counter(tuple(sources) for *_, sources in seen)["suffix", "suffix", "model", "model"] >= 3

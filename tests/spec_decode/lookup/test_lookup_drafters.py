@@ -1,4 +1,4 @@
-"""The free sources, and how they combine with a drafter. The target is made to write a script, so that what can be
+"""The lookup drafters, and how they combine with a drafter. The target is made to write a script, so that what can be
 foreseen is known."""
 
 import json
@@ -9,6 +9,7 @@ import pytest
 from surefoot import LLM, OptionError, SamplingParams
 from surefoot.spec_decode.lookup.suffix_index import LONGEST_MATCH, History, SuffixIndex
 from tests.helpers import internals, random_schemas, tiny
+from tests.helpers.proposers import watch_drafts
 
 ORDER = {
     "type": "object",
@@ -79,17 +80,13 @@ def test_json_is_followed_past_thinking_and_from_a_continued_message(target):
 @pytest.mark.parametrize("method", ["auto", "ngram", "draft_model"])
 def test_no_illegal_draft_reaches_the_target(target, drafter, method):
     llm = engine(target, 6, method=method, combine=True, **({"model": drafter} if method == "draft_model" else {}))
-    proposer, checked = internals.runner(llm).proposer, []
-    propose = proposer.propose
+    checked = []
 
-    def checking(round_):
-        draft = propose(round_)
-        for owner, tokens in enumerate(tiny.drafted_tokens(llm, round_, draft)):
-            for offset, token in enumerate(tokens):
-                checked.append(round_.masks.reach(owner, offset).mask[token // 32] >> token % 32 & 1)
-        return draft
+    def check(batch, seq_idx, draft, _sources):
+        for offset, token in enumerate(draft):
+            checked.append(batch.masks.compute_mask(seq_idx, offset).mask[token // 32] >> token % 32 & 1)
 
-    proposer.propose = checking
+    watch_drafts(llm, check)
     schemas = [random_schemas.schema(random.Random(seed)) for seed in range(30)]
     params = [SamplingParams(seed=1, max_tokens=40, structured_outputs={"json": schema}) for schema in schemas]
     llm.generate(['{"a": [1, "b", {"c": null}]} ' * 2] * len(params), params)
@@ -103,7 +100,7 @@ def test_one_draft_takes_keys_copies_and_model_tokens_and_spares_the_model(targe
     results = {}
     for combine in (True, False):
         llm = engine(target, **config, combine=combine)
-        for salt in "abcdefgh":  # until it has learnt how sure each kind of guess is
+        for salt in "abcdefgh":  # until it has learnt how sure each kind of lookup is
             scripted(llm, PROMPT, json.dumps(value), structured_outputs={"json": ORDER}, cache_salt=salt)
         network, passes = internals.draft_network(llm), []
         logits = network.logits
@@ -155,11 +152,11 @@ def test_a_prediction_that_cannot_be_used_is_reported(plain):
             plain.generate("a", SamplingParams(prediction="z" * length))
 
 
-def test_a_guesser_that_fails_costs_only_its_drafts(plain, target, monkeypatch, caplog):
+def test_a_lookup_drafter_that_fails_costs_only_its_drafts(plain, target, monkeypatch, caplog):
     monkeypatch.setattr(SuffixIndex, "sequel", lambda *_: 1 / 0)
     params = SamplingParams(temperature=0, max_tokens=9)
     assert engine(target).generate("abab", params)[0].outputs == plain.generate("abab", params)[0].outputs
-    assert caplog.text.count("without free drafts") == 1
+    assert caplog.text.count("without lookup drafts") == 1
 
 
 def test_the_index_agrees_with_a_naive_search():

@@ -1,0 +1,21 @@
+"""What the device's part of a step returns to the host."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from surefoot.kernels.types import Fault
+from surefoot.sampling.logprobs import RankedToken
+
+
+@dataclass
+class StepOutput:
+    """What one step gave one sequence. In the middle of a chunked prefill, that is at most prompt logprobs."""
+
+    tokens: list[int] = field(default_factory=list)  # the accepted draft tokens, then one more unless there is a fault
+    num_accepted: int = 0
+    draft_sources: Sequence[str] = ()  # of each draft token, accepted or not
+    fault: Fault = Fault.NONE  # why no token could follow the accepted ones
+    processor_error: Exception | None = None  # what a user's logits processor raised there, if that is why
+    changed_by_budget: set[int] = field(default_factory=set)  # indices of tokens that were not the model's choice
+    logprobs: list[Iterable[RankedToken]] = field(default_factory=list)  # for each of the tokens
+    prompt_logprobs: list[Iterable[RankedToken]] = field(default_factory=list)

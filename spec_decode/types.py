@@ -1,0 +1,51 @@
+"""Small records that the proposer, the drafters and the tuner pass around."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from surefoot.kernels.types import PagedBatch
+
+
+class HiddenStateSink(Protocol):
+    """Receives the target's aux hidden states in each of its passes."""
+
+    taps: Sequence[int]
+    """k means the residual stream that enters layer k. The number of layers means what leaves the last one."""
+
+    def write(self, hidden_states: Sequence[Tensor], batch: PagedBatch) -> None:
+        """Takes one [tokens, hidden] for each of those layers."""
+
+
+class PassSize(NamedTuple):
+    """The size of a forward pass, which is what its cost depends on."""
+
+    num_rows: int  # draft tokens included
+    num_seqs: int  # that a token is drawn for
+    num_drafts: int = 0  # draft tokens among the rows
+
+
+class DraftTokens(NamedTuple):
+    """One draft token for each sequence of a `PaddedBatch`, on the device."""
+
+    tokens: Tensor  # [seqs]
+    is_valid: Tensor  # [seqs] false where the drafter had nothing to draw from
+    scores: Tensor | None = None  # [seqs, vocab] whose softmax the tokens were drawn from; None if they were copied
+
+
+class HostDraftToken(NamedTuple):
+    """One row of `DraftTokens`, read back to the host."""
+
+    token: int
+    is_valid: bool
+    confidence: float | None  # the drafter's highest probability for any token; None if the token was copied
+    top_token: int  # the token that has that probability
+    prob_row: int  # where the `DraftBuffer` keeps the draft probabilities
+
+
+class DraftResult(NamedTuple):
+    """What the target made of one draft."""
+
+    tokens: Sequence[int]  # the accepted draft tokens, then the target's own
+    num_accepted: int
