@@ -12,7 +12,7 @@ from typing import Any
 import jsonschema
 
 from surefoot import LLM, GrammarError, SamplingParams
-from surefoot.bench.machine import describe
+from surefoot.bench.common.machine import describe
 from surefoot.workloads import read_workload
 
 _FORMATTED = {"date": "2000-01-01", "date-time": "2000-01-01T00:00:00Z", "time": "00:00:00Z", "email": "a@a.a"}

@@ -12,11 +12,11 @@ from typing import Any
 
 import surefoot
 from surefoot import GenerationError, OptionError, SamplingParams
-from surefoot.bench.files import BUILT_IN_WORKLOAD, describe_workload, output_paths, save, save_json
-from surefoot.bench.plan import OFF, Plan, Speculative, label_configs, make_jobs, names_constraint
-from surefoot.bench.remote import command as remote
-from surefoot.bench.results import FORMAT_VERSION, Report, Run
-from surefoot.bench.table import render
+from surefoot.bench.common.files import BUILT_IN_WORKLOAD, describe_workload, output_paths, save, save_json
+from surefoot.bench.offline.plan import OFF, Plan, Speculative, label_configs, make_jobs, names_constraint
+from surefoot.bench.offline.results import FORMAT_VERSION, Report, Run
+from surefoot.bench.offline.table import render
+from surefoot.bench.online import command as remote
 from surefoot.engine.cli.flags import add_option_flags, json_flag, read_options
 from surefoot.engine.config import EngineConfig
 from surefoot.workloads import Row, read_workload
@@ -88,9 +88,9 @@ def run(args: argparse.Namespace) -> None:
     _warn_of_idle_options(plan)
 
     # Imported late, so that a mistake in the flags is reported without waiting for torch.
-    from surefoot.bench.machine import particulars
-    from surefoot.bench.measure import Race, measure
-    from surefoot.bench.summary import summarise
+    from surefoot.bench.common.machine import particulars
+    from surefoot.bench.offline.measure import Race, measure
+    from surefoot.bench.offline.summary import summarise
 
     races: list[Race] = []
     complete = False
@@ -175,7 +175,7 @@ def _publish(report: Report, output: Path | None, plot: Path | None) -> None:
             print(render(report), flush=True)
         finally:
             if plot:
-                from surefoot.bench.plot import save_plot
+                from surefoot.bench.offline.plot import save_plot
 
                 save(plot, lambda: save_plot(report, plot))
 

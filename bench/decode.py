@@ -15,7 +15,7 @@ import transformers
 from tqdm import tqdm
 
 from surefoot import LLM, RequestOutput, SamplingParams
-from surefoot.bench.machine import Meter, describe, peak_memory
+from surefoot.bench.common.machine import Meter, describe, peak_memory
 from surefoot.workloads import Row, read_workload
 
 

@@ -17,8 +17,8 @@ import psutil
 import transformers
 
 from surefoot import LLM, SamplingParams
+from surefoot.bench.common.machine import describe, seconds
 from surefoot.bench.decode import footprint
-from surefoot.bench.machine import describe, seconds
 
 _SAMPLE_SECONDS = 0.05
 

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from surefoot import SamplingParams
-from surefoot.bench.machine import describe, seconds
+from surefoot.bench.common.machine import describe, seconds
 from surefoot.kernels.select import select_kernels
 from surefoot.kernels.types import Masks
 from surefoot.sampling import noise

@@ -13,8 +13,8 @@ from typing import Any
 from tqdm import tqdm
 
 from surefoot import LLM, SamplingParams
-from surefoot.bench.machine import describe
-from surefoot.bench.server_process import ServerProcess, chunks_of
+from surefoot.bench.common.machine import describe
+from surefoot.bench.common.server_process import ServerProcess, chunks_of
 from surefoot.workloads import Row, read_workload
 
 _REST_SECONDS = 0.05  # for the other side's threads to stop spinning
@@ -36,7 +36,7 @@ def _served(server: ServerProcess, row: Row, options: dict[str, Any]) -> tuple[f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--workload", type=Path, default=Path(__file__).with_name("workload.jsonl"))
+    parser.add_argument("--workload", type=Path, default=Path(__file__).parent / "common/workload.jsonl")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     rows = read_workload(args.workload)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import jsonschema
 import psutil
 
-from surefoot.bench.server_process import ServerProcess, chunks_of
+from surefoot.bench.common.server_process import ServerProcess, chunks_of
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _SMALL_CACHE = ["--max-model-len", "1024", "--num-kv-blocks", "96"]

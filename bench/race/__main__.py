@@ -5,12 +5,12 @@ import statistics
 import sys
 from pathlib import Path
 
-from surefoot.bench.machine import Meter, describe
+from surefoot.bench.common.machine import Meter, describe
 from surefoot.bench.race.chart import save_chart
-from surefoot.bench.race.entrants import OURS, OURS_PAIRED, Rival, commands
-from surefoot.bench.race.events import EVENTS
-from surefoot.bench.race.heats import run_event
-from surefoot.bench.race.standings import Standing, standing
+from surefoot.bench.race.results import Standing, standing
+from surefoot.bench.race.runs import run_event
+from surefoot.bench.race.scenarios import EVENTS
+from surefoot.bench.race.servers import OURS, OURS_PAIRED, Rival, commands
 from surefoot.errors import SurefootError
 from surefoot.kernels.cpu.bindings import AVX512_BF16, named_builds
 from surefoot.workloads import read_workload

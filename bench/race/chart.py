@@ -5,8 +5,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from surefoot.bench.race.entrants import OURS, OURS_PAIRED
-from surefoot.bench.race.standings import Standing
+from surefoot.bench.race.results import Standing
+from surefoot.bench.race.servers import OURS, OURS_PAIRED
 
 _COLOURS = {OURS: "#0072B2", OURS_PAIRED: "#56B4E9"}
 

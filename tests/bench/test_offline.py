@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from surefoot import CompletionOutput, RequestOutput, SamplingParams
-from surefoot.bench import engines, measure, relay
-from surefoot.bench.measure import Race
-from surefoot.bench.plan import Plan, label_configs, make_jobs
-from surefoot.bench.relay import Lap
-from surefoot.bench.summary import summarise
-from surefoot.bench.table import render
+from surefoot.bench.offline import engines, interleave, measure
+from surefoot.bench.offline.interleave import Lap
+from surefoot.bench.offline.measure import Race
+from surefoot.bench.offline.plan import Plan, label_configs, make_jobs
+from surefoot.bench.offline.summary import summarise
+from surefoot.bench.offline.table import render
 from surefoot.engine.cli.main import main
 from surefoot.engine.outputs import RequestMetrics, SpeculationStats
 from surefoot.workloads import Row
@@ -34,7 +34,7 @@ def bench(capfd, tmp_path, monkeypatch, target):
 
     def command(*arguments, rows=TEXT_ROWS, draws=False):
         if not draws:
-            monkeypatch.setattr("surefoot.bench.plot.save_plot", lambda *_: None)
+            monkeypatch.setattr("surefoot.bench.offline.plot.save_plot", lambda *_: None)
         (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         common = ["bench", target, "--workload", "rows.jsonl", "--output", "out.json", "--max-tokens", 10]
         status = main([*map(str, [*common, *arguments])])
@@ -51,7 +51,7 @@ def timed_calls(monkeypatch):
     spy = SimpleNamespace(calls=[], tamper=lambda speculates, results: None)
 
     def recorded(llms, jobs):
-        laps = relay.run_relay(llms, jobs)
+        laps = interleave.run_relay(llms, jobs)
         for label, llm in llms.items():
             config = internals.engine(llm).config
             spy.calls.append(SimpleNamespace(config=config, jobs=jobs))
@@ -99,7 +99,7 @@ def test_a_whole_run(bench, tmp_path, drafter, timed_calls):
 
 def test_an_engine_is_not_charged_for_the_turns_of_others(monkeypatch):
     now, order = [100.0], []
-    monkeypatch.setattr(relay, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(interleave, "time", SimpleNamespace(perf_counter=lambda: now[0]))
 
     class Stepper:
         def __init__(self, name, steps):
@@ -117,7 +117,7 @@ def test_an_engine_is_not_charged_for_the_turns_of_others(monkeypatch):
             now[0] += 0.5
             return bool(self.steps)
 
-    laps = relay.run_relay({"a": Stepper("a", [5, 1, 1]), "b": Stepper("b", [2, 2, 2, 3])}, [])
+    laps = interleave.run_relay({"a": Stepper("a", [5, 1, 1]), "b": Stepper("b", [2, 2, 2, 3])}, [])
     assert ("".join(order), laps["a"].seconds, laps["b"].seconds) == ("abbbaab", 7, 9)
     for label, waits in {"a": (4.5, 2), "b": (1.5, 7)}.items():
         times = laps[label].results[0].metrics

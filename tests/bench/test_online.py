@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from surefoot.bench.remote.client import Exchange
-from surefoot.bench.remote.figures import Limits, grade, summarise
-from surefoot.bench.remote.load import Load
+from surefoot.bench.online.client import Exchange
+from surefoot.bench.online.load import Load
+from surefoot.bench.online.results import Limits, grade, summarise
 from surefoot.engine.cli.main import main
 from surefoot.workloads import Row
 from tests.helpers import tiny

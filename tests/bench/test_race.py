@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from surefoot import GenerationError, OptionError
-from surefoot.bench.race import standings
+from surefoot.bench.online.client import Exchange
+from surefoot.bench.race import results
 from surefoot.bench.race.chart import save_chart
-from surefoot.bench.race.entrants import OURS, Rival, commands
-from surefoot.bench.race.events import EVENTS, Event, Measure
-from surefoot.bench.race.heats import Heat, Outcome, run_event
-from surefoot.bench.remote.client import Exchange
+from surefoot.bench.race.runs import Heat, Outcome, run_event
+from surefoot.bench.race.scenarios import EVENTS, Event, Measure
+from surefoot.bench.race.servers import OURS, Rival, commands
 from surefoot.workloads import Row
 
 ROWS = [Row(str(index), "rows", [{"role": "user", "content": f"row {index}"}], None) for index in range(3)]
@@ -72,11 +72,11 @@ def test_the_rival_tries_each_setting_in_each_16_bit_type(tmp_path, has_bf16, fi
 
 @pytest.mark.parametrize(("metric", "best", "ratio"), [("first token", "reader", 0.5), ("decode", "writer", 2)])
 def test_the_rival_counts_at_its_best_for_each_measure(tmp_path, monkeypatch, metric, best, ratio):
-    monkeypatch.setattr(standings, "_bound", lambda *_: None)
+    monkeypatch.setattr(results, "_bound", lambda *_: None)
     outcome, measure = Outcome(), Measure("a row", ["rows"], metric, 1.0)
     for name, first, last in ((OURS, 2, 3), ("reader", 1, 9), ("writer", 5, 7)):
         outcome.heats[name].append(Heat("rows", [(ROWS[0], Exchange(0, first, last, output_tokens=11))], last))
-    row = standings.standing(EVENTS["plain"], measure, outcome)
+    row = results.standing(EVENTS["plain"], measure, outcome)
     assert (row.rival, row.times_as_fast(row.figures[OURS])) == (best, ratio)
     save_chart([row], "a machine", tmp_path / "race.png")
     assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from surefoot.bench.machine import Meter
-from surefoot.bench.race.entrants import serving
-from surefoot.bench.race.events import Event
-from surefoot.bench.remote.client import Endpoint, Exchange
-from surefoot.bench.remote.load import Load, body_of, send_all, warm_up
+from surefoot.bench.common.machine import Meter
+from surefoot.bench.online.client import Endpoint, Exchange
+from surefoot.bench.online.load import Load, body_of, send_all, warm_up
+from surefoot.bench.race.scenarios import Event
+from surefoot.bench.race.servers import serving
 from surefoot.errors import GenerationError
 from surefoot.workloads import Row
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 import torch
 
 from surefoot import LLM, RequestOutput
-from surefoot.bench.plan import Job
+from surefoot.bench.offline.plan import Job
 from surefoot.engine.inputs.prompts import encode_chat
 from surefoot.engine.llm import submit
 from surefoot.kernels.runtime.cuda_graphs import GraphLauncher

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jsonschema
 import referencing
 
-from surefoot.bench.remote.client import Exchange
-from surefoot.bench.remote.load import Load
+from surefoot.bench.online.client import Exchange
+from surefoot.bench.online.load import Load
 from surefoot.workloads import Row
 
 

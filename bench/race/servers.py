@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from surefoot.bench.race.events import Event, model_name
-from surefoot.bench.remote.client import Endpoint
+from surefoot.bench.online.client import Endpoint
+from surefoot.bench.race.scenarios import Event, model_name
 from surefoot.errors import GenerationError, OptionError
 from surefoot.kernels.cpu.bindings import AVX512_BF16
 

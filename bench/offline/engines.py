@@ -12,8 +12,8 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
 from surefoot import SurefootError
-from surefoot.bench.plan import Job, Plan
-from surefoot.bench.relay import PausableLLM
+from surefoot.bench.offline.interleave import PausableLLM
+from surefoot.bench.offline.plan import Job, Plan
 from surefoot.engine.startup.free_memory import free_bytes
 from surefoot.kernels.paging import blocks_for
 from surefoot.kernels.select import pick_device

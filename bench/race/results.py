@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 import transformers
 
-from surefoot.bench.race.entrants import OURS, OURS_PAIRED
-from surefoot.bench.race.events import Event, Measure, Metric, model_name
-from surefoot.bench.race.heats import Heat, Outcome
-from surefoot.bench.remote.figures import Limits, summarise
-from surefoot.bench.remote.load import Load
+from surefoot.bench.online.load import Load
+from surefoot.bench.online.results import Limits, summarise
+from surefoot.bench.race.runs import Heat, Outcome
+from surefoot.bench.race.scenarios import Event, Measure, Metric, model_name
+from surefoot.bench.race.servers import OURS, OURS_PAIRED
 from surefoot.kernels.quantization import GROUP
 
 

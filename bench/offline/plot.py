@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from surefoot.bench.plan import OFF
-from surefoot.bench.results import ConfigResult, Report, Run
-from surefoot.bench.table import printable
+from surefoot.bench.offline.plan import OFF
+from surefoot.bench.offline.results import ConfigResult, Report, Run
+from surefoot.bench.offline.table import printable
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a category may be called "$5 or $10"

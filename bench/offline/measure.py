@@ -11,9 +11,9 @@ from typing import Any
 from tqdm import tqdm
 
 from surefoot import LLM, GenerationError, SamplingParams
-from surefoot.bench.engines import Engines
-from surefoot.bench.plan import Job, Plan, names_constraint
-from surefoot.bench.relay import Lap, PausableLLM, run_relay
+from surefoot.bench.offline.engines import Engines
+from surefoot.bench.offline.interleave import Lap, PausableLLM, run_relay
+from surefoot.bench.offline.plan import Job, Plan, names_constraint
 
 _WARM_UP_CHAT = [{"role": "user", "content": "Count from 1 to 9 twice."}]
 _WARM_UP_SCHEMA = {

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from surefoot import RequestOutput
-from surefoot.bench.measure import Race
-from surefoot.bench.plan import OFF, Job, Plan
-from surefoot.bench.relay import Lap
-from surefoot.bench.results import (
+from surefoot.bench.offline.interleave import Lap
+from surefoot.bench.offline.measure import Race
+from surefoot.bench.offline.plan import OFF, Job, Plan
+from surefoot.bench.offline.results import (
     Acceptance,
     Category,
     Check,

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from surefoot.bench.remote.client import Endpoint, Exchange
+from surefoot.bench.online.client import Endpoint, Exchange
 from surefoot.workloads import Row
 
 Body = dict[str, Any]

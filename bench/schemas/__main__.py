@@ -19,8 +19,8 @@ import numpy as np
 from tqdm import tqdm
 from transformers import AutoTokenizer
 
-from surefoot.bench.grammar_libraries import LIBRARIES, Compiler, Stepper
-from surefoot.bench.machine import describe
+from surefoot.bench.common.machine import describe
+from surefoot.bench.schemas.libraries import LIBRARIES, Compiler, Stepper
 from surefoot.errors import one_line
 from surefoot.structured.tokens.bitmask import allows
 

@@ -13,13 +13,13 @@ from typing import Any
 from tqdm import tqdm
 
 from surefoot import GenerationError, OptionError, SamplingParams
-from surefoot.bench.files import Workloads, describe_workload, output_paths, save_json
-from surefoot.bench.plan import derived_seed
-from surefoot.bench.remote.client import Endpoint, Exchange
-from surefoot.bench.remote.figures import Limits, LoadResult, summarise
-from surefoot.bench.remote.load import Body, Load, body_of, send_all, warm_up
-from surefoot.bench.remote.table import render
-from surefoot.bench.results import FORMAT_VERSION
+from surefoot.bench.common.files import Workloads, describe_workload, output_paths, save_json
+from surefoot.bench.offline.plan import derived_seed
+from surefoot.bench.offline.results import FORMAT_VERSION
+from surefoot.bench.online.client import Endpoint, Exchange
+from surefoot.bench.online.load import Body, Load, body_of, send_all, warm_up
+from surefoot.bench.online.results import Limits, LoadResult, summarise
+from surefoot.bench.online.table import render
 from surefoot.engine.config import EngineConfig
 from surefoot.workloads import Row
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from surefoot.bench.remote.figures import LoadResult, Percentiles
-from surefoot.bench.table import columns, printable
+from surefoot.bench.offline.table import columns, printable
+from surefoot.bench.online.results import LoadResult, Percentiles
 
 _HEADER = ["load", "req/s", "tok/s", "decode", "first token ms", "ms/token", "goodput", "valid", "right", "cached"]
 _CAUSES_SHOWN = 5

@@ -5,8 +5,8 @@ import shlex
 import unicodedata
 from collections.abc import Iterator, Sequence
 
-from surefoot.bench.plan import OFF
-from surefoot.bench.results import ConfigResult, Mismatch, Report, Run, Share, Spread
+from surefoot.bench.offline.plan import OFF
+from surefoot.bench.offline.results import ConfigResult, Mismatch, Report, Run, Share, Spread
 
 _POSITIONS_SHOWN = 12
 _PROBLEMS_SHOWN = 5

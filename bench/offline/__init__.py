@@ -1,0 +1,1 @@
+"""`surefoot bench MODEL`: compares speculative configs on engines in this process."""

@@ -1,0 +1,1 @@
+"""JSON Schema coverage and cost, beside other grammar libraries: `python -m surefoot.bench.schemas`."""
