@@ -1,7 +1,7 @@
-"""Measures how time and memory grow at ten times the usual size, and how long a start takes.
+"""Measures how time and memory grow at ten times the usual size, and how long start-up takes.
 
-Each case runs in a fresh process, on random tokens and without speculation, so that its arithmetic is known: two
-operations for each weight, and attention's four for each pair of positions and each query dimension.
+Each size runs in a fresh process, on random tokens and without speculation, so that its arithmetic is known: two
+operations for each weight and token, and in attention four for each pair of positions and each query dimension.
 """
 
 import argparse
@@ -17,61 +17,91 @@ import psutil
 import transformers
 
 from surefoot import LLM, SamplingParams
-from surefoot.bench.common.machine import describe, seconds
-from surefoot.bench.decode import footprint
+from surefoot.bench.common.machine import describe_machine, time_call
+from surefoot.bench.common.model_size import model_size
 
-_SAMPLE_SECONDS = 0.05
-
-
-class Size(NamedTuple):
-    requests: int
-    prompt: int
-    reply: int
+_MEMORY_POLL_SECONDS = 0.05
+_TIMED_STARTS = 3
 
 
+class WorkSize(NamedTuple):
+    num_requests: int
+    prompt_len: int
+    output_len: int
+
+
+class ResourceUse(NamedTuple):
+    seconds: float
+    peak_bytes: int  # resident, beyond those of the idle engine
+
+
+# What grows in each case: the usual size, and ten times that.
 _CASES = {
-    "prompt": (Size(1, 700, 1), Size(1, 7000, 1)),
-    "queue": (Size(26, 32, 16), Size(256, 32, 16)),
-    "reply": (Size(1, 32, 200), Size(1, 32, 2000)),
+    "prompt": (WorkSize(1, 700, 1), WorkSize(1, 7000, 1)),
+    "queue": (WorkSize(26, 32, 16), WorkSize(256, 32, 16)),
+    "reply": (WorkSize(1, 32, 200), WorkSize(1, 32, 2000)),
 }
 
 
-def _run(model: str, size: Size) -> tuple[float, int]:
-    """Seconds, and the most bytes that were resident beyond those of the idle engine."""
-    llm, rng, process = LLM(model, speculative_config="off"), random.Random(0), psutil.Process()
-    llm.generate([5], SamplingParams(max_tokens=2))
-    prompts = [rng.choices(range(100, 10_000), k=size.prompt) for _ in range(size.requests)]
-    params = SamplingParams(max_tokens=size.reply, ignore_eos=True, frequency_penalty=0.5, stop=["never written"])
-    idle = peak = process.memory_info().rss
+def _measure(model: str, size: WorkSize) -> ResourceUse:
+    llm = LLM(model, speculative_config="off")
+    llm.generate([5], SamplingParams(max_tokens=2))  # a warm-up
+    rng = random.Random(0)
+    prompts = [rng.choices(range(100, 10_000), k=size.prompt_len) for _ in range(size.num_requests)]
+    # The penalty and the stop string look back over the reply, so their cost could grow with it too.
+    params = SamplingParams(max_tokens=size.output_len, ignore_eos=True, frequency_penalty=0.5, stop=["never written"])
+
+    process = psutil.Process()
+    idle_bytes = process.memory_info().rss
+    peak_bytes = idle_bytes
     with ThreadPoolExecutor(1) as pool:
-        work = pool.submit(seconds, lambda: llm.generate(prompts, params, use_tqdm=False))
-        while wait([work], _SAMPLE_SECONDS).not_done:
-            peak = max(peak, process.memory_info().rss)
-    return work.result(), max(peak, process.memory_info().rss) - idle
+        timing = pool.submit(time_call, lambda: llm.generate(prompts, params, use_tqdm=False))
+        while not timing.done():
+            wait([timing], _MEMORY_POLL_SECONDS)
+            peak_bytes = max(peak_bytes, process.memory_info().rss)
+    return ResourceUse(timing.result(), peak_bytes - idle_bytes)
 
 
-def _operations(model: str, size: Size) -> float:
-    config, tokens = transformers.AutoConfig.from_pretrained(model), size.prompt + size.reply - 1
-    weights, head = footprint(model)[0] / config.dtype.itemsize, config.vocab_size * config.hidden_size
-    attention = 4 * config.num_hidden_layers * config.num_attention_heads * config.head_dim * tokens**2 / 2
-    return float(size.requests * (2 * (weights - head) * tokens + 2 * head * size.reply + attention))
+def _count_operations(model: str, size: WorkSize) -> float:
+    config = transformers.AutoConfig.from_pretrained(model)
+    weights = model_size(model)
+    num_tokens = size.prompt_len + size.output_len - 1  # the last token is never fed back
+    layers = 2 * (weights.num_weights - weights.num_lm_head_weights) * num_tokens
+    lm_head = 2 * weights.num_lm_head_weights * size.output_len
+    attention = 4 * config.num_hidden_layers * config.num_attention_heads * config.head_dim * num_tokens**2 / 2
+    return float(size.num_requests * (layers + lm_head + attention))
+
+
+def _kv_cache_bytes(model: str, size: WorkSize) -> int:
+    return size.num_requests * (size.prompt_len + size.output_len) * model_size(model).kv_bytes_per_token
+
+
+def _startup_seconds(model: str) -> float:
+    """The median time that `surefoot generate` takes to write one token and exit, from a warm disk cache."""
+
+    def generate() -> None:
+        command = [sys.executable, "-m", "surefoot", "generate", model, "Hello", "--max-tokens", "1"]
+        subprocess.run(command, check=True, capture_output=True)
+
+    generate()
+    return statistics.median(time_call(generate) for _ in range(_TIMED_STARTS))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     model = parser.parse_args().model
-    command = [sys.executable, "-m", "surefoot", "generate", model, "Hello", "--max-tokens", "1"]
-    starts = [seconds(lambda: subprocess.run(command, check=True, capture_output=True)) for _ in range(4)]
-    print(describe(), f"surefoot generate, for one token: {statistics.median(starts[1:]):.1f} s", sep="\n")
-    for name, sizes in _CASES.items():
+    print(describe_machine())
+    print(f"surefoot generate, for one token: {_startup_seconds(model):.1f} s")
+    for name, (small_size, large_size) in _CASES.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-            (short, little), (long, much) = pool.map(_run, [model] * 2, sizes)
-        needs = [size.requests * (size.prompt + size.reply) * footprint(model)[1] / 1e6 for size in sizes]
+            small, large = pool.map(_measure, [model, model], [small_size, large_size])
+        arithmetic_growth = _count_operations(model, large_size) / _count_operations(model, small_size)
         print(
-            f"{name}: {short:.1f} s to {long:.1f} s, {long / short:.1f} times for "
-            f"{_operations(model, sizes[1]) / _operations(model, sizes[0]):.1f} times the arithmetic; "
-            f"{little / 1e6:.0f} to {much / 1e6:.0f} MB, of which the cache is {needs[0]:.0f} to {needs[1]:.0f}"
+            f"{name}: {small.seconds:.1f} s to {large.seconds:.1f} s, "
+            f"{large.seconds / small.seconds:.1f} times for {arithmetic_growth:.1f} times the arithmetic; "
+            f"{small.peak_bytes / 1e6:.0f} to {large.peak_bytes / 1e6:.0f} MB, of which the cache is "
+            f"{_kv_cache_bytes(model, small_size) / 1e6:.0f} to {_kv_cache_bytes(model, large_size) / 1e6:.0f}"
         )
 
 

@@ -1,7 +1,7 @@
-"""Measures how far int8 weights, and the avx512bf16 kernels, move a model from what it is in 16 bits.
+"""Measures how far int8 weights, and the avx512bf16 kernels, move a model's distributions from those in 16 bits.
 
-The model answers each row greedily in 16 bits. Each variant then reads those replies, and its distributions are
-compared at every token, before any grammar.
+The model answers each row greedily in 16 bits. Each variant is then forced through the same replies, and its
+distribution at every token, before any grammar, is compared with the 16-bit one.
 """
 
 import argparse
@@ -15,12 +15,15 @@ from surefoot import LLM, RequestOutput, SamplingParams
 from surefoot.kernels.cpu.bindings import AVX512_BF16, named_builds
 from surefoot.workloads import read_workload
 
+_MAX_TOKENS = 64
 
-class _Reader:
-    """A logits processor that has the model write a given reply, and keeps what it would have drawn from."""
+
+class _TeacherForcing:
+    """A logits processor that forces a given reply, and records the logprobs that the model had at each token."""
 
     def __init__(self, tokens: list[int]) -> None:
-        self.tokens, self.logprobs = tokens, list[Tensor]()
+        self.tokens = tokens
+        self.logprobs: list[Tensor] = []
 
     def __call__(self, logits: Tensor, _: object) -> Tensor:
         token = self.tokens[len(self.logprobs)]
@@ -28,13 +31,15 @@ class _Reader:
         return torch.full_like(logits, -torch.inf).index_fill_(1, torch.tensor([token]), 0)
 
 
-def _logprobs(model: str, results: list[RequestOutput], options: dict[str, Any]) -> Tensor:
-    """[tokens, vocab]"""
-    readers = [_Reader(result.outputs[0].token_ids) for result in results]
-    params = [SamplingParams(max_tokens=len(reader.tokens), logits_processors=[reader]) for reader in readers]
-    with LLM(model, speculative_config="off", **options) as llm:
+def _forced_logprobs(model: str, results: list[RequestOutput], engine_options: dict[str, Any]) -> Tensor:
+    """Returns the logprobs at every token of the replies in `results`: [tokens, vocab]."""
+    processors = [_TeacherForcing(result.outputs[0].token_ids) for result in results]
+    params = [
+        SamplingParams(max_tokens=len(processor.tokens), logits_processors=[processor]) for processor in processors
+    ]
+    with LLM(model, speculative_config="off", **engine_options) as llm:
         llm.generate([result.prompt_token_ids for result in results], params)
-    return torch.stack([row for reader in readers for row in reader.logprobs])
+    return torch.stack([logprobs for processor in processors for logprobs in processor.logprobs])
 
 
 def main() -> None:
@@ -45,14 +50,20 @@ def main() -> None:
     args = parser.parse_args()
     rows = [row for path in args.workloads for row in read_workload(path)[: args.count]]
     with LLM(args.model) as llm:
-        results = llm.chat([row.messages for row in rows], SamplingParams(temperature=0, max_tokens=64))
-    exact = _logprobs(args.model, results, {})
-    for options in [{"quantization": "int8"}] + [{"kernels": AVX512_BF16}] * (AVX512_BF16 in named_builds()):
-        near = _logprobs(args.model, results, options)
-        divergence, agrees = (exact.exp() * (exact - near)).sum(1), exact.argmax(1) == near.argmax(1)
+        results = llm.chat([row.messages for row in rows], SamplingParams(temperature=0, max_tokens=_MAX_TOKENS))
+    baseline = _forced_logprobs(args.model, results, {})
+
+    variants = [{"quantization": "int8"}]
+    if AVX512_BF16 in named_builds():
+        variants.append({"kernels": AVX512_BF16})
+    for options in variants:
+        logprobs = _forced_logprobs(args.model, results, options)
+        divergence = (baseline.exp() * (baseline - logprobs)).sum(1)
+        same_top_token = baseline.argmax(1) == logprobs.argmax(1)
         print(
-            f"{options}: KL divergence in nats over {len(exact)} tokens: mean {divergence.mean():.2g}, 99th percentile "
-            f"{divergence.quantile(0.99):.2g}; the same likeliest token at {agrees.float().mean():.1%}"
+            f"{options}: KL divergence in nats over {len(baseline)} tokens: mean {divergence.mean():.2g}, "
+            f"99th percentile {divergence.quantile(0.99):.2g}; "
+            f"the same likeliest token at {same_top_token.float().mean():.1%}"
         )
 
 

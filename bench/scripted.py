@@ -1,11 +1,12 @@
-"""`surefoot bench` on models of Llama 3 8B's and 1B's shapes, with no weights to download.
+"""Runs `surefoot bench` on models with the shapes of Llama 3 8B and 1B, with no weights to download.
 
     python -m surefoot.bench.scripted record MODEL WORKLOAD > replies.jsonl
     python -m surefoot.bench.scripted run MODEL replies.jsonl [the flags of surefoot bench]
 
-Both models do all their arithmetic on generated weights, and are then steered to the greedy replies that MODEL gave.
-So drafts that come from the grammar and the text are accepted as they really would be. The small model, which a config
-names as "drafter", is right on a set share of tokens. Only MODEL's tokenizer is needed to run.
+`record` saves MODEL's greedy replies. In `run`, both models do all their arithmetic on generated weights, and their
+outputs are then steered to the recorded replies. So the lookup drafters' drafts are accepted as often as they would be
+with MODEL. The small model, which a speculative config names as "drafter", is right on a set share of the tokens.
+`run` needs only MODEL's tokenizer.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from surefoot import LLM, SamplingParams
+from surefoot.bench.common.request_params import schema_constraint
 from surefoot.engine.cli.main import main as surefoot_command
 from surefoot.engine.models.decoder import Decoder
 from surefoot.engine.models.hidden_states import HiddenStateSink
@@ -37,67 +39,90 @@ from surefoot.spec_decode.device_state import DeviceState
 from surefoot.workloads import read_workload
 
 _MAX_TOKENS = 128  # as in surefoot bench
-_PULL = 1e5  # towards a token's row of the output layer; far above anything that the layers add
+# A token is forced by adding its row of lm_head to the hidden state, with a weight far above what the layers add.
+_STEERING_WEIGHT = 1e5
 
 
 def record(model: str, workload: Path) -> None:
+    """Prints the workload again as JSON lines, with the tokens of each prompt and of the model's greedy reply."""
     rows = read_workload(workload)
-    constraints = [None if row.schema is None else {"json": row.schema} for row in rows]
-    params = [SamplingParams(temperature=0, max_tokens=_MAX_TOKENS, structured_outputs=c) for c in constraints]
-    for row, result in zip(rows, LLM(model).chat([row.messages for row in rows], params), strict=True):
+    params = [
+        SamplingParams(temperature=0, max_tokens=_MAX_TOKENS, structured_outputs=schema_constraint(row)) for row in rows
+    ]
+    results = LLM(model).chat([row.messages for row in rows], params)
+    for row, result in zip(rows, results, strict=True):
         if result.error is None:
+            fields = {name: value for name, value in vars(row).items() if value is not None}
             tokens = {"prompt_ids": result.prompt_token_ids, "reply_ids": result.outputs[0].token_ids}
-            print(json.dumps({name: value for name, value in vars(row).items() if value is not None} | tokens))
+            print(json.dumps(fields | tokens))
+
+
+def _hash32(tokens: Tensor, positions: Tensor) -> Tensor:
+    """A multiplicative hash of each token and its position, spread evenly over [0, 2**32)."""
+    return (tokens * 40_503 + positions) * 2_654_435_761 % 2**32
 
 
 @contextlib.contextmanager
-def scripted(recording: Path, target_width: int, agreement: float) -> Iterator[None]:
-    """Engines that start within this have generated weights, and write the recorded replies."""
+def scripted(recording: Path, target_hidden_size: int, agreement: float) -> Iterator[None]:
+    """Patches the engine, so that engines that start in this block have generated weights and give recorded replies.
+
+    A model whose hidden size is not the target's is the draft model, and is right on a share `agreement` of the tokens.
+    """
     rows = map(json.loads, recording.read_text().splitlines())
     replies = {tuple(row["prompt_ids"]): row["reply_ids"] for row in rows}
-    scripts = WeakTensorKeyDictionary()  # [slots, positions], by each engine's block table
+    # Each engine's script: the tokens that every slot should hold, [slots, positions]. The key is the engine's block
+    # table, as that is how a model's forward pass can tell which engine it belongs to.
+    scripts = WeakTensorKeyDictionary()
 
-    class Generated(GeneratedCheckpoint):
+    class ScriptedCheckpoint(GeneratedCheckpoint):
         def __init__(self, name: str, *_: object) -> None:
             super().__init__(Path(name), pick_device("auto"))
 
     class ScriptedDeviceState(DeviceState):
+        """Writes a sequence's script when the sequence gets its slot."""
+
         def __init__(self, *arguments: Any) -> None:
             super().__init__(*arguments)
-            script = scripts[self.block_table] = torch.zeros_like(self.state.tokens)
+            script = torch.zeros_like(self.state.tokens)
+            scripts[self.block_table] = script
             admit = self.state.admit
 
             def admit_with_script(slot: int, tokens: Sequence[int], sampling: SamplingMetadata) -> None:
                 admit(slot, tokens, sampling)
                 prompt = tuple(tokens[: sampling.prompt_length])
-                text = [*prompt, *replies.get(prompt, prompt)][: script.shape[1]]  # a warm-up repeats its prompt
-                script[slot, : len(text)] = upload(text, script.device)
+                reply = replies.get(prompt, prompt)  # a warm-up has no recording, and repeats its prompt
+                scripted_tokens = [*prompt, *reply][: script.shape[1]]
+                script[slot, : len(scripted_tokens)] = upload(scripted_tokens, script.device)
 
             vars(self.state)["admit"] = admit_with_script
 
     class ScriptedDecoder(Decoder):
+        """Runs the real forward pass, and then steers each position to the script's next token."""
+
         def forward(self, tokens: Tensor, batch: PagedBatch, sink: HiddenStateSink | None = None) -> Tensor:
-            wanted = scripts[batch.block_table][batch.slots, batch.positions + 1]
-            if self.width != target_width:
-                is_wrong = (wanted * 40_503 + batch.positions) * 2_654_435_761 % 2**32 >= agreement * 2**32
-                wanted = (wanted + is_wrong) % self.vocab_size
-            return super().forward(tokens, batch, sink).add(self.head.embed(wanted), alpha=_PULL)
+            next_tokens = scripts[batch.block_table][batch.slots, batch.positions + 1]
+            if self.width != target_hidden_size:
+                is_wrong = _hash32(next_tokens, batch.positions) >= agreement * 2**32
+                next_tokens = (next_tokens + is_wrong) % self.vocab_size  # a wrong guess is the next token id
+            return super().forward(tokens, batch, sink).add(self.head.embed(next_tokens), alpha=_STEERING_WEIGHT)
 
     with (
-        mock.patch.multiple(build, Checkpoint=Generated, DeviceState=ScriptedDeviceState),
+        mock.patch.multiple(build, Checkpoint=ScriptedCheckpoint, DeviceState=ScriptedDeviceState),
         mock.patch.object(model_loader, "Decoder", ScriptedDecoder),
-        mock.patch.object(speculation, "Checkpoint", Generated),
+        mock.patch.object(speculation, "Checkpoint", ScriptedCheckpoint),
     ):
         yield
 
 
 def run(model: str, recording: Path, agreement: float, flags: Sequence[str]) -> int:
+    """Runs `surefoot bench` on the recording, and returns its exit status."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    own = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
-    with tempfile.TemporaryDirectory() as name, scripted(recording, LLAMA_8B["hidden_size"], agreement):
-        target, drafter = Path(name, "target"), Path(name, "drafter")
+    vocab_config = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    with tempfile.TemporaryDirectory() as root, scripted(recording, LLAMA_8B["hidden_size"], agreement):
+        target = Path(root, "target")
+        drafter = Path(root, "drafter")
         for folder, shape in ((target, LLAMA_8B), (drafter, LLAMA_1B)):
-            transformers.AutoConfig.for_model("llama", **shape | own).save_pretrained(folder)
+            transformers.AutoConfig.for_model("llama", **shape | vocab_config).save_pretrained(folder)
             tokenizer.save_pretrained(folder)
         flags = [flag.replace('"drafter"', json.dumps(str(drafter))) for flag in flags]
         return surefoot_command(["bench", str(target), "--workload", str(recording), *flags])
@@ -107,13 +132,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=["record", "run"])
     parser.add_argument("model")
-    parser.add_argument("file", type=Path)
-    parser.add_argument("--agreement", type=float, default=0.8, help="The share of tokens that the drafter gets right.")
-    args, flags = parser.parse_known_args()
+    parser.add_argument("file", type=Path, help="the workload to record, or the recording to run")
+    parser.add_argument("--agreement", type=float, default=0.8, help="the share of tokens that the drafter gets right")
+    args, bench_flags = parser.parse_known_args()
     if args.action == "run":
-        sys.exit(run(args.model, args.file, args.agreement, flags))
-    if flags:
-        parser.error(f"record takes no {flags[0]}")
+        sys.exit(run(args.model, args.file, args.agreement, bench_flags))
+    if bench_flags:
+        parser.error(f"record takes no {bench_flags[0]}")
     record(args.model, args.file)
 
 

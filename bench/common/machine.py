@@ -1,4 +1,4 @@
-"""What this machine is, and what it can do."""
+"""Describes this machine, and measures its memory bandwidth and arithmetic rate."""
 
 import contextlib
 import ctypes
@@ -19,68 +19,88 @@ import torch
 
 from surefoot.kernels.select import pick_device, select_kernels
 
-
-def processor_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+# Ways to read memory: (streams for each thread, bytes to prefetch ahead). The fastest depends on the processor.
+_READ_PATTERNS = ((1, 0), (4, 0), (8, 0), (2, 2048), (4, 2048), (8, 1024))
+_MULTIPLY_ADD_ROUNDS = 20_000_000
 
 
-def describe() -> str:
-    return f"{processor_name()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+def _processor_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        for line in cpuinfo.read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
 
 
-def particulars(device_option: str, kernels_option: str) -> dict[str, Any]:
-    """What an engine with these options runs on."""
+def describe_machine() -> str:
+    """One line for the top of a script's output."""
+    return f"{_processor_name()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def machine_info(device_option: str, kernels_option: str) -> dict[str, Any]:
+    """What an engine with these options runs on: the `machine` object of the JSON."""
     device = pick_device(device_option, kernels_option)
     return {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else processor_name(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor_name(),
         "kernels": select_kernels(device, kernels_option).name,
         "threads": torch.get_num_threads(),
-        "cpu": processor_name(),
+        "cpu": _processor_name(),
         "logical_cpus": psutil.cpu_count(),
         "memory_bytes": psutil.virtual_memory().total,
         "system": platform.platform(),
     }
 
 
-def seconds(action: Callable[[], object]) -> float:
+def time_call(function: Callable[[], object]) -> float:
+    """Returns the seconds that one call takes."""
     start = time.perf_counter()
-    action()
+    function()
     return time.perf_counter() - start
 
 
 def peak_memory() -> int:
     """The most bytes that this process has had resident, mapped files included."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    unit_bytes = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
 
 
-class Meter:
-    """Times bare C loops, compiled here, one of which reads a buffer far larger than any cache. torch's own ops are
-    slower, and would flatter the engine."""
+class HardwareProbe:
+    """Measures read bandwidth and arithmetic rate with the bare loops in limits.c, which it compiles for this machine.
 
-    def __init__(self, size: int = 3 << 30) -> None:
-        mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    torch's own ops are slower, so limits measured with them would flatter the engine. The buffer must be far larger
+    than any processor cache.
+    """
+
+    def __init__(self, buffer_bytes: int = 3 << 30) -> None:
+        mapping = mmap.mmap(-1, buffer_bytes, access=mmap.ACCESS_COPY)
         with contextlib.suppress(AttributeError, OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
         self._buffer = torch.frombuffer(mapping, dtype=torch.float32).fill_(1)
-        with tempfile.TemporaryDirectory() as folder:
-            source, library = Path(__file__).with_name("limits.c"), f"{folder}/limits.so"
-            subprocess.run(
-                ["cc", "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC", source, "-o", library], check=True
-            )
-            loops = ctypes.CDLL(library)
-        self._read, self._multiply = loops.read_memory, loops.multiply_add
-        self._multiply.argtypes, self._multiply.restype = [ctypes.c_int64, ctypes.c_int], ctypes.c_int64
-        self._read.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_int, ctypes.c_int]
+        self._loops = _compile_loops()
 
     def bytes_per_second(self) -> float:
-        """The best of several numbers of streams, with and without prefetching."""
-        address, size, threads = self._buffer.data_ptr(), self._buffer.nbytes, torch.get_num_threads()
-        ways = [(1, 0), (4, 0), (8, 0), (2, 2048), (4, 2048), (8, 1024)]
-        return size / min(seconds(partial(self._read, address, size, *way, threads)) for way in ways)
+        """The read bandwidth, with the fastest of several access patterns."""
+        size = self._buffer.nbytes
+        read = partial(self._loops.read_memory, self._buffer.data_ptr(), size)
+        threads = torch.get_num_threads()
+        return size / min(time_call(partial(read, streams, ahead, threads)) for streams, ahead in _READ_PATTERNS)
 
     def operations_per_second(self) -> float:
-        """In float32."""
+        """The rate of float32 multiplications and additions."""
         start = time.perf_counter()
-        return int(self._multiply(20_000_000, torch.get_num_threads())) / (time.perf_counter() - start)
+        operations: int = self._loops.multiply_add(_MULTIPLY_ADD_ROUNDS, torch.get_num_threads())
+        return operations / (time.perf_counter() - start)
+
+
+def _compile_loops() -> ctypes.CDLL:
+    source = Path(__file__).with_name("limits.c")
+    flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/limits.so"
+        subprocess.run(["cc", *flags, source, "-o", library], check=True)
+        loops = ctypes.CDLL(library)
+    loops.read_memory.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_int, ctypes.c_int]
+    loops.multiply_add.argtypes = [ctypes.c_int64, ctypes.c_int]
+    loops.multiply_add.restype = ctypes.c_int64
+    return loops

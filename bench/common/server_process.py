@@ -1,40 +1,42 @@
-"""A real `surefoot serve` on a free loopback port, and the least client that will do."""
+"""Runs `surefoot serve` in a child process, on a free loopback port."""
 
-import contextlib
-import http.client
-import json
 import re
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from surefoot.bench.common.http_client import HttpClient
 from surefoot.errors import GenerationError
 
 
-class ServerProcess:
+class ServerProcess(HttpClient):
+    """Starts a server, and is a client of it. A `with` block waits until the server is up, and kills it on leaving."""
+
     def __init__(self, arguments: Sequence[str], module: str = "surefoot") -> None:
-        """Starts it. Entering the `with` block waits until it serves."""
+        super().__init__(base_url="", use_proxies=False)  # the server's log will give the address
+        self.port = 0
+        self.log = ""  # stdout and stderr so far
         command = [sys.executable, "-m", module, "serve", *arguments, "--port", "0"]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        self.log, self.port, self._has_settled = "", 0, threading.Event()
-        self.headers = {"Content-Type": "application/json"}
-        self._listener = threading.Thread(target=self._listen, daemon=True)
-        self._listener.start()
+        self._started_or_exited = threading.Event()
+        self._log_reader = threading.Thread(target=self._read_log, daemon=True)
+        self._log_reader.start()
 
-    def _listen(self) -> None:
+    def _read_log(self) -> None:
         for line in self.process.stdout or ():
             self.log += line
-            if address := re.search(r"serving at http://127.0.0.1:(\d+)", line):
-                self.port = int(address[1])
-                self._has_settled.set()
-        self._has_settled.set()
+            if address := re.search(r"serving at (http://127.0.0.1:(\d+))", line):
+                self.base_url = address[1]
+                self.port = int(address[2])
+                self._started_or_exited.set()
+        self._started_or_exited.set()
 
     def __enter__(self) -> Self:
-        self._has_settled.wait()
+        self._started_or_exited.wait()
         if not self.port:
             raise GenerationError(f"the server did not start: {self.log}")
         return self
@@ -44,35 +46,20 @@ class ServerProcess:
         self.wait()
 
     def wait(self, seconds: float | None = None) -> int:
-        """Its exit status. The log is then whole."""
+        """Waits for the server to exit and for the rest of its log, and returns the exit status."""
         status = self.process.wait(seconds)
-        self._listener.join()
+        self._log_reader.join()
         return status
 
-    @contextlib.contextmanager
-    def sending(self, path: str, body: Mapping[str, Any] | bytes | None = None) -> Iterator[http.client.HTTPConnection]:
-        """Leaving the block hangs up."""
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=900)) as connection:
-            data = json.dumps(body).encode() if isinstance(body, Mapping) else body
-            connection.request("GET" if data is None else "POST", path, data, self.headers)
-            yield connection
-
-    def call(self, path: str, body: Mapping[str, Any] | bytes | None = None) -> tuple[int, str]:
-        with self.sending(path, body) as connection:
-            response = connection.getresponse()
-            return response.status, response.read().decode()
-
     def metrics(self) -> dict[str, float]:
-        """By name without the prefix, with any label but the model's after a slash."""
-        samples = (s for family in text_string_to_metric_families(self.call("/metrics")[1]) for s in family.samples)
-        return {
-            "/".join([name.removeprefix("surefoot:"), *(v for k, v in labels.items() if k != "model_name")]): value
-            for name, labels, value, *_ in samples
-        }
+        """The Prometheus samples, under keys such as "request_success_total/abort".
 
-
-def chunks_of(stream: str) -> list[Any]:
-    *events, last = (event.removeprefix("data: ") for event in stream.split("\n\n") if event)
-    if last != "[DONE]":
-        raise GenerationError("the stream broke off")
-    return [json.loads(event) for event in events]
+        A key is the metric's name without "surefoot:", and then the value of each label other than the model's name.
+        """
+        _, text = self.call("/metrics")
+        values = {}
+        for family in text_string_to_metric_families(text):
+            for sample in family.samples:
+                labels = [value for name, value in sample.labels.items() if name != "model_name"]
+                values["/".join([sample.name.removeprefix("surefoot:"), *labels])] = sample.value
+        return values

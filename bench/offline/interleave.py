@@ -1,4 +1,4 @@
-"""Runs the same requests on several engines, which take turns so briefly that all meet the same machine."""
+"""Runs the same requests on several engines in short turns, so that a change in the machine's speed hits all alike."""
 
 import time
 from bisect import bisect_right
@@ -8,34 +8,43 @@ from dataclasses import dataclass, fields
 import torch
 
 from surefoot import LLM, RequestOutput
-from surefoot.bench.offline.plan import Job
+from surefoot.bench.offline.plan import PlannedRequest
 from surefoot.engine.inputs.prompts import encode_chat
 from surefoot.engine.llm import submit
+from surefoot.engine.outputs import RequestMetrics
 from surefoot.kernels.runtime.cuda_graphs import GraphLauncher
 
-# Short beside a shared machine's changes of speed, and long beside refilling the processor's caches.
+# Shorter than a shared machine's changes of speed, and much longer than it takes to refill the processor's caches.
 _TURN_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
-class Lap:
-    """One config's work on one slice. All times are on its own clock."""
+class TimedSlice:
+    """One config's results for one slice of the requests. All times leave out the other engines' turns."""
 
-    jobs: list[Job]
+    requests: list[PlannedRequest]
     results: list[RequestOutput]
     seconds: float
 
 
 class PausableLLM(LLM):
+    """An `LLM` whose caller decides when the engine steps."""
+
     @property
-    def captures_graphs(self) -> bool:
+    def device(self) -> torch.device:
+        return self._open_engine().device
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
         return isinstance(self._open_engine().runner.device_state.launcher, GraphLauncher)
 
-    def begin(self, jobs: Sequence[Job]) -> list[RequestOutput]:
-        return [submit(self._open_engine(), job.row.messages, encode_chat, job.params)[0] for job in jobs]
+    def add_requests(self, requests: Sequence[PlannedRequest]) -> list[RequestOutput]:
+        """Queues the requests. The results fill in as the engine steps."""
+        engine = self._open_engine()
+        return [submit(engine, request.row.messages, encode_chat, request.params)[0] for request in requests]
 
-    def work_until(self, deadline: float) -> bool:
-        """At least one step. Returns whether work is left."""
+    def step_until(self, deadline: float) -> bool:
+        """Steps the engine until the deadline, and at least once. Returns whether work is left."""
         engine = self._open_engine()
         while engine.is_busy:
             engine.step()
@@ -46,41 +55,50 @@ class PausableLLM(LLM):
         return engine.is_busy
 
 
-class _OwnClock:
-    """Runs only during an engine's turns."""
+class _EngineClock:
+    """A clock that runs only during one engine's turns."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
-        self._starts: list[float] = []
-        self._readings: list[float] = []  # at each start
+        self._turn_starts: list[float] = []  # in wall time
+        self._seconds_before_turn: list[float] = []
 
     def add_turn(self, start: float, end: float) -> None:
-        self._starts.append(start)
-        self._readings.append(self.seconds)
+        self._turn_starts.append(start)
+        self._seconds_before_turn.append(self.seconds)
         self.seconds += end - start
 
-    def reading_at(self, moment: float) -> float:
-        """Counted from the first turn's start on the machine's clock, so that it is never zero."""
-        turn = bisect_right(self._starts, moment) - 1
-        return self._starts[0] + self._readings[turn] + moment - self._starts[turn]
+    def convert(self, metrics: RequestMetrics) -> None:
+        """Moves a request's timestamps from wall time to this clock, in place."""
+        for field in fields(metrics):
+            wall_time = getattr(metrics, field.name)
+            if wall_time is not None:
+                setattr(metrics, field.name, self._time_at(wall_time))
+
+    def _time_at(self, wall_time: float) -> float:
+        turn = bisect_right(self._turn_starts, wall_time) - 1
+        origin = self._turn_starts[0]  # rather than 0, which would read as a missing timestamp
+        return origin + self._seconds_before_turn[turn] + wall_time - self._turn_starts[turn]
 
 
-def run_relay(engines: Mapping[str, PausableLLM], jobs: list[Job]) -> dict[str, Lap]:
-    """The engines start in the order given. After that, the turn is always of the one that has had least time."""
-    clocks = {label: _OwnClock() for label in engines}
+def run_interleaved(engines: Mapping[str, PausableLLM], requests: list[PlannedRequest]) -> dict[str, TimedSlice]:
+    """Runs the requests on every engine, and returns each engine's results and time, by label.
+
+    The engines start in the order given. After that, each turn goes to the engine that has had the least time.
+    """
+    clocks = {label: _EngineClock() for label in engines}
     results: dict[str, list[RequestOutput]] = {}
-    busy = list(engines)
-    while busy:
-        label = min(busy, key=lambda each: clocks[each].seconds)
+    unfinished = list(engines)
+    while unfinished:
+        label = min(unfinished, key=lambda each: clocks[each].seconds)
         start = time.perf_counter()
         if label not in results:
-            results[label] = engines[label].begin(jobs)
-        if not engines[label].work_until(start + _TURN_SECONDS):
-            busy.remove(label)
+            results[label] = engines[label].add_requests(requests)
+        has_work_left = engines[label].step_until(start + _TURN_SECONDS)
         clocks[label].add_turn(start, time.perf_counter())
+        if not has_work_left:
+            unfinished.remove(label)
     for label, clock in clocks.items():
-        for metrics in (result.metrics for result in results[label]):
-            for name in (each.name for each in fields(metrics)):
-                if (moment := getattr(metrics, name)) is not None:
-                    setattr(metrics, name, clock.reading_at(moment))
-    return {label: Lap(jobs, results[label], clocks[label].seconds) for label in engines}
+        for result in results[label]:
+            clock.convert(result.metrics)
+    return {label: TimedSlice(requests, results[label], clocks[label].seconds) for label in engines}

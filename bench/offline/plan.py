@@ -1,6 +1,5 @@
-"""What `surefoot bench` will run: the configs, and the same requests for each of them."""
+"""What the comparison will run: the speculative configs, and the same requests for each of them."""
 
-import hashlib
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -9,18 +8,21 @@ from pathlib import PurePath
 from typing import Any
 
 from surefoot import OptionError, SamplingParams
+from surefoot.bench.common.request_params import derived_seed
 from surefoot.workloads import Row
 
-Speculative = str | dict[str, Any]
-OFF = "off"
+ConfigValue = str | dict[str, Any]  # a speculative config as a user writes it: "off", "auto" or an object
+OFF = "off"  # the baseline's config, and its label
 
 _CONSTRAINT_KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
-# A slice ends with the engine half empty. At this length that is a small part of it.
-_SLICE_PER_SEQUENCE = 4
+# The batch drains at the end of each slice. With this many requests for each sequence, that is a small part of a slice.
+_MIN_REQUESTS_PER_SEQ = 4
 
 
 @dataclass(frozen=True)
-class Job:
+class PlannedRequest:
+    """One repeat of one row, with its own constraint, seed and cache salt."""
+
     row: Row
     repeat: int
     params: SamplingParams
@@ -28,62 +30,78 @@ class Job:
 
 @dataclass(frozen=True)
 class Plan:
+    """Every config runs every request, at each concurrency."""
+
     model: str
     engine_options: dict[str, Any]
-    params: SamplingParams  # before each job's own constraint, seed and salt
-    configs: dict[str, Speculative]  # by label; the first is off
+    params: SamplingParams  # as the user gave them
+    configs: dict[str, ConfigValue]  # by label; the first is off
     concurrencies: list[int]
-    jobs: list[Job]
+    requests: list[PlannedRequest]
 
-    def slices(self, concurrency: int) -> list[list[Job]]:
-        """The jobs in order, cut evenly into the pieces on which the configs take turns."""
-        total = len(self.jobs)
-        count = total if concurrency == 1 else max(1, total // (_SLICE_PER_SEQUENCE * concurrency))
-        return [self.jobs[total * index // count : total * (index + 1) // count] for index in range(count)]
+    def slices(self, concurrency: int) -> list[list[PlannedRequest]]:
+        """Cuts the requests, in order, into even slices. All configs finish a slice before any starts the next."""
+        total = len(self.requests)
+        count = total if concurrency == 1 else max(1, total // (_MIN_REQUESTS_PER_SEQ * concurrency))
+        return [self.requests[total * index // count : total * (index + 1) // count] for index in range(count)]
 
 
-def label_configs(given: Sequence[Speculative]) -> dict[str, Speculative]:
-    """Off and then each distinct config, under a name that fits a table."""
-    configs: dict[str, Speculative] = {}
+def label_configs(given: Sequence[ConfigValue]) -> dict[str, ConfigValue]:
+    """Returns off and then each distinct config, under a unique label that is short enough for a table."""
+    configs: dict[str, ConfigValue] = {}
     for config in (OFF, *given):
-        if config not in configs.values():
-            label = _label(config)
-            configs[f"{label} #{len(configs)}" if label in configs else label] = config
+        if config in configs.values():
+            continue
+        label = _label(config)
+        if label in configs:
+            label += f" #{len(configs)}"
+        configs[label] = config
     return configs
 
 
-def _label(config: Speculative) -> str:
+def _label(config: ConfigValue) -> str:
+    """For example "draft_model SmolLM2-135M-Instruct k=5 combine=false"."""
     if isinstance(config, str):
         return config
-    rest = {name: value for name, value in config.items() if value is not None}
-    model, length = rest.pop("model", None), rest.pop("num_speculative_tokens", None)
-    words = [rest.pop("method", "" if model else "auto"), model and PurePath(model).name, length and f"k={length}"]
-    words += [f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in rest.items()]
+    options = {name: value for name, value in config.items() if value is not None}
+    model = options.pop("model", None)
+    draft_length = options.pop("num_speculative_tokens", None)
+    words = [options.pop("method", "" if model else "auto")]
+    if model:
+        words.append(PurePath(model).name)
+    if draft_length:
+        words.append(f"k={draft_length}")
+    words += [f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in options.items()]
     return " ".join(filter(None, words))
 
 
-def make_jobs(rows: Sequence[Row], params: SamplingParams, repeats: int) -> list[Job]:
-    """Different prompts share a salt, and so a cache, as real traffic does. No prompt meets its salt twice."""
+def make_requests(rows: Sequence[Row], params: SamplingParams, repeats: int) -> list[PlannedRequest]:
+    """Returns a request for each repeat of each row.
+
+    Different prompts share a cache salt, and so share prefixes as real traffic does. Copies of one prompt never share
+    a salt, so no prompt finds itself in the cache.
+    """
     options = params.structured_outputs or {}
-    if options and not names_constraint(options) and all(row.schema is None for row in rows):
-        raise OptionError("structured_outputs has only options, and no row has a schema for them; remove it")
-    jobs: list[Job] = []
+    if options and not has_constraint(options) and all(row.schema is None for row in rows):
+        raise OptionError("structured_outputs gives options but no constraint, and no row has a schema; remove it")
+    requests: list[PlannedRequest] = []
     for repeat in range(repeats):
-        copies: Counter[str] = Counter()
+        copies_seen: Counter[str] = Counter()
         for row in rows:
             prompt = _prompt_key(row)
-            own = {
+            overrides = {
                 "structured_outputs": _constraint(row, options),
-                "cache_salt": f"repeat {repeat}, copy {copies[prompt]}",
-                "seed": derived_seed(params.seed, len(jobs)) if params.is_seeded else None,
+                "cache_salt": f"repeat {repeat}, copy {copies_seen[prompt]}",
+                "seed": derived_seed(params.seed, len(requests)) if params.is_seeded else None,
             }
-            copies[prompt] += 1
-            jobs.append(Job(row, repeat, params.model_copy(update=own)))
-    return jobs
+            copies_seen[prompt] += 1
+            requests.append(PlannedRequest(row, repeat, params.model_copy(update=overrides)))
+    return requests
 
 
-def names_constraint(options: dict[str, Any]) -> bool:
-    return any(options.get(kind) is not None for kind in _CONSTRAINT_KINDS)
+def has_constraint(structured_outputs: dict[str, Any]) -> bool:
+    """Whether it gives a constraint, such as `regex`, rather than only options, such as `on_length`."""
+    return any(structured_outputs.get(kind) is not None for kind in _CONSTRAINT_KINDS)
 
 
 def _prompt_key(row: Row) -> str:
@@ -91,13 +109,9 @@ def _prompt_key(row: Row) -> str:
 
 
 def _constraint(row: Row, options: dict[str, Any]) -> dict[str, Any] | None:
+    """Merges the row's schema with the user's `structured_outputs`."""
     if row.schema is None:
-        return options if names_constraint(options) else None
-    if names_constraint(options):
+        return options if has_constraint(options) else None
+    if has_constraint(options):
         raise OptionError(f"structured_outputs and the row {row.id!r} both give a constraint; keep one")
     return {**options, "json": row.schema}
-
-
-def derived_seed(seed: int | None, index: int) -> int:
-    """With one seed for all, every reply would be drawn with the same noise."""
-    return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=6).digest())

@@ -1,39 +1,45 @@
-"""The result of `surefoot bench`. These classes are its JSON, field for field, which docs/bench.md describes.
+"""The results of `surefoot bench MODEL`.
 
-Fields may be added. To rename one, remove one or change its meaning, raise FORMAT_VERSION.
+These classes are its JSON, field for field, so see FORMAT_VERSION before changing a field. docs/bench.md defines each
+figure.
 """
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
-FORMAT_VERSION = 1
+from surefoot.bench.common.files import WorkloadInfo
+from surefoot.bench.offline.plan import ConfigValue
 
 
 @dataclass(frozen=True)
-class Spread:
+class LatencyStats:
     median: float
     p90: float
     mean: float
 
 
 @dataclass(frozen=True)
-class Share:
+class DraftCounts:
+    """Draft tokens that were proposed, and how many of them were accepted."""
+
     drafted: int
     accepted: int
 
 
 @dataclass(frozen=True)
-class Acceptance:
+class AcceptanceStats:
+    """Speculation statistics, summed over some requests."""
+
     target_passes: int
     drafted: int
     accepted: int
-    mean_length: float
-    by_position: list[Share]
-    by_source: dict[str, Share]
+    mean_length: float  # tokens for each pass of the target
+    by_position: list[DraftCounts]
+    by_source: dict[str, DraftCounts]
 
 
 @dataclass(frozen=True)
-class Request:
+class RequestResult:
     id: str
     category: str
     repeat: int
@@ -46,47 +52,49 @@ class Request:
     seconds_to_first_token: float | None
     decode_seconds: float | None
     seconds_per_token: float | None
-    acceptance: Acceptance
-    matches_off: bool | None
+    acceptance: AcceptanceStats
+    matches_off: bool | None  # None if the two were not compared
     error: str | None
 
 
 @dataclass(frozen=True)
-class Category:
+class CategoryResult:
+    """One config's figures for the requests of one category that succeeded."""
+
     requests: int
     output_tokens: int
     speedup: float | None
     decode_speedup: float | None
-    acceptance: Acceptance
+    acceptance: AcceptanceStats
 
 
 @dataclass(frozen=True)
 class Mismatch:
+    """A reply that differs from the same request's reply under off."""
+
     id: str
     repeat: int
-    reply: int
+    reply: int  # its index among the request's n replies
     position: int  # of the first token that differs
     off_text: str
     text: str
 
 
 @dataclass(frozen=True)
-class Check:
-    """Of a config's replies against those of off."""
+class ExactnessCheck:
+    """The comparison of a config's replies with those under off."""
 
-    promised: bool
+    promised: bool  # whether docs/exactness.md promises the same tokens with these options
     compared: int
     mismatches: list[Mismatch]
-
-    @property
-    def has_failed(self) -> bool:
-        return self.promised and bool(self.mismatches)
 
 
 @dataclass(frozen=True)
 class ConfigResult:
+    """One config's figures at one concurrency."""
+
     label: str
-    speculative_config: str | dict[str, Any]
+    speculative_config: ConfigValue
     output_tokens: int
     seconds: float
     slice_seconds: list[float]
@@ -94,35 +102,34 @@ class ConfigResult:
     speedup: float | None
     speedup_interval: tuple[float, float] | None
     decode_speedup: float | None
-    seconds_to_first_token: Spread | None
-    seconds_per_token: Spread | None
-    acceptance: Acceptance
-    by_category: dict[str, Category]
-    check: Check | None
+    seconds_to_first_token: LatencyStats | None
+    seconds_per_token: LatencyStats | None
+    acceptance: AcceptanceStats
+    by_category: dict[str, CategoryResult]
+    check: ExactnessCheck | None  # None for off itself, and for sampling without a seed
     failed: int
-    requests: list[Request]
+    requests: list[RequestResult]
+
+    @property
+    def broke_exactness(self) -> bool:
+        return self.check is not None and self.check.promised and bool(self.check.mismatches)
 
 
 @dataclass(frozen=True)
 class Recommendation:
     label: str
-    speculative_config: str | dict[str, Any]
+    speculative_config: ConfigValue
     reason: str
 
 
 @dataclass(frozen=True)
-class Run:
+class RunResult:
+    """All configs' figures at one concurrency."""
+
     concurrency: int
     order: Literal["alternating", "sequential"]
     recommendation: Recommendation
     configs: list[ConfigResult]
-
-
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    rows: int
-    sha256: str
 
 
 @dataclass(frozen=True)
@@ -134,5 +141,5 @@ class Report:
     machine: dict[str, Any]
     versions: dict[str, str]
     options: dict[str, Any]
-    workloads: list[Workload]
-    runs: list[Run]
+    workloads: list[WorkloadInfo]
+    runs: list[RunResult]

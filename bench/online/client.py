@@ -1,30 +1,32 @@
-"""Streams one chat and notes when its text came. It does little else, as it may share the server's cores."""
+"""Streams chat completions, and records when their tokens arrive.
+
+The client does little else for each chunk, as it may share its cores with the server.
+"""
 
 import json
 import time
-import urllib.error
 import urllib.parse
-import urllib.request
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from http.client import HTTPException
-from typing import IO, Any
+from http.client import HTTPException, HTTPResponse
+from typing import Any
 
+from surefoot.bench.common.http_client import HttpClient, iter_chunks
 from surefoot.errors import GenerationError, OptionError, one_line
 
-_SILENCE_SECONDS = 900
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning")
-# What a server that is down, or that answers with something else than the API, can lead to.
-_FAULTS = (OSError, HTTPException, ValueError, LookupError, TypeError, AttributeError, GenerationError)
+_MAX_ERROR_BODY_BYTES = 2000
+# What can be raised when a server is down, or when its responses are not in the API's form.
+_SERVER_ERRORS = (OSError, HTTPException, ValueError, LookupError, TypeError, AttributeError, GenerationError)
 
 
 @dataclass
-class Exchange:
-    """Times are readings of `time.perf_counter`."""
+class TimedResponse:
+    """What came back for one request. The times are readings of `time.perf_counter`."""
 
-    due: float  # when the request was to be sent
-    first: float = 0.0
-    last: float = 0.0
+    start_time: float  # when the request was due to be sent
+    first_token_time: float = 0.0
+    last_token_time: float = 0.0
     text: str = ""
     finish_reason: str | None = None
     prompt_tokens: int = 0
@@ -32,77 +34,81 @@ class Exchange:
     output_tokens: int = 0
     error: str | None = None
 
+    @property
+    def decode_seconds(self) -> float:
+        return self.last_token_time - self.first_token_time
 
-class Endpoint:
-    def __init__(self, url: str, key: str | None = None) -> None:
-        """`url` is what the `openai` client takes as its base. With no path it means /v1."""
-        try:
-            parts = urllib.parse.urlsplit(url)
-            is_web = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            is_web = False
-        if not is_web or parts.username or parts.query or parts.fragment:
+    def add_chunk(self, chunk: Any) -> None:
+        """Records a chunk of the stream that has just arrived."""
+        if chunk.get("error"):
+            raise GenerationError(json.dumps(chunk["error"]))
+        if usage := chunk.get("usage"):
+            self.prompt_tokens = int(usage["prompt_tokens"])
+            self.output_tokens = int(usage["completion_tokens"])
+            self.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
+        for choice in chunk.get("choices") or ():
+            delta = choice.get("delta") or {}
+            self.text += delta.get("content") or ""
+            self.finish_reason = choice.get("finish_reason") or self.finish_reason
+            if choice.get("finish_reason") or any(map(delta.get, _TEXT_FIELDS)):
+                self.last_token_time = time.perf_counter()
+                self.first_token_time = self.first_token_time or self.last_token_time
+
+
+class ChatClient(HttpClient):
+    """A client of OpenAI's chat API. `url` is what the `openai` package takes as its base; with no path it gets /v1."""
+
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        if not _is_base_url(url):
             raise OptionError("--url is not a server's base URL; give one like http://127.0.0.1:8000/v1")
-        if key and not (key.isascii() and key.isprintable()):
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise OptionError("the API key has characters that a header cannot hold; correct it")
-        self.url, self._key = url.rstrip("/") + ("" if parts.path.strip("/") else "/v1"), key
-
-    def _open(self, path: str, body: Mapping[str, Any] | None = None) -> IO[bytes]:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
-        if self._key:
-            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
-        try:
-            response: IO[bytes] = urllib.request.urlopen(request, timeout=_SILENCE_SECONDS)
-        except urllib.error.HTTPError as error:
-            with error:
-                raise GenerationError(f"{error.code}: {error.read(2000).decode(errors='replace')}") from None
-        return response
+        has_path = urllib.parse.urlsplit(url).path.strip("/")
+        super().__init__(url.rstrip("/") + ("" if has_path else "/v1"))
+        if api_key:
+            self.headers["Authorization"] = f"Bearer {api_key}"
 
     def first_model(self) -> str:
         try:
-            with self._open("/models") as response:
+            with self.open("/models") as response:
+                _raise_for_status(response)
                 return str(json.load(response)["data"][0]["id"])
-        except _FAULTS as error:
-            raise OptionError(f"cannot list the models at {self.url} ({_cause(error)}); check --url") from None
+        except _SERVER_ERRORS as error:
+            raise OptionError(f"cannot list the models at {self.base_url} ({_describe(error)}); check --url") from None
 
-    def chat(self, body: Mapping[str, Any], due: float | None = None) -> Exchange:
-        exchange = Exchange(time.perf_counter() if due is None else due)
-        streamed = {**body, "stream": True, "stream_options": {"include_usage": True}}
+    def chat(self, body: Mapping[str, Any], start_time: float | None = None) -> TimedResponse:
+        """Streams one chat completion, timed from `start_time` or else from this call. A failure sets `error`."""
+        timed = TimedResponse(time.perf_counter() if start_time is None else start_time)
+        body = {**body, "stream": True, "stream_options": {"include_usage": True}}
         try:
-            with self._open("/chat/completions", streamed) as response:
-                for chunk in _chunks(response):
-                    _take(exchange, chunk)
-            if exchange.finish_reason is None:
+            with self.open("/chat/completions", body) as response:
+                _raise_for_status(response)
+                for chunk in iter_chunks(response):
+                    timed.add_chunk(chunk)
+            if timed.finish_reason is None:
                 raise GenerationError("the stream ended before the reply did")
-            if not exchange.output_tokens:
+            if not timed.output_tokens:
                 raise GenerationError("the server gave no count of tokens; it must honour stream_options.include_usage")
-        except _FAULTS as error:
-            exchange.error = _cause(error)
-        return exchange
+        except _SERVER_ERRORS as error:
+            timed.error = _describe(error)
+        return timed
 
 
-def _cause(error: Exception) -> str:
-    is_plain = isinstance(error, OSError | GenerationError)
-    return one_line(error if is_plain else f"the answer is not in OpenAI's form: {error!r}", 300)
+def _is_base_url(url: str) -> bool:
+    try:
+        parts = urllib.parse.urlsplit(url)
+        is_http = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return is_http and not (parts.username or parts.query or parts.fragment)
 
 
-def _chunks(lines: Iterable[bytes]) -> Iterator[Any]:
-    for line in lines:
-        if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
-            yield json.loads(data)
+def _raise_for_status(response: HTTPResponse) -> None:
+    if not 200 <= response.status < 300:
+        raise GenerationError(f"{response.status}: {response.read(_MAX_ERROR_BODY_BYTES).decode(errors='replace')}")
 
 
-def _take(exchange: Exchange, chunk: Any) -> None:
-    if chunk.get("error"):
-        raise GenerationError(json.dumps(chunk["error"]))
-    if usage := chunk.get("usage"):
-        exchange.prompt_tokens, exchange.output_tokens = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
-        exchange.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
-    for choice in chunk.get("choices") or ():
-        delta = choice.get("delta") or {}
-        exchange.text += delta.get("content") or ""
-        exchange.finish_reason = choice.get("finish_reason") or exchange.finish_reason
-        if choice.get("finish_reason") or any(map(delta.get, _TEXT_FIELDS)):
-            exchange.last = time.perf_counter()
-            exchange.first = exchange.first or exchange.last
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError | GenerationError):
+        return one_line(error)
+    return one_line(f"the response is not in OpenAI's form: {error!r}")

@@ -1,6 +1,7 @@
-"""The flags of `surefoot bench --url`, and its run."""
+"""Defines the flags of `surefoot bench --url`, and runs it."""
 
 import argparse
+import contextlib
 import dataclasses
 import logging
 import math
@@ -13,87 +14,78 @@ from typing import Any
 from tqdm import tqdm
 
 from surefoot import GenerationError, OptionError, SamplingParams
-from surefoot.bench.common.files import Workloads, describe_workload, output_paths, save_json
-from surefoot.bench.offline.plan import derived_seed
-from surefoot.bench.offline.results import FORMAT_VERSION
-from surefoot.bench.online.client import Endpoint, Exchange
-from surefoot.bench.online.load import Body, Load, body_of, send_all, warm_up
-from surefoot.bench.online.results import Limits, LoadResult, summarise
+from surefoot.bench.common.files import FORMAT_VERSION, Workload, output_paths, save_json
+from surefoot.bench.common.request_params import derived_seed
+from surefoot.bench.online.client import ChatClient, TimedResponse
+from surefoot.bench.online.load import LoadLevel, request_body, send_all, warm_up
+from surefoot.bench.online.results import LoadResult
+from surefoot.bench.online.summary import LatencyLimits, summarise
 from surefoot.bench.online.table import render
 from surefoot.engine.config import EngineConfig
 from surefoot.workloads import Row
 
-FLAGS = ("api_key", "request_rate", "first_token_limit", "token_limit")
-
-
-def _positive(text: str) -> float:
-    try:
-        if 1e-6 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+FLAGS = ("api_key", "request_rate", "first_token_limit", "token_limit")  # those that mean nothing without --url
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("measuring a server")
-    group.add_argument("--url", help="Drive this OpenAI-compatible server instead, such as http://127.0.0.1:8000/v1.")
-    group.add_argument("--api-key", metavar="KEY", help="Its key. The default is SUREFOOT_API_KEY, if that is set.")
-    about = "Requests a second, arriving at random whether or not others have ended. Each value is a run of its own."
-    group.add_argument("--request-rate", type=_positive, action="extend", nargs="+", metavar="N", help=about)
-    for flag, what in (("--first-token-limit", "the first token"), ("--token-limit", "each later token")):
-        group.add_argument(flag, type=_positive, metavar="SECONDS", help=f"For goodput: the most time for {what}.")
+    group.add_argument("--url", help="Measure this OpenAI-compatible server instead, such as http://127.0.0.1:8000/v1.")
+    group.add_argument("--api-key", metavar="KEY", help="The server's key. The default is SUREFOOT_API_KEY, if set.")
+    group.add_argument(
+        "--request-rate",
+        type=_positive_float,
+        action="extend",
+        nargs="+",
+        metavar="N",
+        help="Requests a second, arriving at random whether or not others have ended. Each value is a run of its own.",
+    )
+    group.add_argument(
+        "--first-token-limit",
+        type=_positive_float,
+        metavar="SECONDS",
+        help="For goodput: the longest acceptable time to the first token.",
+    )
+    group.add_argument(
+        "--token-limit",
+        type=_positive_float,
+        metavar="SECONDS",
+        help="For goodput: the longest acceptable mean time for each later token.",
+    )
 
 
-def _refuse_idle_options(args: argparse.Namespace, config: EngineConfig, params: SamplingParams) -> None:
-    for name in sorted(config.model_fields_set) + ["speculative_config"] * bool(args.speculative_configs):
-        raise OptionError(f"{name} is set where the server starts, so --url cannot honour it; remove it")
-    unsent = {"plot": args.plot, "n": params.n > 1, "logprobs": params.logprobs is not None}
-    for name in (name for name in unsent if unsent[name]):
-        raise OptionError(f"{name} does not work with --url; remove it")
+def _positive_float(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 1e-6 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
-def _bodies(rows: Sequence[Row], fields: dict[str, Any], turn: int) -> list[Body]:
-    bodies = [body_of(row, fields) for row in rows]
-    for index, body in enumerate(bodies):
-        if "seed" in fields:  # in 31 bits, as some servers keep no more
-            body["seed"] = derived_seed(fields["seed"], turn * len(rows) + index) % 2**31
-        if "cache_salt" in fields:
-            body["cache_salt"] += f" {turn}"
-    return bodies
+def run(args: argparse.Namespace, config: EngineConfig, params: SamplingParams, workloads: Sequence[Workload]) -> None:
+    """Measures and reports. After Ctrl-C or an error, it still reports the requests that had finished."""
+    _refuse_unsupported_options(args, config, params)
+    client = ChatClient(args.url, args.api_key or os.environ.get("SUREFOOT_API_KEY"))
+    json_path, _ = output_paths(args, workloads)
+    rows = [row for workload in workloads for row in workload.rows]
+    loads = _load_levels(args)
+    limits = LatencyLimits(args.first_token_limit, args.token_limit)
 
-
-def _measure(
-    endpoint: Endpoint, rows: list[Row], bodies: list[Body], load: Load, limits: Limits, results: list[LoadResult]
-) -> None:
-    """Adds its result even if it is interrupted."""
-    done, started = dict[int, Exchange](), time.perf_counter()
-    with tqdm(total=len(bodies), unit="request", disable=None, leave=False) as bar:
-        try:
-            send_all(endpoint, bodies, load, lambda index, exchange: (done.update({index: exchange}), bar.update()))
-        finally:
-            if pairs := [(rows[index], exchange) for index, exchange in sorted(done.copy().items())]:
-                results.append(summarise(load, pairs, time.perf_counter() - started, limits))
-
-
-def run(args: argparse.Namespace, config: EngineConfig, params: SamplingParams, files: Workloads) -> None:
-    _refuse_idle_options(args, config, params)
-    endpoint = Endpoint(args.url, args.api_key or os.environ.get("SUREFOOT_API_KEY"))
-    loads = [Load(concurrency=n) for n in args.concurrency or ()] + [Load(None, n) for n in args.request_rate or ()]
-    loads, rows = list(dict.fromkeys(loads or [Load(1)])), [row for _, own in files for row in own]
-    output, _ = output_paths(args, files)
-    fields = params.model_dump(mode="json", exclude_unset=True) | {"model": args.model or endpoint.first_model()}
+    fields = params.model_dump(mode="json", exclude_unset=True)
+    fields["model"] = args.model or client.first_model()
     if len(loads) * args.repeats > 1 and "cache_salt" not in fields:
-        logging.getLogger("surefoot").warning("prompts will meet the server's cache; add --cache-salt, if it takes one")
-    if error := warm_up(endpoint, {name: fields[name] for name in fields.keys() - {"structured_outputs"}}).error:
-        raise GenerationError(f"the server failed a first request ({error})")
+        logging.getLogger("surefoot").warning(
+            "repeated prompts may hit the server's prefix cache; add --cache-salt, if the server takes one"
+        )
+    response = warm_up(client, {name: value for name, value in fields.items() if name != "structured_outputs"})
+    if response.error:
+        raise GenerationError(f"the server failed the warm-up request ({response.error})")
 
-    limits, results, complete = Limits(args.first_token_limit, args.token_limit), list[LoadResult](), False
+    results: list[LoadResult] = []
+    complete = False
     try:
-        for number, load in enumerate(loads):
-            turns = range(number * args.repeats, (number + 1) * args.repeats)
-            bodies = [body for turn in turns for body in _bodies(rows, fields, turn)]
-            _measure(endpoint, rows * args.repeats, bodies, load, limits, results)
+        for load_idx, load in enumerate(loads):
+            passes = range(load_idx * args.repeats, (load_idx + 1) * args.repeats)
+            bodies = [body for pass_idx in passes for body in _request_bodies(rows, fields, pass_idx)]
+            _measure(client, rows * args.repeats, bodies, load, limits, results)
         complete = True
     finally:
         if results:
@@ -102,15 +94,71 @@ def run(args: argparse.Namespace, config: EngineConfig, params: SamplingParams, 
                 "created": datetime.now(UTC).isoformat(timespec="seconds"),
                 "complete": complete,
                 "model": fields["model"],
-                "url": endpoint.url,
+                "url": client.base_url,
                 "options": {"repeats": args.repeats, "fields": fields, "limits": limits._asdict()},
-                "workloads": [dataclasses.asdict(describe_workload(*each)) for each in files],
+                "workloads": [dataclasses.asdict(workload.info()) for workload in workloads],
                 "loads": [dataclasses.asdict(result) for result in results],
             }
             try:
-                save_json(output, report)
+                if json_path:
+                    save_json(json_path, report)
             finally:
-                title = f"{fields['model']} at {endpoint.url}" + ("" if complete else "; stopped early")
+                title = f"{fields['model']} at {client.base_url}" + ("" if complete else "; stopped early")
                 print(render(title, results), flush=True)
     if any(result.failed == len(result.requests) for result in results):
         raise GenerationError("every request of a run failed; the table gives the reasons")
+
+
+def _refuse_unsupported_options(args: argparse.Namespace, config: EngineConfig, params: SamplingParams) -> None:
+    engine_options = sorted(config.model_fields_set)
+    if args.speculative_configs:
+        engine_options.append("speculative_config")
+    if engine_options:
+        raise OptionError(f"{engine_options[0]} is set where the server starts, so --url cannot honour it; remove it")
+    is_given = {"plot": args.plot is not None, "n": params.n > 1, "logprobs": params.logprobs is not None}
+    unsupported = [name for name in is_given if is_given[name]]
+    if unsupported:
+        raise OptionError(f"{unsupported[0]} does not work with --url; remove it")
+
+
+def _load_levels(args: argparse.Namespace) -> list[LoadLevel]:
+    loads = [LoadLevel(concurrency=concurrency) for concurrency in args.concurrency or ()]
+    loads += [LoadLevel(request_rate=rate) for rate in args.request_rate or ()]
+    return list(dict.fromkeys(loads)) or [LoadLevel(concurrency=1)]
+
+
+def _request_bodies(rows: Sequence[Row], fields: dict[str, Any], pass_idx: int) -> list[dict[str, Any]]:
+    """The bodies for one pass over the rows. Each request gets a seed of its own, and each pass a cache salt."""
+    bodies = [request_body(row, fields) for row in rows]
+    for row_idx, body in enumerate(bodies):
+        if "seed" in fields:  # in 31 bits, as some servers keep no more
+            body["seed"] = derived_seed(fields["seed"], pass_idx * len(rows) + row_idx) % 2**31
+        if "cache_salt" in fields:
+            body["cache_salt"] += f" {pass_idx}"
+    return bodies
+
+
+def _measure(
+    client: ChatClient,
+    rows: Sequence[Row],
+    bodies: Sequence[dict[str, Any]],
+    load: LoadLevel,
+    limits: LatencyLimits,
+    results: list[LoadResult],
+) -> None:
+    """Runs one load level, and appends its result to `results` even if the run is interrupted."""
+    responses: dict[int, TimedResponse] = {}
+    start = time.perf_counter()
+    with tqdm(total=len(bodies), unit="request", disable=None, leave=False) as bar:
+
+        def record(index: int, response: TimedResponse) -> None:
+            responses[index] = response
+            bar.update()
+
+        try:
+            send_all(client, bodies, load, record)
+        finally:
+            finished = responses.copy()  # after an interruption, threads may still be adding to it
+            if finished:
+                in_order = [(rows[index], finished[index]) for index in sorted(finished)]
+                results.append(summarise(load, in_order, time.perf_counter() - start, limits))

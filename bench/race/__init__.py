@@ -1,1 +1,5 @@
-"""Surefoot against llama.cpp, through both their servers: `python -m surefoot.bench.race`."""
+"""Surefoot against llama.cpp, each through its server: `python -m surefoot.bench.race`.
+
+For each scenario (scenarios.py), it starts the servers (servers.py), times them in turns (runs.py), and compares the
+figures (results.py, chart.py).
+"""

@@ -1,73 +1,123 @@
-"""Races Surefoot against llama.cpp on SmolLM2, and prints a Markdown table. docs/race.md has the method."""
+"""Compares Surefoot with llama.cpp on SmolLM2, and prints a Markdown table. docs/race.md has the method."""
 
 import argparse
 import statistics
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-from surefoot.bench.common.machine import Meter, describe
+from surefoot.bench.common.machine import HardwareProbe, describe_machine
+from surefoot.bench.common.tables import print_markdown_header, print_markdown_row
 from surefoot.bench.race.chart import save_chart
-from surefoot.bench.race.results import Standing, standing
-from surefoot.bench.race.runs import run_event
-from surefoot.bench.race.scenarios import EVENTS
-from surefoot.bench.race.servers import OURS, OURS_PAIRED, Rival, commands
+from surefoot.bench.race.results import ComparisonResult, compare
+from surefoot.bench.race.runs import run_scenario
+from surefoot.bench.race.scenarios import SCENARIOS
+from surefoot.bench.race.servers import SUREFOOT, SUREFOOT_BF16, LlamaCpp, server_commands
 from surefoot.errors import SurefootError
 from surefoot.kernels.cpu.bindings import AVX512_BF16, named_builds
 from surefoot.workloads import read_workload
 
-_HEADER = ["Work", "llama.cpp", "Surefoot", "Ratio", "With `avx512bf16`", "Aim", "Bound", "Share of it"]
-_FORMS = {"decode": "{:.1f} tok/s", "total": "{:.1f} tok/s", "first token": "{:.2f} s", "right": "{:.0f}"}
+_HEADER = [
+    "Model",
+    "Workload",
+    "Measure",
+    "llama.cpp",
+    "Surefoot",
+    "Ratio",
+    "With `avx512bf16`",
+    "Bound",
+    "Surefoot's share of the bound",
+]
+_FORMATS = {
+    "decode": "{:.1f} tok/s",
+    "with prefill": "{:.1f} tok/s",
+    "time to first token": "{:.2f} s",
+    "correct answers": "{:.0f}",
+}
+_PROBE_BYTES = 1 << 30
 
 
-def _cells(row: Standing) -> list[str]:
-    form, goal, ours = _FORMS[row.measure.metric].format, row.measure.goal, row.figures[OURS]
-    cells = [row.measure.label + f" ({row.failed} failed)" * bool(row.failed), form(row.figures[row.rival]), form(ours)]
-    paired = row.figures.get(OURS_PAIRED)
-    if not (goal and row.bound):
-        return [*cells, "", "" if paired is None else form(paired), "", "", ""]
-    ratios = ["" if figure is None else f"{row.times_as_fast(figure):.2f}" for figure in (ours, paired)]
-    return [*cells, *ratios, str(goal), form(row.bound), f"{row.times_as_fast(ours, row.bound):.0%}"]
+def _table_row(result: ComparisonResult) -> list[str]:
+    format_figure = _FORMATS[result.metric].format
+    model, workload, measure = result.label
+    if result.failed:
+        measure += f" ({result.failed} failed)"
+    cells = [model, workload, measure]
+    cells += [format_figure(result.figures[server]) for server in (result.best_llama_cpp, SUREFOOT)]
+    ran_bf16 = SUREFOOT_BF16 in result.figures
+    if not result.bound:  # a count of answers has neither a bound nor a ratio
+        return [*cells, "", format_figure(result.figures[SUREFOOT_BF16]) if ran_bf16 else "", "", ""]
+    return [
+        *cells,
+        f"{result.speedup(SUREFOOT):.2f}",
+        f"{result.speedup(SUREFOOT_BF16):.2f}" if ran_bf16 else "",
+        format_figure(result.bound),
+        f"{result.share_of_bound(SUREFOOT):.0%}",
+    ]
+
+
+def _print_rate(rates: Sequence[float], unit: str) -> None:
+    print(f"\n{statistics.median(rates) / 1e9:.0f} {unit}, from {min(rates) / 1e9:.0f} to {max(rates) / 1e9:.0f}")
 
 
 def race(args: argparse.Namespace) -> None:
-    events, rival = [EVENTS[name] for name in args.events], Rival(args.llama_server, args.gguf)
-    workloads = {name: read_workload(args.workloads / f"{name}.jsonl") for event in events for name in event.rows}
+    # Every file is looked for first, so that a missing one does not end a long run.
+    scenarios = [SCENARIOS[name] for name in args.scenarios]
+    workloads = {
+        name: read_workload(args.workloads / f"{name}.jsonl") for scenario in scenarios for name in scenario.num_rows
+    }
+    llama_cpp = LlamaCpp(args.llama_server, args.gguf)
+    surefoot = [sys.executable, "-m", "surefoot"]
     has_bf16 = AVX512_BF16 in named_builds() and not args.no_bf16
-    entrants = [commands(event, rival, [sys.executable, "-m", "surefoot"], has_bf16) for event in events]
-    meter, standings, bandwidths, peaks = Meter(1 << 30), list[Standing](), list[float](), list[float]()
-    print(describe(), "", f"| {' | '.join(_HEADER)} |", "|---" * len(_HEADER) + "|", sep="\n", flush=True)
-    for event, own in zip(events, entrants, strict=True):
-        outcome = run_event(event, own, workloads, meter)
-        bandwidths += outcome.bytes_per_second
-        peaks += outcome.operations_per_second
-        for measure in event.measures:
-            standings.append(standing(event, measure, outcome))
-            print(f"| {' | '.join(_cells(standings[-1]))} |", flush=True)
-    for values, unit in ((bandwidths, "GB/s"), (peaks, "GFLOP/s")):
-        print(
-            f"\n{statistics.median(values) / 1e9:.0f} {unit}, from {min(values) / 1e9:.0f} to {max(values) / 1e9:.0f}"
-        )
-    for row in standings:
-        print(
-            f"\n{row.measure.label}:", *(f"  {figure:7.2f}  {name}" for name, figure in row.figures.items()), sep="\n"
-        )
+    all_commands = [server_commands(scenario, llama_cpp, surefoot, has_bf16) for scenario in scenarios]
+
+    probe = HardwareProbe(_PROBE_BYTES)
+    results: list[ComparisonResult] = []
+    bandwidths: list[float] = []
+    arithmetic_rates: list[float] = []
+    print(describe_machine(), end="\n\n")
+    print_markdown_header(_HEADER)
+    for scenario, commands in zip(scenarios, all_commands, strict=True):
+        timings = run_scenario(scenario, commands, workloads, probe)
+        bandwidths += timings.bytes_per_second
+        arithmetic_rates += timings.operations_per_second
+        for comparison in scenario.comparisons:
+            result = compare(scenario, comparison, timings)
+            results.append(result)
+            print_markdown_row(_table_row(result))
+
+    _print_rate(bandwidths, "GB/s")
+    _print_rate(arithmetic_rates, "GFLOP/s")
+    for result in results:
+        print(f"\n{result.label}:")
+        for server, figure in result.figures.items():
+            print(f"  {figure:7.2f}  {server}")
     if args.chart:
-        save_chart(standings, describe(), args.chart)
+        save_chart(results, describe_machine(), args.chart)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-server", type=Path, required=True, help="the program, built for this processor")
-    about = "a folder with SIZE.gguf (F16), SIZE-BF16.gguf and SIZE-Q8_0.gguf, for 135M, 360M and 1.7B"
-    parser.add_argument("--gguf", type=Path, required=True, help=about)
-    about = "a folder with extract.jsonl, calls.jsonl and chat.jsonl"
-    parser.add_argument("--workloads", type=Path, required=True, help=about)
-    parser.add_argument("--events", nargs="+", choices=EVENTS, default=list(EVENTS))
-    about = (
-        f"leave out llama.cpp's BF16 and Surefoot's {AVX512_BF16}, which halves the time where the processor has them"
+    parser.add_argument("--llama-server", type=Path, required=True, help="llama.cpp's server, built for this processor")
+    parser.add_argument(
+        "--gguf",
+        type=Path,
+        required=True,
+        help="a folder with SIZE.gguf (F16), SIZE-BF16.gguf and SIZE-Q8_0.gguf, for 135M, 360M and 1.7B",
     )
-    parser.add_argument("--no-bf16", action="store_true", help=about)
-    parser.add_argument("--chart", type=Path, metavar="FILE.png")
+    parser.add_argument(
+        "--workloads", type=Path, required=True, help="a folder with extract.jsonl, calls.jsonl and chat.jsonl"
+    )
+    parser.add_argument(
+        "--events", dest="scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS), help="the scenarios to run"
+    )
+    parser.add_argument(
+        "--no-bf16",
+        action="store_true",
+        help=f"leave out llama.cpp's BF16 and Surefoot's {AVX512_BF16}; on a processor that has them, this halves the "
+        "time of the race",
+    )
+    parser.add_argument("--chart", type=Path, metavar="FILE.png", help="save a chart of the speed-ups")
     try:
         race(parser.parse_args())
     except (SurefootError, OSError) as error:

@@ -1,32 +1,37 @@
-"""The standings as a picture."""
+"""Charts Surefoot's speed-up over llama.cpp in each timed comparison."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from surefoot.bench.race.results import Standing
-from surefoot.bench.race.servers import OURS, OURS_PAIRED
+from surefoot.bench.race.results import ComparisonResult
+from surefoot.bench.race.servers import SUREFOOT, SUREFOOT_BF16
 
-_COLOURS = {OURS: "#0072B2", OURS_PAIRED: "#56B4E9"}
+_COLOURS = {SUREFOOT: "#0072B2", SUREFOOT_BF16: "#56B4E9"}
+_OFFSETS = {SUREFOOT: -0.2, SUREFOOT_BF16: 0.2}  # from the middle of a row that has both bars
+_BAR_HEIGHT = 0.38
 
 
-def save_chart(standings: Sequence[Standing], title: str, path: Path) -> None:
-    timed = [each for each in standings if each.measure.goal]
-    figure = Figure(figsize=(8.5, 1.2 + 0.42 * len(timed)), layout="constrained")
+def save_chart(results: Sequence[ComparisonResult], caption: str, path: Path) -> None:
+    timed = [result for result in results if result.is_timed]
+    figure = Figure(figsize=(10, 1.2 + 0.42 * len(timed)), layout="constrained")
     axes = figure.subplots()
-    for name, colour in _COLOURS.items():
-        if shown := {at: each for at, each in enumerate(timed) if name in each.figures}:
-            places = [
-                at + (OURS_PAIRED in each.figures) * (-0.2 if name == OURS else 0.2) for at, each in shown.items()
-            ]
-            ratios = [each.times_as_fast(each.figures[name]) for each in shown.values()]
-            axes.bar_label(axes.barh(places, ratios, 0.38, color=colour, label=name), fmt="%.2f", padding=3, size=8)
+    for server, colour in _COLOURS.items():
+        positions = []
+        speedups = []
+        for row, result in enumerate(timed):
+            if server in result.figures:
+                positions.append(row + (_OFFSETS[server] if SUREFOOT_BF16 in result.figures else 0))
+                speedups.append(result.speedup(server))
+        if speedups:
+            bars = axes.barh(positions, speedups, _BAR_HEIGHT, color=colour, label=server)
+            axes.bar_label(bars, fmt="%.2f", padding=3, size=8)
     axes.axvline(1, color="black", linewidth=1, label="llama.cpp at its best")
-    axes.set_yticks(range(len(timed)), [each.measure.label for each in timed], size=9)
+    axes.set_yticks(range(len(timed)), [str(result.label) for result in timed], size=9)
     axes.invert_yaxis()
     axes.margins(x=0.08, y=0.02)
-    axes.set_xlabel(f"Times as fast as llama.cpp\n{title}", size=9)
+    axes.set_xlabel(f"Times as fast as llama.cpp\n{caption}", size=9)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(frameon=False, loc="outside upper right", ncols=3, fontsize=9)
     figure.savefig(path, dpi=120)

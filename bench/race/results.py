@@ -1,66 +1,126 @@
-"""An event's figures, and how far they are from what the machine allows."""
+"""Turns a scenario's runs into each server's figure, and the best figure that the hardware allows."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-import transformers
-
-from surefoot.bench.online.load import Load
-from surefoot.bench.online.results import Limits, summarise
-from surefoot.bench.race.runs import Heat, Outcome
-from surefoot.bench.race.scenarios import Event, Measure, Metric, model_name
-from surefoot.bench.race.servers import OURS, OURS_PAIRED
+from surefoot.bench.common.model_size import model_size
+from surefoot.bench.online.load import LoadLevel
+from surefoot.bench.online.summary import LatencyLimits, summarise
+from surefoot.bench.race.runs import ScenarioTimings, ServerRun
+from surefoot.bench.race.scenarios import Comparison, Metric, Scenario, model_name
+from surefoot.bench.race.servers import SUREFOOT, SUREFOOT_BF16
 from surefoot.kernels.quantization import GROUP
 
-
-class Standing(NamedTuple):
-    measure: Measure
-    figures: dict[str, float]  # by entrant
-    rival: str  # llama.cpp's best
-    bound: float | None  # the best figure that memory, or arithmetic in float32, allows
-    failed: int  # requests, of all entrants
-
-    def times_as_fast(self, figure: float, other: float | None = None) -> float:
-        other = self.figures[self.rival] if other is None else other
-        return other / figure if self.measure.metric == "first token" else figure / other
+_BYTES_PER_16_BIT_WEIGHT = 2
+_BYTES_PER_INT8_WEIGHT = 1 + 2 / GROUP  # with a 16-bit scale for each group
+_OPERATIONS_PER_WEIGHT = 2  # a multiplication and an addition, for each token
 
 
-def _figure(metric: Metric, heats: Sequence[Heat]) -> float:
-    done = [pair for heat in heats for pair in heat.done]
-    result = summarise(Load(), done, sum(heat.seconds for heat in heats), Limits())
-    if metric == "first token":
-        return result.seconds_to_first_token.mean if result.seconds_to_first_token else float("inf")
-    if metric == "right":
-        return sum(bool(reply.right) for reply in result.requests)
-    return result.tokens_per_second if metric == "total" else result.decode_tokens_per_second or 0.0
+class RowLabel(NamedTuple):
+    """The first three cells of a row of the table, as in docs/race.md."""
+
+    model: str
+    workload: str
+    measure: str
+
+    def __str__(self) -> str:
+        return "; ".join(self).replace("`", "")
 
 
-def _bound(event: Event, metric: Metric, heats: Sequence[Heat], outcome: Outcome) -> float | None:
-    config = transformers.AutoConfig.from_pretrained(model_name(event.size))
-    with torch.device("meta"):
-        weights: int = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-    if metric == "decode" and event.speculation == "off":
-        return statistics.median(outcome.bytes_per_second) / (weights * (1 + 2 / GROUP if event.is_int8 else 2))
-    exchanges = [exchange for heat in heats for _, exchange in heat.done]
-    read = sum(each.prompt_tokens - each.cached_tokens for each in exchanges)
-    written = sum(each.output_tokens for each in exchanges)
-    each_weight = 2 / statistics.median(outcome.operations_per_second)  # seconds
-    reading: float = read * (weights - config.vocab_size * config.hidden_size) * each_weight
-    writing = written * weights * each_weight
-    bounds = {
-        "decode": written / writing,
-        "total": written / (reading + writing),
-        "first token": reading / len(exchanges),
+class ComparisonResult(NamedTuple):
+    label: RowLabel
+    metric: Metric
+    figures: dict[str, float]  # by server
+    best_llama_cpp: str  # the llama.cpp server with the best figure
+    bound: float | None  # the best figure that memory bandwidth, or float32 arithmetic, allows
+    failed: int  # requests, over all servers
+
+    @property
+    def is_timed(self) -> bool:
+        return self.metric != "correct answers"
+
+    def speedup(self, server: str) -> float:
+        """How many times as fast as llama.cpp's best the server was."""
+        return self._speed_ratio(self.figures[server], self.figures[self.best_llama_cpp])
+
+    def share_of_bound(self, server: str) -> float:
+        assert self.bound is not None
+        return self._speed_ratio(self.figures[server], self.bound)
+
+    def _speed_ratio(self, figure: float, baseline: float) -> float:
+        return baseline / figure if self.metric == "time to first token" else figure / baseline
+
+
+def compare(scenario: Scenario, comparison: Comparison, timings: ScenarioTimings) -> ComparisonResult:
+    runs = {
+        server: [run for run in server_runs if run.workload in comparison.workloads]
+        for server, server_runs in timings.runs.items()
     }
-    return bounds.get(metric)
+    figures = {server: _figure(comparison.metric, server_runs) for server, server_runs in runs.items()}
+    llama_cpp_servers = [server for server in figures if server not in (SUREFOOT, SUREFOOT_BF16)]
+    best = min if comparison.metric == "time to first token" else max
+    responses = [response for server_runs in runs.values() for run in server_runs for _, response in run.responses]
+    return ComparisonResult(
+        label=_label(scenario, comparison, runs[SUREFOOT]),
+        metric=comparison.metric,
+        figures=figures,
+        best_llama_cpp=best(llama_cpp_servers, key=lambda server: figures[server]),
+        bound=_hardware_bound(scenario, comparison.metric, runs[SUREFOOT], timings),
+        failed=sum(response.error is not None for response in responses),
+    )
 
 
-def standing(event: Event, measure: Measure, outcome: Outcome) -> Standing:
-    heats = {name: [h for h in own if h.workload in measure.workloads] for name, own in outcome.heats.items()}
-    figures = {name: _figure(measure.metric, own) for name, own in heats.items()}
-    rivals = [name for name in figures if name not in (OURS, OURS_PAIRED)]
-    best = (min if measure.metric == "first token" else max)(rivals, key=figures.__getitem__)
-    failed = sum(each.error is not None for own in heats.values() for heat in own for _, each in heat.done)
-    return Standing(measure, figures, best, _bound(event, measure.metric, heats[OURS], outcome), failed)
+def _label(scenario: Scenario, comparison: Comparison, runs: Sequence[ServerRun]) -> RowLabel:
+    workload = " and ".join(f"`{name}`" for name in comparison.workloads)
+    measure: str = comparison.metric
+    if comparison.metric == "correct answers":
+        measure += f", of {sum(len(run.responses) for run in runs)}"
+    elif scenario.concurrency > 1:
+        workload += f", {scenario.concurrency} clients"
+    return RowLabel(scenario.model_label, workload, measure)
+
+
+def _figure(metric: Metric, runs: Sequence[ServerRun]) -> float:
+    responses = [pair for run in runs for pair in run.responses]
+    result = summarise(LoadLevel(), responses, sum(run.seconds for run in runs), LatencyLimits())
+    match metric:
+        case "decode":
+            return result.decode_tokens_per_second or 0.0
+        case "with prefill":
+            return result.tokens_per_second
+        case "time to first token":
+            return result.seconds_to_first_token.mean if result.seconds_to_first_token else math.inf
+        case "correct answers":
+            return sum(response.right is True for response in result.requests)
+
+
+def _hardware_bound(
+    scenario: Scenario, metric: Metric, runs: Sequence[ServerRun], timings: ScenarioTimings
+) -> float | None:
+    """The best figure that this machine allows for the tokens of these runs.
+
+    Decoding without speculation must read every weight for each token, so memory bandwidth bounds it. Arithmetic
+    bounds the rest, as if drafts were free and always accepted, and attention cost nothing.
+    """
+    if metric == "correct answers":
+        return None
+    size = model_size(model_name(scenario.model_size))
+    if metric == "decode" and scenario.speculation == "off":
+        bytes_per_weight = _BYTES_PER_INT8_WEIGHT if scenario.is_int8 else _BYTES_PER_16_BIT_WEIGHT
+        return statistics.median(timings.bytes_per_second) / (size.num_weights * bytes_per_weight)
+
+    responses = [response for run in runs for _, response in run.responses]
+    prefill_tokens = sum(response.prompt_tokens - response.cached_tokens for response in responses)
+    output_tokens = sum(response.output_tokens for response in responses)
+    seconds_per_weight = _OPERATIONS_PER_WEIGHT / statistics.median(timings.operations_per_second)
+    prefill_seconds = prefill_tokens * (size.num_weights - size.num_lm_head_weights) * seconds_per_weight
+    decode_seconds = output_tokens * size.num_weights * seconds_per_weight
+    match metric:
+        case "decode":
+            return output_tokens / decode_seconds
+        case "with prefill":
+            return output_tokens / (prefill_seconds + decode_seconds)
+        case "time to first token":
+            return prefill_seconds / len(responses)

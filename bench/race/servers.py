@@ -1,4 +1,4 @@
-"""Starts the servers that take part in an event."""
+"""Builds the command lines of a scenario's servers, and starts the servers."""
 
 import contextlib
 import json
@@ -12,66 +12,98 @@ from typing import NamedTuple
 
 import torch
 
-from surefoot.bench.online.client import Endpoint
-from surefoot.bench.race.scenarios import Event, model_name
+from surefoot.bench.online.client import ChatClient
+from surefoot.bench.race.scenarios import DRAFT_MODEL_SIZE, Scenario, model_name
 from surefoot.errors import GenerationError, OptionError
 from surefoot.kernels.cpu.bindings import AVX512_BF16
 
-OURS, OURS_PAIRED = "Surefoot", f"Surefoot, {AVX512_BF16}"
-_CONTEXT = 2048  # for each client
+# The names of Surefoot's servers. Any other name is llama.cpp with some weight type and flags.
+SUREFOOT = "Surefoot"
+SUREFOOT_BF16 = f"Surefoot, {AVX512_BF16}"
+
+_CONTEXT_PER_CLIENT = 2048
+_POLL_SECONDS = 0.2
+_LOG_TAIL_CHARS = 1000
 
 
-class Rival(NamedTuple):
+class LlamaCpp(NamedTuple):
+    """Where llama.cpp's server and its weights are."""
+
     program: Path
-    weights: Path  # a folder
+    gguf_folder: Path
 
-    def file(self, size: str, kind: str) -> str:
-        path = self.weights / f"{size}{'' if kind == 'F16' else f'-{kind}'}.gguf"
+    def gguf_file(self, size: str, weight_type: str) -> str:
+        name = size if weight_type == "F16" else f"{size}-{weight_type}"
+        path = self.gguf_folder / f"{name}.gguf"
         if not path.is_file():
-            raise OptionError(f"{str(path)!r} is missing; convert {model_name(size)} to {kind}")
+            raise OptionError(f"{str(path)!r} is missing; convert {model_name(size)} to {weight_type}")
         return str(path)
 
 
-def commands(event: Event, rival: Rival, surefoot: Sequence[str], has_bf16: bool) -> dict[str, list[str]]:
-    """By entrant, all but the port. `surefoot` is how to run that command."""
-    threads = str(torch.get_num_threads())
-    drafts = json.dumps({"model": model_name("135M")}) if event.speculation == "135M" else event.speculation
-    ours = [*surefoot, "serve", model_name(event.size), "--speculative-config", drafts, "--num-threads", threads]
-    entrants = {OURS: ours + ["--quantization", "int8"] * event.is_int8}
-    if has_bf16 and not event.is_int8:
-        entrants[OURS_PAIRED] = [*ours, "--kernels", AVX512_BF16]
-    shared = [str(rival.program), "--host", "127.0.0.1", "--threads", threads, "--parallel", str(event.clients)]
-    shared += ["--ctx-size", str(_CONTEXT * event.clients)]
-    if event.speculation == "135M":
-        shared += ["--model-draft", rival.file("135M", "Q8_0")]
-    # Which 16-bit type is llama.cpp's faster one depends on the processor and on the model.
-    for kind in ["Q8_0"] if event.is_int8 else ["F16"] + ["BF16"] * has_bf16:
-        for flags in event.rival_flags:
-            entrants[f"{kind} {flags}".strip()] = [*shared, "--model", rival.file(event.size, kind), *flags.split()]
-    return entrants
+def server_commands(
+    scenario: Scenario, llama_cpp: LlamaCpp, surefoot: Sequence[str], has_bf16: bool
+) -> dict[str, list[str]]:
+    """Returns each server's command line without its port, by name. `surefoot` is how to run the `surefoot` command."""
+    return _surefoot_commands(scenario, surefoot, has_bf16) | _llama_cpp_commands(scenario, llama_cpp, has_bf16)
+
+
+def _surefoot_commands(scenario: Scenario, surefoot: Sequence[str], has_bf16: bool) -> dict[str, list[str]]:
+    speculative_config: str = scenario.speculation
+    if scenario.speculation == "draft_model":
+        speculative_config = json.dumps({"model": model_name(DRAFT_MODEL_SIZE)})
+    command = [*surefoot, "serve", model_name(scenario.model_size), "--speculative-config", speculative_config]
+    command += ["--num-threads", str(torch.get_num_threads())]
+    if scenario.is_int8:
+        return {SUREFOOT: [*command, "--quantization", "int8"]}
+    if has_bf16:
+        return {SUREFOOT: command, SUREFOOT_BF16: [*command, "--kernels", AVX512_BF16]}
+    return {SUREFOOT: command}
+
+
+def _llama_cpp_commands(scenario: Scenario, llama_cpp: LlamaCpp, has_bf16: bool) -> dict[str, list[str]]:
+    command = [str(llama_cpp.program), "--host", "127.0.0.1", "--threads", str(torch.get_num_threads())]
+    command += ["--parallel", str(scenario.concurrency), "--ctx-size", str(_CONTEXT_PER_CLIENT * scenario.concurrency)]
+    if scenario.speculation == "draft_model":
+        command += ["--model-draft", llama_cpp.gguf_file(DRAFT_MODEL_SIZE, "Q8_0")]
+    if scenario.is_int8:
+        weight_types = ["Q8_0"]
+    elif has_bf16:  # which 16-bit type is faster in llama.cpp depends on the processor and on the model
+        weight_types = ["F16", "BF16"]
+    else:
+        weight_types = ["F16"]
+    commands = {}
+    for weight_type in weight_types:
+        model = llama_cpp.gguf_file(scenario.model_size, weight_type)
+        for flags in scenario.llama_cpp_flags:
+            commands[f"{weight_type} {flags}".strip()] = [*command, "--model", model, *flags.split()]
+    return commands
 
 
 @contextlib.contextmanager
-def serving(command: Sequence[str]) -> Iterator[Endpoint]:
+def start_server(command: Sequence[str]) -> Iterator[ChatClient]:
+    """Starts a server on a free loopback port, yields a client once it answers, and kills it when the block ends."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    endpoint = Endpoint(f"http://127.0.0.1:{port}")
+    client = ChatClient(f"http://127.0.0.1:{port}")
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log) as process,
     ):
         try:
-            while not _is_up(endpoint):
-                if process.poll() is not None:
+            while not _is_up(client):
+                status = process.poll()
+                if status is not None:
                     log.seek(0)
-                    raise GenerationError(f"{command[0]} did not start, status {process.poll()}: {log.read()[-1000:]}")
-                time.sleep(0.2)
-            yield endpoint
+                    log_tail = log.read()[-_LOG_TAIL_CHARS:]
+                    raise GenerationError(f"{command[0]} did not start, status {status}: {log_tail}")
+                time.sleep(_POLL_SECONDS)
+            yield client
         finally:
             process.kill()
 
 
-def _is_up(endpoint: Endpoint) -> bool:
-    with contextlib.suppress(OptionError):
-        return bool(endpoint.first_model())
-    return False
+def _is_up(client: ChatClient) -> bool:
+    try:
+        return bool(client.first_model())
+    except OptionError:
+        return False

@@ -1,8 +1,8 @@
 """Measures how many schemas are enforced exactly, and what compiling and masks cost, beside each library alone.
 
 A corpus has one JSON object a line: `id`, `schema`, and `tests`, each with `valid` and `data`. A schema passes if,
-within the time limit, it compiles, admits every valid instance and rejects every invalid one. Instances go through
-token by token, and the time of a mask includes moving past the token. No schema is compiled twice.
+within the time limit, it compiles, admits every valid instance and rejects every invalid one. Instances are fed token
+by token, and the time of a mask includes consuming the token. No schema is compiled twice.
 """
 
 import argparse
@@ -10,7 +10,8 @@ import json
 import multiprocessing
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from enum import StrEnum
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,112 +20,143 @@ import numpy as np
 from tqdm import tqdm
 from transformers import AutoTokenizer
 
-from surefoot.bench.common.machine import describe
-from surefoot.bench.schemas.libraries import LIBRARIES, Compiler, Stepper
+from surefoot.bench.common.machine import describe_machine
+from surefoot.bench.common.tables import print_markdown_header, print_markdown_row
+from surefoot.bench.schemas.libraries import DEFAULT_LIBRARIES, LIBRARIES, LibraryMatcher, SchemaCompiler
 from surefoot.errors import one_line
 from surefoot.structured.tokens.bitmask import allows
 
-VERDICTS = ("Pass", "Admits invalid", "Rejects valid", "Refused", "Timed out")
+CorpusRow = dict[str, Any]
+
+_WARM_UP_ROW: CorpusRow = {
+    "schema": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2, "uniqueItems": True, "title": "warm-up"},
+    "tests": [],
+}
+_EXCERPT_CHARS = 120
 
 
-class Trial(NamedTuple):
-    verdict: str
-    detail: str = ""
-    compile_seconds: tuple[float, ...] = ()
-    mask_seconds: tuple[float, ...] = ()
+class SchemaStatus(StrEnum):
+    PASS = "Pass"
+    ADMITS_INVALID = "Admits invalid"
+    REJECTS_VALID = "Rejects valid"
+    REFUSED = "Refused"
+    TIMED_OUT = "Timed out"
 
 
-def admits(stepper: Stepper, tokens: list[int], end: int, seconds: list[float]) -> bool:
+class SchemaResult(NamedTuple):
+    status: SchemaStatus
+    detail: str = ""  # the error, or the end of the text at which an instance went wrong
+    compile_seconds: float | None = None
+    mask_seconds: Sequence[float] = ()
+
+
+def _feed_instance(matcher: LibraryMatcher, tokens: list[int], eos_token: int) -> tuple[bool, list[float]]:
+    """Returns whether the matcher admits the whole instance, and the seconds for each token up to a rejection."""
+    token_seconds = []
     for token in tokens:
-        started = time.perf_counter()
-        if is_allowed := allows(stepper.mask(), token):
-            stepper.advance(token)
-        seconds.append(time.perf_counter() - started)
+        start = time.perf_counter()
+        is_allowed = allows(matcher.compute_mask(), token)
+        if is_allowed:
+            matcher.consume_token(token)
+        token_seconds.append(time.perf_counter() - start)
         if not is_allowed:
-            return False
-    return allows(stepper.mask(), end)
+            return False, token_seconds
+    return allows(matcher.compute_mask(), eos_token), token_seconds
 
 
-def try_schema(compile_: Compiler, tokenizer: Any, row: dict[str, Any]) -> Trial:
-    started = time.perf_counter()
+def _check_schema(compile_schema: SchemaCompiler, tokenizer: Any, row: CorpusRow) -> SchemaResult:
+    start = time.perf_counter()
     try:
-        start = compile_(row["schema"])
+        new_matcher = compile_schema(row["schema"])
     except Exception as error:
-        return Trial("Refused", one_line(error))
-    compiling, masks, wrong = time.perf_counter() - started, list[float](), {}
+        return SchemaResult(SchemaStatus.REFUSED, one_line(error))
+    compile_seconds = time.perf_counter() - start
+
+    mask_seconds: list[float] = []
+    excerpts: dict[SchemaStatus, str] = {}  # for each kind of mistake
     for test in row["tests"]:
         text = json.dumps(test["data"], ensure_ascii=False)
         tokens = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
-        before = len(masks)
-        if admits(start(), tokens, tokenizer.eos_token_id, masks) != test["valid"]:
-            wrong[VERDICTS[1 + test["valid"]]] = tokenizer.decode(tokens[: len(masks) - before])[-120:]
-    verdict, detail = min(wrong.items(), default=("Pass", ""))
-    return Trial(verdict, detail, (compiling,), tuple(masks))
+        is_admitted, token_seconds = _feed_instance(new_matcher(), tokens, tokenizer.eos_token_id)
+        mask_seconds += token_seconds
+        if is_admitted != test["valid"]:
+            status = SchemaStatus.ADMITS_INVALID if is_admitted else SchemaStatus.REJECTS_VALID
+            excerpts[status] = tokenizer.decode(tokens[: len(token_seconds)])[-_EXCERPT_CHARS:]
+    for status in (SchemaStatus.ADMITS_INVALID, SchemaStatus.REJECTS_VALID):  # the worse mistake first
+        if status in excerpts:
+            return SchemaResult(status, excerpts[status], compile_seconds, mask_seconds)
+    return SchemaResult(SchemaStatus.PASS, "", compile_seconds, mask_seconds)
 
 
-def serve(library: str, tokenizer: Any, rows: list[dict[str, Any]], results: Connection) -> None:
-    compile_ = LIBRARIES[library](tokenizer)
-    warm_up = {"type": "array", "items": {"type": "boolean"}, "maxItems": 2, "uniqueItems": True, "title": "warm-up"}
-    results.send(try_schema(compile_, tokenizer, {"schema": warm_up, "tests": []}))
-    for row in rows:
-        results.send(try_schema(compile_, tokenizer, row))
+def _run_worker(library: str, tokenizer: Any, rows: list[CorpusRow], sender: Connection) -> None:
+    compile_schema = LIBRARIES[library](tokenizer)
+    for row in [_WARM_UP_ROW, *rows]:
+        sender.send(_check_schema(compile_schema, tokenizer, row))
 
 
-def trials(library: str, tokenizer: Any, rows: list[dict[str, Any]], limit: float) -> Iterator[Trial]:
-    """In a child process, which is replaced when it overruns or crashes."""
-    context, done = multiprocessing.get_context("fork"), 0
-    while done < len(rows):
-        ours, theirs = context.Pipe(duplex=False)
-        child = context.Process(target=serve, args=(library, tokenizer, rows[done:], theirs))
-        child.start()
-        theirs.close()
-        ours.recv()
+def _check_corpus(library: str, tokenizer: Any, rows: list[CorpusRow], max_seconds: float) -> Iterator[SchemaResult]:
+    """Yields each row's result. The work is done in a child process, which is replaced after a timeout or a crash."""
+    context = multiprocessing.get_context("fork")
+    next_row = 0
+    while next_row < len(rows):
+        receiver, sender = context.Pipe(duplex=False)
+        worker = context.Process(target=_run_worker, args=(library, tokenizer, rows[next_row:], sender))
+        worker.start()
+        sender.close()
+        receiver.recv()  # the warm-up's result, which has no time limit
         try:
-            while done < len(rows):
-                done += 1
-                if not ours.poll(limit):
-                    yield Trial("Timed out")
+            while next_row < len(rows):
+                next_row += 1
+                if not receiver.poll(max_seconds):
+                    yield SchemaResult(SchemaStatus.TIMED_OUT)
                     break
-                yield ours.recv()
+                yield receiver.recv()
         except EOFError:
-            yield Trial("Refused", "it crashed")
+            yield SchemaResult(SchemaStatus.REFUSED, "the library crashed")
         finally:
-            child.kill()
-            child.join()
+            worker.kill()
+            worker.join()
 
 
-def percentiles(seconds: list[float], scale: float) -> str:
+def _format_percentiles(seconds: list[float], scale: float) -> str:
     values = np.percentile(seconds, [50, 99]) * scale if seconds else ()
     return " / ".join(f"{value:.1f}" if value < 10 else f"{value:.0f}" for value in values)
+
+
+def _result_cells(results: Sequence[SchemaResult]) -> list[str]:
+    counts = Counter(result.status for result in results)
+    passed = counts[SchemaStatus.PASS]
+    compile_seconds = [result.compile_seconds for result in results if result.compile_seconds is not None]
+    mask_seconds = [seconds for result in results for seconds in result.mask_seconds]
+    return [
+        f"{passed} ({passed / len(results):.1%})",
+        *(str(counts[status]) for status in SchemaStatus if status != SchemaStatus.PASS),
+        _format_percentiles(compile_seconds, 1e3),
+        _format_percentiles(mask_seconds, 1e6),
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", type=Path, nargs="+")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=list(LIBRARIES)[:4])
+    parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=DEFAULT_LIBRARIES)
     parser.add_argument("--seconds", type=float, default=5, help="the time limit for each schema")
-    parser.add_argument("--every", type=int, default=1, metavar="N", help="use only each Nth schema")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="use only every Nth schema")
     parser.add_argument("--failures", action="store_true", help="list the schemas that do not pass")
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
-    columns = ["Corpus", "Library", *VERDICTS, "Compile ms, p50 / p99", "Mask µs, p50 / p99"]
-    print(describe(), "| " + " | ".join(columns) + " |", "|---" * len(columns) + "|", sep="\n", flush=True)
+    print(describe_machine())
+    print_markdown_header(["Corpus", "Library", *SchemaStatus, "Compile ms, p50 / p99", "Mask µs, p50 / p99"])
     for corpus in args.corpora:
         rows = [json.loads(line) for line in corpus.read_bytes().splitlines() if line.strip()][:: args.every]
         for library in args.libraries:
-            done = list(
-                tqdm(trials(library, tokenizer, rows, args.seconds), total=len(rows), leave=False, disable=None)
-            )
-            counts = Counter(trial.verdict for trial in done)
-            cells = [f"{corpus.stem} ({len(rows)})", library, f"{counts['Pass']} ({counts['Pass'] / len(rows):.1%})"]
-            cells += [str(counts[verdict]) for verdict in VERDICTS[1:]]
-            cells.append(percentiles([took for trial in done for took in trial.compile_seconds], 1e3))
-            cells.append(percentiles([took for trial in done for took in trial.mask_seconds], 1e6))
-            print("| " + " | ".join(cells) + " |", flush=True)
-            for row, trial in zip(rows, done, strict=True):
-                if args.failures and trial.verdict != "Pass":
-                    print(f"  {row['id']}: {trial.verdict}: {trial.detail!r}")
+            checks = _check_corpus(library, tokenizer, rows, args.seconds)
+            results = list(tqdm(checks, total=len(rows), leave=False, disable=None))
+            print_markdown_row([f"{corpus.stem} ({len(rows)})", library, *_result_cells(results)])
+            for row, result in zip(rows, results, strict=True):
+                if args.failures and result.status != SchemaStatus.PASS:
+                    print(f"  {row['id']}: {result.status}: {result.detail!r}")
 
 
 if __name__ == "__main__":

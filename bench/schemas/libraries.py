@@ -1,7 +1,8 @@
-"""Surefoot and each grammar library alone, as the schema benchmark drives them: extra keys allowed, one thread."""
+"""One small interface over Surefoot and each grammar library alone. All allow extra keys, and use one thread."""
 
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import llguidance
@@ -16,102 +17,113 @@ from surefoot.structured.matcher import MatcherOptions
 from surefoot.structured.tokens.bitmask import Mask, mask_words
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
-
-class Stepper(NamedTuple):
-    mask: Callable[[], Mask]
-    advance: Callable[[int], object]
+_MAX_COMPILE_SECONDS = 5
+_CLOSING_BUDGET = 8192  # tokens, for `on_length: "close"`
 
 
-Compiler = Callable[[Any], Callable[[], Stepper]]
-"""Takes a schema and raises if it is refused. The result starts a reply."""
+class LibraryMatcher(NamedTuple):
+    """A library's matcher for one sequence."""
+
+    compute_mask: Callable[[], Mask]
+    consume_token: Callable[[int], object]
 
 
-def surefoot(tokenizer: Any, **options: str) -> Compiler:
+MatcherFactory = Callable[[], LibraryMatcher]
+SchemaCompiler = Callable[[Any], MatcherFactory]  # raises if the library refuses the schema
+
+
+def _surefoot(tokenizer: Any, **options: str) -> SchemaCompiler:
     compiler = compiler_for(tokenizer)
 
-    def compile_(schema: Any) -> Callable[[], Stepper]:
+    def compile_schema(schema: Any) -> MatcherFactory:
         job = Constraint(**{"json": schema, "disable_additional_properties": False, **options}).job
-        compiled = compiler.submit(job, seconds=5).result()
+        compiled = compiler.submit(job, seconds=_MAX_COMPILE_SECONDS).result()
 
-        def start() -> Stepper:
-            budget = 8192 if job.closes else None
-            matcher = compiled.matcher(
-                MatcherOptions([tokenizer.eos_token_id], compiled.vocabulary.minimal_tokenizer(), budget)
-            )
-            return Stepper(lambda: matcher.compute_mask().mask, matcher.consume_token)
+        def new_matcher() -> LibraryMatcher:
+            budget = _CLOSING_BUDGET if job.closes else None
+            matcher_options = MatcherOptions([tokenizer.eos_token_id], compiled.vocabulary.minimal_tokenizer(), budget)
+            matcher = compiled.matcher(matcher_options)
+            return LibraryMatcher(lambda: matcher.compute_mask().mask, matcher.consume_token)
 
-        return start
+        return new_matcher
 
-    return compile_
+    return compile_schema
 
 
-def xgrammar_alone(tokenizer: Any) -> Compiler:
+def _xgrammar(tokenizer: Any) -> SchemaCompiler:
     info = xgrammar.TokenizerInfo.from_huggingface(tokenizer)
     compiler = xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
-    words = np.empty(mask_words(info.vocab_size), np.uint32)
+    bitmask = np.empty(mask_words(info.vocab_size), np.uint32)
 
-    def compile_(schema: Any) -> Callable[[], Stepper]:
+    def compile_schema(schema: Any) -> MatcherFactory:
         compiled = compiler.compile_json_schema(json.dumps(schema), strict_mode=False)
 
-        def start() -> Stepper:
+        def new_matcher() -> LibraryMatcher:
             matcher = xgrammar.GrammarMatcher(compiled)
-            return Stepper(
-                lambda: (matcher.fill_next_token_bitmask(words.view(np.int32)), words)[1], matcher.accept_token
-            )
 
-        return start
+            def compute_mask() -> Mask:
+                matcher.fill_next_token_bitmask(bitmask.view(np.int32))
+                return bitmask
 
-    return compile_
+            return LibraryMatcher(compute_mask, matcher.accept_token)
 
+        return new_matcher
 
-def llguidance_alone(tokenizer: Any) -> Compiler:
-    tokens = llguidance.hf.from_tokenizer(tokenizer)
-
-    def compile_(schema: Any) -> Callable[[], Stepper]:
-        first = llguidance.LLMatcher(
-            tokens, llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema)), log_level=0
-        )
-        if first.is_error():
-            raise ValueError(first.get_error())
-
-        def start() -> Stepper:
-            matcher = first.deep_copy()
-            return Stepper(lambda: np.frombuffer(matcher.compute_bitmask(), np.uint32), matcher.consume_token)
-
-        return start
-
-    return compile_
+    return compile_schema
 
 
-def outlines_alone(tokenizer: Any) -> Compiler:
-    ids: dict[bytes, list[int]] = {}
-    for token, spelling in enumerate(Vocabulary.of(tokenizer, len(tokenizer)).spellings):
-        ids.setdefault(spelling, []).append(token)
-    vocabulary = outlines_core.Vocabulary(tokenizer.eos_token_id, {raw: own for raw, own in ids.items() if raw})
-    words = np.empty(mask_words(len(tokenizer)), np.uint32)
+def _llguidance(tokenizer: Any) -> SchemaCompiler:
+    ll_tokenizer = llguidance.hf.from_tokenizer(tokenizer)
 
-    def compile_(schema: Any) -> Callable[[], Stepper]:
+    def compile_schema(schema: Any) -> MatcherFactory:
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema))
+        prototype = llguidance.LLMatcher(ll_tokenizer, grammar, log_level=0)
+        if prototype.is_error():
+            raise ValueError(prototype.get_error())
+
+        def new_matcher() -> LibraryMatcher:
+            matcher = prototype.deep_copy()
+            return LibraryMatcher(lambda: np.frombuffer(matcher.compute_bitmask(), np.uint32), matcher.consume_token)
+
+        return new_matcher
+
+    return compile_schema
+
+
+def _outlines(tokenizer: Any) -> SchemaCompiler:
+    tokens_by_bytes: dict[bytes, list[int]] = {}
+    for token, token_bytes in enumerate(Vocabulary.of(tokenizer, len(tokenizer)).spellings):
+        if token_bytes:
+            tokens_by_bytes.setdefault(token_bytes, []).append(token)
+    vocabulary = outlines_core.Vocabulary(tokenizer.eos_token_id, tokens_by_bytes)
+    bitmask = np.empty(mask_words(len(tokenizer)), np.uint32)
+
+    def compile_schema(schema: Any) -> MatcherFactory:
         index = outlines_core.Index(outlines_core.json_schema.build_regex_from_schema(json.dumps(schema)), vocabulary)
 
-        def start() -> Stepper:
+        def new_matcher() -> LibraryMatcher:
             guide = outlines_core.Guide(index)
-            return Stepper(
-                lambda: (guide.write_mask_into(words.ctypes.data, words.size, words.itemsize), words)[1],
-                lambda token: guide.advance(token, return_tokens=False),
-            )
 
-        return start
+            def compute_mask() -> Mask:
+                guide.write_mask_into(bitmask.ctypes.data, bitmask.size, bitmask.itemsize)
+                return bitmask
 
-    return compile_
+            return LibraryMatcher(compute_mask, lambda token: guide.advance(token, return_tokens=False))
+
+        return new_matcher
+
+    return compile_schema
 
 
-LIBRARIES: dict[str, Callable[[Any], Compiler]] = {
-    "surefoot": surefoot,
-    "xgrammar": xgrammar_alone,
-    "llguidance": llguidance_alone,
-    "outlines-core": outlines_alone,
-    "surefoot-on-xgrammar": lambda tokenizer: surefoot(tokenizer, backend="xgrammar"),
-    "surefoot-on-outlines": lambda tokenizer: surefoot(tokenizer, backend="outlines"),
-    "surefoot-any-order": lambda tokenizer: surefoot(tokenizer, key_order="any"),
-    "surefoot-closing": lambda tokenizer: surefoot(tokenizer, on_length="close"),
+# Each takes a tokenizer.
+LIBRARIES: dict[str, Callable[[Any], SchemaCompiler]] = {
+    "surefoot": _surefoot,
+    "xgrammar": _xgrammar,
+    "llguidance": _llguidance,
+    "outlines-core": _outlines,
+    "surefoot-on-xgrammar": partial(_surefoot, backend="xgrammar"),
+    "surefoot-on-outlines": partial(_surefoot, backend="outlines"),
+    "surefoot-any-order": partial(_surefoot, key_order="any"),
+    "surefoot-closing": partial(_surefoot, on_length="close"),
 }
+DEFAULT_LIBRARIES = ["surefoot", "xgrammar", "llguidance", "outlines-core"]

@@ -1,3 +1,5 @@
+"""`surefoot bench MODEL`: whole runs on tiny models, and the figures from made-up timings."""
+
 import json
 import re
 import shlex
@@ -7,9 +9,10 @@ import pytest
 
 from surefoot import CompletionOutput, RequestOutput, SamplingParams
 from surefoot.bench.offline import engines, interleave, measure
-from surefoot.bench.offline.interleave import Lap
-from surefoot.bench.offline.measure import Race
-from surefoot.bench.offline.plan import Plan, label_configs, make_jobs
+from surefoot.bench.offline.interleave import TimedSlice
+from surefoot.bench.offline.measure import Measurement
+from surefoot.bench.offline.plan import Plan, label_configs, make_requests
+from surefoot.bench.offline.results import DraftCounts
 from surefoot.bench.offline.summary import summarise
 from surefoot.bench.offline.table import render
 from surefoot.engine.cli.main import main
@@ -17,12 +20,12 @@ from surefoot.engine.outputs import RequestMetrics, SpeculationStats
 from surefoot.workloads import Row
 from tests.helpers import internals, tiny
 
-ODD_CATEGORY = "$\\nosuch{$ \x1b[2J 猫"
-LONG = "the cat sat on the mat, " * 4
+ODD_CATEGORY = "$\\nosuch{$ \x1b[2J 猫"  # bad TeX, a terminal escape and a wide character
+LONG_PROMPT = "the cat sat on the mat, " * 4
 ROWS = [
     {"id": "pet", "category": "json", "prompt": "Describe her.", "schema": tiny.SMALL_PET},
-    {"id": "first", "category": "text", "prompt": LONG},
-    {"id": "again", "category": "text", "prompt": LONG},
+    {"id": "first", "category": "text", "prompt": LONG_PROMPT},
+    {"id": "again", "category": "text", "prompt": LONG_PROMPT},
     {"id": "odd", "category": ODD_CATEGORY, "prompt": "red green blue"},
 ]
 TEXT_ROWS = ROWS[1:]
@@ -30,149 +33,180 @@ TEXT_ROWS = ROWS[1:]
 
 @pytest.fixture
 def bench(capfd, tmp_path, monkeypatch, target):
+    """Runs the command in a folder of its own, and returns its exit status, its output and its JSON."""
     monkeypatch.chdir(tmp_path)
 
-    def command(*arguments, rows=TEXT_ROWS, draws=False):
-        if not draws:
+    def run(*flags, rows=TEXT_ROWS, plots=False):
+        if not plots:
             monkeypatch.setattr("surefoot.bench.offline.plot.save_plot", lambda *_: None)
         (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        common = ["bench", target, "--workload", "rows.jsonl", "--output", "out.json", "--max-tokens", 10]
-        status = main([*map(str, [*common, *arguments])])
+        arguments = ["bench", target, "--workload", "rows.jsonl", "--output", "out.json", "--max-tokens", 10, *flags]
+        status = main([str(argument) for argument in arguments])
         out, err = capfd.readouterr()
-        report = json.loads((tmp_path / "out.json").read_text()) if (tmp_path / "out.json").exists() else None
+        output = tmp_path / "out.json"
+        report = json.loads(output.read_text()) if output.exists() else None
         return SimpleNamespace(status=status, out=out, err=err, report=report)
 
-    return command
+    return run
 
 
 @pytest.fixture
-def timed_calls(monkeypatch):
-    """Records each engine's work on each slice, and lets a test tamper with its results."""
+def spy(monkeypatch):
+    """Records each engine's work on each slice in `calls`, and passes the results to `tamper`."""
     spy = SimpleNamespace(calls=[], tamper=lambda speculates, results: None)
 
-    def recorded(llms, jobs):
-        laps = interleave.run_relay(llms, jobs)
+    def run_and_record(llms, requests):
+        slices = interleave.run_interleaved(llms, requests)
         for label, llm in llms.items():
             config = internals.engine(llm).config
-            spy.calls.append(SimpleNamespace(config=config, jobs=jobs))
-            spy.tamper(config.speculative_config is not None, laps[label].results)
-        return laps
+            spy.calls.append(SimpleNamespace(config=config, requests=requests))
+            spy.tamper(config.speculative_config is not None, slices[label].results)
+        return slices
 
-    monkeypatch.setattr(measure, "run_relay", recorded)
+    monkeypatch.setattr(measure, "run_interleaved", run_and_record)
     return spy
 
 
 def order_of(calls):
+    """A letter for each call: "o" for off, and "s" for a speculative config."""
     return "".join("o" if call.config.speculative_config is None else "s" for call in calls)
 
 
-def test_a_whole_run(bench, tmp_path, drafter, timed_calls):
+def test_a_whole_run(bench, tmp_path, drafter, spy):
     config = tiny.drafting(drafter, 3)
-    flags = "--speculative-config", json.dumps(config), "--concurrency", 1, 2, "--repeats", 2
-    done = bench(*flags, rows=ROWS, draws=True)
-    assert (done.status, done.report["format_version"], done.report["complete"]) == (0, 1, True)
+    result = bench(
+        "--speculative-config", json.dumps(config), "--concurrency", 1, 2, "--repeats", 2, rows=ROWS, plots=True
+    )
+    assert result.status == 0
+    assert result.report["format_version"] == 1
+    assert result.report["complete"] is True
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
-    assert "\x1b" not in done.out
-    assert "\\x1b[2J 猫" in done.out
-    assert [(run["concurrency"], run["order"]) for run in done.report["runs"]] == [
-        (1, "alternating"),
-        (2, "alternating"),
-    ]
+    assert "\x1b" not in result.out
+    assert "\\x1b[2J 猫" in result.out
+    runs = result.report["runs"]
+    assert [(run["concurrency"], run["order"]) for run in runs] == [(1, "alternating"), (2, "alternating")]
 
-    assert order_of(timed_calls.calls) == "osso" * 4 + "os"
-    assert [(call.config.max_num_seqs, len(call.jobs)) for call in timed_calls.calls[-3:]] == [(1, 1), (2, 8), (2, 8)]
-    for run in done.report["runs"]:
-        off, drafted = run["configs"]
-        assert (off["speculative_config"], drafted["speculative_config"]) == ("off", config)
-        assert drafted["check"] == {"promised": True, "compared": 8, "mismatches": []}
-        assert list(drafted["by_category"]) == ["json", "text", ODD_CATEGORY]
-        assert (drafted["by_category"]["text"]["speedup"] is None) == (run["concurrency"] == 2)
-        assert (off["acceptance"]["drafted"], drafted["acceptance"]["accepted"] > 0) == (0, True)
-        for count in ("drafted", "accepted"):
-            acceptance = drafted["acceptance"]
-            assert sum(share[count] for share in acceptance["by_position"]) == acceptance[count]
-            assert sum(share[count] for share in acceptance["by_source"].values()) == acceptance[count]
-        for request in off["requests"] + drafted["requests"]:
-            assert request["prompt_tokens"] > 16 or request["category"] != "text"
-            assert (request["cached_tokens"], request["seconds_to_first_token"] > 0) == (0, True)
+    assert order_of(spy.calls) == "osso" * 4 + "os"
+    assert [(call.config.max_num_seqs, len(call.requests)) for call in spy.calls[-3:]] == [(1, 1), (2, 8), (2, 8)]
+    for run in runs:
+        off, speculative = run["configs"]
+        assert off["speculative_config"] == "off"
+        assert speculative["speculative_config"] == config
+        assert speculative["check"] == {"promised": True, "compared": 8, "mismatches": []}
+        assert list(speculative["by_category"]) == ["json", "text", ODD_CATEGORY]
+        assert (speculative["by_category"]["text"]["speedup"] is None) == (run["concurrency"] == 2)
+        assert off["acceptance"]["drafted"] == 0
+        acceptance = speculative["acceptance"]
+        assert acceptance["accepted"] > 0
+        for key in ("drafted", "accepted"):
+            assert sum(counts[key] for counts in acceptance["by_position"]) == acceptance[key]
+            assert sum(counts[key] for counts in acceptance["by_source"].values()) == acceptance[key]
+        for request in off["requests"] + speculative["requests"]:
+            assert request["prompt_tokens"] > 16 or request["category"] != "text"  # long enough to be cached
+            assert request["cached_tokens"] == 0
+            assert request["seconds_to_first_token"] > 0
 
 
 def test_an_engine_is_not_charged_for_the_turns_of_others(monkeypatch):
-    now, order = [100.0], []
-    monkeypatch.setattr(interleave, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    clock = SimpleNamespace(now=100.0)
+    order = []
+    monkeypatch.setattr(interleave, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
-    class Stepper:
-        def __init__(self, name, steps):
-            self.name, self.steps = name, steps
+    class FakeLLM:
+        """Each turn is one step, whose token arrives half a second before the step ends."""
 
-        def begin(self, jobs):
-            self.metrics = RequestMetrics(now[0])
+        def __init__(self, name, step_seconds):
+            self.name = name
+            self.step_seconds = step_seconds
+
+        def add_requests(self, requests):
+            self.metrics = RequestMetrics(clock.now)
             return [SimpleNamespace(metrics=self.metrics)]
 
-        def work_until(self, deadline):
+        def step_until(self, deadline):
             order.append(self.name)
-            now[0] += self.steps.pop(0) - 0.5
-            self.metrics.last_token_time = now[0]
-            self.metrics.first_token_time = self.metrics.first_token_time or now[0]
-            now[0] += 0.5
-            return bool(self.steps)
+            clock.now += self.step_seconds.pop(0) - 0.5
+            self.metrics.last_token_time = clock.now
+            self.metrics.first_token_time = self.metrics.first_token_time or clock.now
+            clock.now += 0.5
+            return bool(self.step_seconds)
 
-    laps = interleave.run_relay({"a": Stepper("a", [5, 1, 1]), "b": Stepper("b", [2, 2, 2, 3])}, [])
-    assert ("".join(order), laps["a"].seconds, laps["b"].seconds) == ("abbbaab", 7, 9)
-    for label, waits in {"a": (4.5, 2), "b": (1.5, 7)}.items():
-        times = laps[label].results[0].metrics
-        assert (times.first_token_time - times.arrival_time, times.last_token_time - times.first_token_time) == waits
+    slices = interleave.run_interleaved({"a": FakeLLM("a", [5, 1, 1]), "b": FakeLLM("b", [2, 2, 2, 3])}, [])
+    assert "".join(order) == "abbbaab"
+    for label, seconds, seconds_to_first_token, decode_seconds in [("a", 7, 4.5, 2), ("b", 9, 1.5, 7)]:
+        metrics = slices[label].results[0].metrics
+        assert slices[label].seconds == seconds
+        assert metrics.first_token_time - metrics.arrival_time == seconds_to_first_token
+        assert metrics.last_token_time - metrics.first_token_time == decode_seconds
 
 
-def test_a_config_file_and_seeds(bench, tmp_path, timed_calls):
+def test_a_config_file_is_used_and_each_request_gets_its_own_seed(bench, tmp_path, spy):
     (tmp_path / "a.yaml").write_text("temperature: 1\nseed: 5\nmax_num_seqs: 2\nspeculative_config: {method: ngram}")
-    done = bench("--config", "a.yaml", "--num-prompts", 2, "--num-kv-blocks", 40)
-    [run] = done.report["runs"]
-    off, ngram = ([request["seed"] for request in config["requests"]] for config in run["configs"])
-    assert (done.status, run["concurrency"], run["configs"][1]["label"]) == (0, 2, "ngram")
-    assert (off == ngram, len(set(off)), run["configs"][1]["check"]["compared"]) == (True, 2, 2)
-    assert {(call.config.num_kv_blocks, call.config.max_model_len) for call in timed_calls.calls} == {(40, None)}
+    result = bench("--config", "a.yaml", "--num-prompts", 2, "--num-kv-blocks", 40)
+    [run] = result.report["runs"]
+    off, ngram = run["configs"]
+    assert result.status == 0
+    assert run["concurrency"] == 2
+    assert ngram["label"] == "ngram"
+    seeds = [request["seed"] for request in off["requests"]]
+    assert len(set(seeds)) == 2
+    assert [request["seed"] for request in ngram["requests"]] == seeds
+    assert ngram["check"]["compared"] == 2
+    assert {(call.config.num_kv_blocks, call.config.max_model_len) for call in spy.calls} == {(40, None)}
 
 
 @pytest.mark.parametrize(
-    ("flags", "status"),
+    ("flags", "is_promised"),
     [
-        ((), 1),
-        (("--temperature", 1, "--seed", 1), 1),
-        (("--kernels", "reference"), 0),
-        (("--temperature", 1, "--seed", 1, "--speculative-config", '{"verification": "block"}'), 0),
+        ((), True),
+        (("--temperature", 1, "--seed", 1), True),
+        (("--kernels", "reference"), False),
+        (("--temperature", 1, "--seed", 1, "--speculative-config", '{"verification": "block"}'), False),
     ],
 )
-def test_a_changed_token_fails_the_run_where_it_was_promised_not_to(bench, timed_calls, flags, status):
-    def change(speculates, results):
-        results[0].outputs[0].token_ids[0] += speculates
+def test_a_changed_token_fails_the_run_only_where_exactness_is_promised(bench, spy, flags, is_promised):
+    def change_first_token(speculates, results):
+        if speculates:
+            results[0].outputs[0].token_ids[0] += 1
 
-    timed_calls.tamper = change
-    done = bench("--num-prompts", 1, *flags)
-    [mismatch] = done.report["runs"][0]["configs"][1]["check"]["mismatches"]
-    assert (done.status, "MISMATCH" in done.out) == (status, status == 1)
-    assert (mismatch["id"], mismatch["position"], "row first, token 1" in done.out) == ("first", 0, True)
-    assert status == 0 or done.out.endswith("--speculative-config off\n")
-
-
-def test_a_failed_row_loses_nothing_else(bench):
-    done = bench(rows=[{"id": "huge", "prompt": "~" * 300}, *TEXT_ROWS])
-    assert [(config["failed"], len(config["requests"])) for config in done.report["runs"][0]["configs"]] == [(1, 4)] * 2
-    assert (done.status, "Row huge failed under off, auto: the prompt has" in done.out) == (0, True)
-    assert bench(rows=[{"prompt": "~" * 300}], draws=True).status == 1
+    spy.tamper = change_first_token
+    result = bench("--num-prompts", 1, *flags)
+    [mismatch] = result.report["runs"][0]["configs"][1]["check"]["mismatches"]
+    assert result.status == (1 if is_promised else 0)
+    assert ("MISMATCH" in result.out) == is_promised
+    assert mismatch["id"] == "first"
+    assert mismatch["position"] == 0
+    assert "row first, token 1" in result.out
+    if is_promised:
+        assert result.out.endswith("--speculative-config off\n")
 
 
-def test_engines_that_do_not_fit_run_in_turn_and_ctrl_c_keeps_what_was_done(bench, monkeypatch, timed_calls):
+def test_a_failed_row_is_reported_and_the_other_rows_still_run(bench):
+    result = bench(rows=[{"id": "huge", "prompt": "~" * 300}, *TEXT_ROWS])
+    configs = result.report["runs"][0]["configs"]
+    assert [(config["failed"], len(config["requests"])) for config in configs] == [(1, 4)] * 2
+    assert result.status == 0
+    assert "Row huge failed under off, auto: the prompt has" in result.out
+
+
+def test_a_run_fails_if_every_row_does(bench):
+    assert bench(rows=[{"prompt": "~" * 300}], plots=True).status == 1
+
+
+def test_engines_that_do_not_fit_run_one_after_another_and_ctrl_c_keeps_what_was_done(bench, monkeypatch, spy):
     def interrupt(speculates, results):
-        if len(timed_calls.calls) == 5:
+        if len(spy.calls) == 5:
             raise KeyboardInterrupt
 
-    timed_calls.tamper = interrupt
+    spy.tamper = interrupt
     monkeypatch.setattr(engines, "free_bytes", lambda device: 0)
-    done = bench()
-    [run] = done.report["runs"]
-    assert (done.status, done.report["complete"], "Stopped early" in done.out) == (130, False, True)
-    assert (run["order"], order_of(timed_calls.calls)) == ("sequential", "oooss")
+    result = bench()
+    [run] = result.report["runs"]
+    assert result.status == 130
+    assert result.report["complete"] is False
+    assert "Stopped early" in result.out
+    assert run["order"] == "sequential"
+    assert order_of(spy.calls) == "oooss"
     assert [len(config["requests"]) for config in run["configs"]] == [3, 1]
 
 
@@ -196,52 +230,61 @@ def test_engines_that_do_not_fit_run_in_turn_and_ctrl_c_keeps_what_was_done(benc
         (("--plot", "out.doc"), "end it in .png"),
     ],
 )
-def test_refusals_come_before_the_work(bench, tmp_path, timed_calls, flags, message):
-    done = bench(*flags, rows=ROWS)
-    assert (done.status, done.out, timed_calls.calls) == (2, "", [])
-    assert re.fullmatch(f"surefoot: error: .*{re.escape(message)}.*", done.err.splitlines()[-1])
+def test_bad_flags_are_refused_before_anything_is_measured(bench, tmp_path, spy, flags, message):
+    result = bench(*flags, rows=ROWS)
+    assert result.status == 2
+    assert result.out == ""
+    assert spy.calls == []
+    assert re.fullmatch(f"surefoot: error: .*{re.escape(message)}.*", result.err.splitlines()[-1])
     assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]
 
 
-def test_only_different_prompts_share_a_salt():
+def test_only_different_prompts_share_a_cache_salt():
     rows = [Row(text, "", tiny.user(text), None) for text in "aba"]
-    salts = [job.params.cache_salt for job in make_jobs(rows, SamplingParams(), repeats=2)]
+    salts = [request.params.cache_salt for request in make_requests(rows, SamplingParams(), repeats=2)]
     assert [salts.index(salt) for salt in salts] == [0, 0, 2, 3, 3, 5]
 
 
-def summary_of(seconds, config="auto", alternating=True):
-    """Of a made-up race: off takes 2 s for each reply of 11 tokens, and the first token always takes 0.25 s."""
+def made_up_slice(request, seconds, passes=()):
+    """One reply of 11 tokens, whose first token takes 0.25 s. A pass is its draft's sources and the number accepted."""
+    stats = SpeculationStats()
+    for sources, accepted in passes:
+        stats.count_pass(sources, accepted)
+    metrics = RequestMetrics(1, scheduled_time=5, first_token_time=5.25, last_token_time=5 + seconds)
+    result = RequestOutput("", [0], [CompletionOutput(0, token_ids=[3] * 11)], metrics, stats)
+    return TimedSlice([request], [result], seconds)
+
+
+def made_up_run(slice_seconds, config="auto", interleaved=True):
+    """The summary of a run in which `config` takes the given time for each slice, and off takes 2 s."""
     params = SamplingParams(temperature=0)
-    jobs = make_jobs([Row(str(at), "all", tiny.user(str(at)), None) for at in range(len(seconds))], params, 1)
-
-    def turn(job, took, passes):
-        stats = SpeculationStats()
-        for sources, accepted in passes:
-            stats.count_pass(sources, accepted)
-        metrics = RequestMetrics(1, scheduled_time=5, first_token_time=5.25, last_token_time=5 + took)
-        return Lap([job], [RequestOutput("", [0], [CompletionOutput(0, token_ids=[3] * 11)], metrics, stats)], took)
-
+    rows = [Row(str(index), "all", tiny.user(str(index)), None) for index in range(len(slice_seconds))]
+    requests = make_requests(rows, params, repeats=1)
+    plan = Plan("", {}, params, label_configs([config]), [1], requests)
+    off, label = plan.configs
     passes = [(["grammar", "suffix", "suffix"], 2), (["suffix"], 0), ([], 0), (["grammar", "grammar"], 2)]
-    plan = Plan("", {}, params, label_configs([config]), [1], jobs)
-    turns = [turn(job, 2, []) for job in jobs], [turn(j, took, passes) for j, took in zip(jobs, seconds, strict=True)]
-    return summarise(plan, Race(1, alternating, dict(zip(plan.configs, turns, strict=True))), exact_kernels=True)
-
-
-def test_the_figures():
-    result = summary_of([0.75, 1.25]).configs[1]
-    assert (result.tokens_per_second, result.speedup, result.decode_speedup) == pytest.approx((11, 2, 1.75 / 0.75))
-    assert result.seconds_to_first_token.median == 0.25
-    assert (result.seconds_per_token.median, result.seconds_per_token.p90) == pytest.approx((0.075, 0.1))
-    assert result.acceptance.mean_length == result.by_category["all"].acceptance.mean_length == 2
-    assert [(share.accepted, share.drafted) for share in result.acceptance.by_position] == [(4, 6), (4, 4), (0, 2)]
-    assert {name: (share.accepted, share.drafted) for name, share in result.acceptance.by_source.items()} == {
-        "grammar": (6, 6),
-        "suffix": (2, 6),
+    slices = {
+        off: [made_up_slice(request, 2) for request in requests],
+        label: [made_up_slice(*pair, passes) for pair in zip(requests, slice_seconds, strict=True)],
     }
+    return summarise(plan, Measurement(1, interleaved, slices), exact_kernels=True)
+
+
+def test_the_figures_follow_from_the_timings():
+    result = made_up_run([0.75, 1.25]).configs[1]
+    assert result.tokens_per_second == pytest.approx(11)
+    assert result.speedup == pytest.approx(2)
+    assert result.decode_speedup == pytest.approx(1.75 / 0.75)
+    assert result.seconds_to_first_token.median == 0.25
+    assert result.seconds_per_token.median == pytest.approx(0.075)
+    assert result.seconds_per_token.p90 == pytest.approx(0.1)
+    assert result.acceptance.mean_length == result.by_category["all"].acceptance.mean_length == 2
+    assert result.acceptance.by_position == [DraftCounts(6, 4), DraftCounts(4, 4), DraftCounts(2, 0)]
+    assert result.acceptance.by_source == {"grammar": DraftCounts(6, 6), "suffix": DraftCounts(6, 2)}
 
 
 @pytest.mark.parametrize(
-    ("seconds", "alternating", "label"),
+    ("slice_seconds", "interleaved", "recommended"),
     [
         ([1.85, 1.9] * 3, True, "auto"),
         ([1.85, 1.9] * 3, False, "off"),
@@ -252,13 +295,14 @@ def test_the_figures():
         ([1.0], True, "auto"),
     ],
 )
-def test_a_gain_within_the_noise_is_not_recommended(seconds, alternating, label):
-    assert summary_of(seconds, alternating=alternating).recommendation.label == label
+def test_a_gain_within_the_noise_is_not_recommended(slice_seconds, interleaved, recommended):
+    assert made_up_run(slice_seconds, interleaved=interleaved).recommendation.label == recommended
 
 
-def test_the_recommendation_can_be_pasted():
+def test_the_recommendation_can_be_pasted_into_a_shell():
     config = {"model": "it's/a $folder", "num_speculative_tokens": 4}
     machine = dict.fromkeys(["device", "kernels", "threads"], "")
-    report = SimpleNamespace(model="", machine=machine, workloads=[], complete=True, runs=[summary_of([1.0], config)])
+    report = SimpleNamespace(model="", machine=machine, workloads=[], complete=True, runs=[made_up_run([1.0], config)])
     flag, value = shlex.split(render(report).splitlines()[-1])
-    assert (flag, json.loads(value)) == ("--speculative-config", config)
+    assert flag == "--speculative-config"
+    assert json.loads(value) == config
