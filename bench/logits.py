@@ -20,8 +20,9 @@ from surefoot.bench.common.tables import print_markdown_header, print_markdown_r
 from surefoot.kernels.select import select_kernels
 from surefoot.kernels.types import Masks
 from surefoot.sampling import noise
+from surefoot.sampling.metadata import SamplingMetadata
 from surefoot.sampling.pipeline import LogitRows, LogitsPipeline, PipelineFlags
-from surefoot.sampling.state import SamplingMetadata, SlotState
+from surefoot.sampling.slot_state import SlotState
 
 SampleFunction = Callable[[Tensor], Tensor]  # from logits [batch, vocab], which it may overwrite, to tokens
 
@@ -39,9 +40,7 @@ def _surefoot_sampler(params: SamplingParams, history: Tensor, allowed: Tensor) 
     kernels = select_kernels(_CPU)
     state = SlotState(batch_size, length + 1, vocab_size, _CPU)
     pipeline = LogitsPipeline(kernels, state)
-    metadata = [
-        SamplingMetadata(params, seed=slot, prompt_length=length // 2, coupled=True) for slot in range(batch_size)
-    ]
+    metadata = [SamplingMetadata(params, seed=slot, prompt_length=length // 2) for slot in range(batch_size)]
     for slot in range(batch_size):
         state.admit(slot, history[slot].tolist(), metadata[slot])
     slots = torch.arange(batch_size)
@@ -50,8 +49,10 @@ def _surefoot_sampler(params: SamplingParams, history: Tensor, allowed: Tensor) 
 
     def sample(logits: Tensor) -> Tensor:
         rows = LogitRows(slots, torch.zeros_like(slots), masks)
-        scores = pipeline(logits, rows, PipelineFlags.of(metadata, depth=0))
-        return kernels.draw(scores, state.seeds[slots], noise.by_position(state.lengths[slots]), state.greedy[slots])
+        scores = pipeline(logits, rows, PipelineFlags.of(metadata, max_offset=0))
+        counters = noise.by_position(state.lengths[slots])
+        tokens, _ = kernels.draw(scores, state.seeds[slots], counters, state.greedy[slots])
+        return tokens
 
     return sample
 

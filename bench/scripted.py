@@ -28,14 +28,14 @@ from surefoot import LLM, SamplingParams
 from surefoot.bench.common.request_params import schema_constraint
 from surefoot.engine.cli.main import main as surefoot_command
 from surefoot.engine.models.decoder import Decoder
-from surefoot.engine.models.hidden_states import HiddenStateSink
 from surefoot.engine.selfcheck.generated import LLAMA_1B, LLAMA_8B, GeneratedCheckpoint
 from surefoot.engine.startup import build, model_loader, speculation
 from surefoot.kernels.runtime.memory import upload
 from surefoot.kernels.select import pick_device
 from surefoot.kernels.types import PagedBatch
-from surefoot.sampling.state import SamplingMetadata
-from surefoot.spec_decode.device_state import DeviceState
+from surefoot.sampling.device_state import DeviceState
+from surefoot.sampling.metadata import SamplingMetadata
+from surefoot.spec_decode.types import HiddenStateSink
 from surefoot.workloads import read_workload
 
 _MAX_TOKENS = 128  # as in surefoot bench
@@ -83,18 +83,18 @@ def scripted(recording: Path, target_hidden_size: int, agreement: float) -> Iter
 
         def __init__(self, *arguments: Any) -> None:
             super().__init__(*arguments)
-            script = torch.zeros_like(self.state.tokens)
+            script = torch.zeros_like(self.slot_state.tokens)
             scripts[self.block_table] = script
-            admit = self.state.admit
+            admit = self.slot_state.admit
 
-            def admit_with_script(slot: int, tokens: Sequence[int], sampling: SamplingMetadata) -> None:
-                admit(slot, tokens, sampling)
+            def admit_with_script(slot: int, tokens: Sequence[int], sampling: SamplingMetadata, *rest: Any) -> None:
+                admit(slot, tokens, sampling, *rest)
                 prompt = tuple(tokens[: sampling.prompt_length])
                 reply = replies.get(prompt, prompt)  # a warm-up has no recording, and repeats its prompt
                 scripted_tokens = [*prompt, *reply][: script.shape[1]]
                 script[slot, : len(scripted_tokens)] = upload(scripted_tokens, script.device)
 
-            vars(self.state)["admit"] = admit_with_script
+            vars(self.slot_state)["admit"] = admit_with_script
 
     class ScriptedDecoder(Decoder):
         """Runs the real forward pass, and then steers each position to the script's next token."""
@@ -104,7 +104,7 @@ def scripted(recording: Path, target_hidden_size: int, agreement: float) -> Iter
             if self.width != target_hidden_size:
                 is_wrong = _hash32(next_tokens, batch.positions) >= agreement * 2**32
                 next_tokens = (next_tokens + is_wrong) % self.vocab_size  # a wrong guess is the next token id
-            return super().forward(tokens, batch, sink).add(self.head.embed(next_tokens), alpha=_STEERING_WEIGHT)
+            return super().forward(tokens, batch, sink).add(self.lm_head.embed(next_tokens), alpha=_STEERING_WEIGHT)
 
     with (
         mock.patch.multiple(build, Checkpoint=ScriptedCheckpoint, DeviceState=ScriptedDeviceState),

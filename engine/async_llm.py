@@ -56,11 +56,6 @@ class AsyncLLM:
         self._close_thread()
         self._engine_thread = None
 
-    # TEMPORARY ALIAS
-    @property
-    def _background(self) -> EngineThread | None:
-        return self._engine_thread
-
     def get_tokenizer(self) -> PreTrainedTokenizerBase:
         return self._open_thread().engine.tokenizer
 

@@ -5,7 +5,6 @@ reference/ implements every op in plain torch. The cpu/ and triton/ backends are
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,11 +54,6 @@ class Kernels(ABC):
     verify: Callable[[VerifyBatch], VerifyResult] | None = None
     """Applies every verification rule at once, if the backend can. The reference is spec_decode/verifier.py."""
 
-    def __new__(cls, *_: object, **__: object) -> Any:  # TEMPORARY ALIAS: Kernels -> ReferenceKernels
-        from surefoot.kernels.reference.ops import ReferenceKernels
-
-        return object.__new__(ReferenceKernels if cls is Kernels else cls)
-
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
@@ -67,10 +61,6 @@ class Kernels(ABC):
     def num_jit_compiles(self) -> int:
         """Counts the kernels that were compiled or loaded on first use."""
         return 0
-
-    @property
-    def builds(self) -> int:  # TEMPORARY ALIAS
-        return self.num_jit_compiles
 
     # The model's layers.
 

@@ -27,8 +27,6 @@ INT8 = QuantSpec(bits=8, group_size=64, scale_dtype=torch.bfloat16)
 QUANT_SPECS = {"int8": INT8}
 """By the value of the `quantization` option."""
 
-GROUP = INT8.group_size  # TEMPORARY ALIAS
-
 
 @dataclass(frozen=True)
 class QuantizedMatrix:

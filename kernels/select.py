@@ -48,9 +48,6 @@ def triton_unavailable_reason(device: torch.device) -> str | None:
     return None
 
 
-triton_lack = triton_unavailable_reason  # TEMPORARY ALIAS
-
-
 def select_kernels(device: torch.device, choice: str = "auto", batch_invariant: bool = False) -> Kernels:
     """Makes a backend. `choice` is "reference", "triton", the name of a CPU build, or "auto" for the fastest."""
     if choice == "auto":

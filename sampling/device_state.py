@@ -42,7 +42,7 @@ class DeviceState:
     @property
     def warmup_events(self) -> int:
         """Counts JIT compiles, graph captures and other slow launches. A timing that includes one is dropped."""
-        return self.launcher.warmup_events + self.kernels.builds
+        return self.launcher.warmup_events + self.kernels.num_jit_compiles
 
     def dummy_batch(self, num_rows: int, context_length: int) -> tuple[Tensor, PagedBatch]:
         """The inputs of the largest pass of `num_rows` rows, for a profile run. It writes only the pad slot's block."""

@@ -45,10 +45,6 @@ class RankedLogprobs:
                 yield token_ids[rank], logprobs[rank], rank
 
 
-Ranked = RankedToken  # TEMPORARY ALIAS
-RankedRows = RankedLogprobs  # TEMPORARY ALIAS
-
-
 def _rank(kernels: Kernels, scores: Tensor, chosen: Tensor, top_count: int) -> tuple[Tensor, Tensor, Tensor]:
     """Returns token ids and their logprobs, as [rows, 1 + top_count] with the chosen token first, and its rank."""
     keys = _sort_keys(scores)

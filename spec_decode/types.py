@@ -9,13 +9,14 @@ from surefoot.kernels.types import PagedBatch
 
 
 class HiddenStateSink(Protocol):
-    """Receives the target's aux hidden states in each of its passes."""
+    """Receives aux hidden states, the residual stream at chosen layers, in every forward pass of the target."""
 
-    taps: Sequence[int]
-    """k means the residual stream that enters layer k. The number of layers means what leaves the last one."""
+    @property
+    def aux_hidden_state_layers(self) -> Sequence[int]:
+        """Id k is the residual stream that enters layer k. The number of layers is the id of what leaves the last."""
 
-    def write(self, hidden_states: Sequence[Tensor], batch: PagedBatch) -> None:
-        """Takes one [tokens, hidden] for each of those layers."""
+    def write(self, aux_hidden_states: Sequence[Tensor], batch: PagedBatch, /) -> None:
+        """Takes one [tokens, hidden] tensor for each of `aux_hidden_state_layers`."""
 
 
 class PassSize(NamedTuple):

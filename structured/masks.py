@@ -16,12 +16,11 @@ from surefoot.structured.matcher import Matcher, TokenMask
 from surefoot.structured.matching.roles import Role
 from surefoot.structured.tokens.bitmask import allows, empty_mask, full_mask, mask_words
 
-LogitRows = Sequence[tuple[int, int]]
+SeqOffsets = Sequence[tuple[int, int]]
 """Rows of logits, each as `(seq_idx, offset)`, where `offset` is the number of draft tokens before the row.
 
 A `seq_idx` that the step does not have, such as padding's, is unconstrained.
 """
-Places = LogitRows  # TEMPORARY ALIAS
 
 _MIN_SECONDS_FOR_A_THREAD = 200e-6  # handing a quicker mask to a thread costs more than computing it
 
@@ -126,7 +125,7 @@ class StepMasks:
         seq = self._seqs.get(seq_idx)
         return seq.masks[offset] if seq is not None and offset < len(seq.masks) else None
 
-    def batch_masks(self, rows: LogitRows, without_budget: bool = False) -> Masks | None:
+    def batch_masks(self, rows: SeqOffsets, without_budget: bool = False) -> Masks | None:
         """Computes the masks of the rows, as host tensors for the kernels. None if no row is constrained.
 
         A row past the end of its draft allows no token.
@@ -150,7 +149,7 @@ class StepMasks:
                 masks.append(token_mask.mask)
         return Masks(_as_int32_tensor(np.stack(masks)), torch.tensor(mask_indices))  # [masks, words], [rows]
 
-    def batch_roles(self, rows: LogitRows, max_offset: int) -> Roles | None:
+    def batch_roles(self, rows: SeqOffsets, max_offset: int) -> Roles | None:
         """For each row, its sequence's penalty roles at offsets 0 to `max_offset`, as host tensors for the kernels.
 
         The rows' masks must have been computed. None if no row's penalties exempt structure.
@@ -189,21 +188,3 @@ class StepMasks:
                 future.result()
         for seq, offset in work:
             seq.compute_up_to(offset)
-
-    def push(self, drafts: Tensor, owners: Sequence[int]) -> None:  # TEMPORARY ALIAS
-        self.append_device_tokens(drafts, owners)
-
-    def give(self, owner: int, draft: int) -> None:  # TEMPORARY ALIAS
-        self.append_host_token(owner, draft)
-
-    def reach(self, owner: int, offset: int) -> TokenMask | None:  # TEMPORARY ALIAS
-        return self.compute_mask(owner, offset)
-
-    def position(self, owner: int, offset: int) -> TokenMask | None:  # TEMPORARY ALIAS
-        return self.cached_mask(owner, offset)
-
-    def at(self, places: LogitRows, unsteered: bool = False) -> Masks | None:  # TEMPORARY ALIAS
-        return self.batch_masks(places, unsteered)
-
-    def roles(self, places: LogitRows, depth: int) -> Roles | None:  # TEMPORARY ALIAS
-        return self.batch_roles(places, depth)

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from surefoot.errors import PromptError
 from surefoot.structured.backends.interface import Recognizer
 from surefoot.structured.guard.guard import Guard
-from surefoot.structured.json_schema.outline import Outline
 from surefoot.structured.matching.budget import TokenBudget
 from surefoot.structured.matching.grammar_matcher import GrammarMatcher, TokenMask
-from surefoot.structured.matching.hints import CallHints, DraftHints
+from surefoot.structured.matching.hints import DraftHints
 from surefoot.structured.matching.reasoning import ReasoningMatcher
 from surefoot.structured.matching.role_tracker import RoleTracker
 from surefoot.structured.matching.roles import JsonScanner, Role
@@ -36,14 +35,6 @@ class MatcherOptions:
     exempts_structure: bool = False  # whether penalties leave JSON's keys and punctuation alone
     reasoning_end: ReasoningEnd | None = None  # set if the reply starts with reasoning
     max_reasoning_tokens: int | None = None
-    marker: ReasoningEnd | None = None  # TEMPORARY ALIAS
-    thinking_budget: int | None = None  # TEMPORARY ALIAS
-
-    def __post_init__(self) -> None:  # TEMPORARY ALIAS
-        for old, new in (("marker", "reasoning_end"), ("thinking_budget", "max_reasoning_tokens")):
-            value = getattr(self, new) if getattr(self, old) is None else getattr(self, old)
-            object.__setattr__(self, old, value)
-            object.__setattr__(self, new, value)
 
 
 class Matcher:
@@ -155,27 +146,3 @@ class Matcher:
         """Whether penalties would leave `token` uncounted if it came next."""
         role = self.role
         return role is not Role.FREE_TEXT and not allows(self.vocabulary.role_masks[role], token)
-
-    @property
-    def is_thinking(self) -> bool:  # TEMPORARY ALIAS
-        return self.is_reasoning
-
-    @property
-    def outline(self) -> Outline | None:  # TEMPORARY ALIAS
-        return self.hints.outline
-
-    @property
-    def calls(self) -> CallHints | None:  # TEMPORARY ALIAS
-        return self.hints.calls
-
-    @property
-    def opening(self) -> bytes:  # TEMPORARY ALIAS
-        return self.hints.continued_text
-
-    @property
-    def masks(self) -> int:  # TEMPORARY ALIAS
-        return self.mask_timer.num_masks
-
-    @property
-    def all_mask_seconds(self) -> float:  # TEMPORARY ALIAS
-        return self.mask_timer.total_seconds

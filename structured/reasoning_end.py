@@ -11,4 +11,3 @@ class ReasoningEnd(Marker):
     def __init__(self, text: bytes, token_bytes: Sequence[bytes], tokens: Sequence[int]) -> None:
         super().__init__(text, token_bytes)
         self.tokens = tokens
-        self.spelling = text  # TEMPORARY ALIAS

@@ -41,6 +41,3 @@ class ProgressBar:
             print(self._pending_line, file=sys.stderr, flush=True)
         self._pending_line = ""
         self._printed_at = time.monotonic()
-
-
-Meter = ProgressBar  # TEMPORARY ALIAS

@@ -38,7 +38,7 @@ def target(tmp_path_factory, tokenizer):
 
 @pytest.fixture(scope="session")
 def drafter(tmp_path_factory, tokenizer):
-    model = tiny.blurred(tiny.random_model(len(tokenizer)), 0.02)
+    model = tiny.perturb(tiny.random_model(len(tokenizer)), 0.02)
     return tiny.save(tmp_path_factory.mktemp("drafter"), model, tokenizer)
 
 

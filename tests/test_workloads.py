@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 from surefoot import OptionError
-from surefoot.bench.files import BUILT_IN_WORKLOAD
+from surefoot.bench.common.files import BUILT_IN_WORKLOAD
 from surefoot.workloads import Row, read_workload
 from tests.helpers import tiny
 

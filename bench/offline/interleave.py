@@ -9,7 +9,7 @@ import torch
 
 from surefoot import LLM, RequestOutput
 from surefoot.bench.offline.plan import PlannedRequest
-from surefoot.engine.inputs.prompts import encode_chat
+from surefoot.engine.inputs.chat import encode_chat
 from surefoot.engine.llm import submit
 from surefoot.engine.outputs import RequestMetrics
 from surefoot.kernels.runtime.cuda_graphs import GraphLauncher

@@ -11,10 +11,10 @@ from surefoot.bench.online.summary import LatencyLimits, summarise
 from surefoot.bench.race.runs import ScenarioTimings, ServerRun
 from surefoot.bench.race.scenarios import Comparison, Metric, Scenario, model_name
 from surefoot.bench.race.servers import SUREFOOT, SUREFOOT_BF16
-from surefoot.kernels.quantization import GROUP
+from surefoot.kernels.quantization import INT8
 
 _BYTES_PER_16_BIT_WEIGHT = 2
-_BYTES_PER_INT8_WEIGHT = 1 + 2 / GROUP  # with a 16-bit scale for each group
+_BYTES_PER_INT8_WEIGHT = 1 + 2 / INT8.group_size  # with a 16-bit scale for each group
 _OPERATIONS_PER_WEIGHT = 2  # a multiplication and an addition, for each token
 
 

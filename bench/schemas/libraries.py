@@ -92,7 +92,7 @@ def _llguidance(tokenizer: Any) -> SchemaCompiler:
 
 def _outlines(tokenizer: Any) -> SchemaCompiler:
     tokens_by_bytes: dict[bytes, list[int]] = {}
-    for token, token_bytes in enumerate(Vocabulary.of(tokenizer, len(tokenizer)).spellings):
+    for token, token_bytes in enumerate(Vocabulary.of(tokenizer, len(tokenizer)).grammar_bytes):
         if token_bytes:
             tokens_by_bytes.setdefault(token_bytes, []).append(token)
     vocabulary = outlines_core.Vocabulary(tokenizer.eos_token_id, tokens_by_bytes)

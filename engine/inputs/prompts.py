@@ -28,10 +28,6 @@ class EncodedPrompt:
     continued: str = ""  # the start of the reply, if the prompt ends with it
     tool_set: ToolSet | None = None  # the tools that the reply may call
 
-    @property
-    def toolbox(self) -> ToolSet | None:  # TEMPORARY ALIAS
-        return self.tool_set
-
 
 PromptEncoder = Callable[[PreTrainedTokenizerBase, Any, Any], EncodedPrompt]
 """`encode_prompt` or `encode_chat`: takes the tokenizer, what the user gave, and the sampling params."""
@@ -79,10 +75,3 @@ def _schema_to_show(params: Any) -> str | None:
     if not constraint.show_schema:
         return None
     return json.dumps(json.loads(constraint.job.text), ensure_ascii=False)
-
-
-# TEMPORARY ALIAS
-def encode_chat(tokenizer: PreTrainedTokenizerBase, messages: Any, params: Any) -> EncodedPrompt:
-    from surefoot.engine.inputs import chat
-
-    return chat.encode_chat(tokenizer, messages, params)

@@ -14,14 +14,6 @@ from surefoot.engine.models.layers.reader import LayerReader
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
-def __getattr__(name: str) -> str:  # TEMPORARY ALIAS: FAMILY_NAMES -> registry.family_names()
-    if name != "FAMILY_NAMES":
-        raise AttributeError(name)
-    from surefoot.engine.models.registry import family_names
-
-    return family_names()
-
-
 @dataclass(frozen=True)
 class Architecture(ABC):
     """One model's sizes, read from its transformers config. Each family is a subclass, listed in registry.py.

@@ -5,9 +5,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from surefoot.engine.models.hidden_states import HiddenStateSink
 from surefoot.kernels.quantization import QuantSpec
 from surefoot.kernels.types import Linear, Masks, Norm, PagedBatch
+from surefoot.spec_decode.types import HiddenStateSink
 
 
 class LanguageModel(Protocol):

@@ -5,13 +5,13 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from surefoot.engine.models.hidden_states import HiddenStateSink, aux_layers_of
 from surefoot.engine.models.layers.reader import LayerReader
 from surefoot.engine.models.layers.stack import LayerStack, LocalLayerStack
 from surefoot.engine.models.weights.checkpoint import FINAL_NORM, Checkpoint
 from surefoot.kernels.base import Kernels
 from surefoot.kernels.quantization import QuantSpec
-from surefoot.kernels.types import Linear, Masks, Norm, PagedBatch
+from surefoot.kernels.types import Masks, Norm, PagedBatch
+from surefoot.spec_decode.types import HiddenStateSink
 
 
 class Decoder:
@@ -50,10 +50,6 @@ class Decoder:
         checkpoint.check_all_read()
 
     @property
-    def head(self) -> Linear:  # TEMPORARY ALIAS
-        return self.lm_head
-
-    @property
     def block_bytes(self) -> int:
         return self.stack.block_bytes
 
@@ -62,7 +58,7 @@ class Decoder:
 
     def forward(self, tokens: Tensor, batch: PagedBatch, sink: HiddenStateSink | None = None) -> Tensor:
         """[tokens] -> [tokens, hidden], before the final norm. The layers run in one call between aux hidden states."""
-        aux_layers = () if sink is None else aux_layers_of(sink)
+        aux_layers = () if sink is None else sink.aux_hidden_state_layers
         entering = {0: self.embedding.embed(tokens)}  # the residual stream, by the layer that it enters
         for start, end in pairwise(sorted({0, *aux_layers, self._num_layers})):
             entering[end] = self.stack(entering[start], batch, start, end)

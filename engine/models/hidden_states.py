@@ -1,7 +1,4 @@
-"""Aux hidden states: the target's residual stream at chosen layers, which an EAGLE head drafts and trains from."""
-
-from collections.abc import Sequence
-from typing import Any, Protocol
+"""Paged storage for what an EAGLE head makes of the target's aux hidden states."""
 
 import torch
 from torch import Tensor
@@ -9,22 +6,6 @@ from torch import Tensor
 from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.kernels.runtime.memory import lazy_zeros
 from surefoot.kernels.types import PagedBatch
-
-
-class HiddenStateSink(Protocol):
-    """Receives aux hidden states in every forward pass of the target."""
-
-    @property
-    def aux_hidden_state_layers(self) -> Sequence[int]:
-        """Id k is the residual stream that enters layer k. The number of layers is the id of what leaves the last."""
-
-    def write(self, aux_hidden_states: Sequence[Tensor], batch: PagedBatch, /) -> None:
-        """Takes one [tokens, hidden] tensor for each of `aux_hidden_state_layers`."""
-
-
-def aux_layers_of(sink: Any) -> Sequence[int]:  # TEMPORARY ALIAS: sink.taps -> sink.aux_hidden_state_layers
-    layers: Sequence[int] = sink.taps if hasattr(sink, "taps") else sink.aux_hidden_state_layers
-    return layers
 
 
 class PagedHiddenStates:

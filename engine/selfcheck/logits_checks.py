@@ -187,9 +187,8 @@ def logits_checks(kernels: Kernels) -> Iterator[Check]:
         "token sampling": _check_draw,
         "draft verification": _check_verify,
     }
-    is_interpreted = kernels.name == "triton" and kernels.device.type == "cpu"
     for name, check in sized_checks.items():
-        for vocab, rows in _INTERPRETER_SIZES if is_interpreted else _SIZES:
+        for vocab, rows in _INTERPRETER_SIZES if kernels.is_interpreted else _SIZES:
             yield Check(f"{name}, vocabulary of {vocab:,}", partial(check, kernels, vocab, rows))
         yield Check(f"{name}, empty batch", partial(check, kernels, 301, 0))
     yield Check("preparing a step's inputs", partial(_check_prepare_inputs, kernels))

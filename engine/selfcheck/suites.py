@@ -13,9 +13,9 @@ import torch
 
 from surefoot.engine.selfcheck.checks import Check, run_all, skip_all
 from surefoot.errors import GenerationError, OptionError
-from surefoot.kernels.base import Kernels
 from surefoot.kernels.cpu.bindings import runnable_builds
-from surefoot.kernels.select import has_triton, pick_device, select_kernels, triton_lack
+from surefoot.kernels.reference.ops import ReferenceKernels
+from surefoot.kernels.select import has_triton, pick_device, select_kernels, triton_unavailable_reason
 
 _FAILURE_MESSAGE = "some checks failed; see the lines marked FAILED"
 
@@ -47,9 +47,6 @@ def run_suites(device: str | None, compile_targets: dict[int, int], bench: bool)
             passed.append(_run_suite(["--bench"], partial(_timing_checks, Path(folder)), interpret=False))
     if not all(passed):
         raise GenerationError(_FAILURE_MESSAGE)
-
-
-run_parts = run_suites  # TEMPORARY ALIAS
 
 
 def _run_suite(flags: list[str], make_checks: Callable[[], Iterable[Check]], interpret: bool | None) -> bool:
@@ -103,10 +100,10 @@ def device_checks(name: str, folder: Path) -> Iterator[Check]:
         skip_reason = None if backends else "the CPU kernels are not built"
     else:
         backends = ["triton"]
-        skip_reason = triton_lack(device)
+        skip_reason = triton_unavailable_reason(device)
 
     if skip_reason:
-        reference = Kernels(device)
+        reference = ReferenceKernels(device)
         kernel_checks = [*layer_checks(reference, True), *logits_checks(reference)]
         yield from skip_all((check.name for check in kernel_checks), skip_reason)
         generation_checks = GenerationChecks(folder, device.type, "reference").checks()

@@ -125,7 +125,3 @@ def _eagle3_weights(model: Any) -> dict[str, Tensor]:
         "d2t": target_ids - torch.arange(len(target_ids)),  # the offset from each draft id to its target id
         "t2d": torch.arange(vocab_size) % 2 == 0,  # whether each target id is in the draft vocabulary
     }
-
-
-blurred = perturb  # TEMPORARY ALIAS
-save_head = save_eagle_head  # TEMPORARY ALIAS

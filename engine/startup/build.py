@@ -42,7 +42,7 @@ def start_engine(
     if config.num_threads:
         torch.set_num_threads(config.num_threads)
     with made_current(device), collector_paused(), contextlib.ExitStack() as on_failure:
-        if device.type == "cuda" and kernels.name == "triton" and not config.enforce_eager:
+        if kernels.supports_cuda_graphs and not config.enforce_eager:
             capture = CudaCapture()
         if not isinstance(model, Checkpoint):
             model = Checkpoint(model, config.revision, config.trust_remote_code)

@@ -4,7 +4,7 @@ import functools
 
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.models.base import LanguageModel
-from surefoot.engine.models.eagle.checkpoint import HeadCheckpoint, looks_like_head
+from surefoot.engine.models.eagle.checkpoint import EagleCheckpoint, detect_eagle_method
 from surefoot.engine.models.eagle.network import EagleHead
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.errors import ModelError
@@ -34,18 +34,18 @@ def max_draft_len(config: EngineConfig) -> int:
     return 0 if speculative is None else speculative.num_speculative_tokens or MAX_TUNED_DRAFT_LEN
 
 
-def open_drafter(config: EngineConfig, target: Checkpoint, vocab_size: int) -> Checkpoint | HeadCheckpoint | None:
+def open_drafter(config: EngineConfig, target: Checkpoint, vocab_size: int) -> Checkpoint | EagleCheckpoint | None:
     """Opens the drafter's checkpoint, if there is one, and checks that it fits the target. It reads no weights."""
     speculative = config.speculative_config
     if speculative is None or speculative.model is None:
         return None
     model = speculative.model
     revision = speculative.revision
-    method = speculative.method or looks_like_head(model, revision)
+    method = speculative.method or detect_eagle_method(model, revision)
     if method == "eagle" or method == "eagle3":
         aux_layers = speculative.eagle_aux_hidden_state_layer_ids
-        return HeadCheckpoint(model, revision, target, method, aux_layers, speculative.rope_theta)
-    head_method = looks_like_head(model, revision) if speculative.method else None
+        return EagleCheckpoint(model, revision, target, method, aux_layers, speculative.rope_theta)
+    head_method = detect_eagle_method(model, revision) if speculative.method else None
     if head_method:
         raise ModelError(f'{str(model)!r} is an EAGLE head, not a draft model; give "method": "{head_method}"')
     drafter = Checkpoint(model, revision, config.trust_remote_code)

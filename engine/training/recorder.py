@@ -9,7 +9,8 @@ from torch import Tensor
 
 from surefoot.engine.core.engine import Engine
 from surefoot.engine.core.sequence import SequenceState
-from surefoot.engine.inputs.prompts import EncodedPrompt, encode_chat
+from surefoot.engine.inputs.chat import encode_chat
+from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.models.hidden_states import PagedHiddenStates
 from surefoot.engine.outputs import Logprob
 from surefoot.engine.training.prompt_set import TrainingPrompt
@@ -29,7 +30,7 @@ class Recorder:
     def __init__(
         self, engine: Engine, aux_hidden_state_layers: Sequence[int], hidden_size: int, max_tokens: int
     ) -> None:
-        self.taps = aux_hidden_state_layers
+        self.aux_hidden_state_layers = aux_hidden_state_layers
         self._engine = engine
         self._hidden_size = hidden_size
         self._max_tokens = max_tokens

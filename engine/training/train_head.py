@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from surefoot.engine.config import EngineConfig
-from surefoot.engine.models.architecture import FAMILY_NAMES
+from surefoot.engine.models.registry import family_names
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.startup.build import start_engine, usable_vocab_size
 from surefoot.engine.startup.free_memory import free_bytes
@@ -21,7 +21,8 @@ from surefoot.engine.training.recorder import Recorder
 from surefoot.errors import ModelError, OptionError, SurefootError
 from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.kernels.select import pick_device
-from surefoot.progress import Meter
+from surefoot.kernels.weights import to_dense
+from surefoot.progress import ProgressBar
 from surefoot.spec_decode.training.evaluation import Evaluation, evaluate
 from surefoot.spec_decode.training.examples import Example
 from surefoot.spec_decode.training.export import TargetIdentity, save_eagle_head
@@ -78,7 +79,7 @@ def _open_target(model: str, config: EngineConfig) -> Checkpoint:
     checkpoint = Checkpoint(model, config.revision, config.trust_remote_code)
     if not checkpoint.is_native:
         raise ModelError(
-            f"heads are trained for {FAMILY_NAMES} models, and {checkpoint.fallback_reason}; use a draft model"
+            f"heads are trained for {family_names()} models, and {checkpoint.fallback_reason}; use a draft model"
         )
     if not checkpoint.tokenizer.chat_template:
         raise ModelError(f"{model!r} has no chat template to put the prompts in; give an instruct model")
@@ -108,7 +109,7 @@ def _record(
     recorder = Recorder(engine, _aux_hidden_state_layers(checkpoint), hidden_size, settings.max_tokens)
     started = time.perf_counter() - workspace.recording_seconds  # as if earlier runs had been part of this one
     unrecorded = _unrecorded_prompts(prompts, workspace, deadline=started + max_seconds)
-    with Meter("writing replies") as meter:
+    with ProgressBar("writing replies") as meter:
         for count, (prompt, result) in enumerate(recorder.record(unrecorded), 1):
             if isinstance(result, SurefootError):
                 logger.warning("prompt %r is left out: %s", prompt.row.id, result)
@@ -159,7 +160,7 @@ def _train(
     total_seconds = 60 * settings.minutes
     seconds_left = _RECORDING_AND_TRAINING_SHARE * total_seconds - workspace.recording_seconds
     max_seconds = max(seconds_left, _MIN_TRAINING_SHARE * total_seconds)
-    with Meter("fitting") as meter:
+    with ProgressBar("fitting") as meter:
         for progress in trainer.run(max_seconds, settings.epochs, settings.learning_rate):
             meter.show(progress.fraction_done, f"epoch {progress.epochs:.1f}, loss {progress.loss:.2f}")
     return trainer.eagle_head
@@ -214,9 +215,9 @@ def _target_parts(checkpoint: Checkpoint) -> TargetParts:
         head_dim=architecture.head_dim,
         intermediate_size=architecture.intermediate_size,
         norm_eps=architecture.norm_eps,
-        embedding=checkpoint.embedding_weight()[:vocab_size],
-        lm_head=checkpoint.head_weight()[:vocab_size],
-        final_norm=checkpoint.tensor("model.norm.weight", architecture.hidden_size),
+        embedding=to_dense(checkpoint.embedding_matrix())[:vocab_size],
+        lm_head=to_dense(checkpoint.lm_head_matrix())[:vocab_size],
+        final_norm=checkpoint.final_norm_weight(),
     )
 
 

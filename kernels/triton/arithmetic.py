@@ -65,7 +65,3 @@ def softmax_stats(scores: tl.tensor, vocab: tl.tensor, LANES: tl.constexpr) -> t
         ids = first + tl.arange(0, LANES)
         sums += tl.exp(tl.load(scores + ids, ids < vocab, -INF) - max_score)
     return max_score, tl.sum(sums)
-
-
-program = program_id64  # TEMPORARY ALIAS
-narrow = downcast  # TEMPORARY ALIAS

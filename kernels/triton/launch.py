@@ -88,9 +88,3 @@ def row_options(vocab: int) -> dict[str, int]:
     """
     lanes = tile_size(vocab, _WARP_SIZE, _MAX_LANES)
     return {"LANES": lanes, **no_spill_options(max(1, lanes // _LANES_PER_WARP))}
-
-
-builds = compiled_hashes  # TEMPORARY ALIAS
-unspilt = no_spill_options  # TEMPORARY ALIAS
-tile = tile_size  # TEMPORARY ALIAS
-tiles = ceil_div  # TEMPORARY ALIAS

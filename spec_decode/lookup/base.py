@@ -18,9 +18,6 @@ class LookupToken(NamedTuple):
     """The acceptance rate to assume for this kind until the engine has measured it."""
 
 
-Guess = LookupToken  # TEMPORARY ALIAS
-
-
 class LookupDrafter(Protocol):
     """Proposes draft tokens for one sequence. It is given the sequence's list of confirmed tokens, which the engine
     goes on appending to."""
@@ -31,6 +28,3 @@ class LookupDrafter(Protocol):
         `draft_tokens` is empty in a step's first call, and then grows. The sequence's matcher, if any, has already
         consumed them, and `mask` is its mask for the next token. The caller drops candidates that `mask` forbids.
         """
-
-    def guesses(self, draft_tokens: Sequence[int], mask: TokenMask | None) -> Iterable[LookupToken]:
-        """# TEMPORARY ALIAS"""

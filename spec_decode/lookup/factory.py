@@ -41,9 +41,6 @@ class LookupFactory:
             drafters.append(PredictionDrafter(seq.tokens, self._prediction_index(prompt_tail, prediction)))
         return drafters
 
-    def for_reply(self, seq: SequenceView) -> list[LookupDrafter]:  # TEMPORARY ALIAS
-        return self.for_sequence(seq)
-
     def remember(self, seq: SequenceView) -> None:
         """Adds a finished sequence's reply to the history, for later sequences with the same cache salt."""
         if self._history is not None and seq.sampling.params.speculation:
@@ -51,7 +48,7 @@ class LookupFactory:
             self._history.add(seq.tokens[start:], seq.salt)
 
     def _grammar_drafters(self, seq: SequenceView, matcher: Matcher) -> list[LookupDrafter]:
-        if matcher.outline is None and not matcher.calls:
+        if matcher.hints.schema_summary is None and not matcher.hints.calls:
             return [ForcedDrafter(matcher, self._tokenizer)]
         json_drafter = JsonDrafter(seq.tokens, seq.sampling.prompt_length, matcher, self._tokenizer)
         # The order matters: `misses_forced_text` answers for the JSON drafter's latest lookup.

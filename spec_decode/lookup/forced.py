@@ -11,7 +11,7 @@ import numpy as np
 from surefoot.spec_decode.lookup.base import LookupToken
 from surefoot.spec_decode.lookup.canonical_tokenizer import CanonicalTokenizer
 from surefoot.structured.matcher import Matcher, TokenMask
-from surefoot.structured.tokens.bitmask import allows, members
+from surefoot.structured.tokens.bitmask import allowed_tokens, allows
 
 _MAX_NONZERO_WORDS = 48  # in a bitmask; with more, the grammar leaves the choice open
 _LOOKAHEAD_TOKENS = 2
@@ -50,8 +50,6 @@ class ForcedDrafter:
         if branches and drafts_text:
             yield self._follow_longest_branch(branches, mask)
 
-    guesses = lookup  # TEMPORARY ALIAS
-
     def _follow_longest_branch(self, branches: list[int], mask: TokenMask) -> LookupToken:
         """Proposes the canonical first token of the text that starts with the longest branch."""
         longest = max(branches, key=lambda token: len(self._token_bytes[token]))
@@ -75,7 +73,7 @@ class ForcedDrafter:
         stop_ids = self._matcher.options.stop_ids
         allowed = sorted(
             (token_bytes[token], token)
-            for token in members(mask.mask)
+            for token in allowed_tokens(mask.mask)
             if token < len(token_bytes) and token not in stop_ids
         )
         # In sorted order, a prefix comes just before a text that starts with it.

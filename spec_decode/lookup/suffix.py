@@ -36,7 +36,7 @@ class SuffixDrafter:
         if not draft_tokens:  # a new step: index the tokens confirmed since the last
             self._index.extend(self._tokens[len(self._index) :])
         suffix = _suffix(self._tokens, draft_tokens)
-        own = self._index.sequel(suffix)  # TEMPORARY ALIAS of `find`, which a test patches under this name
+        own = self._index.find(suffix)
         if own is not None:
             # Under a grammar, copied punctuation is less reliable than copied words.
             is_punctuation = mask is not None and not self._token_bytes[own.token].strip()[:1].isalnum()
@@ -46,8 +46,6 @@ class SuffixDrafter:
             earlier = self._history.find(suffix, self._salt)
             if earlier is not None:
                 yield _to_lookup_token(earlier, "suffix", "earlier", _HISTORY_WEIGHT)
-
-    guesses = lookup  # TEMPORARY ALIAS
 
 
 class PredictionDrafter:
@@ -64,8 +62,6 @@ class PredictionDrafter:
         continuation = self._index.find(_suffix(self._tokens, draft_tokens))
         if continuation is not None:
             yield _to_lookup_token(continuation, "prediction", "prediction", _PREDICTION_WEIGHT)
-
-    guesses = lookup  # TEMPORARY ALIAS
 
 
 def _suffix(tokens: Sequence[int], draft_tokens: Sequence[int]) -> list[int]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 MAX_MATCH_LENGTH = 24
-LONGEST_MATCH = MAX_MATCH_LENGTH  # TEMPORARY ALIAS
 _NGRAM_SIZES = (8, 3, 1)  # several, so that the many matches of a short suffix cannot hide a long match
 _MAX_CHAIN_STEPS = 8  # occurrences of an n-gram that one search looks at, from the latest backwards
 _MIN_VOTING_LENGTH = 0.8  # as a share of the longest match; shorter matches have no vote
@@ -19,10 +18,6 @@ class Continuation(NamedTuple):
     match_length: int  # of the longest match that this token followed
     votes: int  # the voting matches that this token followed
     total_votes: int
-
-    @property
-    def length(self) -> int:  # TEMPORARY ALIAS
-        return self.match_length
 
 
 class SuffixIndex:
@@ -67,8 +62,6 @@ class SuffixIndex:
             if matches:
                 return _vote(matches)
         return None
-
-    sequel = find  # TEMPORARY ALIAS
 
     def _matches(self, suffix: Sequence[int], ngram_size: int, salt: bytes) -> Iterator[tuple[int, int]]:
         """Yields the length and the next token of each match of at least `ngram_size` tokens, the latest first."""
@@ -127,5 +120,3 @@ class History:
         """Returns the continuation from the generation with the longer match, or from the newer in a tie."""
         found = (index.find(suffix, salt) for index in (self._newer, self._older) if len(index))
         return max(filter(None, found), key=lambda continuation: continuation.match_length, default=None)
-
-    sequel = find  # TEMPORARY ALIAS

@@ -15,7 +15,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from surefoot.structured.backends.interface import ROOT, DeclinedError, Ebnf, GrammarSource, Lark, Recognizer, Rules
 from surefoot.structured.backends.notation import render, render_rust, rust_leaf
-from surefoot.structured.regex.regex import EMPTY, Regex, name
+from surefoot.structured.regex.regex import EPSILON, Regex, rule_ref
 from surefoot.structured.tokens.bitmask import Mask, allows, set_bit
 
 # Forcing would allow only one tokenization of a text that has many, and so change the distribution.
@@ -24,7 +24,7 @@ _SPECIAL_TOKEN_PREFIX = b"\xff"  # llguidance takes a token that starts with thi
 _SMALL_GRAMMAR_CHARS = 30_000
 _DRY_RUN_BYTES = 3
 _CACHED_TERMINALS = 4096
-_LARK_OPERATORS = {"seq": " ", "both": " & "}
+_LARK_OPERATORS = {"concat": " ", "intersection": " & "}
 _LIMITS = llguidance.LLParserLimits(
     max_items_in_row=50_000,
     initial_lexer_fuel=20_000_000,
@@ -114,7 +114,7 @@ class GuidanceBackend:
         # The lexer is lazy, so an intersection that is too costly would otherwise fail in the middle of a reply.
         for terminal in source.terminals.values():
             if _has_costly_intersection(terminal):
-                self._dry_run(_rules_to_lark(Rules({ROOT: name("TEXT")}, {"TEXT": terminal})), terminal)
+                self._dry_run(_rules_to_lark(Rules({ROOT: rule_ref("TEXT")}, {"TEXT": terminal})), terminal)
         if source.has_patterns or len(grammar) > _SMALL_GRAMMAR_CHARS:
             self._dry_run(grammar)
         return grammar
@@ -130,7 +130,7 @@ class GuidanceBackend:
 
         If the grammar is just `terminal`, masks are also computed for the first bytes of its shortest match.
         """
-        sample = (terminal and terminal.shortest) or ""
+        sample = (terminal and terminal.shortest_match) or ""
         try:
             recognizer = self.load(grammar)()
             recognizer.compute_mask()
@@ -143,11 +143,11 @@ class GuidanceBackend:
 
 def _has_costly_intersection(regex: Regex) -> bool:
     """Whether the expression holds any intersection but the cheap kind: one expression, less some literal texts."""
-    if regex.is_plain:
+    if regex.is_classical:
         return False
-    if regex.op == "both":
-        excluded = [part.parts[0] for part in regex.parts if part.op == "not"]
-        is_cheap = len(regex.parts) - len(excluded) == 1 and all(part.is_literals for part in excluded)
+    if regex.kind == "intersection":
+        excluded = [part.parts[0] for part in regex.parts if part.kind == "complement"]
+        is_cheap = len(regex.parts) - len(excluded) == 1 and all(part.is_literal_set for part in excluded)
         if not is_cheap:
             return True
     return any(map(_has_costly_intersection, regex.parts))
@@ -170,9 +170,9 @@ def _rules_to_lark(grammar: Rules) -> str:
     for label, body in grammar.rules.items():
         lines.append(f"{label}: {render(body, _rule_leaf)}")
     for label, terminal in grammar.terminals.items():
-        if terminal.op in _LARK_OPERATORS and not shared.keys().isdisjoint(terminal.parts):
+        if terminal.kind in _LARK_OPERATORS and not shared.keys().isdisjoint(terminal.parts):
             parts = (shared.get(part) or _render_terminal(part) for part in terminal.parts)
-            lines.append(f"{label}: {_LARK_OPERATORS[terminal.op].join(parts)}")
+            lines.append(f"{label}: {_LARK_OPERATORS[terminal.kind].join(parts)}")
         else:
             lines.append(f"{label}: {shared.get(terminal) or _render_terminal(terminal)}")
     for part, label in shared.items():
@@ -185,15 +185,15 @@ def _name_shared_parts(grammar: Rules) -> dict[Regex, str]:
 
     Parsing regexes is most of llguidance's compile time.
     """
-    compounds = (terminal for terminal in grammar.terminals.values() if terminal.op in _LARK_OPERATORS)
+    compounds = (terminal for terminal in grammar.terminals.values() if terminal.kind in _LARK_OPERATORS)
     uses = Counter(part for terminal in compounds for part in terminal.parts)
-    return {part: f"S{index}" for index, part in enumerate(uses) if uses[part] > 1 and part.op in ("either", "seq")}
+    return {part: f"S{index}" for index, part in enumerate(uses) if uses[part] > 1 and part.kind in ("union", "concat")}
 
 
 def _rule_leaf(regex: Regex) -> str | None:
-    if regex.op == "name":
+    if regex.kind == "rule_ref":
         return str(regex.args[0])
-    return '""' if regex is EMPTY else None
+    return '""' if regex is EPSILON else None
 
 
 @functools.lru_cache(_CACHED_TERMINALS)
@@ -202,8 +202,8 @@ def _render_terminal(regex: Regex) -> str:
 
 
 def _terminal_leaf(regex: Regex) -> str | None:
-    if regex.op == "text":
+    if regex.kind == "literal":
         return json.dumps(regex.args[0], ensure_ascii=False).replace("\x7f", r"\u007f")
-    if regex.is_plain and not regex.is_literals:
+    if regex.is_classical and not regex.is_literal_set:
         return f"/{render_rust(regex, rust_leaf)}/"
     return None

@@ -18,16 +18,16 @@ def render(regex: Regex, render_leaf: RenderLeaf, space: str = " ", open_group: 
     if leaf is not None:
         return leaf
     parts = [render(part, render_leaf, space, open_group) for part in regex.parts]
-    if regex.op == "repeat":
+    if regex.kind == "repeat":
         repeated, min_count, max_count = regex.args
-        is_atom = repeated.op in ("chars", "either", "name")
+        is_atom = repeated.kind in ("char_class", "union", "rule_ref")
         operand = parts[0] if is_atom else f"{open_group}{parts[0]})"
         return operand + _quantifier(min_count, max_count)
-    if regex.op == "not":
+    if regex.kind == "complement":
         return f"(~({parts[0]}))"
-    if regex.op == "seq":
+    if regex.kind == "concat":
         return space.join(parts)
-    operator = "&" if regex.op == "both" else "|"
+    operator = "&" if regex.kind == "intersection" else "|"
     return open_group + f"{space}{operator}{space}".join(parts) + ")"
 
 
@@ -38,9 +38,9 @@ def render_rust(regex: Regex, render_leaf: RenderLeaf) -> str:
 
 def rust_leaf(regex: Regex) -> str | None:
     """Renders a character set or a literal text in Rust's syntax."""
-    if regex.op == "chars":
+    if regex.kind == "char_class":
         return "[" + "".join(_rust_range(low, high) for low, high in regex.args) + "]"
-    if regex.op == "text":
+    if regex.kind == "literal":
         return _rust_escape(regex.args[0])
     return None
 

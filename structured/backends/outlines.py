@@ -72,10 +72,10 @@ def _inline_rule(grammar: Rules, name: str, enclosing: tuple[str, ...]) -> str:
         raise DeclinedError("the grammar is recursive, as it is for any value that a schema leaves free")
 
     def render_leaf(regex: Regex) -> str | None:
-        if not regex.is_plain:
+        if not regex.is_classical:
             reason = "it cannot combine or negate rules on a string, a key or a number"
             raise DeclinedError(reason, grammar.terminals[name])
-        if regex.op == "name":
+        if regex.kind == "rule_ref":
             return _inline_rule(grammar, regex.args[0], (*enclosing, name))
         return rust_leaf(regex)
 

@@ -16,7 +16,8 @@ from pydantic import ValidationError
 
 from surefoot.structured.backends.interface import ROOT, DeclinedError, Ebnf, GrammarSource, Lark, Recognizer, Rules
 from surefoot.structured.backends.notation import render
-from surefoot.structured.regex.regex import EMPTY, Ranges, Regex
+from surefoot.structured.regex.char_ranges import Ranges
+from surefoot.structured.regex.regex import EPSILON, Regex
 from surefoot.structured.tokens.bitmask import Mask, mask_words
 
 _MAX_AUTOMATON_STATES = 1000
@@ -94,16 +95,16 @@ class _EbnfWriter:
         self.text = "\n".join(self._lines)
 
     def _render_leaf(self, regex: Regex) -> str | None:
-        match regex.op:
-            case "name":
+        match regex.kind:
+            case "rule_ref":
                 return str(regex.args[0])
-            case "chars":
+            case "char_class":
                 return _char_class(regex.args)
-            case "text":
+            case "literal":
                 nul = _char_class(((0, 0),))
                 literals = (json.dumps(piece, ensure_ascii=False) for piece in regex.args[0].split("\0"))
                 return f" {nul} ".join(literals)
-        if regex.is_plain or regex.op == "either":
+        if regex.is_classical or regex.kind == "union":
             return None
         return self._add_automaton(regex)
 
@@ -125,9 +126,9 @@ class _EbnfWriter:
             if len(self._state_names) > _MAX_AUTOMATON_STATES:
                 reason = f"combined rules on strings need over {_MAX_AUTOMATON_STATES} states"
                 raise DeclinedError(reason, self._current_body)
-            alternatives = [render(EMPTY, self._render_leaf)] if state.is_complete else []
-            for next_state, ranges in state.edges.items():
-                if next_state.shortest is not None:
+            alternatives = [render(EPSILON, self._render_leaf)] if state.is_nullable else []
+            for next_state, ranges in state.transitions.items():
+                if next_state.shortest_match is not None:
                     alternatives.append(f"{_char_class(ranges)} {name_of(next_state)}")
             self._lines.append(f"{name_of(state)} ::= {' | '.join(alternatives)}")
         return start_name

@@ -16,7 +16,7 @@ class CompiledGrammar:
     def __init__(self, result: CompileResult, vocabulary: Vocabulary, backend: Backend) -> None:
         self.backend = result.backend
         self.notes = result.notes
-        self.outline = result.outline
+        self.schema_summary = result.schema_summary
         self.vocabulary = vocabulary
         self.validator = None if result.schema is None else SchemaValidator(*result.schema)
         self._guard = None if result.shapes is None else Guard(result.shapes, vocabulary)
@@ -24,7 +24,7 @@ class CompiledGrammar:
 
     def matcher(self, options: MatcherOptions) -> Matcher:
         """A new matcher for one sequence."""
-        return Matcher(self.vocabulary, self._new_recognizer(), self._guard, options, DraftHints(self.outline))
+        return Matcher(self.vocabulary, self._new_recognizer(), self._guard, options, DraftHints(self.schema_summary))
 
     def grammar_matcher(self) -> GrammarMatcher:
         """A new matcher for a text that is only part of a reply, such as a tool call's arguments."""

@@ -18,13 +18,13 @@ from surefoot.structured.backends.interface import (
 )
 from surefoot.structured.backends.select import backends_to_try
 from surefoot.structured.constraint import BackendName, CompileJob
-from surefoot.structured.json_schema.analysis import analyse
-from surefoot.structured.json_schema.outline import Outline, outline_of
-from surefoot.structured.json_schema.shapes import Shapes
+from surefoot.structured.json_schema.compile_schema import compile_schema
+from surefoot.structured.json_schema.shapes import ShapeGraph
 from surefoot.structured.json_schema.sources import schema_text
+from surefoot.structured.json_schema.summary import SchemaSummary, summarize
 from surefoot.structured.notes import SchemaNote
 from surefoot.structured.regex import patterns
-from surefoot.structured.regex.regex import EMPTY, Regex, either, name, text
+from surefoot.structured.regex.regex import EPSILON, Regex, literal, rule_ref, union
 
 GetBackend = Callable[[BackendName], Backend]
 
@@ -36,8 +36,8 @@ class CompileResult(NamedTuple):
     compiled: Any  # for that backend's `load`
     notes: list[SchemaNote]
     schema: tuple[Any, str] | None = None  # for the validator: the schema as enforced, and its JSON Schema version
-    shapes: Shapes | None = None  # for the guard, if one is needed
-    outline: Outline | None = None  # for lookup drafters
+    shapes: ShapeGraph | None = None  # for the guard, if one is needed
+    schema_summary: SchemaSummary | None = None  # for lookup drafters
 
 
 def compile_constraint(job: CompileJob, get_backend: GetBackend) -> CompileResult:
@@ -55,15 +55,15 @@ def compile_constraint(job: CompileJob, get_backend: GetBackend) -> CompileResul
 
 def _compile_schema(job: CompileJob, get_backend: GetBackend) -> CompileResult:
     compile_rules = functools.partial(_compile_source, job, get_backend)
-    schema, shapes, notes, (backend, compiled) = analyse(job.text, job.style, job.strict, compile_rules)
-    needs_guard = bool(shapes.watched) or job.closes
+    schema, shapes, notes, (backend, compiled) = compile_schema(job.text, job.style, job.strict, compile_rules)
+    needs_guard = bool(shapes.guarded_nodes) or job.closes
     return CompileResult(
         backend,
         compiled,
         notes,
-        schema=(schema.document, schema.draft),
+        schema=(schema.contents, schema.draft),
         shapes=shapes if needs_guard else None,
-        outline=outline_of(shapes),
+        schema_summary=summarize(shapes),
     )
 
 
@@ -88,14 +88,14 @@ def _grammar_source(job: CompileJob, notes: list[SchemaNote]) -> GrammarSource:
         case "regex":
             return _pattern_to_rules(job.text)
         case "choice":
-            return _regex_to_rules(either(*map(text, json.loads(job.text))), "the choices")
+            return _regex_to_rules(union(*map(literal, json.loads(job.text))), "the choices")
     return StructuralTag(_schemas_to_rules(_tag_format(json.loads(job.text)), job, notes))
 
 
 def _pattern_to_rules(pattern: str) -> Rules:
     try:
-        return _regex_to_rules(patterns.whole(pattern), "the regex")
-    except patterns.BrokenPatternError as error:
+        return _regex_to_rules(patterns.fullmatch_regex(pattern), "the regex")
+    except patterns.InvalidPatternError as error:
         raise GrammarError(f"the regex cannot be read ({error}); correct it") from None
     except patterns.UnsupportedPatternError as error:
         raise GrammarError(f"the regex has {error}, which cannot be enforced; rewrite it without that") from None
@@ -103,11 +103,11 @@ def _pattern_to_rules(pattern: str) -> Rules:
 
 def _regex_to_rules(regex: Regex, description: str) -> Rules:
     """A grammar of one terminal. `description` names the constraint in an error."""
-    if regex.shortest is None:
+    if regex.shortest_match is None:
         raise GrammarError(f"no text matches {description}; correct it")
-    if regex is EMPTY:
-        return Rules({ROOT: EMPTY}, {})
-    return Rules({ROOT: name("TEXT")}, {"TEXT": regex})
+    if regex is EPSILON:
+        return Rules({ROOT: EPSILON}, {})
+    return Rules({ROOT: rule_ref("TEXT")}, {"TEXT": regex})
 
 
 def _tag_format(tag: Any) -> Any:
@@ -148,7 +148,7 @@ def _schemas_to_rules(node: Any, job: CompileJob, notes: list[SchemaNote]) -> An
                 "a schema in a structural tag can be enforced only as plain JSON; drop its style and options"
             )
         schema = schema_text(node["json_schema"])
-        analysis = analyse(schema, job.style, job.strict, lambda rules: rules, has_guard=False)
+        analysis = compile_schema(schema, job.style, job.strict, lambda rules: rules, has_guard=False)
         notes += analysis.notes
         return analysis.built
     if node.get("type") == "regex" and node.keys() == {"type", "pattern"} and isinstance(node["pattern"], str):

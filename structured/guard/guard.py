@@ -31,10 +31,6 @@ class GuardState(NamedTuple):
     """One completion that is known to work. A token that follows it is always allowed, so there is never a dead end.
     It is empty exactly if the reply is complete."""
 
-    @property
-    def plan(self) -> bytes:  # TEMPORARY ALIAS
-        return self.completion
-
 
 class RemainingBudget(NamedTuple):
     minimal_tokenizer: MinimalTokenizer
@@ -87,8 +83,6 @@ class Guard:
         if (verdicts == _OVER_BUDGET).any():
             return valid, self._without(mask, tokens[verdicts != _ALLOWED])
         return valid, valid
-
-    refine = filter_mask  # TEMPORARY ALIAS
 
     def _without(self, mask: Mask, tokens: NDArray[np.intp]) -> Mask:
         removed = np.zeros(len(self._token_bytes), np.bool_)
@@ -182,7 +176,3 @@ class Guard:
         if not all(map(str.isascii, stems)):  # a token that ends in the middle of a character may follow one too
             tokens.update(np.flatnonzero(self._classes.missing_bytes).tolist())
         return tokens
-
-
-Progress = GuardState  # TEMPORARY ALIAS
-Budget = RemainingBudget  # TEMPORARY ALIAS

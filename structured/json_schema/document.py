@@ -113,10 +113,6 @@ class SchemaDocument:
                 return cls(contents, draft)
         raise _malformed_error(contents, "#", candidates[0])
 
-    @property
-    def document(self) -> Any:  # TEMPORARY ALIAS
-        return self.contents
-
     @cached_property
     def root(self) -> Subschema:
         # An empty registry fetches nothing.

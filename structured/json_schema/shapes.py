@@ -102,10 +102,3 @@ class ShapeGraph:
     unique items needs, or none if the node is unsatisfiable."""
     guarded_nodes: frozenset[int] = frozenset()
     """The nodes inside which the grammar admits too much, so that the guard must check every mask."""
-
-    @property
-    def watched(self) -> frozenset[int]:  # TEMPORARY ALIAS
-        return self.guarded_nodes
-
-
-Shapes = ShapeGraph  # TEMPORARY ALIAS

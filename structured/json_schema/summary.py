@@ -17,14 +17,6 @@ class KeySummary(NamedTuple):
     node: int
     required: bool
 
-    @property
-    def spelling(self) -> bytes:  # TEMPORARY ALIAS
-        return self.text
-
-    @property
-    def value(self) -> int:  # TEMPORARY ALIAS
-        return self.node
-
 
 class NodeSummary(NamedTuple):
     """What the values of one node look like. The defaults stand for a value of which nothing is known."""
@@ -36,18 +28,6 @@ class NodeSummary(NamedTuple):
     items: tuple[int, ...] = ()  # the node at each index of an array; the last entry serves all later indices
     min_items: int = 0
     max_items: int | None = None
-
-    @property
-    def other_value(self) -> int | None:  # TEMPORARY ALIAS
-        return self.additional_node
-
-    @property
-    def least_items(self) -> int:  # TEMPORARY ALIAS
-        return self.min_items
-
-    @property
-    def most_items(self) -> int | None:  # TEMPORARY ALIAS
-        return self.max_items
 
 
 SchemaSummary = Sequence[NodeSummary]

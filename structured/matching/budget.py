@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from surefoot.errors import GrammarError
-from surefoot.structured.guard.guard import Budget
+from surefoot.structured.guard.guard import RemainingBudget
 from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
 
 
@@ -13,9 +13,9 @@ class TokenBudget(NamedTuple):
     max_tokens: int
     minimal_tokenizer: MinimalTokenizer  # counts the tokens that a closing text takes
 
-    def left_after(self, num_tokens: int) -> Budget:
+    def left_after(self, num_tokens: int) -> RemainingBudget:
         """What is left once so many tokens have been generated, in the form that the guard takes."""
-        return Budget(self.minimal_tokenizer, self.max_tokens - num_tokens)
+        return RemainingBudget(self.minimal_tokenizer, self.max_tokens - num_tokens)
 
     def check_room_for(self, shortest_reply: bytes, num_reserved: int) -> None:
         """Raises `GrammarError` unless the shortest reply fits, together with `num_reserved` other tokens."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from surefoot.errors import one_line
 from surefoot.structured.backends.interface import Recognizer
-from surefoot.structured.guard.guard import Budget, Guard, Progress
+from surefoot.structured.guard.guard import Guard, GuardState, RemainingBudget
 from surefoot.structured.matching.budget import TokenBudget
 from surefoot.structured.tokens.bitmask import Mask, allows, empty_mask, full_mask, mask_words, set_bit
 from surefoot.structured.tokens.vocabulary import Vocabulary
@@ -23,10 +23,6 @@ class TokenMask(NamedTuple):
     without_budget: Mask | None = None  # what the mask would be with no token budget, if that differs
     may_stop: bool = False  # whether the text is complete
 
-    @property
-    def unsteered(self) -> Mask | None:  # TEMPORARY ALIAS
-        return self.without_budget
-
 
 class Verdict(Enum):
     """Whether some text may come next."""
@@ -39,7 +35,7 @@ class Verdict(Enum):
 class _State(NamedTuple):
     num_tokens: int  # generated so far
     num_recognizer_tokens: int  # differs, as text that is not one whole token reaches the recognizer re-encoded
-    progress: Progress | None  # the guard's state, if there is a guard
+    progress: GuardState | None  # the guard's state, if there is a guard
 
 
 class GrammarMatcher:
@@ -80,7 +76,7 @@ class GrammarMatcher:
     def closing_text(self) -> bytes | None:
         """A text that is known to complete the value from here. None if there is no guard."""
         progress = self._states[-1].progress
-        return None if progress is None else progress.plan
+        return None if progress is None else progress.completion
 
     @property
     def failure(self) -> str | None:
@@ -143,7 +139,7 @@ class GrammarMatcher:
         except Exception as error:
             self._failures[state.num_tokens] = one_line(error)
             return Verdict.REFUSED
-        if budget is not None and next_state.progress is not None and not budget.covers(next_state.progress.plan):
+        if budget is not None and next_state.progress is not None and not budget.covers(next_state.progress.completion):
             return Verdict.OVER_BUDGET
         return Verdict.ALLOWED
 
@@ -158,10 +154,10 @@ class GrammarMatcher:
         if self._recognizer is not None and num_tokens > 0:
             self._recognizer.rollback(num_tokens)
 
-    def _guard_budget(self, state: _State) -> Budget | None:
+    def _guard_budget(self, state: _State) -> RemainingBudget | None:
         return None if self._budget is None else self._budget.left_after(state.num_tokens + 1)
 
-    def _advance(self, state: _State, data: bytes, token: int | None, budget: Budget | None) -> _State | None:
+    def _advance(self, state: _State, data: bytes, token: int | None, budget: RemainingBudget | None) -> _State | None:
         """The state after `data`, with the recognizer moved there. None, with nothing moved, if `data` is refused."""
         num_tokens, num_recognizer_tokens, progress = state
         if self._guard is not None and progress is not None:
@@ -188,8 +184,8 @@ class GrammarMatcher:
         is_complete = allows(library_mask, self.vocabulary.size)
         valid = within_budget = library_mask[: self._num_words]
         if self._guard is not None and state.progress is not None:
-            is_complete = is_complete and not state.progress.plan
-            valid, within_budget = self._guard.refine(state.progress, valid, self._guard_budget(state))
+            is_complete = is_complete and not state.progress.completion
+            valid, within_budget = self._guard.filter_mask(state.progress, valid, self._guard_budget(state))
         for token in self.stop_ids:
             set_bit(valid, token, is_complete)
             if within_budget is not valid:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from surefoot.structured.json_schema.outline import Outline
+from surefoot.structured.json_schema.summary import SchemaSummary
 from surefoot.structured.tools.reader import CallReader
 
 
@@ -11,12 +11,14 @@ class CallHints(NamedTuple):
     """The hints for a reply that may call tools."""
 
     start: CallReader  # at the start of the reply
-    outlines: Sequence[Outline | None]  # of each tool's arguments
+    schema_summaries: Sequence[SchemaSummary | None]  # of each tool's arguments
 
 
 class DraftHints(NamedTuple):
     """The likely form of a reply. The default knows nothing."""
 
-    outline: Outline | None = None  # of the JSON value; with tools, of the answer of a reply that calls none
+    schema_summary: SchemaSummary | None = (
+        None  # of the JSON value; with tools, of the answer of a reply that calls none
+    )
     calls: CallHints | None = None
     continued_text: bytes = b""  # the start of the reply, if the prompt ends with it

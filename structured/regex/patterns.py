@@ -245,7 +245,3 @@ class _Translator:
         if self._flags & re.IGNORECASE:
             ranges += _case_variants(ranges, wide)
         return char_class(subtract(ALPHABET, merge(ranges)) if negated else ranges)
-
-
-whole = fullmatch_regex  # TEMPORARY ALIAS
-BrokenPatternError = InvalidPatternError  # TEMPORARY ALIAS

@@ -13,8 +13,7 @@ from itertools import chain, pairwise
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
-from surefoot.structured.regex.char_ranges import ALPHABET, SURROGATES, contains, merge, sample_chars, subtract
-from surefoot.structured.regex.char_ranges import Ranges as Ranges  # TEMPORARY ALIAS (the re-export)
+from surefoot.structured.regex.char_ranges import ALPHABET, SURROGATES, Ranges, contains, merge, sample_chars, subtract
 
 RegexKind = Literal["char_class", "literal", "concat", "union", "intersection", "complement", "repeat", "rule_ref"]
 
@@ -198,30 +197,6 @@ class Regex:
         """Whether it is known to match nothing. False if the search for a match gave up."""
         return self is NOTHING or (self.shortest_match is None and self._search_was_exhaustive)
 
-    @property
-    def op(self) -> str:  # TEMPORARY ALIAS of kind, with the old values
-        return _OLD_OPS.get(self.kind, self.kind)
-
-    @property
-    def is_plain(self) -> bool:  # TEMPORARY ALIAS
-        return self.is_classical
-
-    @property
-    def is_complete(self) -> bool:  # TEMPORARY ALIAS
-        return self.is_nullable
-
-    @property
-    def is_literals(self) -> bool:  # TEMPORARY ALIAS
-        return self.is_literal_set
-
-    @property
-    def edges(self) -> dict["Regex", Ranges]:  # TEMPORARY ALIAS
-        return self.transitions
-
-    @property
-    def shortest(self) -> str | None:  # TEMPORARY ALIAS
-        return self.shortest_match
-
 
 _INTERNED: WeakValueDictionary[tuple[Any, ...], Regex] = WeakValueDictionary()
 
@@ -343,15 +318,3 @@ EPSILON = literal("")
 """Matches only the empty string."""
 ANY_CHAR = char_class(ALPHABET)
 ANY_STRING = repeat(ANY_CHAR)
-
-# TEMPORARY ALIAS: all that follows.
-EMPTY, either, name, text = EPSILON, union, rule_ref, literal
-_OLD_OPS = {
-    "char_class": "chars",
-    "literal": "text",
-    "concat": "seq",
-    "union": "either",
-    "intersection": "both",
-    "complement": "not",
-    "rule_ref": "name",
-}

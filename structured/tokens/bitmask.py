@@ -47,6 +47,3 @@ def allowed_tokens(mask: Mask) -> list[int]:
     words = np.flatnonzero(mask)
     bits = np.flatnonzero(np.unpackbits(mask[words].view(np.uint8), bitorder="little"))
     return list((words[bits >> 5] * 32 + (bits & 31)).tolist())
-
-
-members = allowed_tokens  # TEMPORARY ALIAS

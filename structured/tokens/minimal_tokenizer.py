@@ -33,8 +33,6 @@ class MinimalTokenizer:
             tokens += chunk_tokens
         return tokens
 
-    tokens = encode  # TEMPORARY ALIAS
-
     def fits(self, text: bytes, max_tokens: int) -> bool:
         """Whether the text can be encoded in at most `max_tokens` tokens."""
         if len(text) <= max_tokens and not text.translate(None, self._bytes_with_a_token):

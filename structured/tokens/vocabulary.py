@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
-from surefoot.structured.guard.tokens import TokenClasses
+from surefoot.structured.guard.token_classes import TokenClasses
 from surefoot.structured.matching.roles import role_masks
 from surefoot.structured.tokens.bitmask import Mask
 from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
@@ -67,10 +67,6 @@ class Vocabulary:
     def grammar_bytes(self) -> list[bytes]:
         """`token_bytes` as grammars see it: special tokens are empty, and an empty token is never allowed."""
         return [b"" if token in self.special_ids else raw for token, raw in enumerate(self.token_bytes)]
-
-    @property
-    def spellings(self) -> list[bytes]:  # TEMPORARY ALIAS
-        return self.grammar_bytes
 
     @cached_property
     def digest(self) -> bytes:

@@ -45,8 +45,8 @@ class CompiledTools:
             start, self._boundary_tokens, lambda tool_idx: self._tools[tool_idx].grammar_matcher(), answer_matcher
         )
         hints = DraftHints(
-            outline=None if self._answer is None else self._answer.outline,
-            calls=CallHints(start, [tool.outline for tool in self._tools]),
+            schema_summary=None if self._answer is None else self._answer.schema_summary,
+            calls=CallHints(start, [tool.schema_summary for tool in self._tools]),
         )
         return Matcher(self.vocabulary, recognizer, None, options, hints)
 

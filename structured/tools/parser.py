@@ -15,13 +15,6 @@ class CallDelta:
     tool_idx: int | None  # set only on a call's first delta
     arguments: str
 
-    @property
-    def tool(self) -> int | None:  # TEMPORARY ALIAS
-        return self.tool_idx
-
-
-CallPiece = CallDelta  # TEMPORARY ALIAS
-
 
 class CallParser:
     """The streaming parser for one reply, whose text the grammar has allowed."""
@@ -32,10 +25,6 @@ class CallParser:
         self._leading_whitespace: str | None = ""  # None once any content has been returned
         # The reader holds back bytes that may start the trigger, and those may be part of a character.
         self._decoder = codecs.getincrementaldecoder("utf-8")()
-
-    @property
-    def calls(self) -> int:  # TEMPORARY ALIAS
-        return self.num_calls
 
     def push(self, text: str, is_last: bool) -> tuple[str, list[CallDelta]]:
         """Returns the new content and call deltas. They add up to the same result however the text is split."""

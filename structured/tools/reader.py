@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from surefoot.structured.matching.roles import JsonScanner, Role
 from surefoot.structured.tokens.marker import scan_for
-from surefoot.structured.tools import syntax as _syntax  # TEMPORARY ALIAS
 from surefoot.structured.tools.syntax import CallSyntax, FixedTexts
 
 _INSIDE_OBJECT = JsonScanner().after(b"{")
@@ -36,10 +35,6 @@ class CallReader(NamedTuple):
     partial: bytes = b""  # the start of the trigger or of a fixed text, which the reply ends with
     tool_idx: int | None = None  # of the call whose arguments are being read
     json: JsonScanner = JsonScanner()  # the position in the arguments, or in a JSON answer
-
-    @property
-    def heads(self) -> FixedTexts:  # TEMPORARY ALIAS
-        return self.expected
 
     @classmethod
     def at_start(cls, syntax: CallSyntax) -> "CallReader":
@@ -135,11 +130,3 @@ class CallReader(NamedTuple):
         if self.syntax.answers_in_json:
             return self._replace(json=self.json.after(data)), b""
         return self, b""
-
-
-Part = Segment  # TEMPORARY ALIAS
-
-
-class CallFormat(_syntax.CallFormat):  # TEMPORARY ALIAS
-    def __new__(cls, opening: str, middle: str, closing: str, joint: str | None, trigger: str | None) -> "CallFormat":
-        return super().__new__(cls, opening, middle, closing, joint, trigger)

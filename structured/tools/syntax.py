@@ -36,7 +36,6 @@ class FixedTexts:
         if self.closing is not None:
             texts.append(self.closing)
         self.sorted = sorted(texts)
-        self.ending = self.closing  # TEMPORARY ALIAS
 
     def any_starts_with(self, text: bytes) -> bool:
         return next(starting_with(text, self.sorted), None) is not None
@@ -66,7 +65,6 @@ class CallSyntax:
         answer_kind: ConstraintKind | None,
     ) -> None:
         self.tool_names = tool_names
-        self.names = tool_names  # TEMPORARY ALIAS
         self.is_required = is_required
         self.answer_kind = answer_kind
         self.answers_in_json = answer_kind == "json"

@@ -18,10 +18,6 @@ class ToolSet:
     is_required: bool  # the reply must call a tool
     is_parallel: bool  # the reply may make several calls
 
-    @property
-    def form(self) -> CallFormat:  # TEMPORARY ALIAS
-        return self.call_format
-
     def syntax(self, answer: CompileJob | None) -> CallSyntax:
         answer_kind = None if answer is None else answer.kind
         return CallSyntax(self.call_format, list(self.schemas), self.is_required, self.is_parallel, answer_kind)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import openai
 
-from surefoot.bench.server_process import ServerProcess
+from surefoot.bench.common.server_process import ServerProcess
 from tests.helpers import tiny
 
 CHAT = "/v1/chat/completions"

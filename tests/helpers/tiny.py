@@ -11,9 +11,9 @@ from surefoot.engine.selfcheck import tiny_models
 from surefoot.engine.startup.build import start_engine
 from tests.helpers import internals
 
-EOS, blurred, byte_tokenizer, random_model, save = (
+EOS, perturb, byte_tokenizer, random_model, save = (
     tiny_models.EOS,
-    tiny_models.blurred,
+    tiny_models.perturb,
     tiny_models.byte_tokenizer,
     tiny_models.random_model,
     tiny_models.save,

@@ -155,7 +155,3 @@ class EagleCheckpoint(ModelFiles):
         if path := self._find("pytorch_model.bin"):
             return PickleSource(self.name, path)
         raise ModelError(f"{self.name!r} has neither model.safetensors nor pytorch_model.bin; download it again")
-
-
-HeadCheckpoint = EagleCheckpoint  # TEMPORARY ALIAS
-looks_like_head = detect_eagle_method  # TEMPORARY ALIAS

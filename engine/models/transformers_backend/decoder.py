@@ -8,7 +8,6 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from surefoot.engine.models.hidden_states import HiddenStateSink, aux_layers_of
 from surefoot.engine.models.support import cannot_run_error
 from surefoot.engine.models.transformers_backend.attention import (
     ATTN_IMPLEMENTATION,
@@ -24,6 +23,7 @@ from surefoot.errors import one_line
 from surefoot.kernels.base import Kernels
 from surefoot.kernels.quantization import QuantSpec
 from surefoot.kernels.types import Linear, Masks, Norm, PagedBatch
+from surefoot.spec_decode.types import HiddenStateSink
 
 _PROBE_TOKENS = 12  # they must fit in one block
 # How far the probe's logits may be from transformers' own, as a share of their spread.
@@ -136,7 +136,7 @@ class TransformersDecoder:
                 surefoot_context=ForwardContext(self._attention_layers, batch, itertools.count()),
             )
         if sink is not None:
-            sink.write([output.hidden_states[layer][0].contiguous() for layer in aux_layers_of(sink)], batch)
+            sink.write([output.hidden_states[layer][0].contiguous() for layer in sink.aux_hidden_state_layers], batch)
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 

@@ -141,12 +141,6 @@ class Checkpoint(ModelFiles):
     def final_norm_weight(self) -> Tensor:
         return self.weights.tensor(f"{FINAL_NORM}.weight", self.dims.hidden_size)
 
-    def embedding_weight(self) -> Tensor:  # TEMPORARY ALIAS
-        return to_dense(self.embedding_matrix())
-
-    def head_weight(self) -> Tensor:  # TEMPORARY ALIAS
-        return to_dense(self.lm_head_matrix())
-
     def ties_lm_head(self, vocab_size: int) -> bool:
         """Whether the lm_head is the embedding. A config may call them tied, and yet come with two that differ."""
         if not self._config.tie_word_embeddings:

@@ -8,7 +8,6 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, HFValidationError, RepositoryNotFoundError
-from torch import Tensor
 
 from surefoot.engine.models.weights.safetensors_source import SafetensorsSource
 from surefoot.engine.models.weights.source import WRONG_CONFIG_ADVICE, WeightSource
@@ -33,9 +32,6 @@ class ModelFiles:
     @cached_property
     def weights(self) -> WeightSource:
         return self._open_weights()
-
-    def tensor(self, name: str, *shape: int) -> Tensor:  # TEMPORARY ALIAS
-        return self.weights.tensor(name, *shape)
 
     def local_folder(self) -> Path:
         """Fetches the weights, and returns the folder on this machine that holds them and the config."""

@@ -9,9 +9,9 @@ from surefoot.spec_decode.lookup.json.forecast import forecast
 from surefoot.spec_decode.lookup.json.fragment import Fragment
 from surefoot.spec_decode.lookup.json.prompt_values import PromptValues
 from surefoot.spec_decode.lookup.json.state import Expect, JsonState, Layout
-from surefoot.structured.json_schema.outline import Outline
+from surefoot.structured.json_schema.summary import SchemaSummary
 from surefoot.structured.matcher import Matcher, TokenMask
-from surefoot.structured.tools.reader import CallPhase, CallReader, Part
+from surefoot.structured.tools.reader import CallPhase, CallReader, Segment
 
 # Where a token ends depends on the text after it, as far as a longer token might have reached.
 _LOOKAHEAD_BYTES = 5
@@ -37,22 +37,22 @@ class JsonDrafter:
         self._tokens = tokens
         self._tokenizer = tokenizer
         self._token_bytes = matcher.vocabulary.token_bytes
-        self._reasoning_end = matcher.options.marker
-        self._calls = matcher.calls
+        self._reasoning_end = matcher.options.reasoning_end
+        self._calls = matcher.hints.calls
 
         # A special token has no text here. It becomes a line break, so that no value is copied across it.
-        token_texts = matcher.vocabulary.spellings
+        token_texts = matcher.vocabulary.grammar_bytes
         self._prompt_values = PromptValues(b"".join(token_texts[token] or b"\n" for token in tokens[:prompt_length]))
 
         start = _ReplyState(
-            json_state=_initial_json_state(matcher.outline),
+            json_state=_initial_json_state(matcher.hints.schema_summary),
             partial_marker=b"" if self._reasoning_end else None,
             call_reader=self._calls.start if self._calls else None,
         )
         self._num_read_tokens = prompt_length  # of the confirmed tokens
         self._draft_tokens: list[int] = []
         # The state after the confirmed tokens, then after each of the draft tokens.
-        self._states = [self._after(start, matcher.opening)]
+        self._states = [self._after(start, matcher.hints.continued_text)]
 
     def lookup(self, draft_tokens: Sequence[int], mask: TokenMask | None) -> Iterator[LookupToken]:
         if not draft_tokens:
@@ -65,13 +65,11 @@ class JsonDrafter:
         json_state = _open_json(state)
         if json_state is None:
             return
-        after_json = (state.call_reader and state.call_reader.heads.ending) or b""  # what closes a tool call
+        after_json = (state.call_reader and state.call_reader.expected.closing) or b""  # what closes a tool call
         for fragment in forecast(json_state, self._prompt_values):
             candidate = self._first_token(json_state, fragment, after_json)
             if candidate is not None:
                 yield candidate
-
-    guesses = lookup  # TEMPORARY ALIAS
 
     def misses_forced_text(self) -> bool:
         """Whether, at the latest lookup, the grammar may force text that this drafter does not know of.
@@ -105,11 +103,11 @@ class JsonDrafter:
             data = answer
         if call_reader is None or self._calls is None:
             return _ReplyState(json_state and json_state.after(data), None, None)
-        parts: list[Part] = []
-        call_reader = call_reader.after(data, parts)
-        for tool, text, is_new_call in parts:
+        segments: list[Segment] = []
+        call_reader = call_reader.after(data, segments)
+        for tool, text, is_new_call in segments:
             if is_new_call and tool is not None:
-                json_state = _initial_json_state(self._calls.outlines[tool])
+                json_state = _initial_json_state(self._calls.schema_summaries[tool])
             json_state = json_state and json_state.after(text)
         return _ReplyState(json_state, None, call_reader)
 
@@ -147,8 +145,8 @@ class JsonDrafter:
         return fragments, text, b""
 
 
-def _initial_json_state(outline: Outline | None) -> JsonState | None:
-    return None if outline is None else JsonState(outline, Layout(), outline[0])
+def _initial_json_state(schema_summary: SchemaSummary | None) -> JsonState | None:
+    return None if schema_summary is None else JsonState(schema_summary, Layout(), schema_summary[0])
 
 
 def _open_json(state: _ReplyState) -> JsonState | None:

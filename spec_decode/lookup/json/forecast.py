@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from surefoot.spec_decode.lookup.json.fragment import Fragment
 from surefoot.spec_decode.lookup.json.prompt_values import PromptValues
 from surefoot.spec_decode.lookup.json.state import Container, Expect, JsonState
-from surefoot.structured.json_schema.outline import Key
+from surefoot.structured.json_schema.summary import KeySummary
 
 _KEYWORDS = (b"true", b"false", b"null")
 # Larger counts share one kind of evidence.
@@ -58,21 +58,21 @@ def _whitespace_before_member(state: JsonState) -> list[Fragment]:
     return _whitespace(state, new_line if is_multiline else b"", evidence, prior=0.8)
 
 
-def _keys_left(container: Container) -> list[Key]:
+def _keys_left(container: Container) -> list[KeySummary]:
     """The unwritten keys that the schema lists after the last one written, then any required ones that were skipped."""
     keys = container.schema.keys
     written = set(container.keys)
     last_written = container.keys[-1] if container.keys else None
-    start = next((index + 1 for index, key in enumerate(keys) if key.spelling == last_written), 0)
+    start = next((index + 1 for index, key in enumerate(keys) if key.text == last_written), 0)
     earlier_required = [key for key in keys[:start] if key.required]
-    return [key for key in (*keys[start:], *earlier_required) if key.spelling not in written]
+    return [key for key in (*keys[start:], *earlier_required) if key.text not in written]
 
 
 def _before_key(state: JsonState) -> list[Fragment]:
     container = state.stack[-1]
     schema = container.schema
     # A schema with no openers is unknown, and may allow any key.
-    allows_no_keys = bool(schema.openers) and not schema.keys and schema.other_value is None
+    allows_no_keys = bool(schema.openers) and not schema.keys and schema.additional_node is None
     if allows_no_keys and not container.num_members:
         return [Fragment(b"}")]
     return _whitespace_before_member(state) or [Fragment(b'"')]
@@ -80,10 +80,10 @@ def _before_key(state: JsonState) -> list[Fragment]:
 
 def _rest_of_key(state: JsonState) -> list[Fragment]:
     is_begun = len(state.text) > 1  # past the opening quote
-    matching = [key for key in _keys_left(state.stack[-1]) if key.spelling.startswith(state.text)]
+    matching = [key for key in _keys_left(state.stack[-1]) if key.text.startswith(state.text)]
     if not matching:
         return [Fragment(b'"', "end of an unknown key", prior=0.4)] if is_begun else []
-    rest = matching[0].spelling[len(state.text) :]
+    rest = matching[0].text[len(state.text) :]
     if matching[0].required:
         return [Fragment(rest, "required key", prior=0.98)]
     is_sure = len(matching) == 1 or is_begun
@@ -159,9 +159,9 @@ def _after_value(state: JsonState) -> list[Fragment]:
 
 
 def _after_item(array: Container, closing: bytes) -> list[Fragment]:
-    if array.num_members < array.schema.least_items:
+    if array.num_members < array.schema.min_items:
         return [Fragment(b",")]
-    if array.num_members == array.schema.most_items:
+    if array.num_members == array.schema.max_items:
         return [Fragment(closing, "full array", prior=0.97)]
     evidence = ("items", min(array.num_members, _MAX_ITEMS_COUNTED))
     return _comma_or_closing(closing, evidence, comma_prior=0.75 if array.num_members == 1 else 0.55)
@@ -174,7 +174,7 @@ def _after_property(container: Container, closing: bytes) -> list[Fragment]:
     if keys_left:
         return _comma_or_closing(closing, "optional keys left", comma_prior=0.8)
     has_named_keys = bool(container.schema.keys)
-    if has_named_keys and container.schema.other_value is None:
+    if has_named_keys and container.schema.additional_node is None:
         return [Fragment(closing, "full object", prior=0.97)]
     return _comma_or_closing(closing, ("other keys", has_named_keys), comma_prior=0.1 if has_named_keys else 0.65)
 

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
-from surefoot.structured.json_schema.outline import Outline, Sketch
+from surefoot.structured.json_schema.summary import NodeSummary, SchemaSummary
 
 _QUOTE = ord('"')
 _BACKSLASH = ord("\\")
@@ -16,7 +16,7 @@ _ENDS_UNQUOTED = _WHITESPACE + b",]}"
 _MAX_FREE_TEXT_BYTES = 96  # of a free string, an unquoted value or whitespace
 _MAX_LITERAL_BYTES = 4096  # of a key, or of a string that the schema lists
 
-_ANY_VALUE = Sketch()
+_ANY_VALUE = NodeSummary()
 
 
 class Expect(Enum):
@@ -43,7 +43,7 @@ class Layout(NamedTuple):
 class Container(NamedTuple):
     """An open object or array."""
 
-    schema: Sketch
+    schema: NodeSummary
     is_array: bool
     num_members: int = 0  # keys or items begun so far
     keys: tuple[bytes, ...] = ()  # those written so far that the schema names, with their quotes
@@ -53,9 +53,9 @@ class Container(NamedTuple):
 class JsonState(NamedTuple):
     """The parser's state after some text. It is immutable, so a rejected draft needs no rollback."""
 
-    outline: Outline
+    schema_summary: SchemaSummary
     layout: Layout
-    value_schema: Sketch  # of the value that is being written, or that comes next
+    value_schema: NodeSummary  # of the value that is being written, or that comes next
     stack: tuple[Container, ...] = ()  # the outermost first
     expect: Expect = Expect.VALUE
     text: bytes = b""  # the key, value or whitespace that is being written, with any opening quote
@@ -65,7 +65,7 @@ class JsonState(NamedTuple):
     def after(self, data: bytes) -> "JsonState":
         """Returns the state after `data`. It checks nothing, so `data` must be text that the grammar allows."""
         # One loop over local variables, because this runs several times for each draft token.
-        outline, layout, value_schema, stack, expect, text, last_value, is_escaped = self
+        schema_summary, layout, value_schema, stack, expect, text, last_value, is_escaped = self
         for byte in data:
             # Inside quotes.
             if expect is Expect.REST_OF_KEY or expect is Expect.REST_OF_STRING:
@@ -73,7 +73,7 @@ class JsonState(NamedTuple):
                 text = text[: _MAX_FREE_TEXT_BYTES if is_free else _MAX_LITERAL_BYTES] + bytes([byte])
                 if byte == _QUOTE and not is_escaped:
                     if expect is Expect.REST_OF_KEY:
-                        stack, value_schema = _record_key(outline, stack, text)
+                        stack, value_schema = _record_key(schema_summary, stack, text)
                         expect = Expect.COLON
                     else:
                         last_value = text[1:-1]
@@ -100,7 +100,7 @@ class JsonState(NamedTuple):
             elif expect is Expect.COLON:
                 expect = Expect.VALUE
             elif byte == _COMMA and stack:
-                expect, value_schema = _next_member(outline, stack[-1])
+                expect, value_schema = _next_member(schema_summary, stack[-1])
             else:
                 if stack and (expect is Expect.KEY or stack[-1].is_array):
                     stack, layout = _begin_member(stack, layout, whitespace)
@@ -108,37 +108,37 @@ class JsonState(NamedTuple):
                     layout = layout._replace(space=whitespace)
                 if byte in b"[{":
                     stack = (*stack, Container(value_schema, byte == _OPEN_BRACKET))
-                    expect, value_schema = _next_member(outline, stack[-1])
+                    expect, value_schema = _next_member(schema_summary, stack[-1])
                 else:
                     text = bytes([byte])
                     if expect is Expect.KEY:
                         expect = Expect.REST_OF_KEY
                     else:
                         expect = Expect.REST_OF_STRING if byte == _QUOTE else Expect.REST_OF_UNQUOTED
-        return JsonState(outline, layout, value_schema, stack, expect, text, last_value, is_escaped)
+        return JsonState(schema_summary, layout, value_schema, stack, expect, text, last_value, is_escaped)
 
 
-def _next_member(outline: Outline, container: Container) -> tuple[Expect, Sketch]:
+def _next_member(schema_summary: SchemaSummary, container: Container) -> tuple[Expect, NodeSummary]:
     """Returns what starts the container's next member, and its schema. In an object that depends on the key."""
     if not container.is_array:
         return Expect.KEY, _ANY_VALUE
     items = container.schema.items
     if not items:
         return Expect.VALUE, _ANY_VALUE
-    return Expect.VALUE, outline[items[min(container.num_members, len(items) - 1)]]
+    return Expect.VALUE, schema_summary[items[min(container.num_members, len(items) - 1)]]
 
 
 def _record_key(
-    outline: Outline, stack: tuple[Container, ...], quoted_key: bytes
-) -> tuple[tuple[Container, ...], Sketch]:
+    schema_summary: SchemaSummary, stack: tuple[Container, ...], quoted_key: bytes
+) -> tuple[tuple[Container, ...], NodeSummary]:
     """Notes a complete key in the innermost object. Returns the new stack, and the schema of the key's value."""
     container = stack[-1]
     for key in container.schema.keys:
-        if key.spelling == quoted_key:
+        if key.text == quoted_key:
             container = container._replace(keys=(*container.keys, quoted_key))
-            return (*stack[:-1], container), outline[key.value]
-    other_value = container.schema.other_value
-    return stack, _ANY_VALUE if other_value is None else outline[other_value]
+            return (*stack[:-1], container), schema_summary[key.node]
+    other_value = container.schema.additional_node
+    return stack, _ANY_VALUE if other_value is None else schema_summary[other_value]
 
 
 def _begin_member(

@@ -365,4 +365,4 @@ def test_the_fingerprint_follows_the_weights_and_not_their_type_or_folder(tmp_pa
     edit_head(speculative, {"surefoot_target_fingerprint": narrow.fingerprint})
     shutil.rmtree(tmp_path / "narrow")
     wide.load(speculative)
-    assert_refused(Target(tmp_path / "tuned", tiny.blurred(model, 0.002), tokenizer), speculative, "other weights")
+    assert_refused(Target(tmp_path / "tuned", tiny.perturb(model, 0.002), tokenizer), speculative, "other weights")

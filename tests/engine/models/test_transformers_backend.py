@@ -69,7 +69,7 @@ def test_speculation_and_grammars_change_nothing(tmp_path, tokenizer, name):
     model, folder = save_model(tmp_path / "target", tokenizer, *MAIN_FAMILIES[name])
     prompts = ["the cat sat on the mat " * 2, "red green", "b"]
     expected = [greedy_tokens(model, tokenizer.encode(prompt), 24) for prompt in prompts]
-    drafter = tiny.save(tmp_path / "drafter", tiny.blurred(model, 0.2 if name == "gemma 3" else 0.03), tokenizer)
+    drafter = tiny.save(tmp_path / "drafter", tiny.perturb(model, 0.2 if name == "gemma 3" else 0.03), tokenizer)
     plain = LLM(folder, speculative_config="off")
     drafting = LLM(folder, speculative_config=tiny.drafting(drafter, 3), max_num_batched_tokens=16)
     results = drafting.generate(prompts, SamplingParams(temperature=0, max_tokens=24))
@@ -111,7 +111,7 @@ def test_an_eagle_head_drafts_as_it_does_on_our_own_decoder(tmp_path, tokenizer,
     native_model = tiny.random_model(len(tokenizer), rope_parameters={"rope_type": "default", "rope_theta": 1e4})
     dynamic_rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     fallback_model = tiny.random_model(len(tokenizer), rope_parameters=dynamic_rope)
-    speculative = tiny_models.save_eagle_head(tmp_path / "head", native_model, method)
+    speculative = tiny_models.save_head(tmp_path / "head", native_model, method)
     speculative |= {"num_speculative_tokens": 2, "combine": False}
     if method == "eagle3":
         speculative["eagle_aux_hidden_state_layer_ids"] = [0, 1, 1]

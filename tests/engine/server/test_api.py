@@ -12,7 +12,7 @@ import transformers
 from pydantic import BaseModel, Field
 
 from surefoot import LLM, SamplingParams
-from surefoot.bench.server_process import chunks_of
+from surefoot.bench.common.http_client import parse_stream
 from tests.helpers import serving, tiny
 from tests.helpers.serving import CHAT, HELLO, TOOLS, calls_of, hermes_call, schema_format, tool
 
@@ -193,12 +193,12 @@ def test_reasoning_is_kept_apart_and_is_free_of_the_constraint(server, tokenizer
 def test_invalid_utf8_is_streamed_token_by_token(server, tokenizer):
     [_, stray] = tokenizer.encode("é")
     body = {**HELLO, "logit_bias": {stray: 100}, "max_tokens": 50, "speculation": False, "stream": True}
-    assert [c["choices"][0]["delta"]["content"] for c in chunks_of(server.call(CHAT, body)[1])] == ["\ufffd"] * 50
+    assert [c["choices"][0]["delta"]["content"] for c in parse_stream(server.call(CHAT, body)[1])] == ["\ufffd"] * 50
 
 
 def test_usage_may_come_with_each_chunk(server):
     body = {**HELLO, "max_tokens": 4, "speculation": False, "stream": True, "return_token_ids": True}
-    chunks = chunks_of(server.call(CHAT, body | {"stream_options": {"continuous_usage_stats": True}})[1])
+    chunks = parse_stream(server.call(CHAT, body | {"stream_options": {"continuous_usage_stats": True}})[1])
     assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 2, 3, 4]
     assert chunks[-1]["speculation"]["target_passes"] == 3
 
@@ -228,7 +228,7 @@ def test_a_response_that_is_written_off_the_event_loop_is_the_same(server):
 
 def test_all_reasoning_is_streamed_before_the_content(server):
     extra = {"reasoning_end": " cat", "speculation": False, "cache_salt": "say:Hmm, well catyes"}  # one token
-    chunks = chunks_of(server.call(CHAT, {**HELLO, "stream": True, **extra})[1])
+    chunks = parse_stream(server.call(CHAT, {**HELLO, "stream": True, **extra})[1])
     deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
     assert "".join(d.get("reasoning_content", "") + d.get("content", "") for d in deltas) == "Hmm, wellyes"
 

@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from surefoot.bench import soak
-from surefoot.bench.server_process import chunks_of
+from surefoot.bench.common.http_client import parse_stream
 from surefoot.engine.cli.main import main
 from tests.helpers import tiny
 from tests.helpers.serving import CHAT, COMPLETIONS, ENDLESS, HELLO, Server
@@ -113,7 +113,9 @@ def test_a_failure_ends_only_its_own_request(server):
         assert server.refusal(CHAT, failing | {"ignore_eos": True, "n": 2})[0] == 422
         with pytest.raises(openai.APIError, match="NaN"):
             list(server.client.chat.completions.create(model="tiny", **SECRET, stream=True, extra_body=failing))
-        text = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks_of(stream.read().decode()))
+        text = "".join(
+            chunk["choices"][0]["delta"].get("content", "") for chunk in parse_stream(stream.read().decode())
+        )
     assert text == json.loads(server.call(CHAT, neighbour)[1])["choices"][0]["message"]["content"]
     server.wait_until_empty()
     assert "private" not in server.log
@@ -133,7 +135,7 @@ def test_when_the_engine_dies_open_requests_get_an_error_and_health_fails(roomy)
         assert server.call("/health")[0] == 200
         for body in (SECRET | {"cache_salt": "die", "ignore_eos": True}, SHORT):
             assert server.refusal(CHAT, body) == (503, "the engine died (RuntimeError); restart it")
-        assert chunks_of(stream.read().decode())[-1]["error"]["code"] == "engine_stopped"
+        assert parse_stream(stream.read().decode())[-1]["error"]["code"] == "engine_stopped"
         assert server.call("/health")[0] == 503
     assert "the engine died of RuntimeError" in server.log
     assert "private" not in server.log
@@ -144,11 +146,11 @@ def test_sigterm_lets_open_requests_finish_until_a_second_one(roomy):
         endless = open_stream(stack, server, ENDLESS | {"max_tokens": 8000})
         short = open_stream(stack, server, ENDLESS | {"max_tokens": 30})
         server.process.send_signal(signal.SIGTERM)
-        assert chunks_of(short.read().decode())[-1]["choices"][0]["finish_reason"] == "length"
+        assert parse_stream(short.read().decode())[-1]["choices"][0]["finish_reason"] == "length"
         with pytest.raises(ConnectionRefusedError):
             server.call("/health")
         server.process.send_signal(signal.SIGTERM)
-        assert "shutting down" in chunks_of(endless.read().decode())[-1]["error"]["message"]
+        assert "shutting down" in parse_stream(endless.read().decode())[-1]["error"]["message"]
         assert server.wait(60) == 0
     assert "Traceback" not in server.log
 

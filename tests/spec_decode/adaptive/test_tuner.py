@@ -78,7 +78,7 @@ def useless(tmp_path_factory, tokenizer):
 
 @pytest.fixture(scope="module")
 def good(tmp_path_factory, tokenizer):
-    return tiny.save(tmp_path_factory.mktemp("good"), tiny.blurred(tiny.random_model(len(tokenizer)), 0.003), tokenizer)
+    return tiny.save(tmp_path_factory.mktemp("good"), tiny.perturb(tiny.random_model(len(tokenizer)), 0.003), tokenizer)
 
 
 @pytest.mark.parametrize(("clients", "temperature"), [(1, 0), (4, 1), (16, 0), (32, 1)])

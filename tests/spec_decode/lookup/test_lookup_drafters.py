@@ -7,7 +7,7 @@ import random
 import pytest
 
 from surefoot import LLM, OptionError, SamplingParams
-from surefoot.spec_decode.lookup.suffix_index import LONGEST_MATCH, History, SuffixIndex
+from surefoot.spec_decode.lookup.suffix_index import MAX_MATCH_LENGTH, History, SuffixIndex
 from tests.helpers import internals, random_schemas, tiny
 from tests.helpers.proposers import watch_drafts
 
@@ -153,7 +153,7 @@ def test_a_prediction_that_cannot_be_used_is_reported(plain):
 
 
 def test_a_lookup_drafter_that_fails_costs_only_its_drafts(plain, target, monkeypatch, caplog):
-    monkeypatch.setattr(SuffixIndex, "sequel", lambda *_: 1 / 0)
+    monkeypatch.setattr(SuffixIndex, "find", lambda *_: 1 / 0)
     params = SamplingParams(temperature=0, max_tokens=9)
     assert engine(target).generate("abab", params)[0].outputs == plain.generate("abab", params)[0].outputs
     assert caplog.text.count("without lookup drafts") == 1
@@ -172,16 +172,18 @@ def test_the_index_agrees_with_a_naive_search():
             for size in range(1, min(at, len(ending)) + 1)
             if text[at - size : at] == ending[-size:]
         ]
-        sequel = index.sequel(ending)
-        assert (sequel is None) == (not copies)
-        assert sequel is None or ((sequel.length, sequel.token) in copies and sequel.length >= 0.8 * max(copies)[0])
+        found = index.find(ending)
+        assert (found is None) == (not copies)
+        assert found is None or (
+            (found.match_length, found.token) in copies and found.match_length >= 0.8 * max(copies)[0]
+        )
 
 
 def test_the_commonest_sequel_wins():
     index = SuffixIndex()
     for last in (7, 7, 7, 8):
         index.add_text([1, 2, 3, last])
-    assert index.sequel([9, 1, 2, 3]) == (7, 3, 3, 4)
+    assert index.find([9, 1, 2, 3]) == (7, 3, 3, 4)
 
 
 def test_history_is_bounded_and_keeps_the_latest():
@@ -190,8 +192,8 @@ def test_history_is_bounded_and_keeps_the_latest():
     for text in texts:
         history.add(text, b"")
         assert len(history) <= 500
-        assert history.sequel(text[:LONGEST_MATCH], b"").token == text[LONGEST_MATCH]
-    assert history.sequel(texts[0][:8], b"") is None
+        assert history.find(text[:MAX_MATCH_LENGTH], b"").token == text[MAX_MATCH_LENGTH]
+    assert history.find(texts[0][:8], b"") is None
 
 
 @pytest.mark.parametrize(

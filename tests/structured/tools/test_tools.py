@@ -8,9 +8,9 @@ import jsonschema
 import pytest
 
 from surefoot import LLM, SamplingParams
-from surefoot.engine.server.call_format import OWN_FORMAT, template_format
-from surefoot.engine.server.chats import Chats
-from surefoot.engine.server.requests import Conversation
+from surefoot.engine.inputs.chat import encode_chat
+from surefoot.engine.inputs.tool_format import HERMES_FORMAT, detect_call_format, detect_tool_format
+from surefoot.engine.inputs.tool_prompt import ToolOptions
 from surefoot.structured.compile.compiler import GrammarCompiler
 from surefoot.structured.constraint import Constraint
 from surefoot.structured.matcher import MatcherOptions
@@ -24,7 +24,7 @@ from tests.helpers import internals, tiny
 BARE = CallFormat('{"name": "', '", "parameters": ', "}", None, None)
 LISTED = CallFormat('[TOOL_CALLS][{"name": "', '", "arguments": ', "}]", '}, {"name": "', "[TOOL_CALLS]")
 NAME_FIRST = CallFormat("[TOOL_CALLS]", "[ARGS]", "", "[TOOL_CALLS]", "[TOOL_CALLS]")
-FORMATS = {"own": OWN_FORMAT, "bare": BARE, "listed": LISTED, "name first": NAME_FIRST}
+FORMATS = {"hermes": HERMES_FORMAT, "bare": BARE, "listed": LISTED, "name first": NAME_FIRST}
 UNIQUE = {"type": "array", "items": {"enum": ["a", "}"]}, "uniqueItems": True}
 SCHEMAS = {
     "go": {"properties": {}, "additionalProperties": False},
@@ -182,7 +182,7 @@ def template(calls, each="", between=""):
 ONE_ONLY = "{{ raise_exception('one call at a time') }}"
 TAGGED = template("%", "<tool_call>\n{{ f | tojson }}\n</tool_call>", "{{ '\\n' }}")
 TEMPLATES = [
-    (TAGGED, OWN_FORMAT),
+    (TAGGED, HERMES_FORMAT),
     (template("%", '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}', ONE_ONLY), BARE),
     (template("[TOOL_CALLS][%]", '{{ (f | tojson)[:-1] }}, "id": "{{ c.id }}"}', ", "), LISTED),
     (template("%", "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}"), NAME_FIRST),
@@ -196,7 +196,7 @@ TEMPLATES = [
 def test_a_templates_own_format_is_learnt_or_left_alone(text, call_format):
     tokenizer = tiny.byte_tokenizer()
     tokenizer.chat_template = text
-    assert template_format(tokenizer) == call_format
+    assert detect_call_format(tokenizer) == call_format
 
 
 def test_calls_in_special_tokens_are_the_same_with_every_proposer(tmp_path):
@@ -206,10 +206,10 @@ def test_calls_in_special_tokens_are_the_same_with_every_proposer(tmp_path):
     model = tiny.random_model(len(tokenizer), max_position_embeddings=2048)
     folder = tiny.save(tmp_path, model, tokenizer)
     tag = tokenizer.convert_tokens_to_ids("<tool_call>")
-    tools = [{"function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
+    tools = [{"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
     params = SamplingParams(n=6, seed=2, max_tokens=400, logit_bias={tag: 8}, frequency_penalty=0.3)
-    prompt = Chats(tokenizer).encode(Conversation(messages=tiny.user("Go"), tools=tools), params)
-    assert prompt.text.startswith(json.dumps([{"type": "function", **tool} for tool in tools]))
+    prompt = encode_chat(tokenizer, tiny.user("Go"), params, tools=ToolOptions(detect_tool_format(tokenizer), tools))
+    assert prompt.text.startswith(json.dumps(tools))
 
     def replies(config):
         llm = LLM(folder, speculative_config=config)
