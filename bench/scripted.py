@@ -28,9 +28,9 @@ from surefoot import LLM, SamplingParams
 from surefoot.bench.common.request_params import schema_constraint
 from surefoot.engine.cli.main import main as surefoot_command
 from surefoot.engine.models.decoder import Decoder
-from surefoot.engine.selfcheck.generated import LLAMA_1B, LLAMA_8B, GeneratedCheckpoint
+from surefoot.engine.models.generated.full_size import CONFIG_1B, CONFIG_8B, GeneratedCheckpoint
 from surefoot.engine.startup import build, model_loader, speculation
-from surefoot.kernels.runtime.memory import upload
+from surefoot.kernels.runtime.transfer import upload
 from surefoot.kernels.select import pick_device
 from surefoot.kernels.types import PagedBatch
 from surefoot.sampling.device_state import DeviceState
@@ -118,11 +118,11 @@ def run(model: str, recording: Path, agreement: float, flags: Sequence[str]) -> 
     """Runs `surefoot bench` on the recording, and returns its exit status."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     vocab_config = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
-    with tempfile.TemporaryDirectory() as root, scripted(recording, LLAMA_8B["hidden_size"], agreement):
+    with tempfile.TemporaryDirectory() as root, scripted(recording, CONFIG_8B["hidden_size"], agreement):
         target = Path(root, "target")
         drafter = Path(root, "drafter")
-        for folder, shape in ((target, LLAMA_8B), (drafter, LLAMA_1B)):
-            transformers.AutoConfig.for_model("llama", **shape | vocab_config).save_pretrained(folder)
+        for folder, shape in ((target, CONFIG_8B), (drafter, CONFIG_1B)):
+            transformers.AutoConfig.for_model(**shape | vocab_config).save_pretrained(folder)
             tokenizer.save_pretrained(folder)
         flags = [flag.replace('"drafter"', json.dumps(str(drafter))) for flag in flags]
         return surefoot_command(["bench", str(target), "--workload", str(recording), *flags])

@@ -1,1 +1,1 @@
-"""Config, requests, the block pool, the scheduler, the runner, models, text output and `LLM`."""
+"""The engine: `LLM` and `AsyncLLM`, and everything from a request to its output. See docs/architecture.md."""

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, Self
 
 from torch import Tensor
 
-from surefoot.kernels.runtime.memory import upload
+from surefoot.kernels.runtime.transfer import upload
 
 
 class Fault(IntEnum):

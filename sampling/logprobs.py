@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.runtime.memory import Download
+from surefoot.kernels.runtime.transfer import Download
 
 RankedToken = tuple[int, float, int]
 """A token id, its log-probability, and its rank, which is 1 for the likeliest."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.runtime.memory import upload
+from surefoot.kernels.runtime.transfer import upload
 from surefoot.kernels.types import Bias, Masks, Penalties, Roles
 from surefoot.sampling.metadata import SamplingMetadata
 from surefoot.sampling.processors import LogitsProcessor, Prefixes

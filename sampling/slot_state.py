@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from surefoot.kernels.runtime.memory import lazy_zeros, upload
+from surefoot.kernels.runtime.memory import lazy_zeros
+from surefoot.kernels.runtime.transfer import upload
 from surefoot.sampling.metadata import SamplingMetadata
 from surefoot.sampling.params import SamplingParams
 

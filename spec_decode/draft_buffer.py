@@ -8,7 +8,8 @@ from torch import Tensor
 
 from surefoot.kernels.runtime.inputs import PAD_INDEX
 from surefoot.kernels.runtime.launcher import Deferred
-from surefoot.kernels.runtime.memory import Download, lazy_zeros, upload
+from surefoot.kernels.runtime.memory import lazy_zeros
+from surefoot.kernels.runtime.transfer import Download, upload
 from surefoot.sampling.batch import StepBatch
 from surefoot.sampling.device_state import DeviceState
 from surefoot.spec_decode.config import MAX_DRAFT_LEN

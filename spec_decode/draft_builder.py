@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from surefoot.kernels.runtime.memory import is_free_to_read
+from surefoot.kernels.runtime.transfer import is_free_to_read
 from surefoot.sampling.batch import StepBatch
 from surefoot.sampling.device_state import DeviceState
 from surefoot.spec_decode.adaptive.acceptance import DrafterAttempt

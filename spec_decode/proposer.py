@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 from weakref import WeakKeyDictionary
 
-from surefoot.kernels.runtime.memory import Stopwatch
+from surefoot.kernels.runtime.device import Stopwatch
 from surefoot.sampling.batch import SequenceView, StepBatch
 from surefoot.sampling.device_state import DeviceState
 from surefoot.spec_decode.adaptive.acceptance import AcceptanceRates, SequenceAcceptance

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.kernels.runtime.memory import Download
+from surefoot.kernels.runtime.transfer import Download
 from surefoot.kernels.types import Masks, Roles
 from surefoot.structured.matcher import Matcher, TokenMask
 from surefoot.structured.matching.roles import Role

@@ -1,3 +1,5 @@
+"""Fixtures that all the tests share: tiny generated models, and engines and a server that run them."""
+
 import gc
 import json
 
@@ -12,7 +14,7 @@ from tests.helpers import eagle_oracle, tiny
 
 transformers.logging.disable_progress_bar()
 
-if ON_GPU:  # the tests take one seed to give one answer, as it always does on a CPU
+if ON_GPU:  # the tests expect a seed to fix the reply, which on a GPU needs batch_invariant
     EngineConfig.model_fields["batch_invariant"].default = True
     EngineConfig.model_rebuild(force=True)
 
@@ -63,17 +65,19 @@ def speculating(target, drafter):
 
 
 @pytest.fixture(scope="session")
-def roomy(tmp_path_factory, tokenizer):
+def long_target(tmp_path_factory, tokenizer):
     """`target`, with a context that has room for tools."""
     model = tiny.random_model(len(tokenizer), max_position_embeddings=8192)
-    return tiny.save(tmp_path_factory.mktemp("roomy"), model, tokenizer)
+    return tiny.save(tmp_path_factory.mktemp("long_target"), model, tokenizer)
 
 
 @pytest.fixture(scope="session")
-def server(roomy):
+def server(long_target):
     from tests.helpers.serving import Server  # here, so that the engine's tests run without the server's packages
 
-    with Server(roomy, "--speculative-config", json.dumps(tiny.drafting(roomy, 3, combine=True))) as started:
+    with Server(
+        long_target, "--speculative-config", json.dumps(tiny.drafting(long_target, 3, combine=True))
+    ) as started:
         yield started
         assert "Traceback" not in started.log
 

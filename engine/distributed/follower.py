@@ -18,7 +18,7 @@ from surefoot.engine.models.layers.stack import LayerStack
 from surefoot.engine.models.weights.model_files import ModelFiles
 from surefoot.engine.startup.free_memory import free_bytes
 from surefoot.errors import SurefootError, one_line
-from surefoot.kernels.runtime.memory import made_current
+from surefoot.kernels.runtime.device import use_device
 from surefoot.kernels.select import select_kernels
 from surefoot.kernels.types import PagedBatch
 
@@ -36,7 +36,7 @@ def main() -> None:
         load: LoadShard = pickle.load(sys.stdin.buffer)
         threading.Thread(target=_read_commands, args=(load, commands), daemon=True).start()
         threading.Thread(target=_watch_leader, args=(load,), daemon=True).start()
-        with made_current(load.device), torch.inference_mode():
+        with use_device(load.device), torch.inference_mode():
             _serve(load, commands, answers)
     except Exception as error:
         cause = one_line(error) if isinstance(error, SurefootError) else f"{type(error).__name__}: {one_line(error)}"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot.kernels.runtime.memory import made_current
+from surefoot.kernels.runtime.device import use_device
 
 # Both can be short, as the ranks connect only once all have loaded, and wait for each other only within a layer.
 _CONNECT_TIMEOUT = timedelta(seconds=60)
@@ -39,7 +39,7 @@ class Group:
             options._timeout = _COLLECTIVE_TIMEOUT
             options._threads = 1
             self._backend = dist.ProcessGroupGloo(store, self.rank, self.world_size, options)
-        with made_current(self._device):
+        with use_device(self._device):
             self.all_reduce(torch.zeros(1, device=self._device))  # NCCL connects on first use
 
     def broadcast(self, tensor: Tensor) -> Tensor:

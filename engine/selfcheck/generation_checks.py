@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.core.engine import Engine
 from surefoot.engine.inputs.prompts import EncodedPrompt
+from surefoot.engine.models.generated import tiny_models
 from surefoot.engine.outputs import RequestOutput
-from surefoot.engine.selfcheck import tiny_models
 from surefoot.engine.selfcheck.checks import Check, expect
 from surefoot.engine.selfcheck.fake_graph import fake_capture
 from surefoot.engine.startup.build import start_engine

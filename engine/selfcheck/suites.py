@@ -131,6 +131,7 @@ def _compile_checks(targets: dict[int, int]) -> Iterable[Check]:
 
 
 def _timing_checks(folder: Path) -> Iterable[Check]:
-    from surefoot.engine.selfcheck.timing import MODEL_CONFIG, Timings
+    from surefoot.engine.models.generated.full_size import CONFIG_8B
+    from surefoot.engine.selfcheck.timing import Timings
 
-    return Timings(folder, pick_device("cuda"), MODEL_CONFIG).checks()
+    return Timings(folder, pick_device("cuda"), CONFIG_8B).checks()

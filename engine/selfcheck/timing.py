@@ -15,16 +15,16 @@ import transformers
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.core.engine import Engine
 from surefoot.engine.inputs.prompts import EncodedPrompt
-from surefoot.engine.selfcheck import tiny_models
+from surefoot.engine.models.generated import tiny_models
+from surefoot.engine.models.generated.full_size import GeneratedCheckpoint, transformers_model, weight_shapes
 from surefoot.engine.selfcheck.checks import Check, Skipped
-from surefoot.engine.selfcheck.generated import LLAMA_8B, GeneratedCheckpoint, transformers_model, weight_shapes
 from surefoot.engine.selfcheck.random_inputs import copy_to, random_bitmasks, random_verify_batch, sequences_by_rule
 from surefoot.engine.startup.build import start_engine
 from surefoot.engine.startup.free_memory import free_bytes
 from surefoot.kernels.paging import blocks_for
 from surefoot.kernels.runtime.cuda_graphs import CudaCapture
+from surefoot.kernels.runtime.device import Stopwatch
 from surefoot.kernels.runtime.launcher import Launcher
-from surefoot.kernels.runtime.memory import Stopwatch
 from surefoot.kernels.select import select_kernels
 from surefoot.kernels.types import Masks, Rule
 from surefoot.sampling.device_state import DeviceState
@@ -33,7 +33,6 @@ from surefoot.sampling.params import SamplingParams
 from surefoot.sampling.pipeline import LogitRows, PipelineFlags
 from surefoot.spec_decode.verifier import verify
 
-MODEL_CONFIG: dict[str, Any] = {"model_type": "llama", **LLAMA_8B}
 """The model that `--bench` times, as the fields of a transformers config."""
 
 _BATCH_SIZES = (1, 8, 64)

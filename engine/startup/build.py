@@ -19,8 +19,9 @@ from surefoot.engine.worker.model_runner import ModelRunner
 from surefoot.errors import ModelError, OptionError
 from surefoot.kernels.base import Kernels
 from surefoot.kernels.runtime.cuda_graphs import Capture, CudaCapture, GraphLauncher
+from surefoot.kernels.runtime.device import use_device
 from surefoot.kernels.runtime.launcher import Launcher
-from surefoot.kernels.runtime.memory import made_current, short_of_memory
+from surefoot.kernels.runtime.memory import out_of_memory_as
 from surefoot.kernels.select import pick_device, select_kernels
 from surefoot.sampling.device_state import DeviceState
 from surefoot.spec_decode.config import MAX_DRAFT_LEN
@@ -41,7 +42,7 @@ def start_engine(
     kernels = select_kernels(device, config.kernels, config.batch_invariant)
     if config.num_threads:
         torch.set_num_threads(config.num_threads)
-    with made_current(device), collector_paused(), contextlib.ExitStack() as on_failure:
+    with use_device(device), collector_paused(), contextlib.ExitStack() as on_failure:
         if kernels.supports_cuda_graphs and not config.enforce_eager:
             capture = CudaCapture()
         if not isinstance(model, Checkpoint):
@@ -78,7 +79,7 @@ def _build_engine(
     # The weights.
     allocated_before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
     loader = ModelLoader(kernels, config, vocab_size, context_length)
-    with short_of_memory(ModelError, "loading the weights", "choose a smaller model or dtype"):
+    with out_of_memory_as(ModelError, "loading the weights", "choose a smaller model or dtype"):
         model, ranks = loader.load_target(target, devices)
         if ranks is not None:
             on_failure.callback(ranks.close)
@@ -86,7 +87,7 @@ def _build_engine(
 
     # The model runner, and a KV cache in the memory that it leaves.
     vocabulary = Vocabulary.of(target.tokenizer, vocab_size)
-    with short_of_memory(OptionError, "trying the largest step", kv_sizing.SMALLER_STEPS):
+    with out_of_memory_as(OptionError, "trying the largest step", kv_sizing.SMALLER_STEPS):
         device_state = _make_device_state(config, kernels, capture, context_length, vocab_size)
         size_ratio = 0 if draft_files is None else loader.drafter_size_ratio(draft_files, target)
         proposer = speculation.make_proposer(config, device_state, draft_network, size_ratio, target, vocabulary)
@@ -95,7 +96,7 @@ def _build_engine(
         )
         num_blocks = kv_sizing.count_blocks(config, runner, ranks, allocated_before, engines_on_host)
     max_model_len = kv_sizing.fit_context(config, context_length, num_blocks)
-    with short_of_memory(OptionError, "making the KV cache", "lower gpu_memory_utilization or kv_cache_memory_bytes"):
+    with out_of_memory_as(OptionError, "making the KV cache", "lower gpu_memory_utilization or kv_cache_memory_bytes"):
         runner.allocate_cache(num_blocks)
 
     # The host's side.

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from surefoot.engine.config import EngineConfig
+from surefoot.engine.models.eagle.export import TargetIdentity, save_eagle_head
 from surefoot.engine.models.registry import family_names
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.startup.build import start_engine, usable_vocab_size
@@ -25,7 +26,6 @@ from surefoot.kernels.weights import to_dense
 from surefoot.progress import ProgressBar
 from surefoot.spec_decode.training.evaluation import Evaluation, evaluate
 from surefoot.spec_decode.training.examples import Example
-from surefoot.spec_decode.training.export import TargetIdentity, save_eagle_head
 from surefoot.spec_decode.training.network import TargetParts, TrainableEagleHead
 from surefoot.spec_decode.training.settings import TrainingSettings
 from surefoot.spec_decode.training.trainer import Trainer

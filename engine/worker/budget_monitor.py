@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from surefoot.kernels.runtime.memory import Download, upload
+from surefoot.kernels.runtime.transfer import Download, upload
 from surefoot.sampling import noise
 from surefoot.sampling.batch import StepBatch
 from surefoot.sampling.device_state import DeviceState

@@ -10,7 +10,7 @@ from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.models.base import LanguageModel
 from surefoot.kernels.base import Kernels
 from surefoot.kernels.runtime.inputs import PaddedBatch
-from surefoot.kernels.runtime.memory import upload
+from surefoot.kernels.runtime.transfer import upload
 from surefoot.sampling.batch import StepBatch
 from surefoot.sampling.device_state import DeviceState
 from surefoot.sampling.logprobs import ROWS_AT_ONCE, RankedLogprobs, RankedToken

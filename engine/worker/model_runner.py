@@ -16,9 +16,11 @@ from surefoot.engine.worker.logprobs import PromptLogprobs
 from surefoot.engine.worker.sampler import Sampler, SamplerOutput
 from surefoot.engine.worker.step_output import StepOutput
 from surefoot.errors import GenerationError
+from surefoot.kernels.runtime.device import Stopwatch, use_device
 from surefoot.kernels.runtime.inputs import BatchShape, PaddedBatch
 from surefoot.kernels.runtime.launcher import Deferred
-from surefoot.kernels.runtime.memory import Stopwatch, made_current, short_of_memory, upload
+from surefoot.kernels.runtime.memory import out_of_memory_as
+from surefoot.kernels.runtime.transfer import upload
 from surefoot.sampling.batch import StepBatch
 from surefoot.sampling.device_state import DeviceState
 from surefoot.sampling.logprobs import RankedLogprobs
@@ -93,8 +95,8 @@ class ModelRunner:
         state = self.device_state
         matchers = [entry.seq.matcher if entry.samples else None for entry in entries]
         with (
-            made_current(state.device),
-            short_of_memory(GenerationError, "in a step", _OUT_OF_MEMORY_ADVICE),
+            use_device(state.device),
+            out_of_memory_as(GenerationError, "in a step", _OUT_OF_MEMORY_ADVICE),
             StepMasks(matchers, state.slot_state.vocab_size) as masks,
         ):
             try:

@@ -15,7 +15,7 @@ from surefoot.engine.worker.logprobs import SampleLogprobs
 from surefoot.engine.worker.step_output import StepOutput
 from surefoot.kernels.runtime.inputs import PaddedBatch
 from surefoot.kernels.runtime.launcher import Deferred
-from surefoot.kernels.runtime.memory import Download
+from surefoot.kernels.runtime.transfer import Download
 from surefoot.kernels.types import Fault, Roles, Rule, VerifyBatch
 from surefoot.sampling import noise
 from surefoot.sampling.batch import StepBatch

@@ -23,7 +23,7 @@ from torch import Tensor
 from surefoot.errors import one_line
 from surefoot.kernels.runtime.inputs import BatchShape, PaddedBatch
 from surefoot.kernels.runtime.launcher import Deferred, Launcher, T, map_leaves
-from surefoot.kernels.runtime.memory import pinned_for
+from surefoot.kernels.runtime.transfer import pinned_for
 
 Replay = Callable[[], list[Any]]
 Capture = Callable[[Callable[[], list[Any]]], Replay]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from surefoot.kernels.runtime.inputs import BatchShape, PaddedBatch
-from surefoot.kernels.runtime.memory import upload
+from surefoot.kernels.runtime.transfer import upload
 
 T = TypeVar("T")
 

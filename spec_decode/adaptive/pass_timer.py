@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from surefoot.kernels.runtime.memory import Stopwatch
+from surefoot.kernels.runtime.device import Stopwatch
 from surefoot.sampling.device_state import DeviceState
 from surefoot.spec_decode.types import PassSize
 

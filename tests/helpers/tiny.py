@@ -7,17 +7,16 @@ import transformers
 from tokenizers import Tokenizer, decoders, models
 
 from surefoot import LLM
-from surefoot.engine.selfcheck import tiny_models
+from surefoot.engine.models.generated import tiny_models
 from surefoot.engine.startup.build import start_engine
 from tests.helpers import internals
 
-EOS, perturb, byte_tokenizer, random_model, save = (
-    tiny_models.EOS,
-    tiny_models.perturb,
-    tiny_models.byte_tokenizer,
-    tiny_models.random_model,
-    tiny_models.save,
-)
+EOS = tiny_models.EOS
+byte_tokenizer = tiny_models.byte_tokenizer
+random_model = tiny_models.random_model
+perturb = tiny_models.perturb
+save = tiny_models.save
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PET = {
     "type": "object",

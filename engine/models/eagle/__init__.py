@@ -1,1 +1,1 @@
-"""EAGLE heads: their checkpoints and their network."""
+"""EAGLE heads: their checkpoints, read and written, and their network."""

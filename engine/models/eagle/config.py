@@ -6,11 +6,11 @@ from typing import Any, Literal, Self
 
 from transformers import AutoConfig
 
+from surefoot.engine.models.eagle.export import FORMAT_VERSION
 from surefoot.engine.models.llama import Llama
 from surefoot.engine.models.registry import FAMILIES, family_names
 from surefoot.engine.models.support import check_not_quantized
 from surefoot.errors import ModelError, one_line
-from surefoot.spec_decode.training.export import FORMAT_VERSION
 
 EagleMethod = Literal["eagle", "eagle3"]
 

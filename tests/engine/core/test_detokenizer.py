@@ -12,20 +12,28 @@ from surefoot.structured.tokens.vocabulary import Vocabulary
 from tests.helpers import tiny
 
 
-def test_streamed_text_is_the_text_up_to_the_first_stop():
-    for seed in range(500):
-        rng = random.Random(seed)
-        text = "".join(rng.choices("ab é猫🐈", k=30))
-        stops = ["".join(rng.choices("ab é🐈", k=rng.randint(1, 4))) for _ in range(rng.randint(0, 3))]
-        keep = rng.random() < 0.5
-        hits = [(end, end - len(stop)) for end in range(31) for stop in stops if text[:end].endswith(stop)]
-        expected = text[: min(hits)[0 if keep else 1]] if hits else text
+@pytest.mark.parametrize("seed", range(500))
+def test_streamed_text_is_the_text_up_to_the_first_stop(seed):
+    rng = random.Random(seed)
+    text = "".join(rng.choices("ab é猫🐈", k=30))
+    stops = ["".join(rng.choices("ab é🐈", k=rng.randint(1, 4))) for _ in range(rng.randint(0, 3))]
+    keep_stop = rng.random() < 0.5
+    hits = [(end, end - len(stop)) for end in range(31) for stop in stops if text[:end].endswith(stop)]
+    expected = text
+    if hits:
+        stop_end, stop_start = min(hits)
+        expected = text[: stop_end if keep_stop else stop_start]
 
-        stream, raw, pieces = Detokenizer(stops, keep), text.encode(), []
-        while raw and not stream.push(raw[: (size := rng.randint(1, 7))], may_stop=True):
-            raw = raw[size:]
-            pieces.append(stream.take())
-        assert stream.close() == "".join([*pieces, stream.take()]) == expected
+    detokenizer = Detokenizer(stops, keep_stop)
+    unread = text.encode()
+    pieces = []
+    while unread:
+        size = rng.randint(1, 7)
+        if detokenizer.push(unread[:size], may_stop=True):
+            break
+        unread = unread[size:]
+        pieces.append(detokenizer.take())
+    assert detokenizer.close() == "".join([*pieces, detokenizer.take()]) == expected
 
 
 def test_stray_bytes_flow_and_half_a_character_is_dropped():

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from surefoot import LLM, ModelError, OptionError, SamplingParams
 from surefoot.engine.cli.main import main
-from surefoot.engine.selfcheck import tiny_models
+from surefoot.engine.models.generated import tiny_models
 from tests import ON_GPU
 from tests.helpers import internals, tiny
 from tests.helpers.logits import target_logits
@@ -111,7 +111,7 @@ def test_an_eagle_head_drafts_as_it_does_on_our_own_decoder(tmp_path, tokenizer,
     native_model = tiny.random_model(len(tokenizer), rope_parameters={"rope_type": "default", "rope_theta": 1e4})
     dynamic_rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     fallback_model = tiny.random_model(len(tokenizer), rope_parameters=dynamic_rope)
-    speculative = tiny_models.save_head(tmp_path / "head", native_model, method)
+    speculative = tiny_models.save_eagle_head(tmp_path / "head", native_model, method)
     speculative |= {"num_speculative_tokens": 2, "combine": False}
     if method == "eagle3":
         speculative["eagle_aux_hidden_state_layer_ids"] = [0, 1, 1]

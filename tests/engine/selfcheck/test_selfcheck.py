@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from surefoot.engine.cli.main import main
+from surefoot.engine.models.generated.full_size import CONFIG_8B
 from surefoot.engine.selfcheck import suites, timing
 from surefoot.engine.selfcheck.checks import run_all
 from surefoot.kernels import select
@@ -56,7 +57,7 @@ def test_flags_that_cannot_run_are_refused(capsys, flags, message):
 def test_the_timings_run_on_a_small_model(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(timing, "_BATCH_SIZES", (1, 5))
     monkeypatch.setattr(timing, "_TIMED_STEPS", 3)
-    model_config = timing.MODEL_CONFIG | {
+    model_config = CONFIG_8B | {
         "hidden_size": 32,
         "intermediate_size": 48,
         "num_hidden_layers": 1,

@@ -29,8 +29,8 @@ class Pet(BaseModel):
 
 
 @pytest.fixture(scope="module")
-def library(roomy):
-    return LLM(roomy, speculative_config="off")
+def library(long_target):
+    return LLM(long_target, speculative_config="off")
 
 
 @pytest.mark.parametrize(
@@ -60,11 +60,11 @@ def test_several_greedy_replies_are_the_same_and_count_the_prompt_once(server):
     assert two.usage.total_tokens == one.usage.total_tokens + 6
 
 
-def test_logprobs_match_transformers(server, roomy, tokenizer):
+def test_logprobs_match_transformers(server, long_target, tokenizer):
     reply = server.chat(max_tokens=8, logprobs=True, top_logprobs=3, extra={"return_token_ids": True})
     prompt = reply.prompt_token_ids
     ids = reply.choices[0].token_ids
-    model = transformers.AutoModelForCausalLM.from_pretrained(roomy)
+    model = transformers.AutoModelForCausalLM.from_pretrained(long_target)
     tables = model(torch.tensor([prompt + ids])).logits[0].log_softmax(-1).detach()
     entries = reply.choices[0].logprobs.content
     for entry, token, table in zip(entries, ids, tables[len(prompt) - 1 : -1], strict=True):

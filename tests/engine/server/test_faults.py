@@ -22,14 +22,14 @@ SHORT = {**HELLO, "max_tokens": 2}
 
 
 @pytest.fixture(scope="module")
-def limited_server(roomy, tmp_path_factory):
+def limited_server(long_target, tmp_path_factory):
     """A server with an API key and tight limits."""
     config = tmp_path_factory.mktemp("config") / "serve.yaml"
     config.write_text(
         "max_num_seqs: 2\nmax_queued_requests: 1\nmax_body_bytes: 9000\nmax_tokens: 3\nignore_eos: true\n"
     )
     flags = ["--config", str(config), "--client-timeout-seconds", "2", "--max-compile-seconds", "2"]
-    with Server(roomy, *flags, key="sesame") as server:
+    with Server(long_target, *flags, key="sesame") as server:
         yield server
         assert "Traceback" not in server.log
         assert "sesame" not in server.log
@@ -129,8 +129,8 @@ def test_a_schema_that_compiles_too_slowly_is_refused_while_others_are_served(li
         assert "did not compile within 2 s" in response.read().decode()
 
 
-def test_when_the_engine_dies_open_requests_get_an_error_and_health_fails(roomy):
-    with Server(roomy) as server, ExitStack() as stack:
+def test_when_the_engine_dies_open_requests_get_an_error_and_health_fails(long_target):
+    with Server(long_target) as server, ExitStack() as stack:
         stream = open_stream(stack, server, ENDLESS)
         assert server.call("/health")[0] == 200
         for body in (SECRET | {"cache_salt": "die", "ignore_eos": True}, SHORT):
@@ -141,8 +141,8 @@ def test_when_the_engine_dies_open_requests_get_an_error_and_health_fails(roomy)
     assert "private" not in server.log
 
 
-def test_sigterm_lets_open_requests_finish_until_a_second_one(roomy):
-    with Server(roomy, "--drain-seconds", "600") as server, ExitStack() as stack:
+def test_sigterm_lets_open_requests_finish_until_a_second_one(long_target):
+    with Server(long_target, "--drain-seconds", "600") as server, ExitStack() as stack:
         endless = open_stream(stack, server, ENDLESS | {"max_tokens": 8000})
         short = open_stream(stack, server, ENDLESS | {"max_tokens": 30})
         server.process.send_signal(signal.SIGTERM)
@@ -155,20 +155,20 @@ def test_sigterm_lets_open_requests_finish_until_a_second_one(roomy):
     assert "Traceback" not in server.log
 
 
-def test_a_startup_error_is_one_line(roomy, server, capsys):
+def test_a_startup_error_is_one_line(long_target, server, capsys):
     for flags, named in [
         (["--port", str(server.port)], "cannot listen on '127.0.0.1'"),
         (["--port", "0", "--api-key", ""], "api_key"),
         (["--port", "0", "--regex", "(a"], "regex"),
     ]:
-        assert main(["serve", roomy, *flags]) == 2
+        assert main(["serve", long_target, *flags]) == 2
         [line] = capsys.readouterr().err.splitlines()
         assert named in line
 
 
-def test_a_short_soak(roomy, capsys):
-    drafting = json.dumps(tiny.drafting(roomy, 2, combine=True))
-    status = soak.main([roomy, "--requests", "160", "--speculative-config", drafting])
+def test_a_short_soak(long_target, capsys):
+    drafting = json.dumps(tiny.drafting(long_target, 2, combine=True))
+    status = soak.main([long_target, "--requests", "160", "--speculative-config", drafting])
     assert status == 0, capsys.readouterr().out
 
 

@@ -12,7 +12,7 @@ from surefoot import SamplingParams
 from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.selfcheck.fake_graph import waits_for_device
 from surefoot.engine.startup import build
-from surefoot.kernels.runtime.memory import Download
+from surefoot.kernels.runtime.transfer import Download
 from surefoot.kernels.triton.launch import handled_by
 from tests.helpers import internals, tiny
 

@@ -159,27 +159,28 @@ def test_a_lookup_drafter_that_fails_costs_only_its_drafts(plain, target, monkey
     assert caplog.text.count("without lookup drafts") == 1
 
 
-def test_the_index_agrees_with_a_naive_search():
-    rng = random.Random(0)
-    for _ in range(300):
-        text = [rng.randrange(12) for _ in range(rng.randint(1, 30))]
-        index, ending = SuffixIndex(), [rng.randrange(12), *text[rng.randrange(len(text)) :][: rng.randint(0, 9)]]
-        index.extend(text[:7])
-        index.extend(text[7:])
-        copies = [
-            (size, text[at])
-            for at in range(len(text))
-            for size in range(1, min(at, len(ending)) + 1)
-            if text[at - size : at] == ending[-size:]
-        ]
-        found = index.find(ending)
-        assert (found is None) == (not copies)
-        assert found is None or (
-            (found.match_length, found.token) in copies and found.match_length >= 0.8 * max(copies)[0]
-        )
+@pytest.mark.parametrize("seed", range(300))
+def test_the_index_agrees_with_a_naive_search(seed):
+    rng = random.Random(seed)
+    text = [rng.randrange(12) for _ in range(rng.randint(1, 30))]
+    suffix = [rng.randrange(12), *text[rng.randrange(len(text)) :][: rng.randint(0, 9)]]
+    index = SuffixIndex()
+    index.extend(text[:7])
+    index.extend(text[7:])
+    matches = [
+        (length, text[end])
+        for end in range(len(text))
+        for length in range(1, min(end, len(suffix)) + 1)
+        if text[end - length : end] == suffix[-length:]
+    ]
+    found = index.find(suffix)
+    assert (found is None) == (not matches)
+    if found is not None:
+        assert (found.match_length, found.token) in matches
+        assert found.match_length >= 0.8 * max(matches)[0]
 
 
-def test_the_commonest_sequel_wins():
+def test_the_commonest_continuation_wins():
     index = SuffixIndex()
     for last in (7, 7, 7, 8):
         index.add_text([1, 2, 3, last])

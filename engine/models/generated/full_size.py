@@ -10,7 +10,9 @@ from torch import Tensor
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.source import WeightSource
 
-LLAMA_8B = {
+# The shapes of Llama 3 8B and 1B, as keys of config.json.
+CONFIG_8B: dict[str, Any] = {
+    "model_type": "llama",
     "hidden_size": 4096,
     "intermediate_size": 14336,
     "num_hidden_layers": 32,
@@ -19,7 +21,7 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
-LLAMA_1B = {**LLAMA_8B, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+CONFIG_1B = {**CONFIG_8B, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 
 _DTYPE = torch.bfloat16
 _WEIGHT_STD = 0.02

@@ -1,0 +1,1 @@
+"""Models with random weights, for `surefoot selfcheck`, the benchmarks and the tests. They need no download."""

@@ -1,0 +1,54 @@
+"""Copies between the host and the device that do not wait for the device's queued work."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def pinned_for(device: torch.device, tensor: Tensor) -> Tensor:
+    """Pins a host tensor that is bound for a GPU, since only a copy from pinned memory is asynchronous.
+
+    torch reuses the pinned buffer once its copy is done.
+    """
+    return tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor
+
+
+def upload(values: Sequence[object] | Tensor, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """Copies host values to the device."""
+    host = values if isinstance(values, Tensor) else torch.tensor(values, dtype=dtype)
+    return host if device.type == "cpu" else pinned_for(device, host).to(device, non_blocking=True)
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Download:
+    """A copy to the host that starts now and is waited for in `result`.
+
+    On a GPU it runs on its own stream, beside the work that is queued next. So the tensor must not be written again.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._host = tensor
+        self._arrived = None
+        if tensor.is_cuda:
+            stream = _copy_stream(tensor.device)
+            stream.wait_stream(torch.cuda.current_stream(tensor.device))
+            with torch.cuda.stream(stream):
+                self._host = tensor.to("cpu", non_blocking=True)
+            tensor.record_stream(stream)
+            self._arrived = stream.record_event()
+
+    def result(self) -> Tensor:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._host
+
+
+def is_free_to_read(device: torch.device) -> bool:
+    """Whether the host can read a result without waiting for queued work."""
+    return device.type == "cpu"
