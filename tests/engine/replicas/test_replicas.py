@@ -109,7 +109,7 @@ def check_that_a_death_loses_only_that_replicas_requests(server, victim):
 
 @pytest.mark.skipif(ON_GPU, reason="needs a GPU for each replica")
 def test_two_replicas(tmp_path, tokenizer, long_target, server):
-    """One test, as Ray is slow to start. The model is `long_target`, with a context that no reply has the time to fill."""
+    """One test, as Ray is slow to start. The model is `long_target`, with a context too long for a reply to fill."""
     model = tiny.save(tmp_path, tiny.random_model(len(tokenizer), max_position_embeddings=1 << 17), tokenizer)
     flags = ["--replicas", "2", "--speculative-config", json.dumps(tiny.drafting(long_target, 3))]
     with Server(model, *flags, "--max-num-seqs", "3", "--max-queued-requests", "2", key="secret") as replicated:
