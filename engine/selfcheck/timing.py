@@ -33,8 +33,6 @@ from surefoot.sampling.params import SamplingParams
 from surefoot.sampling.pipeline import LogitRows, PipelineFlags
 from surefoot.spec_decode.verifier import verify
 
-"""The model that `--bench` times, as the fields of a transformers config."""
-
 _BATCH_SIZES = (1, 8, 64)
 _PROMPT_LEN = 128
 _MAX_SEQ_LEN = 256
