@@ -79,18 +79,18 @@ class StepBatch:
         return [self._pad_slot if seq_idx == PAD_INDEX else self.entries[seq_idx].slot for seq_idx in seq_indices]
 
     def logit_rows(
-        self, rows: Sequence[tuple[int, int]], max_offset: int, without_budget: bool = False
+        self, rows: Sequence[tuple[int, int]], max_offset: int, without_closing: bool = False
     ) -> tuple[LogitRows, PipelineFlags]:
         """Builds the logits pipeline's inputs, on the host, for rows given as (seq_idx, offset).
 
-        With `without_budget`, the masks are those that the grammar gives with no token budget to keep.
+        With `without_closing`, the masks are those that the grammar gives with no token budget to keep.
         """
         seq_indices, offsets = zip(*rows, strict=True)
         samplings = [self.entries[seq_idx].seq.sampling for seq_idx in seq_indices if seq_idx != PAD_INDEX]
         flags = PipelineFlags.of(samplings, max_offset)
         masks = None
-        if any(map(self.masks.is_constrained, seq_indices)):
+        if any(map(self.masks.has_matcher, seq_indices)):
             self._launcher.flush()  # so that the device works while the host fills the masks
-            masks = self.masks.batch_masks(rows, without_budget)
+            masks = self.masks.batch_masks(rows, without_closing)
         roles = self.masks.batch_roles(rows, max_offset) if flags.penalties else None
         return LogitRows(torch.tensor(self.slots(seq_indices)), torch.tensor(offsets), masks, roles), flags

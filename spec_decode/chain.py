@@ -32,7 +32,7 @@ class DraftChain:
     def __init__(self, seq_idx: int, entry: BatchEntry, state: SequenceDraftState) -> None:
         self.seq_idx = seq_idx
         self.seq = entry.seq
-        self.max_length = entry.max_draft_len
+        self.max_draft_len = entry.max_draft_len
         self.state = state
         self.estimator = AcceptanceEstimator(state.acceptance)
         self._host_has_confirmed_tokens = entry.host_has_all_tokens
@@ -59,4 +59,4 @@ class DraftChain:
         self.sources.append(candidate.source)
         self.length += 1
         self.chance *= candidate.chance
-        self.is_open = self.length < self.max_length and candidate.token not in self.seq.sampling.stop_ids
+        self.is_open = self.length < self.max_draft_len and candidate.token not in self.seq.sampling.stop_ids

@@ -97,7 +97,7 @@ class DraftBuffer:
         )
         # If the draw has already run, it was eager, and this follows it.
         stored = self._launcher.run(self._store, flags, drawn, table, eager=drawn.is_ready)
-        if any(map(batch.masks.is_constrained, padded.seq_indices)):
+        if any(map(batch.masks.has_matcher, padded.seq_indices)):
             batch.masks.append_device_tokens(stored.value.tokens, padded.seq_indices)
 
         readback = _download(stored.value) if flags.read_back else []

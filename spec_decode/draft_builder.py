@@ -72,7 +72,7 @@ class DraftBuilder:
         masks = self._batch.masks
         chain.mask = None
         chain.lookup = None
-        if chain.host_has_all_tokens and masks.is_constrained(chain.seq_idx):
+        if chain.host_has_all_tokens and masks.has_matcher(chain.seq_idx):
             chain.mask = masks.compute_mask(chain.seq_idx, chain.length)
         if masks.has_ended(chain.seq_idx):
             chain.is_open = False
@@ -85,7 +85,7 @@ class DraftBuilder:
         run_indices = [chain.seq_idx for chain in needing_run]
         served = {chain.seq_idx for chain in waiting}.difference(run_indices)
         if needing_run and self._policy.approves_run(needing_run):
-            served.update(self._session.admit(run_indices))
+            served.update(self._session.reserve_or_prefill(run_indices))
         return served
 
     def _extend_from_drafter(self, chains: Sequence[DraftChain]) -> None:
@@ -129,7 +129,7 @@ class DraftBuilder:
             return False
         if is_free_to_read(self._device_state.device):
             return True
-        return self._batch.masks.is_constrained(chain.seq_idx) and bool(chain.state.lookup_drafters)
+        return self._batch.masks.has_matcher(chain.seq_idx) and bool(chain.state.lookup_drafters)
 
     def _take_read_back(self, chain: DraftChain, drawn: HostDraftToken) -> None:
         if drawn.is_valid and (chain.mask is None or allows(chain.mask.mask, drawn.token)):

@@ -24,7 +24,7 @@ class PassSize(NamedTuple):
 
     num_rows: int  # draft tokens included
     num_seqs: int  # that a token is drawn for
-    num_drafts: int = 0  # draft tokens among the rows
+    num_draft_tokens: int = 0  # among the rows; for a drafter's pass, those that came from lookup drafters
 
 
 class DraftTokens(NamedTuple):

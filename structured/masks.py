@@ -93,7 +93,7 @@ class StepMasks:
         for seq in self._seqs.values():
             seq.rollback()
 
-    def is_constrained(self, seq_idx: int) -> bool:
+    def has_matcher(self, seq_idx: int) -> bool:
         return seq_idx in self._seqs
 
     def has_ended(self, seq_idx: int) -> bool:
@@ -125,7 +125,7 @@ class StepMasks:
         seq = self._seqs.get(seq_idx)
         return seq.masks[offset] if seq is not None and offset < len(seq.masks) else None
 
-    def batch_masks(self, rows: SeqOffsets, without_budget: bool = False) -> Masks | None:
+    def batch_masks(self, rows: SeqOffsets, without_closing: bool = False) -> Masks | None:
         """Computes the masks of the rows, as host tensors for the kernels. None if no row is constrained.
 
         A row past the end of its draft allows no token.
@@ -143,8 +143,8 @@ class StepMasks:
                 mask_indices.append(_ALLOW_NONE if seq_idx in self._seqs else _ALLOW_ALL)
                 continue
             mask_indices.append(len(masks))
-            if without_budget and token_mask.without_budget is not None:
-                masks.append(token_mask.without_budget)
+            if without_closing and token_mask.without_closing is not None:
+                masks.append(token_mask.without_closing)
             else:
                 masks.append(token_mask.mask)
         return Masks(_as_int32_tensor(np.stack(masks)), torch.tensor(mask_indices))  # [masks, words], [rows]

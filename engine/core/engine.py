@@ -82,7 +82,7 @@ class Engine:
 
     def step(self) -> list[SequenceState]:
         """Runs one step, and returns the sequences that it advanced or ended."""
-        updated = self.admit_pending()
+        updated = self.queue_ready_requests()
         entries = self._schedule()
         if entries:
             self._launch(entries)
@@ -91,7 +91,7 @@ class Engine:
             updated += self._process_outputs(outputs)
         return updated
 
-    def admit_pending(self) -> list[SequenceState]:
+    def queue_ready_requests(self) -> list[SequenceState]:
         """Hands the requests whose grammars are ready to the scheduler. Returns the sequences that were refused."""
         if not self._pending:
             return []

@@ -93,7 +93,7 @@ def _finish_at_stop_token(seq: SequenceState, token: int, token_bytes: bytes) ->
     params = seq.sampling.params
     if params.include_stop_str_in_output and not seq.sampling.constrained:
         seq.text.answer.push(token_bytes, may_stop=False)
-    if seq.constraint.was_changed_by_budget:
+    if seq.constraint.was_changed_by_closing:
         seq.finish("length")
     else:
         seq.finish("stop", token if token in params.stop_token_ids else None)
@@ -135,8 +135,8 @@ def _explain_fault(seq: SequenceState, step: StepOutput) -> str:
 def _record_token(seq: SequenceState, step: StepOutput, index: int) -> None:
     """Records the source and the logprobs of one of the step's tokens."""
     seq.token_sources.append(step.draft_sources[index] if index < step.num_accepted else "target")
-    if index in step.changed_by_budget:
-        seq.constraint.was_changed_by_budget = True
+    if index in step.changed_by_closing:
+        seq.constraint.was_changed_by_closing = True
     output = seq.output
     if output.logprobs is not None:
         logprobs = _logprob_table(seq, step.logprobs[index])

@@ -66,8 +66,8 @@ class ScheduledSequence(Generic[Seq]):
     slot: int
     slot_generation: int  # if the slot has changed hands when the results arrive, they are dropped
     num_tokens: int
-    max_draft_len: int
-    offset_from_end: int  # how far before the end of its confirmed tokens the step starts
+    max_draft_len: int  # the room for a draft; once the step is launched, the length of the draft
+    distance_from_end: int  # how far before the end of its confirmed tokens the step starts
     start_bound: int  # the position of its first token, or an upper bound on that
     end_bound: int  # start_bound + num_tokens
     is_prefill: bool
@@ -275,7 +275,7 @@ class Scheduler(Generic[Seq]):
             slot_generation=self._slot_generations[seq.slot],
             num_tokens=num_tokens,
             max_draft_len=draft_len,
-            offset_from_end=seq.num_uncomputed_tokens,
+            distance_from_end=seq.num_uncomputed_tokens,
             start_bound=start,
             end_bound=start + num_tokens,
             is_prefill=seq.is_prefilling,

@@ -34,7 +34,7 @@ class ConstraintState:
     validator: Validator | None = None
     answer_prefix: str = ""  # the start of the constrained text, if the prompt ends with it
     penalty_exempt_tokens: list[int] = field(default_factory=list)  # the reply's JSON keys and punctuation so far
-    was_changed_by_budget: bool = False  # whether closing within the token budget has overridden the model
+    was_changed_by_closing: bool = False  # whether closing within the token budget has overridden the model
 
 
 @dataclass(eq=False, kw_only=True)

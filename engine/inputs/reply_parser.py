@@ -50,10 +50,10 @@ class ReplyParser:
         """Takes the text and the reasoning that are new, and returns what has become certain."""
         reasoning = self._opening_tag.push(reasoning, is_last=is_last or bool(text))
         matcher = self._seq.matcher  # not read earlier, as it is attached only once the grammar has compiled
-        if matcher is None or matcher.hints.calls is None:
+        syntax = None if matcher is None else matcher.call_syntax
+        if syntax is None:
             return ParsedDelta(text, reasoning, [])
 
-        syntax = matcher.hints.calls.start.syntax
         if self._call_parser is None:
             self._call_parser = CallParser(syntax)
         content, pieces = self._call_parser.push(text, is_last)

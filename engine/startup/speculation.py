@@ -88,11 +88,12 @@ def make_draft_buffer(config: EngineConfig, device_state: DeviceState, proposer:
 def _make_drafter(
     config: SpeculativeConfig, device_state: DeviceState, network: LanguageModel | EagleHead | None, step_budget: int
 ) -> Drafter:
-    token_budget = 2 * step_budget  # the target's last chunk of a prompt and what it accepted, with room to spare
+    # The target's last chunk of a prompt and what it accepted, with room to spare.
+    max_catch_up_tokens = 2 * step_budget
     if isinstance(network, EagleHead):
-        return EagleDrafter(network, device_state, token_budget)
+        return EagleDrafter(network, device_state, max_catch_up_tokens)
     if network is not None:
-        return ModelDrafter(network, device_state, token_budget)
+        return ModelDrafter(network, device_state, max_catch_up_tokens)
     was_asked_for = config.method == "ngram" or config.sets_ngram_size
     return NgramDrafter(device_state, config.prompt_lookup_min, config.prompt_lookup_max, is_fallback=not was_asked_for)
 

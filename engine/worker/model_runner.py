@@ -168,11 +168,13 @@ class ModelRunner:
 
     def _forward(self, entries: Sequence[Entry], padded: PaddedBatch) -> Deferred[Tensor]:
         """Launches the target over each sequence's confirmed tokens and draft. Returns [rows, width]."""
-        offsets_from_end = padded.pad([entry.offset_from_end for entry in entries], 1)
-        return self.device_state.launcher.run_forward(self._forward_stage, padded, offsets_from_end)
+        distances_from_end = padded.pad([entry.distance_from_end for entry in entries], 1)
+        return self.device_state.launcher.run_forward(self._forward_stage, padded, distances_from_end)
 
-    def _forward_stage(self, shape: BatchShape, slots: Tensor, query_start: Tensor, offsets_from_end: Tensor) -> Tensor:
-        starts = self.device_state.slot_state.lengths[slots] - offsets_from_end
+    def _forward_stage(
+        self, shape: BatchShape, slots: Tensor, query_start: Tensor, distances_from_end: Tensor
+    ) -> Tensor:
+        starts = self.device_state.slot_state.lengths[slots] - distances_from_end
         tokens, batch = self.device_state.input_builder(shape, slots, query_start, starts)
         return self.model.forward(tokens, batch, self.hidden_state_sink)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from surefoot.engine.models.base import LanguageModel
-from surefoot.engine.worker.budget_monitor import BudgetMonitor
+from surefoot.engine.worker.closing_monitor import ClosingMonitor
 from surefoot.engine.worker.logprobs import SampleLogprobs
 from surefoot.engine.worker.step_output import StepOutput
 from surefoot.kernels.runtime.inputs import PaddedBatch
@@ -27,10 +27,10 @@ from surefoot.spec_decode.verifier import verify
 
 
 class _HostObservers(NamedTuple):
-    """Logprobs and budget tracking. They keep tensors on the host's side, so a step that has either runs eagerly."""
+    """Logprobs and the closing monitor. They keep tensors for the host, so a step that has either runs eagerly."""
 
     logprobs: SampleLogprobs
-    budget: BudgetMonitor
+    closing: ClosingMonitor
 
 
 class _StaticArgs(NamedTuple):
@@ -76,8 +76,8 @@ class SamplerOutput:
                 processor_error=self._processor_error(seq_idx, num_accepted) if fault else None,
                 logprobs=self.observers.logprobs.rows(seq_idx, len(tokens)),
             )
-        for seq_idx, offset in self.observers.budget.changed_rows():
-            outputs[seq_idx].changed_by_budget.add(offset)
+        for seq_idx, offset in self.observers.closing.changed_rows():
+            outputs[seq_idx].changed_by_closing.add(offset)
         return outputs
 
     def _processor_error(self, seq_idx: int, offset: int) -> Exception | None:
@@ -94,10 +94,10 @@ class Sampler:
         self._drafts = drafts
 
     def launch(
-        self, batch: StepBatch, forward: PaddedBatch, draft_lens: Sequence[int], hidden: Deferred[Tensor]
+        self, batch: StepBatch, target_pass: PaddedBatch, draft_lens: Sequence[int], hidden: Deferred[Tensor]
     ) -> SamplerOutput:
-        """Launches the stage on the output of the pass that `forward` describes. `draft_lens` is by seq_idx."""
-        padded, hidden_rows = _sampled_rows(batch, forward, draft_lens)
+        """Launches the stage on the output of the pass that `target_pass` describes. `draft_lens` is by seq_idx."""
+        padded, hidden_rows = _sampled_rows(batch, target_pass, draft_lens)
         width = max(padded.shape.query_bounds) - 1  # K
         rows = padded.rows()
         logit_rows, flags = batch.logit_rows(rows, width)
@@ -109,8 +109,10 @@ class Sampler:
         )
         inputs = self._verify_inputs(padded, width, rules, roles)
 
-        observers = _HostObservers(SampleLogprobs(batch, padded), BudgetMonitor(self._device_state, batch, rows, width))
-        is_observed = observers.logprobs.is_needed or observers.budget.is_needed
+        observers = _HostObservers(
+            SampleLogprobs(batch, padded), ClosingMonitor(self._device_state, batch, rows, width)
+        )
+        is_observed = observers.logprobs.is_needed or observers.closing.is_needed
         static_args = _StaticArgs(flags, frozenset(rules), observers if is_observed else None)
         eager = padded.eager or flags.needs_eager or is_observed
         results = self._device_state.launcher.run(
@@ -155,19 +157,19 @@ class Sampler:
         logits = self._model.logits(hidden, rows.masks if observers is None else None)
         if observers is not None:
             observers.logprobs.keep(logits, "raw_logprobs")
-            observers.budget.draw_without_budget(logits)
+            observers.closing.draw_without_closing(logits)
         scores = self._device_state.logits_pipeline(logits, rows, args.flags)
 
-        drafts = self._verify_batch(scores, inputs, args.rules_in_use)
+        verify_batch = self._verify_batch(scores, inputs, args.rules_in_use)
         by_rule = {Rule.REJECTION: inputs.rejection_seqs, Rule.BLOCK: inputs.block_seqs}
-        num_accepted, next_tokens, faults = verify(kernels, drafts, by_rule)
-        tokens = pad(drafts.x, (0, 1)).scatter(1, num_accepted[:, None], next_tokens[:, None])  # [B, K + 1]
+        num_accepted, next_tokens, faults = verify(kernels, verify_batch, by_rule)
+        tokens = pad(verify_batch.x, (0, 1)).scatter(1, num_accepted[:, None], next_tokens[:, None])  # [B, K + 1]
         self._commit(tokens, num_accepted, inputs, args.flags)
 
         if observers is not None:
             observers.logprobs.keep(scores, "processed_logprobs")
             observers.logprobs.rank(kernels, tokens)
-        return torch.cat([torch.stack([drafts.lengths, num_accepted, faults.long()], dim=1), tokens], dim=1)
+        return torch.cat([torch.stack([verify_batch.lengths, num_accepted, faults.long()], dim=1), tokens], dim=1)
 
     def _verify_batch(self, scores: Tensor, inputs: _VerifyInputs, rules_in_use: frozenset[Rule]) -> VerifyBatch:
         state = self._device_state.slot_state
@@ -204,16 +206,16 @@ class Sampler:
 
 
 def _sampled_rows(
-    batch: StepBatch, forward: PaddedBatch, draft_lens: Sequence[int]
+    batch: StepBatch, target_pass: PaddedBatch, draft_lens: Sequence[int]
 ) -> tuple[PaddedBatch, list[int] | None]:
     """Describes the rows that need logits: each sampled sequence's last confirmed token, and its draft.
 
     Also returns where they lie among the forward pass's rows, or None if they are all of them, as with no prefill.
     """
     if not batch.has_prefill:
-        return forward, None
+        return target_pass, None
     query_lens = [1 + draft_lens[seq_idx] for seq_idx in batch.sampled_indices]
-    query_ends = forward.query_start[1:]
+    query_ends = target_pass.query_start[1:]
     hidden_rows: list[int] = []
     for seq_idx, query_len in zip(batch.sampled_indices, query_lens, strict=True):
         hidden_rows += range(query_ends[seq_idx] - query_len, query_ends[seq_idx])

@@ -16,6 +16,6 @@ class StepOutput:
     draft_sources: Sequence[str] = ()  # of each draft token, accepted or not
     fault: Fault = Fault.NONE  # why no token could follow the accepted ones
     processor_error: Exception | None = None  # what a user's logits processor raised there, if that is why
-    changed_by_budget: set[int] = field(default_factory=set)  # indices of tokens that were not the model's choice
+    changed_by_closing: set[int] = field(default_factory=set)  # indices of tokens that were not the model's choice
     logprobs: list[Iterable[RankedToken]] = field(default_factory=list)  # for each of the tokens
     prompt_logprobs: list[Iterable[RankedToken]] = field(default_factory=list)

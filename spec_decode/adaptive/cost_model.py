@@ -33,9 +33,9 @@ class PassCost:
         self.num_timings = 0
         self._has_scale = False
 
-    def seconds(self, num_rows: float, num_seqs: float, num_drafts: float = 0) -> float:
+    def seconds(self, num_rows: float, num_seqs: float, num_draft_tokens: float = 0) -> float:
         floor, per_row, per_seq, per_draft = self._coefficients
-        return math.hypot(floor, per_row * num_rows) + per_seq * num_seqs + per_draft * num_drafts
+        return math.hypot(floor, per_row * num_rows) + per_seq * num_seqs + per_draft * num_draft_tokens
 
     @property
     def row_seconds(self) -> float:
@@ -73,7 +73,12 @@ class PassCost:
         floor, per_row, per_seq, per_draft = self._coefficients
         arithmetic = per_row * size.num_rows
         roofline = math.hypot(floor, arithmetic)
-        return [floor**2 / roofline, arithmetic**2 / roofline, per_seq * size.num_seqs, per_draft * size.num_drafts]
+        return [
+            floor**2 / roofline,
+            arithmetic**2 / roofline,
+            per_seq * size.num_seqs,
+            per_draft * size.num_draft_tokens,
+        ]
 
     def _add_drift(self, shared: float) -> None:
         for i, row in enumerate(self._covariance):

@@ -123,9 +123,11 @@ class AdaptivePolicy(DraftPolicy):
         """The seconds that a draft token at this offset adds to the step, if other drafts are as long as usual."""
         tuner = self._tuner
         while len(self._verify_costs) <= offset:
-            num_drafts = len(self._verify_costs) + (self._num_seqs - 1) * tuner.draft_len.value
-            before = tuner.target_cost.seconds(self._num_rows + num_drafts, self._num_seqs, num_drafts)
-            after = tuner.target_cost.seconds(self._num_rows + num_drafts + 1, self._num_seqs, num_drafts + 1)
+            num_draft_tokens = len(self._verify_costs) + (self._num_seqs - 1) * tuner.draft_len.value
+            before = tuner.target_cost.seconds(self._num_rows + num_draft_tokens, self._num_seqs, num_draft_tokens)
+            after = tuner.target_cost.seconds(
+                self._num_rows + num_draft_tokens + 1, self._num_seqs, num_draft_tokens + 1
+            )
             self._verify_costs.append(after - before + tuner.host_seconds_per_token.value)
         return self._verify_costs[offset]
 
@@ -147,7 +149,7 @@ class AdaptivePolicy(DraftPolicy):
         """The seconds saved by a next token with this chance, and by the later tokens that it makes possible."""
         value = chain.chance * chance * self._token_value
         gain = value - self._verify_cost(chain.length)
-        for offset in range(chain.length + 1, chain.max_length):
+        for offset in range(chain.length + 1, chain.max_draft_len):
             value *= self._later_acceptance
             cost = self._verify_cost(offset) + self._later_cost
             if value <= cost:

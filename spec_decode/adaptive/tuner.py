@@ -65,8 +65,8 @@ class Tuner:
     ) -> None:
         """Updates the averages with one step's drafts."""
         num_seqs = len(verified)
-        num_drafts = sum(chain.length for chain, _ in verified)
-        self.draft_len.add(num_drafts / num_seqs)
+        num_draft_tokens = sum(chain.length for chain, _ in verified)
+        self.draft_len.add(num_draft_tokens / num_seqs)
         self.num_accepted.add(sum(result.num_accepted for _, result in verified) / num_seqs)
         self.num_drafter_runs.add(sum(size.num_seqs for size in drafter_passes) / num_seqs)
         for chain, _ in verified:
@@ -74,13 +74,13 @@ class Tuner:
 
         # Capped, since a sequence's first step also indexes its prompt.
         cap = 3 * self.host_seconds_per_token.value + 1e-4
-        self.host_seconds_per_token.add(min(host_seconds / (num_drafts + num_seqs), cap))
+        self.host_seconds_per_token.add(min(host_seconds / (num_draft_tokens + num_seqs), cap))
         # From the cost model rather than the clock, to leave out rows that only fill the drafter's KV cache.
         drafter_seconds = sum(
-            self.drafter_cost.seconds(size.num_seqs + size.num_drafts, size.num_seqs, size.num_drafts)
+            self.drafter_cost.seconds(size.num_seqs + size.num_draft_tokens, size.num_seqs, size.num_draft_tokens)
             for size in drafter_passes
         )
-        self.drafting_seconds.add((drafter_seconds + self.host_seconds_per_token.value * num_drafts) / num_seqs)
+        self.drafting_seconds.add((drafter_seconds + self.host_seconds_per_token.value * num_draft_tokens) / num_seqs)
 
     def prefill_pays(self, seq: SequenceView, num_tokens: int | None = None) -> bool:
         """Whether the steps that a sequence has left would repay the drafter for prefilling `num_tokens`.

@@ -47,11 +47,11 @@ class AutoregressiveDrafter(Drafter):
     prior_acceptance = 0.7
     samples_tokens = True
 
-    def __init__(self, network: DraftNetwork, device_state: DeviceState, token_budget: int) -> None:
-        """`token_budget` bounds the uncached tokens that it runs in a step, so that a long prompt delays no one."""
+    def __init__(self, network: DraftNetwork, device_state: DeviceState, max_catch_up_tokens: int) -> None:
+        """`max_catch_up_tokens` bounds the uncached tokens of a step, so that a long prompt delays no one."""
         self.network = network
         self.device_state = device_state
-        self.token_budget = token_budget
+        self.max_catch_up_tokens = max_catch_up_tokens
         # [slots, width]: the hidden state from which each sequence's next draft token is drawn.
         self.last_hidden = lazy_zeros((device_state.num_slots + 1, network.width), torch.float32, device_state.device)
 
@@ -71,10 +71,10 @@ class AutoregressiveDrafter(Drafter):
         self.network.allocate_cache(num_blocks)
 
     def profile_run(self) -> None:
-        self.forward(*self.device_state.dummy_batch(self.token_budget, self.network.context_length))
+        self.forward(*self.device_state.dummy_batch(self.max_catch_up_tokens, self.network.context_length))
 
-    def prefill(self, batch: StepBatch, seq_indices: Sequence[int], token_budget: int | None = None) -> int:
-        budget = self.token_budget if token_budget is None else token_budget
+    def prefill(self, batch: StepBatch, seq_indices: Sequence[int], max_catch_up_tokens: int | None = None) -> int:
+        budget = self.max_catch_up_tokens if max_catch_up_tokens is None else max_catch_up_tokens
         query_lens: dict[int, int] = {}
         starts = []
         for seq_idx in seq_indices:
@@ -101,9 +101,9 @@ class AutoregressiveDrafter(Drafter):
         from position 0, and its offset. Where the host has only a bound on the length, rows past the true end run too,
         and nothing reads them.
         """
-        first_rows, is_relative, offsets = table.unbind(1)
+        first_positions, is_relative, offsets = table.unbind(1)
         ends = self.device_state.slot_state.lengths[slots] - self.lookahead
-        starts = first_rows + ends * is_relative
+        starts = first_positions + ends * is_relative
         hidden = self._forward_stage(shape, slots, query_start, starts)
         self.last_hidden[slots] = hidden[query_start[:-1] + ends + offsets - 1 - starts]
 
@@ -129,9 +129,9 @@ class AutoregressiveSession(DraftSession):
         super().__init__(drafter)
         self._batch = batch
         self._launcher = drafter.device_state.launcher
-        self._budget = drafter.token_budget
+        self._budget = drafter.max_catch_up_tokens
         # By seq_idx, the draft tokens that the network has run. A sequence is here once its confirmed tokens have run.
-        self._num_drafts_run: dict[int, int] = {}
+        self._num_draft_tokens_run: dict[int, int] = {}
 
     @abstractmethod
     def _run_to(self, offsets: Offsets) -> None:
@@ -139,7 +139,7 @@ class AutoregressiveSession(DraftSession):
 
     def run(self, offsets: Offsets) -> PassSize:
         # Between two of this drafter's tokens, a draft may have taken some from the lookup drafters.
-        num_lookup_tokens = sum(offset - self._num_drafts_run.get(i, -1) - 1 for i, offset in offsets.items())
+        num_lookup_tokens = sum(offset - self._num_draft_tokens_run.get(i, -1) - 1 for i, offset in offsets.items())
         num_own_rows = sum(max(1, self.num_uncached_tokens(seq_idx)) for seq_idx in offsets)
         self._run_to(offsets)
         return PassSize(num_own_rows + num_lookup_tokens, len(offsets), num_lookup_tokens)
@@ -154,12 +154,12 @@ class AutoregressiveSession(DraftSession):
         return self._batch.entries[seq_idx].end_bound + offset <= self.drafter.network.context_length
 
     def num_uncached_tokens(self, seq_idx: int) -> int:
-        if seq_idx in self._num_drafts_run:
+        if seq_idx in self._num_draft_tokens_run:
             return 0
         entry = self._batch.entries[seq_idx]
         return entry.end_bound - self.drafter.lookahead - entry.seq.num_draft_computed_tokens
 
-    def admit(self, seq_indices: Sequence[int]) -> Sequence[int]:
+    def reserve_or_prefill(self, seq_indices: Sequence[int]) -> Sequence[int]:
         admitted = []
         too_long = []
         for seq_idx in sorted(seq_indices, key=self.num_uncached_tokens):
@@ -178,14 +178,14 @@ class AutoregressiveSession(DraftSession):
         query_lens = []
         for seq_idx, offset in offsets.items():
             seq = self._batch.entries[seq_idx].seq
-            num_drafts_run = self._num_drafts_run.get(seq_idx)
-            if num_drafts_run is None:
+            num_draft_tokens_run = self._num_draft_tokens_run.get(seq_idx)
+            if num_draft_tokens_run is None:
                 table.append((seq.num_draft_computed_tokens, False, offset))
                 query_lens.append(self.num_uncached_tokens(seq_idx) + offset)
             else:
-                table.append((num_drafts_run, True, offset))
-                query_lens.append(offset - num_drafts_run)
-            self._num_drafts_run[seq_idx] = offset
+                table.append((num_draft_tokens_run, True, offset))
+                query_lens.append(offset - num_draft_tokens_run)
+            self._num_draft_tokens_run[seq_idx] = offset
             seq.num_draft_computed_tokens = len(seq.tokens) - self.drafter.lookahead
         padded = self._batch.pad(list(offsets), query_lens, eager=max(query_lens) > _MAX_GRAPH_QUERY_LEN)
         self._launcher.run_forward(self.drafter.catch_up_stage, padded, padded.pad(table, (0, False, 0)))

@@ -63,7 +63,11 @@ class DraftSession(ABC):
 
     @abstractmethod
     def draw(self, offsets: Offsets) -> Deferred[DraftTokens]:
-        """Draws each sequence's next token. The rows are those of `batch.pad(list(offsets))`."""
+        """Draws each sequence's next token. The rows are those of `batch.pad(list(offsets))`.
+
+        A drafter that samples must return the very scores that it drew from, with the masks already applied, and must
+        draw with the right noise. `AutoregressiveDrafter.draw_stage` does both. A copied token may be any token.
+        """
 
     def needs_run(self, seq_idx: int, offset: int) -> bool:
         """Whether a draw at this offset needs another pass."""
@@ -77,7 +81,7 @@ class DraftSession(ABC):
         """The confirmed tokens that the sequence's first pass must add to the drafter's KV cache."""
         return 0
 
-    def admit(self, seq_indices: Sequence[int]) -> Sequence[int]:
+    def reserve_or_prefill(self, seq_indices: Sequence[int]) -> Sequence[int]:
         """Returns the sequences that the next pass has room for. It may prefill the others meanwhile."""
         return seq_indices
 

@@ -35,6 +35,8 @@ class _ModelSession(AutoregressiveSession):
 
     def on_verified(self, seq_idx: int, result: DraftResult) -> None:
         """Counts the accepted draft tokens that it has run as cached."""
-        if seq_idx in self._num_drafts_run:
+        if seq_idx in self._num_draft_tokens_run:
             seq = self._batch.entries[seq_idx].seq
-            seq.num_draft_computed_tokens = len(seq.tokens) + min(result.num_accepted, self._num_drafts_run[seq_idx])
+            seq.num_draft_computed_tokens = len(seq.tokens) + min(
+                result.num_accepted, self._num_draft_tokens_run[seq_idx]
+            )

@@ -34,8 +34,8 @@ class EagleDrafter(AutoregressiveDrafter):
     network: EagleNetwork
     lookahead = 1
 
-    def __init__(self, network: EagleNetwork, device_state: DeviceState, token_budget: int) -> None:
-        super().__init__(network, device_state, token_budget)
+    def __init__(self, network: EagleNetwork, device_state: DeviceState, max_catch_up_tokens: int) -> None:
+        super().__init__(network, device_state, max_catch_up_tokens)
         self.hidden_state_sink = network
 
     def begin(self, batch: StepBatch) -> DraftSession:
@@ -59,13 +59,15 @@ class _EagleSession(AutoregressiveSession):
     drafter: EagleDrafter
 
     def _run_to(self, offsets: Offsets) -> None:
-        not_started = [seq_idx for seq_idx in offsets if seq_idx not in self._num_drafts_run]
+        not_started = [seq_idx for seq_idx in offsets if seq_idx not in self._num_draft_tokens_run]
         if not_started:
             self._catch_up(dict.fromkeys(not_started, 0))
         # Each row needs the output of the one before, so a lookup token takes a pass too, though without the lm_head.
-        while behind := [seq_idx for seq_idx, offset in offsets.items() if self._num_drafts_run[seq_idx] < offset]:
+        while behind := [
+            seq_idx for seq_idx, offset in offsets.items() if self._num_draft_tokens_run[seq_idx] < offset
+        ]:
             padded = self._batch.pad(behind)
-            next_offsets = [self._num_drafts_run[seq_idx] for seq_idx in behind]
+            next_offsets = [self._num_draft_tokens_run[seq_idx] for seq_idx in behind]
             self._launcher.run_forward(self.drafter.draft_token_stage, padded, padded.pad(next_offsets, 0))
             for seq_idx in behind:
-                self._num_drafts_run[seq_idx] += 1
+                self._num_draft_tokens_run[seq_idx] += 1

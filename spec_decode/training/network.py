@@ -103,10 +103,12 @@ def _attend_to_context(queries: Tensor, drafted_scores: Tensor, keys: Tensor, va
 
     Returns the weighted sum of the rows' values, and the weights that are left for the drafted steps.
     """
-    num_drafts = len(queries)
+    num_draft_tokens = len(queries)
     num_rows = len(keys)
     # [drafts, rows]; the last draft starts at the last row but one.
-    is_future = torch.ones(num_drafts, num_rows, dtype=torch.bool, device=keys.device).triu(num_rows - num_drafts)
+    is_future = torch.ones(num_draft_tokens, num_rows, dtype=torch.bool, device=keys.device).triu(
+        num_rows - num_draft_tokens
+    )
     # s: drafts, h: KV heads, g: the query heads of a group, r: rows, d: head_dim
     scores = torch.einsum("shgd,rhd->shgr", queries, keys).masked_fill(is_future[:, None, None], -math.inf)
     weights = torch.cat([scores.float(), drafted_scores], dim=3).softmax(3)

@@ -20,7 +20,7 @@ class TokenMask(NamedTuple):
     """The tokens that may come next."""
 
     mask: Mask
-    without_budget: Mask | None = None  # what the mask would be with no token budget, if that differs
+    without_closing: Mask | None = None  # what the mask would be with no token budget, if that differs
     may_stop: bool = False  # whether the text is complete
 
 

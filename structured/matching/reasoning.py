@@ -112,13 +112,13 @@ class ReasoningMatcher:
                 elif verdict is Verdict.OVER_BUDGET:
                     over_budget.append(token)
         if not self._has_room_to_reason():
-            return self._force_marker()._replace(without_budget=valid)
+            return self._force_marker()._replace(without_closing=valid)
         if not over_budget:
             return TokenMask(valid)
         within_budget = valid.copy()
         for token in over_budget:
             set_bit(within_budget, token, False)
-        return TokenMask(within_budget, without_budget=valid)
+        return TokenMask(within_budget, without_closing=valid)
 
     def _has_room_to_reason(self) -> bool:
         """Whether the budget has room for one more token of reasoning, and then the marker and the answer."""

@@ -65,7 +65,7 @@ typedef struct {
     int64_t prefetch_stride; /* the bytes by which `prefetch` advances with each k-block */
 } gemm_tile_args;
 
-/* Adds the product to sums [rows, PANEL_WIDTH], in the order of the inputs. That order makes the GEMM row-invariant:
+/* Adds the product to sums [rows, PANEL_WIDTH], in the order of the inputs. That order makes the GEMM batch-invariant:
  * an output's chain of operations is the same however the rows are tiled and wherever K is split. */
 typedef void gemm_microkernel(float *sums, const gemm_tile_args *args);
 

@@ -14,7 +14,7 @@ def tokens_after_twenty_steps(target, requests):
     engine = internals.engine(LLM(target, speculative_config="off", async_scheduling=True))
     seqs = [engine.add(EncodedPrompt(None, [token] * 3), params)[0] for token, params in enumerate(requests)]
     while len(engine.scheduler.waiting) < len(requests):
-        engine.admit_pending()
+        engine.queue_ready_requests()
     for _ in range(20):
         engine.step()
     return [len(seq.output.token_ids) for seq in seqs]

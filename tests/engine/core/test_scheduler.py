@@ -44,7 +44,7 @@ class MockDevice:
         text = self.texts[slot]
         drafts = [self.rng.randrange(2) for _ in range(self.rng.randint(0, entry.max_draft_len))]
         self.draft(entry, text, drafts)
-        start = len(text) - entry.offset_from_end
+        start = len(text) - entry.distance_from_end
         assert 0 <= start <= entry.start_bound
         self.forward(self.target_kv, slot, text[: start + entry.num_tokens] + drafts, start)
         accepted = self.rng.randint(0, len(drafts))

@@ -93,7 +93,7 @@ def start(target, checker, speculative, kernels, requests):
     engine = internals.engine(llm)
     seqs = [engine.add(EncodedPrompt(None, [token] * 5), params)[0] for token, params in enumerate(requests)]
     while len(engine.scheduler.waiting) < len(requests):
-        assert not engine.admit_pending()
+        assert not engine.queue_ready_requests()
     return llm, engine, seqs
 
 
@@ -141,6 +141,6 @@ def test_lookup_drafters_logprobs_and_a_prefill_keep_to_the_device_too(target, d
         # A constrained request waits for its own results, and the other does not wait with it.
         assert len(free.output.token_ids) == 8 > len(constrained.output.token_ids) > 3
         engine.add(EncodedPrompt(None, [7, 8]), SamplingParams(logprobs=2, prompt_logprobs=2))
-        engine.admit_pending()
+        engine.queue_ready_requests()
         internals.runner(llm).launch(engine.scheduler.schedule())
     assert checker.kernels["log_softmax_kernel"] == 2

@@ -16,7 +16,7 @@ from surefoot.sampling.device_state import DeviceState
 from surefoot.structured.tokens.bitmask import Mask, allows
 
 
-class BudgetMonitor:
+class ClosingMonitor:
     """Watches the rows of one step whose masks a token budget has narrowed."""
 
     def __init__(
@@ -27,14 +27,14 @@ class BudgetMonitor:
         self._masks: dict[tuple[int, int], Mask] = {}  # by (seq_idx, offset), with the budget
         for index, row in enumerate(rows):
             token_mask = batch.masks.cached_mask(*row)
-            if token_mask is not None and token_mask.without_budget is not None:
+            if token_mask is not None and token_mask.without_closing is not None:
                 self._row_indices.append(index)
                 self._masks[row] = token_mask.mask
         self.is_needed = bool(self._masks)
         if self.is_needed:
-            self._logit_rows, self._flags = batch.logit_rows(list(self._masks), max_offset, without_budget=True)
+            self._logit_rows, self._flags = batch.logit_rows(list(self._masks), max_offset, without_closing=True)
 
-    def draw_without_budget(self, raw_logits: Tensor) -> None:
+    def draw_without_closing(self, raw_logits: Tensor) -> None:
         """Draws the token that each watched row would get with no budget. The logits are left unchanged."""
         if not self.is_needed:
             return
