@@ -106,9 +106,7 @@ class Metrics(StatsLogger, Collector):
             stats.add(self._speculation)
         num_preemptions = self._engine.stats().num_preemptions
         yield self._total("num_preemptions", "Sequences that gave up their blocks.", num_preemptions)
-        yield self._total(
-            "spec_decode_num_draft_tokens", "Passes of the target that had a draft.", _passes_above(stats, 0)
-        )
+        yield self._total("spec_decode_num_drafts", "Passes of the target that had a draft.", _passes_above(stats, 0))
         for kind, total, by_position, by_source in (
             ("draft", stats.drafted, stats.drafted_by_position, stats.drafted_by_source),
             ("accepted", stats.accepted, stats.accepted_by_position, stats.accepted_by_source),

@@ -105,6 +105,7 @@ def test_grading(schema, text, valid, right):
     assert grade(Row("a", "calls", [], schema, accepted={"a": [1], "b": ["", 2]}), text) == (valid, right)
 
 
+@pytest.mark.slow
 def test_measuring_surefoots_own_server(server, tmp_path, capsys):
     rows = [{"prompt": "A cat", "schema": tiny.SMALL_PET}, "Hello", "x" * 9000]
     flags = ["--concurrency", "2", "--request-rate", "50", "--cache-salt", "own", "--token-limit", "60"]

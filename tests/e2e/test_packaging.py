@@ -24,6 +24,7 @@ def run_python(*arguments, cwd, **environment):
     return done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_compiler", [True, False])
 def test_a_wheel_built_from_the_sdist_runs(tmp_path, target, has_compiler):
     source = tmp_path / "source"
@@ -43,6 +44,7 @@ def test_a_wheel_built_from_the_sdist_runs(tmp_path, target, has_compiler):
     assert done.stderr.count("reference path") == (0 if has_compiler else 1)
 
 
+@pytest.mark.slow
 def test_our_folders_do_not_shadow_what_transformers_imports():
     """transformers imports a package named `kernels`, and the checkout has a folder of that name."""
     run_python("-c", "from transformers.models.llama.modeling_llama import LlamaModel", cwd=ROOT)

@@ -149,6 +149,7 @@ def test_illegal_drafts_are_rejected_quietly(with_ngram, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 def test_a_prompt_past_the_drafters_context_only_stops_its_drafts(plain, tmp_path):
     short = shutil.copytree(
         snapshot_download(tiny.SMOL, allow_patterns=["*.json", "model.safetensors"]), tmp_path / "d"
@@ -200,6 +201,7 @@ def test_every_branch_of_an_all_of_holds(with_ngram):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["guidance", "xgrammar", "outlines"])
 def test_a_lower_bound_holds_on_every_backend(with_ngram, backend):
     assert (

@@ -79,6 +79,7 @@ def short_drafter(tmp_path_factory, tokenizer):
 
 
 NUM_SEEDS = 46
+NUM_QUICK_SEEDS = 9  # one for each proposer
 DTYPES = ["float32", "bfloat16", "float16"]
 
 
@@ -146,7 +147,9 @@ def compare_runs(target, drafter, short_drafter, heads, tokenizer):
 
 
 @pytest.mark.filterwarnings("ignore:prediction has no effect")
-@pytest.mark.parametrize("seed", range(NUM_SEEDS))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= NUM_QUICK_SEEDS else ()) for seed in range(NUM_SEEDS)]
+)
 def test_nothing_about_the_run_shows_in_the_answer(compare_runs, seed):
     compare_runs(seed)
 
@@ -161,6 +164,7 @@ def test_the_seeds_together_reach_every_source_and_event(compare_runs):
     assert seen["failed"] < 92, seen  # of 736: some options and grammars leave no token, and must fail alike
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("depth", "method", "capture"),
     [

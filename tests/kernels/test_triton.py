@@ -27,11 +27,13 @@ def interpreter_checks(tmp_path_factory):
     return list(device_checks("interpreter", tmp_path_factory.mktemp("models")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KERNEL_CHECKS)
 def test_each_kernel_matches_its_reference(name):
     KERNEL_CHECKS[name].run()
 
 
+@pytest.mark.slow
 def test_a_draft_model_a_grammar_and_penalties_give_the_cpu_tokens(interpreter_checks):
     run_only_check(interpreter_checks, "plain decoding on the CPU")
 
@@ -64,6 +66,7 @@ def test_an_argument_that_is_off_by_one_fails_the_check(check, kernel, argument)
         KERNEL_CHECKS[check].run()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100"])
 def test_every_kernel_compiles_within_shared_memory_and_without_spills(target, capfd):
     status = main(["selfcheck", "--compile", target])

@@ -152,6 +152,7 @@ def p_value(letters, llm, options, samples=SAMPLES):
     return stats.chisquare(observed, [chance * samples for chance in expected]).pvalue
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(
     ("proposer", "name"),
@@ -165,6 +166,7 @@ def test_replies_follow_the_target(letters, rule, proposer, name):
     assert p_value(letters, engine_for(letters, proposer, rule), OPTIONS[name]) > PASSES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("proposer", "rule", "name"),
     [
@@ -184,6 +186,7 @@ def test_every_proposer_leaves_the_distribution_alone(letters, proposer, rule, n
     assert p_value(letters, engine_for(letters, proposer, rule), OPTIONS[name], PROPOSER_SAMPLES) > PASSES
 
 
+@pytest.mark.slow
 def test_it_catches_a_draft_that_is_dropped_for_what_was_drawn(letters, monkeypatch):
     append_or_close = DraftBuilder._append_or_close
 
@@ -194,6 +197,7 @@ def test_it_catches_a_draft_that_is_dropped_for_what_was_drawn(letters, monkeypa
     assert p_value(letters, engine_for(letters, "model", "block"), {}, PROPOSER_SAMPLES) < FAILS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["rejection", "block"])
 def test_it_catches_resampling_from_p(letters, monkeypatch, rule):
     draw_next = verifier._Probs.draw_next
@@ -206,6 +210,7 @@ def test_it_catches_resampling_from_p(letters, monkeypatch, rule):
     assert p_value(letters, engine_for(letters, "model", rule), {}) < FAILS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["rejection", "block"])
 def test_it_catches_shared_noise_under_the_ratio_test(letters, monkeypatch, rule):
     by_round = noise.by_round
@@ -218,11 +223,13 @@ def test_it_catches_shared_noise_under_the_ratio_test(letters, monkeypatch, rule
     assert p_value(letters, engine_for(letters, "model", rule), {}) < FAILS
 
 
+@pytest.mark.slow
 def test_it_catches_noise_that_is_reused_in_the_next_step(letters, monkeypatch):
     monkeypatch.setattr(noise, "by_round", lambda stream, lengths, offsets: (stream << 56) + lengths + offsets)
     assert p_value(letters, engine_for(letters, "model", "block"), OPTIONS["penalties"]) < FAILS
 
 
+@pytest.mark.slow
 def test_it_catches_a_q_that_was_not_the_one_sampled(letters, monkeypatch):
     def with_a_flat_q(batch):
         return verifier.rejection(replace(batch, q=torch.full_like(batch.q, 0.25)))
@@ -231,6 +238,7 @@ def test_it_catches_a_q_that_was_not_the_one_sampled(letters, monkeypatch):
     assert p_value(letters, engine_for(letters, "model", "rejection"), OPTIONS["top-k"]) < FAILS
 
 
+@pytest.mark.slow
 def test_block_verification_accepts_most_and_is_the_default_without_a_seed(letters):
     params = SamplingParams(n=1000, seed=1, max_tokens=14, ignore_eos=True)
     lengths = {

@@ -105,6 +105,7 @@ def test_replies_fit_other_constraints(speculating, constraint, pattern):
     assert all(re.fullmatch(pattern, text) for text in finished_replies(speculating, constraint))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "constraint", [{"json": tiny.SMALL_PET}, {"regex": "(a|ab|é)[0-9]{0,3}"}, {"choice": ["the", "the cat"]}]
 )

@@ -149,6 +149,7 @@ def test_the_grammar_admits_one_text_and_rejects_the_other(tokenizer, constraint
     assert not grammar.admits(rejected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "min_compiled"), [("xgrammar", 55), ("outlines", 25)])
 def test_another_backend_agrees_or_declines(tokenizer, backend, min_compiled):
     num_compiled = 0

@@ -52,6 +52,7 @@ def texts(llm, params):
     return [result.outputs[0].text for result in llm.generate(PROMPTS, params)]
 
 
+@pytest.mark.slow
 def test_two_ranks_give_one_ranks_output(target, drafter, plain, monkeypatch):
     options = {"speculative_config": tiny.drafting(drafter, 3), "max_num_batched_tokens": 16}
     with LLM(target, tensor_parallel_size=2, **options) as llm:
@@ -80,6 +81,7 @@ def test_two_ranks_give_one_ranks_output(target, drafter, plain, monkeypatch):
     assert not follower.is_running()
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_three_uneven_shards_and_the_death_of_one_rank(tmp_path, tokenizer):
     """Each KV head serves three of the six heads, so the middle rank needs both, and each is held twice."""
@@ -122,6 +124,7 @@ def test_an_eagle_head_drafts_across_ranks_and_an_idle_engine_learns_of_a_death(
             asyncio.run(last(llm))
 
 
+@pytest.mark.slow
 def test_no_rank_outlives_a_killed_engine_even_if_it_has_forked(target):
     command = [sys.executable, "-c", FORK_AND_DIE, target]
     pipe = subprocess.PIPE

@@ -107,6 +107,7 @@ def check_that_a_death_loses_only_that_replicas_requests(server, victim):
     eventually(lambda: replica_of(server, str(time.time())) == newcomer)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="needs a GPU for each replica")
 def test_two_replicas(tmp_path, tokenizer, long_target, server):
     """One test, as Ray is slow to start. The model is `long_target`, with a context too long for a reply to fill."""

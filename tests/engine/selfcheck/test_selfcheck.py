@@ -11,6 +11,7 @@ from surefoot.kernels import select
 from surefoot.kernels.cpu.ops import CpuKernels
 
 
+@pytest.mark.slow
 def test_every_check_passes_on_the_cpu(capsys, monkeypatch):
     monkeypatch.setattr(suites, "runnable_builds", lambda: ["portable"])  # tests/kernels/test_cpu.py has the others
     assert main(["selfcheck"]) == 0, capsys.readouterr().out

@@ -42,6 +42,7 @@ def open_stream(stack, server, body):
     return stack.enter_context(response)
 
 
+@pytest.mark.slow
 def test_the_key_guards_all_but_health_and_the_playground(limited_server, monkeypatch):
     assert limited_server.chat().usage.completion_tokens == 3  # the config file's default
     assert limited_server.chat(max_tokens=5).usage.completion_tokens == 5
@@ -129,6 +130,7 @@ def test_a_schema_that_compiles_too_slowly_is_refused_while_others_are_served(li
         assert "did not compile within 2 s" in response.read().decode()
 
 
+@pytest.mark.slow
 def test_when_the_engine_dies_open_requests_get_an_error_and_health_fails(long_target):
     with Server(long_target) as server, ExitStack() as stack:
         stream = open_stream(stack, server, ENDLESS)
@@ -141,6 +143,7 @@ def test_when_the_engine_dies_open_requests_get_an_error_and_health_fails(long_t
     assert "private" not in server.log
 
 
+@pytest.mark.slow
 def test_sigterm_lets_open_requests_finish_until_a_second_one(long_target):
     with Server(long_target, "--drain-seconds", "600") as server, ExitStack() as stack:
         endless = open_stream(stack, server, ENDLESS | {"max_tokens": 8000})
@@ -166,12 +169,14 @@ def test_a_startup_error_is_one_line(long_target, server, capsys):
         assert named in line
 
 
+@pytest.mark.slow
 def test_a_short_soak(long_target, capsys):
     drafting = json.dumps(tiny.drafting(long_target, 2, combine=True))
     status = soak.main([long_target, "--requests", "160", "--speculative-config", drafting])
     assert status == 0, capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(limited_server, tmp_path):
     spec = json.loads(limited_server.call("/openapi.json")[1])
     for schema in spec["components"]["schemas"].values():

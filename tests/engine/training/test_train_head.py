@@ -43,6 +43,7 @@ def train(model, prompts, output, *flags):
     return main(["train-head", model, "--prompts", str(prompts), "--output", str(output), *QUICK_FLAGS, *flags])
 
 
+@pytest.mark.slow
 def test_the_engine_has_the_reported_acceptance(learnable_target, target, prompts, tmp_path, capsys):
     assert train(learnable_target, prompts, tmp_path, "--epochs", "4", "--num-speculative-tokens", "3") == 0
     out, err = capsys.readouterr()
@@ -69,6 +70,7 @@ def test_the_engine_has_the_reported_acceptance(learnable_target, target, prompt
         LLM(target, speculative_config=config)
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_head(learnable_target, prompts, tmp_path, monkeypatch, capsys):
     assert train(learnable_target, prompts, tmp_path / "whole", "--epochs", "1") == 0
     distillation_loss = trainer.distillation_loss

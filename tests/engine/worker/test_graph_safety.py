@@ -97,6 +97,7 @@ def start(target, checker, speculative, kernels, requests):
     return llm, engine, seqs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("constraint", [None, {"regex": "a+"}])
 @pytest.mark.parametrize(
     ("method", "rule", "kernels"),

@@ -87,6 +87,7 @@ def test_a_useless_drafter_costs_little(target, useless, clients, temperature):
     assert off / tuned > 0.96
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("clients", "temperature"), [(1, 0), (1, 1), (4, 0), (32, 0)])
 def test_it_comes_near_the_best_fixed_length(target, good, clients, temperature):
     fixed = ["off", *(tiny.drafting(good, length, combine=False) for length in (1, 3, 5))]

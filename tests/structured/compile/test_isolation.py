@@ -77,6 +77,7 @@ def test_a_request_can_be_aborted_while_it_compiles(target):
     assert [seq.output.finish_reason for seq in seqs] == ["abort"] * 2
 
 
+@pytest.mark.slow
 def test_a_library_that_gives_up_is_an_error_and_not_a_stop(target, monkeypatch):
     llm = LLM(target, speculative_config=tiny.ngram())
     real_consume = guidance._Recognizer.consume_token

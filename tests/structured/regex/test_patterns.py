@@ -63,6 +63,7 @@ def check_seed(seed):
     return num_admitted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_pattern_admits_what_python_matches_and_nothing_else(seed):
     check_seed(seed)
