@@ -6,7 +6,6 @@ import logging
 import platform
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from surefoot.bench.offline.results import Report, RunResult
 from surefoot.bench.offline.table import render
 from surefoot.engine.cli.flags import json_flag
 from surefoot.engine.config import EngineConfig
+from surefoot.packages import package_version
 from surefoot.workloads import Row
 
 _RECORDED_PACKAGES = ("surefoot", "torch", "transformers", "llguidance", "xgrammar", "outlines-core")
@@ -42,16 +42,15 @@ def run(args: argparse.Namespace, config: EngineConfig, params: SamplingParams, 
     finally:
         measurements = [measurement for measurement in measurements if measurement.slices]
         if measurements:
-            machine = machine_info(config.device, config.kernels)
-            exact_kernels = machine["kernels"] != "reference"
+            exact_kernels = _has_batch_invariant_kernels(config)
             runs = [summarise(plan, measurement, exact_kernels) for measurement in measurements]
             report = Report(
                 format_version=FORMAT_VERSION,
                 created=datetime.now(UTC).isoformat(timespec="seconds"),
                 complete=complete,
                 model=plan.model,
-                machine=machine,
-                versions={"python": platform.python_version(), **{name: version(name) for name in _RECORDED_PACKAGES}},
+                machine=machine_info(config.device, config.kernels),
+                versions=_recorded_versions(),
                 options=_recorded_options(args, config, plan),
                 workloads=[workload.info() for workload in workloads],
                 runs=runs,
@@ -109,6 +108,23 @@ def _warn_of_ineffective_options(plan: Plan) -> None:
     num_seqs = len(plan.requests) * params.n
     if num_seqs < max(plan.concurrencies):
         logger.warning("%d replies cannot fill a concurrency of %d; raise --repeats", num_seqs, max(plan.concurrencies))
+
+
+def _has_batch_invariant_kernels(config: EngineConfig) -> bool:
+    """Whether the engines' kernels give the same tokens with and without speculation."""
+    from surefoot.kernels.select import pick_device, select_kernels  # imported late, as it imports torch
+
+    device = pick_device(config.device, config.kernels)
+    return select_kernels(device, config.kernels, config.batch_invariant).is_batch_invariant
+
+
+def _recorded_versions() -> dict[str, str]:
+    """The versions of Python, and of those of the recorded packages that are installed."""
+    versions = {"python": platform.python_version()}
+    for name in _RECORDED_PACKAGES:
+        if version := package_version(name):
+            versions[name] = version
+    return versions
 
 
 def _recorded_options(args: argparse.Namespace, config: EngineConfig, plan: Plan) -> dict[str, Any]:

@@ -25,6 +25,8 @@ def render(report: Report) -> str:
     ]
     if not report.complete:
         lines.append("Stopped early: these figures cover only the requests that had finished.")
+    if machine["kernels"] == "triton" and not report.options["engine"]["batch_invariant"]:
+        lines.append("On a GPU a near-tie may change a reply. To require the same replies, add --batch-invariant.")
     for run in report.runs:
         for paragraph in _paragraphs(run):
             if paragraph:

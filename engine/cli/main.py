@@ -6,11 +6,11 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from surefoot.engine.cli.flags import Parser
 from surefoot.errors import GenerationError, SurefootError, one_line
+from surefoot.packages import package_version
 
 _EXIT_FAILED = 1
 _EXIT_REFUSED = 2
@@ -65,6 +65,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (SurefootError, MemoryError) as error:
         print(f"surefoot: error: {one_line(error, limit=2000)}", file=sys.stderr)
         return _EXIT_FAILED if isinstance(error, GenerationError | MemoryError) else _EXIT_REFUSED
+    except ModuleNotFoundError as error:
+        print(f"surefoot: error: {error}; install the dependencies with `pip install .` in the clone", file=sys.stderr)
+        return _EXIT_REFUSED
     except KeyboardInterrupt:
         return _EXIT_INTERRUPTED
     except BrokenPipeError:  # the reader has left, as `head` does; keep Python's last flush from complaining
@@ -78,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _make_parser() -> Parser:
     """A parser for one command line; it cannot be used twice."""
     parser = Parser(prog="surefoot", description="Speculative decoding and structured output.")
-    parser.add_argument("--version", action="version", version=f"surefoot {version('surefoot')}")
+    parser.add_argument("--version", action="version", version=f"surefoot {package_version('surefoot')}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_CommandParser)
     for name, command in _COMMANDS.items():
         subparsers.add_parser(name, module=command.module, help=command.summary, description=command.summary)

@@ -4,7 +4,6 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from importlib import resources
-from importlib.metadata import version
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Request, Response
@@ -31,6 +30,7 @@ from surefoot.engine.server.protocol import (
 from surefoot.engine.server.request_limits import RequestLimitsMiddleware
 from surefoot.engine.server.service import PreparedRequest, Service
 from surefoot.errors import StoppedError, SurefootError
+from surefoot.packages import package_version
 
 _PLAYGROUND_FILES = {
     "/": ("playground.html", "text/html"),
@@ -56,7 +56,11 @@ def make_app(
     engine_thread.stats_logger = metrics
     # FastAPI's documentation pages are off, as they load their scripts from other hosts.
     app = FastAPI(
-        title="Surefoot", version=version("surefoot"), docs_url=None, redoc_url=None, responses=_ERROR_RESPONSES
+        title="Surefoot",
+        version=str(package_version("surefoot")),
+        docs_url=None,
+        redoc_url=None,
+        responses=_ERROR_RESPONSES,
     )
     service = Service(engine_thread.engine, model_name, defaults)
     admission = AdmissionControl(engine_thread, metrics, config.max_queued_requests)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from surefoot import CompletionOutput, RequestOutput, SamplingParams
-from surefoot.bench.offline import engines, interleave, measure
+from surefoot.bench.offline import command, engines, interleave, measure
 from surefoot.bench.offline.interleave import TimedSlice
 from surefoot.bench.offline.measure import Measurement
 from surefoot.bench.offline.plan import Plan, label_configs, make_requests
@@ -179,6 +179,31 @@ def test_a_changed_token_fails_the_run_only_where_exactness_is_promised(bench, s
     assert "row first, token 1" in result.out
     if is_promised:
         assert result.out.endswith("--speculative-config off\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_invariant", [False, True])
+def test_a_gpus_kernels_promise_the_same_replies_only_if_batch_invariant(bench, spy, monkeypatch, is_invariant):
+    def change_first_token(speculates, results):
+        if speculates:
+            results[0].outputs[0].token_ids[0] += 1
+
+    pytest.importorskip("triton")
+    spy.tamper = change_first_token
+    monkeypatch.setattr(measure, "_warm_up", lambda *_: None)  # which is slow in Triton's interpreter
+    flag = "--batch-invariant" if is_invariant else "--no-batch-invariant"
+    result = bench("--kernels", "triton", flag, "--max-tokens", 1, rows=[{"prompt": "red"}])
+    check = result.report["runs"][0]["configs"][1]["check"]
+    assert len(check["mismatches"]) == 1
+    assert check["promised"] == is_invariant
+    assert result.status == (1 if is_invariant else 0)
+    assert ("add --batch-invariant" in result.out) == (not is_invariant)
+
+
+def test_a_package_that_is_not_installed_is_left_out_of_the_versions(bench, monkeypatch):
+    monkeypatch.setattr(command, "_RECORDED_PACKAGES", ("surefoot", "not-installed"))
+    result = bench("--num-prompts", 1)
+    assert list(result.report["versions"]) == ["python", "surefoot"]
 
 
 def test_a_failed_row_is_reported_and_the_other_rows_still_run(bench):
