@@ -71,10 +71,11 @@ class TensorParallelStack:
         command = RunLayers(list(batch.query_bounds), batch.context_bound, blocks.shape[1], start, end)
         with _interrupt_deferred(), _num_threads(self.ranks.threads_per_rank):
             try:
-                self.ranks.send_command(command)
-                self.ranks.group.broadcast(starts_and_blocks)
-                self.ranks.group.broadcast(x)
-                return self.shard(x, batch, start, end)
+                with self.ranks.watching():
+                    self.ranks.send_command(command)
+                    self.ranks.group.broadcast(starts_and_blocks)
+                    self.ranks.group.broadcast(x)
+                    return self.shard(x, batch, start, end)
             except SurefootError:
                 raise
             except BaseException as error:

@@ -16,7 +16,9 @@ from torch.testing import assert_close
 
 import tests
 from surefoot import LLM, AsyncLLM, GenerationError, OptionError, SamplingParams
+from surefoot.engine.distributed import ranks, watchdog
 from surefoot.engine.distributed.group import Group
+from surefoot.engine.distributed.messages import AllocateCache, Connect, LoadShard
 from surefoot.engine.distributed.ranks import Ranks
 from tests import ON_GPU
 from tests.helpers import internals, tiny
@@ -122,6 +124,65 @@ def test_an_eagle_head_drafts_across_ranks_and_an_idle_engine_learns_of_a_death(
         assert "rank 1 died" in str(internals.engine_thread(llm).stop_message)  # which /health reports
         with pytest.raises(GenerationError, match="rank 1 died"):
             asyncio.run(last(llm))
+
+
+def shorten_timeouts(monkeypatch):
+    monkeypatch.setattr(ranks, "ANSWER_SECONDS", 1)
+    monkeypatch.setattr(ranks, "_LOAD_SECONDS", 1)
+    monkeypatch.setattr(watchdog, "_POLL_SECONDS", 0.1)
+
+
+@pytest.mark.slow
+def test_a_hung_rank_is_named_and_no_process_is_left(tmp_path, tokenizer, monkeypatch):
+    model = tiny.random_model(len(tokenizer), num_attention_heads=6)
+    with LLM(tiny.save(tmp_path, model, tokenizer), tensor_parallel_size=3) as llm:
+        llm.generate("hi", SamplingParams(max_tokens=2))
+        folder = Path(internals.engine(llm).ranks.rendezvous_folder)
+        healthy, hung = followers(internals.engine(llm))
+        hung.suspend()
+        shorten_timeouts(monkeypatch)
+        for _ in range(2):
+            with pytest.raises(GenerationError, match=r"^rank 2 did not answer for 1 s .*suspended.* engine again$"):
+                llm.generate(PROMPTS, ENDLESS)
+    assert not healthy.is_running()
+    assert not hung.is_running()
+    assert not folder.exists()
+
+
+@pytest.mark.slow
+def test_a_server_learns_of_a_hang_that_no_process_shows(target, monkeypatch):
+    """The follower never gets its command, so it is alive and asleep, as in a deadlock."""
+
+    async def generate(llm):
+        return [result async for result in llm.generate("the cat", ENDLESS)]
+
+    with AsyncLLM(target, tensor_parallel_size=2) as llm:
+        [follower] = followers(internals.engine(llm))
+        monkeypatch.setattr(Ranks, "send_command", lambda *_: None)
+        shorten_timeouts(monkeypatch)
+        with pytest.raises(GenerationError, match=r"a rank did not answer for 1 s, so all ranks have stopped; check"):
+            asyncio.run(generate(llm))
+        assert "did not answer" in str(internals.engine_thread(llm).stop_message)  # which /health reports
+    assert not follower.is_running()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command_type", [LoadShard, Connect, AllocateCache])
+def test_a_rank_that_hangs_as_the_engine_starts_is_named(target, monkeypatch, command_type):
+    send_to = ranks._send_to
+    hung = []
+
+    def suspend_and_send(process, command):
+        if isinstance(command, command_type):
+            hung.append(psutil.Process(process.pid))
+            hung[0].suspend()
+            shorten_timeouts(monkeypatch)
+        send_to(process, command)
+
+    monkeypatch.setattr(ranks, "_send_to", suspend_and_send)
+    with pytest.raises(GenerationError, match="rank 1 did not answer for 1 s"):
+        LLM(target, tensor_parallel_size=2)
+    assert not hung[0].is_running()
 
 
 @pytest.mark.slow
