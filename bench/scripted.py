@@ -29,6 +29,7 @@ from surefoot.bench.common.request_params import schema_constraint
 from surefoot.engine.cli.main import main as surefoot_command
 from surefoot.engine.models.decoder import Decoder
 from surefoot.engine.models.generated.full_size import CONFIG_1B, CONFIG_8B, GeneratedCheckpoint
+from surefoot.engine.selfcheck.timing.recording import hash32
 from surefoot.engine.startup import build, model_loader, speculation
 from surefoot.kernels.runtime.transfer import upload
 from surefoot.kernels.select import pick_device
@@ -44,7 +45,7 @@ _STEERING_WEIGHT = 1e5
 
 
 def record(model: str, workload: Path) -> None:
-    """Prints the workload again as JSON lines, with the tokens of each prompt and of the model's greedy reply."""
+    """Prints the workload again as JSON lines, with the tokens and text of each prompt and of its greedy reply."""
     rows = read_workload(workload)
     params = [
         SamplingParams(temperature=0, max_tokens=_MAX_TOKENS, structured_outputs=schema_constraint(row)) for row in rows
@@ -54,12 +55,8 @@ def record(model: str, workload: Path) -> None:
         if result.error is None:
             fields = {name: value for name, value in vars(row).items() if value is not None}
             tokens = {"prompt_ids": result.prompt_token_ids, "reply_ids": result.outputs[0].token_ids}
-            print(json.dumps(fields | tokens))
-
-
-def _hash32(tokens: Tensor, positions: Tensor) -> Tensor:
-    """A multiplicative hash of each token and its position, spread evenly over [0, 2**32)."""
-    return (tokens * 40_503 + positions) * 2_654_435_761 % 2**32
+            texts = {"prompt_text": result.prompt, "reply_text": result.outputs[0].text}
+            print(json.dumps(fields | tokens | texts))
 
 
 @contextlib.contextmanager
@@ -102,7 +99,7 @@ def scripted(recording: Path, target_hidden_size: int, agreement: float) -> Iter
         def forward(self, tokens: Tensor, batch: PagedBatch, sink: HiddenStateSink | None = None) -> Tensor:
             next_tokens = scripts[batch.block_table][batch.slots, batch.positions + 1]
             if self.width != target_hidden_size:
-                is_wrong = _hash32(next_tokens, batch.positions) >= agreement * 2**32
+                is_wrong = hash32(next_tokens, batch.positions) >= agreement * 2**32
                 next_tokens = (next_tokens + is_wrong) % self.vocab_size  # a wrong guess is the next token id
             return super().forward(tokens, batch, sink).add(self.lm_head.embed(next_tokens), alpha=_STEERING_WEIGHT)
 

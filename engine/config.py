@@ -10,6 +10,8 @@ from surefoot.sampling.params import LogprobsMode
 from surefoot.spec_decode.config import SpeculativeConfig
 from surefoot.structured.constraint import MAX_COMPILE_SECONDS
 
+_GPU_STEP_TOKENS = 2048
+
 
 class EngineConfig(Options):
     """The keyword arguments of `LLM`."""
@@ -43,7 +45,7 @@ class EngineConfig(Options):
     max_num_seqs: int = Field(default=64, ge=1, le=4096)
     """Most sequences in progress at once."""
     max_num_batched_tokens: int = Field(default=512, ge=1)
-    """Most tokens in one step: chunked prefill, decoding and draft tokens together."""
+    """Most tokens in one step: chunked prefill, decoding and draft tokens together. On a GPU the default is 2048."""
     enable_prefix_caching: bool = True
     """Reuse the KV cache of a prefix that an earlier request had."""
     kv_cache_memory_bytes: int | None = Field(default=None, ge=1)
@@ -58,6 +60,15 @@ class EngineConfig(Options):
     """A constraint that takes longer to compile is refused."""
     logprobs_mode: LogprobsMode = "raw_logprobs"
     """The logprobs_mode of requests that set none."""
+
+    def with_device_defaults(self, is_gpu: bool) -> Self:
+        """Fills in the options whose defaults depend on the device."""
+        defaults: dict[str, object] = {}
+        if self.async_scheduling is None:
+            defaults["async_scheduling"] = is_gpu
+        if is_gpu and "max_num_batched_tokens" not in self.model_fields_set:
+            defaults["max_num_batched_tokens"] = _GPU_STEP_TOKENS
+        return self.model_copy(update=defaults)
 
     @field_validator("speculative_config", mode="before")
     @classmethod

@@ -5,11 +5,11 @@ it predicts the token that follows the sequence's confirmed tokens and `offset` 
 """
 
 from collections.abc import Sequence
-from typing import Protocol
-
-import torch
+from typing import Any, Protocol
 
 from surefoot.kernels.runtime.inputs import PAD_INDEX, BatchShape, PaddedBatch
+from surefoot.kernels.runtime.transfer import int_tensor
+from surefoot.kernels.types import Masks
 from surefoot.sampling.device_state import DeviceState
 from surefoot.sampling.metadata import SamplingMetadata
 from surefoot.sampling.pipeline import LogitRows, PipelineFlags
@@ -24,6 +24,8 @@ class SequenceView(Protocol):
     max_length: int
     sampling: SamplingMetadata
     matcher: Matcher | None
+    prompt_index: Any  # the lookup drafters' `PromptIndex`
+    max_draft_len: int  # 0 if it is never drafted for
     salt: bytes  # from cache_salt; its text may be drafted only for sequences with the same salt
     num_computed_tokens: int  # positions known to be in the target's KV cache
     num_draft_computed_tokens: int  # positions known to be in the drafter's KV cache; the drafter updates this
@@ -47,50 +49,61 @@ class BatchEntry(Protocol):
 class StepBatch:
     """The scheduled sequences of one step, with their grammar masks. All padding is worked out here."""
 
-    def __init__(self, device_state: DeviceState, entries: Sequence[BatchEntry], masks: StepMasks) -> None:
+    def __init__(self, device_state: DeviceState, entries: Sequence[BatchEntry]) -> None:
         self.entries = entries
-        self.masks = masks
-        self.has_prefill = any(entry.is_prefill for entry in entries)
         self.sampled_indices = [seq_idx for seq_idx, entry in enumerate(entries) if entry.samples]
         """The sequences that get a token in this step: all but those in the middle of a chunked prefill."""
-        self._context_bound = max(entry.end_bound + entry.max_draft_len for entry in entries)
+        matchers = [entry.seq.matcher if entry.samples else None for entry in entries]
+        self.masks = StepMasks(matchers, device_state.slot_state.vocab_size)
+        self._samplings = [entry.seq.sampling for entry in entries if entry.samples]
+        self.fits_graphs = all(sampling.fits_graphs for sampling in self._samplings)
+        """Whether tokens can be drawn inside a graph."""
+        self._context_bound = max((entry.end_bound + entry.max_draft_len for entry in entries), default=0)
         self._launcher = device_state.launcher
-        self._pad_slot = device_state.slot_state.pad_slot
+        self._slots = [*(entry.slot for entry in entries), device_state.slot_state.pad_slot]  # PAD_INDEX is -1
 
     def pad(
         self, seq_indices: Sequence[int], query_lens: Sequence[int] | None = None, eager: bool = False
     ) -> PaddedBatch:
         """Describes a pass over some of the sequences, by default with one row each.
 
-        Unless it is `eager`, it is padded to a shape that a CUDA graph has. Every pass of a step is padded to the
-        same number of sequences, so that the step's graphs depend on one batch size.
+        It is padded to the shape of a CUDA graph, unless it is `eager` or no graph serves it.
         """
         query_lens = [1] * len(seq_indices) if query_lens is None else query_lens
-        if eager:
-            shape = BatchShape.exact(query_lens, self._context_bound)
-        else:
-            num_pad = self._launcher.num_pad(len(seq_indices), len(self.sampled_indices))
-            seq_indices = [*seq_indices, *[PAD_INDEX] * num_pad]
-            query_lens = [*query_lens, *[1] * num_pad]
-            shape = self._launcher.padded_shape(query_lens, self._context_bound)
-        return PaddedBatch(seq_indices, self.slots(seq_indices), query_lens, shape, eager)
+        shape = None if eager else self._launcher.graph_shape(query_lens)
+        if shape is None:
+            shape = BatchShape.exact(query_lens, self._context_bound or max(query_lens))
+            return PaddedBatch(seq_indices, self.slots(seq_indices), query_lens, shape, eager=True)
+        num_pad = len(shape.query_bounds) - len(seq_indices)
+        seq_indices = [*seq_indices, *[PAD_INDEX] * num_pad]
+        query_lens = [*query_lens, *[1 if shape.query_bounds[0] == 1 else 0] * num_pad]
+        return PaddedBatch(seq_indices, self.slots(seq_indices), query_lens, shape, eager=False)
 
     def slots(self, seq_indices: Sequence[int]) -> list[int]:
-        return [self._pad_slot if seq_idx == PAD_INDEX else self.entries[seq_idx].slot for seq_idx in seq_indices]
+        slots = self._slots
+        return [slots[seq_idx] for seq_idx in seq_indices]
 
     def logit_rows(
-        self, rows: Sequence[tuple[int, int]], max_offset: int, without_closing: bool = False
+        self, rows: Sequence[tuple[int, int]], max_offset: int, eager: bool, masks: Masks | None
     ) -> tuple[LogitRows, PipelineFlags]:
         """Builds the logits pipeline's inputs, on the host, for rows given as (seq_idx, offset).
 
-        With `without_closing`, the masks are those that the grammar gives with no token budget to keep.
+        An `eager` stage gets only the parts of the pipeline that are in use. A graph always gets them all, and so does
+        the empty batch with which the engine warms up.
         """
         seq_indices, offsets = zip(*rows, strict=True)
-        samplings = [self.entries[seq_idx].seq.sampling for seq_idx in seq_indices if seq_idx != PAD_INDEX]
-        flags = PipelineFlags.of(samplings, max_offset)
-        masks = None
-        if any(map(self.masks.has_matcher, seq_indices)):
-            self._launcher.flush()  # so that the device works while the host fills the masks
-            masks = self.masks.batch_masks(rows, without_closing)
-        roles = self.masks.batch_roles(rows, max_offset) if flags.penalties else None
-        return LogitRows(torch.tensor(self.slots(seq_indices)), torch.tensor(offsets), masks, roles), flags
+        roles = None if masks is None else self.masks.batch_roles(rows, max_offset)
+        if eager and self.entries:
+            flags = self._eager_flags(seq_indices, max_offset)
+        else:
+            flags = PipelineFlags.for_graphs(max_offset)
+            masks = masks or self.masks.no_masks(len(rows))
+            roles = roles or self.masks.no_roles(len(rows), max_offset)
+        return LogitRows(int_tensor(self.slots(seq_indices)), int_tensor(offsets), masks, roles), flags
+
+    def _eager_flags(self, seq_indices: Sequence[int], max_offset: int) -> PipelineFlags:
+        flags = PipelineFlags.of(self._samplings, max_offset)
+        if self.fits_graphs:
+            return flags
+        processors = [self.entries[seq_idx].seq.sampling.params.logits_processors for seq_idx in seq_indices]
+        return flags._replace(processors=processors) if any(processors) else flags

@@ -30,19 +30,16 @@ class DeviceState:
     ) -> None:
         self.kernels = kernels
         self.launcher = launcher
+        self.timeline = launcher.timeline
+        self.max_draft_len = max_draft_len
         self.device = kernels.device
         self.num_slots = num_slots
         self.context_length = context_length
         # Every draft in a batch is padded to the longest, so the table of tokens needs room past the context.
-        self.slot_state = SlotState(num_slots, context_length + max_draft_len, vocab_size, self.device)
+        self.slot_state = SlotState(num_slots, context_length + max_draft_len + 1, vocab_size, self.device)
         self.block_table = lazy_zeros((num_slots + 1, blocks_for(context_length)), torch.int64, self.device)
         self.input_builder = InputBuilder(kernels, self.slot_state.tokens, self.block_table)
         self.logits_pipeline = LogitsPipeline(kernels, self.slot_state)
-
-    @property
-    def warmup_events(self) -> int:
-        """Counts JIT compiles, graph captures and other slow launches. A timing that includes one is dropped."""
-        return self.launcher.warmup_events + self.kernels.num_jit_compiles
 
     def dummy_batch(self, num_rows: int, context_length: int) -> tuple[Tensor, PagedBatch]:
         """The inputs of the largest pass of `num_rows` rows, for a profile run. It writes only the pad slot's block."""

@@ -49,5 +49,15 @@ class SamplingMetadata:
         return max(map(len, self.bad_phrases), default=0)
 
     @cached_property
+    def only_truncates(self) -> bool:
+        """Whether the logits pipeline has nothing to do for it but its mask, temperature and truncation."""
+        return self.fits_graphs and not (self.has_penalties or self.has_bias)
+
+    @cached_property
+    def fits_graphs(self) -> bool:
+        """Whether the logits pipeline that graphs are captured with has all the parts that it needs."""
+        return not (self.min_tokens or self.bad_phrases or self.params.logits_processors)
+
+    @cached_property
     def has_bias(self) -> bool:
         return bool(self.params.logit_bias or self.params.allowed_token_ids or self.banned_ids)

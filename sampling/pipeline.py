@@ -19,11 +19,6 @@ ProcessorErrors = dict[tuple[int, int], Exception]
 """What users' logits processors raised, by the slot and the position that was being scored."""
 
 
-def _next_power_of_two(size: int) -> int:
-    """Rounds a size up, so that few CUDA graphs serve all sizes. 0 stays 0."""
-    return 1 << (size - 1).bit_length() if size else 0
-
-
 class PipelineFlags(NamedTuple):
     """Which parts of the pipeline a batch uses, and at what size. Equal flags issue the same ops."""
 
@@ -38,27 +33,32 @@ class PipelineFlags(NamedTuple):
     processors: Sequence[Sequence[LogitsProcessor]] = ()  # for each row, or empty if no row has any
 
     @classmethod
-    def of(cls, rows: Sequence[SamplingMetadata], max_offset: int) -> Self:
-        """The flags for rows of logits, none of which follows more than `max_offset` draft tokens."""
-        has_penalties = any(row.has_penalties for row in rows)
-        has_processors = any(row.params.logits_processors for row in rows)
-        with_min_tokens = [row for row in rows if row.min_tokens]
+    def of(cls, samplings: Sequence[SamplingMetadata], max_offset: int) -> Self:
+        """The flags for these sequences' logits, none of which follow more than `max_offset` draft tokens.
+
+        It leaves out `processors`, which depend on the rows.
+        """
+        truncate = any(sampling.params.temperature for sampling in samplings)
+        samplings = [sampling for sampling in samplings if not sampling.only_truncates]
+        if not samplings:
+            return cls(truncate=truncate)
+        has_penalties = any(sampling.has_penalties for sampling in samplings)
+        with_min_tokens = [sampling for sampling in samplings if sampling.min_tokens]
         return cls(
-            bias=any(row.has_bias for row in rows),
+            bias=any(sampling.has_bias for sampling in samplings),
             penalties=has_penalties,
             penalty_draft_len=max_offset if has_penalties else 0,
-            num_bad_phrases=_next_power_of_two(max(len(row.bad_phrases) for row in rows)),
-            bad_phrase_len=_next_power_of_two(max(row.max_bad_phrase_len for row in rows)),
-            num_stop_ids=_next_power_of_two(max((len(row.stop_ids) for row in with_min_tokens), default=0)),
-            min_tokens_under_grammar=any(row.constrained for row in with_min_tokens),
-            truncate=any(row.params.temperature for row in rows),
-            processors=[row.params.logits_processors for row in rows] if has_processors else (),
+            num_bad_phrases=max(len(sampling.bad_phrases) for sampling in samplings),
+            bad_phrase_len=max(sampling.max_bad_phrase_len for sampling in samplings),
+            num_stop_ids=max((len(sampling.stop_ids) for sampling in with_min_tokens), default=0),
+            min_tokens_under_grammar=any(sampling.constrained for sampling in with_min_tokens),
+            truncate=truncate,
         )
 
-    @property
-    def needs_eager(self) -> bool:
-        """Users' processors are arbitrary Python, which a CUDA graph cannot replay."""
-        return bool(self.processors)
+    @classmethod
+    def for_graphs(cls, max_offset: int) -> Self:
+        """The flags that graphs are captured with. The kernels skip the rows that do not use a part."""
+        return cls(bias=True, penalties=True, penalty_draft_len=max_offset, truncate=True)
 
 
 class LogitRows(NamedTuple):

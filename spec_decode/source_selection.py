@@ -5,37 +5,99 @@ The constants here only sort cases into kinds and give first guesses. The accept
 
 import logging
 from bisect import bisect_right
+from collections.abc import Iterator
+from operator import attrgetter
 
 from surefoot.errors import one_line
 from surefoot.spec_decode.adaptive.acceptance import PROBABILITY_BANDS
-from surefoot.spec_decode.chain import Candidate, DraftChain
-from surefoot.spec_decode.lookup.base import LookupToken
-from surefoot.structured.tokens.bitmask import allows
+from surefoot.spec_decode.chain import Candidate, DraftChain, LiveRun
+from surefoot.spec_decode.lookup.base import LookupDrafter
 
+_SURE_ENOUGH = 0.9  # with a lookup token this likely, no further lookup drafter is asked
 _STRONG_RIVAL = 0.4  # another lookup drafter's token with a higher chance than this
 _CONFIDENT_DRAFTER = 0.7
 
+_chance_of = attrgetter("chance")
 
-def best_lookup(chain: DraftChain) -> Candidate | None:
-    """Returns the likeliest next token that a lookup drafter offers and the grammar allows.
 
-    Every offered token is later checked against the target's, so a source is measured even while it is not used.
+def best_lookup(chain: DraftChain, min_chance: float) -> Candidate | None:
+    """Returns the likeliest next token that a lookup drafter offers and the grammar allows, if it has `min_chance`.
+
+    Call it once for each position. Every offered token is later checked against the target's, so a source is measured
+    even while it is not used.
     """
-    candidates = []
-    for token, source, evidence, prior in _lookup_tokens(chain):
-        if chain.mask is None or allows(chain.mask.mask, token):
-            chance = chain.estimator.estimate_lookup(chain.length, token, evidence, prior)
-            candidates.append(Candidate(token, source, chance))
-    if len(candidates) < 2:
-        return candidates[0] if candidates else None
+    offset = chain.length
+    runs = chain.runs = [
+        run
+        for run in chain.runs
+        if offset - run.start < len(run.tokens) and run.tokens[offset - run.start - 1].token == chain.tokens[-1]
+    ]
+    best = None
+    for run in runs:
+        _estimate(chain, run)
+        if best is None or run.chance > best.chance:
+            best = run
+    if best is not None and best.chance >= _SURE_ENOUGH and best.is_checked:  # the common case inside a run
+        token, source, _, _ = best.tokens[offset - best.start]
+        return Candidate(token, source, best.chance) if best.chance >= min_chance else None
 
-    # Several sources have answered, so whether they agree is evidence too.
-    best = max(candidates, key=lambda candidate: candidate.chance)
-    has_support = sum(other.token == best.token for other in candidates) > 1
-    rival_chance = max((other.chance for other in candidates if other.token != best.token), default=0)
+    following = [run.drafter for run in runs]
+    unasked = (drafter for drafter in chain.state.lookup_drafters if drafter not in following)
+    while True:
+        _ask_until_sure(chain, unasked)
+        if not runs:
+            return None
+        best = max(runs, key=_chance_of)
+        candidate = _weigh_against_others(chain, best)
+        if candidate.chance < min_chance:
+            return None
+        if best.is_checked or _trim_to_grammar(chain, best):
+            return candidate
+        runs.remove(best)
+
+
+def _estimate(chain: DraftChain, run: LiveRun) -> None:
+    token, _, evidence, prior = run.tokens[chain.length - run.start]
+    run.chance = chain.estimator.estimate_lookup(chain.length, token, evidence, prior)
+
+
+def _ask_until_sure(chain: DraftChain, drafters: Iterator[LookupDrafter]) -> None:
+    """Adds one drafter's runs after another to the chain's, until one is sure enough."""
+    best_chance = max(map(_chance_of, chain.runs), default=0.0)
+    try:
+        while best_chance < _SURE_ENOUGH and (drafter := next(drafters, None)) is not None:
+            for tokens in drafter.lookup(chain.tokens, chain.max_draft_len - chain.length, chain.grammar):
+                run = LiveRun(drafter, tokens, chain.length, is_checked=chain.grammar is None)
+                _estimate(chain, run)
+                chain.runs.append(run)
+                best_chance = max(best_chance, run.chance)
+    except Exception as error:  # one sequence's failure must not end the step that it shares with others
+        logging.getLogger("surefoot").warning("a reply goes on without lookup drafts: %s", one_line(repr(error)))
+        chain.state.lookup_drafters = ()
+
+
+def _trim_to_grammar(chain: DraftChain, run: LiveRun) -> bool:
+    """Cuts a run at the first token that the grammar forbids. Returns whether it still has a next token."""
+    assert chain.grammar is not None
+    num_used = chain.length - run.start
+    num_allowed = chain.grammar.count_allowed([each.token for each in run.tokens[num_used:]])
+    del run.tokens[num_used + num_allowed :]
+    run.is_checked = True
+    return num_allowed > 0
+
+
+def _weigh_against_others(chain: DraftChain, best: LiveRun) -> Candidate:
+    """Returns the best run's next token. If other runs have one too, whether they agree is evidence."""
+    offset = chain.length
+    token, source, _, _ = best.tokens[offset - best.start]
+    if len(chain.runs) == 1:
+        return Candidate(token, source, best.chance)
+    rivals = [run.chance for run in chain.runs if run.tokens[offset - run.start].token != token]
+    has_support = len(rivals) < len(chain.runs) - 1
+    rival_chance = max(rivals, default=0)
     kind = ("several", bisect_right(PROBABILITY_BANDS, best.chance), has_support, rival_chance > _STRONG_RIVAL)
     prior = _chance_given_rival(best.chance, rival_chance)
-    return best._replace(chance=chain.estimator.estimate_lookup(chain.length, best.token, kind, prior))
+    return Candidate(token, source, chain.estimator.estimate_lookup(offset, token, kind, prior))
 
 
 def choose_source(chain: DraftChain, drafted: Candidate, confidence: float | None, top_token: int | None) -> Candidate:
@@ -56,16 +118,6 @@ def choose_source(chain: DraftChain, drafted: Candidate, confidence: float | Non
         prior = lookup.chance**2 * (1 - confidence / 2)
         lookup = lookup._replace(chance=chain.estimator.estimate_lookup(chain.length, lookup.token, kind, prior))
     return drafted if drafted.chance > lookup.chance else lookup
-
-
-def _lookup_tokens(chain: DraftChain) -> list[LookupToken]:
-    state = chain.state
-    try:
-        return [token for drafter in state.lookup_drafters for token in drafter.lookup(chain.tokens, chain.mask)]
-    except Exception as error:  # one sequence's failure must not end the step that it shares with others
-        logging.getLogger("surefoot").warning("a reply goes on without lookup drafts: %s", one_line(repr(error)))
-        state.lookup_drafters = ()
-        return []
 
 
 def _chance_given_rival(chance: float, rival_chance: float) -> float:

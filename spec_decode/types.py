@@ -1,7 +1,7 @@
 """Small records that the proposer, the drafters and the tuner pass around."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -27,12 +27,31 @@ class PassSize(NamedTuple):
     num_draft_tokens: int = 0  # among the rows; for a drafter's pass, those that came from lookup drafters
 
 
+class StepTimes(NamedTuple):
+    """Where one step's time went."""
+
+    size: PassSize  # of the target's pass
+    target_seconds: float  # on the device, for that pass and the sampler
+    host_seconds: float  # the host's own work for the whole step, without its waits
+    mask_seconds: float  # the part of that which went on the verifier's masks
+    num_masks: int
+    num_tokens: int  # that it gave
+
+
 class DraftTokens(NamedTuple):
     """One draft token for each sequence of a `PaddedBatch`, on the device."""
 
     tokens: Tensor  # [seqs]
     is_valid: Tensor  # [seqs] false where the drafter had nothing to draw from
     scores: Tensor | None = None  # [seqs, vocab] whose softmax the tokens were drawn from; None if they were copied
+
+
+class DrawCall(NamedTuple):
+    """A stage that draws `DraftTokens`, with its arguments. The `DraftBuffer` launches it, and stores its result."""
+
+    stage: Callable[..., DraftTokens]
+    static_args: Hashable
+    inputs: tuple[Any, ...]
 
 
 class HostDraftToken(NamedTuple):

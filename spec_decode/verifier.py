@@ -62,10 +62,12 @@ def coupled(batch: RuleBatch) -> VerifyResult:
     """Keeps a draft while it is the very token that the target draws, so the text does not depend on the drafter.
     A drafter that shares the target's Gumbel noise often agrees with it (Daliri et al., arXiv 2408.07978)."""
     # Rows are drawn where they lie, each with its sequence and offset, to avoid a copy of the scores.
+    # A sequence of padding points at a row of another, which belongs to the first sequence that has it.
+    owners = torch.arange(len(batch.rows), device=batch.rows.device)[:, None].expand_as(batch.rows)
     seq_indices = batch.rows.new_zeros(len(batch.scores))
-    offsets = torch.zeros_like(seq_indices)
-    seq_indices[batch.rows] = torch.arange(len(batch.rows), device=seq_indices.device)[:, None]
-    offsets[batch.rows] = batch.rows - batch.rows[:, :1]
+    seq_indices.scatter_reduce_(0, batch.rows.flatten(), owners.flatten(), "amin", include_self=False)
+    offsets = torch.arange(len(seq_indices), device=seq_indices.device) - batch.rows[seq_indices, 0]
+    offsets.clamp_(0, batch.x.shape[1])
     tokens, faults = (drawn[batch.rows] for drawn in batch.draw(batch.scores, seq_indices, offsets))
     agrees = (tokens[:, :-1] == batch.x) & (faults[:, :-1] == 0) & (batch.offsets[:-1] < batch.lengths[:, None])
     accepted = _count_leading(agrees)
@@ -156,7 +158,7 @@ def _rule_batch(kernels: Kernels, batch: VerifyBatch, chosen: Tensor | slice, ru
 def verify(kernels: Kernels, batch: VerifyBatch, seqs_by_rule: Mapping[Rule, Tensor | None]) -> VerifyResult:
     """Verifies each draft under its own rule.
 
-    `seqs_by_rule` lists the sequences of each rule in use other than the coupled one. A list may repeat its entries.
+    `seqs_by_rule` lists the sequences of each rule in use other than the coupled one.
     """
     if kernels.verify is not None:  # a fused kernel for all rules
         return kernels.verify(batch)

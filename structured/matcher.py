@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from surefoot.errors import PromptError
-from surefoot.structured.backends.interface import Recognizer
+from surefoot.structured.backends.interface import BatchRecognizer, Recognizer
 from surefoot.structured.guard.guard import Guard
 from surefoot.structured.matching.budget import TokenBudget
 from surefoot.structured.matching.grammar_matcher import GrammarMatcher, TokenMask
@@ -14,7 +14,7 @@ from surefoot.structured.matching.role_tracker import RoleTracker
 from surefoot.structured.matching.roles import JsonScanner, Role
 from surefoot.structured.matching.timer import MaskTimer
 from surefoot.structured.reasoning_end import ReasoningEnd
-from surefoot.structured.tokens.bitmask import allows
+from surefoot.structured.tokens.bitmask import Mask, allows
 from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
 from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.tools.recognizer import CallRecognizer
@@ -74,6 +74,11 @@ class Matcher:
         self._roles = None
         if options.exempts_structure:
             self._roles = RoleTracker(JsonScanner() if self._calls is None else self._calls.reader)
+        self.batch_recognizer: BatchRecognizer | None = None
+        """The recognizer, if it alone decides the masks and its library can compute them in batches."""
+        if isinstance(recognizer, BatchRecognizer) and not (guard or self._reasoning or self._roles):
+            self.batch_recognizer = recognizer
+        self._stop_ids_with_text = [token for token in options.stop_ids if vocabulary.grammar_bytes[token]]
 
     def begin(self, continued_text: str) -> str:
         """Consumes the start of the reply, which the prompt ends with, and returns the part that is not reasoning.
@@ -105,6 +110,34 @@ class Matcher:
         if is_allowed:
             self._roles.consume(answer)
         return is_allowed
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        """How many of the tokens may come next, short of any stop token. It computes no mask, and does not move.
+
+        A mask may still forbid one of them, to keep within a token budget.
+        """
+        tokens = self.grammar_prefix(tokens)
+        if self.batch_recognizer is not None:
+            return self.batch_recognizer.count_allowed(tokens) if tokens else 0
+        num_allowed = 0
+        while num_allowed < len(tokens) and self._outermost.consume_token(tokens[num_allowed]):
+            num_allowed += 1
+        self._outermost.rollback(num_allowed)
+        return num_allowed
+
+    def grammar_prefix(self, tokens: list[int]) -> list[int]:
+        """The tokens before the first that is never part of a grammar's text: a stop token or a special token."""
+        token_bytes = self.vocabulary.grammar_bytes
+        stop_ids = self.options.stop_ids
+        for index, token in enumerate(tokens):
+            if not token_bytes[token] or token in stop_ids:
+                return tokens[:index]
+        return tokens
+
+    def ban_stop_tokens(self, masks: Mask) -> None:
+        """Corrects [masks, words] from `batch_recognizer`, which takes a stop token that has text for ordinary text."""
+        for token in self._stop_ids_with_text:
+            masks[:, token >> 5] &= 0xFFFFFFFF ^ (1 << (token & 31))
 
     def rollback(self, num_tokens: int) -> None:
         self._outermost.rollback(num_tokens)

@@ -12,7 +12,6 @@ from surefoot.bench.offline.plan import PlannedRequest
 from surefoot.engine.inputs.chat import encode_chat
 from surefoot.engine.llm import submit
 from surefoot.engine.outputs import RequestMetrics
-from surefoot.kernels.runtime.cuda_graphs import GraphLauncher
 
 # Shorter than a shared machine's changes of speed, and much longer than it takes to refill the processor's caches.
 _TURN_SECONDS = 0.25
@@ -33,10 +32,6 @@ class PausableLLM(LLM):
     @property
     def device(self) -> torch.device:
         return self._open_engine().device
-
-    @property
-    def uses_cuda_graphs(self) -> bool:
-        return isinstance(self._open_engine().runner.device_state.launcher, GraphLauncher)
 
     def add_requests(self, requests: Sequence[PlannedRequest]) -> list[RequestOutput]:
         """Queues the requests. The results fill in as the engine steps."""

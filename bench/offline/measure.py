@@ -101,7 +101,7 @@ def _run_slices(plan: Plan, engines: dict[str, PausableLLM], measurement: Measur
         bar.update(len(requests) * len(labels))
 
 
-def _warm_up(llm: PausableLLM, plan: Plan, concurrency: int) -> None:
+def _warm_up(llm: PausableLLM, plan: Plan) -> None:
     """Pays the costs of first use before the timing starts, and raises for options that the model cannot take."""
     overrides = {
         "max_tokens": _WARM_UP_TOKENS,
@@ -112,27 +112,12 @@ def _warm_up(llm: PausableLLM, plan: Plan, concurrency: int) -> None:
     unconstrained = plan.params.model_copy(update=overrides)
     with contextlib.suppress(GenerationError):
         llm.chat(_WARM_UP_CHAT, unconstrained, use_tqdm=False)
-    variants = [unconstrained]
 
     if any(request.params.structured_outputs for request in plan.requests):
         options = plan.params.structured_outputs or {}
         constraint = options if has_constraint(options) else {**options, "json": _WARM_UP_SCHEMA}
         constrained = unconstrained.model_copy(update={"structured_outputs": constraint})
         llm.chat([_WARM_UP_CHAT], constrained, use_tqdm=False)  # given a list, `chat` does not raise a request's error
-        variants.append(constrained)
-
-    if llm.uses_cuda_graphs:
-        for batch_idx, params in enumerate(variants * 2):
-            _capture_graphs(llm, params, concurrency, salt=f"{_WARM_UP_SALT} {batch_idx}")
-
-
-def _capture_graphs(llm: LLM, params: SamplingParams, concurrency: int, salt: str) -> None:
-    """Runs a batch whose sequences end one by one, as a CUDA graph is captured only when its batch size comes up."""
-    staggered = [
-        params.model_copy(update={"max_tokens": 16 + 4 * seq_idx, "cache_salt": f"{salt} {seq_idx}"})
-        for seq_idx in range(concurrency)
-    ]
-    llm.chat([_WARM_UP_CHAT] * concurrency, staggered, use_tqdm=False)
 
 
 def _compile_constraints(llm: LLM, requests: Sequence[PlannedRequest]) -> None:

@@ -1,6 +1,8 @@
 """`surefoot selfcheck`: a line on stdout for each check, and status 1 if any fails."""
 
 import argparse
+import os
+from pathlib import Path
 
 from surefoot.errors import OptionError
 
@@ -19,16 +21,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="TARGETS",
         help="Compile every Triton kernel for these GPUs, such as sm_80,sm_90,sm_100. No GPU is needed.",
     )
-    parser.add_argument("--bench", action="store_true", help="Time an 8B-shaped model and the logits path on the GPU.")
+    parser.add_argument("--bench", action="store_true", help="Time an 8B-shaped model and its kernels on the GPU.")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="Write the JSON of --bench here, not to stdout.")
 
 
 def run(args: argparse.Namespace) -> None:
     targets = {} if args.compile is None else _parse_targets(args.compile)
+    if args.json is not None and not args.bench:
+        raise OptionError("--json is for the figures of --bench; add that flag")
+    if args.json is not None and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
+        raise OptionError(f"--json cannot write {str(args.json)!r}; give a file in a folder that exists")
 
     # Imported late, so that a mistake in the flags is reported without waiting for torch.
     from surefoot.engine.selfcheck.suites import run_suites
 
-    run_suites(args.device, targets, args.bench)
+    run_suites(args.device, targets, args.bench, args.json)
 
 
 def _parse_targets(text: str) -> dict[int, int]:

@@ -19,6 +19,7 @@ from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.worker.model_runner import Entry, LaunchedStep, ModelRunner
 from surefoot.engine.worker.step_output import StepOutput
 from surefoot.sampling.params import SamplingParams
+from surefoot.spec_decode.plan import DraftPlan
 
 _GRAMMAR_WAIT_SECONDS = 0.02
 
@@ -81,15 +82,20 @@ class Engine:
         self._pending = [request for request in self._pending if not request.seqs[0].request.finished]
 
     def step(self) -> list[SequenceState]:
-        """Runs one step, and returns the sequences that it advanced or ended."""
+        """Launches one step, and returns the sequences that earlier steps, or this one, have advanced or ended."""
         updated = self.queue_ready_requests()
-        entries = self._schedule()
-        if entries:
-            self._launch(entries)
-        if self._must_collect(has_launched=bool(entries)):
-            outputs = self._collect()
-            updated += self._process_outputs(outputs)
-        return updated
+        plan = self.runner.plan_drafts(self.scheduler.running)
+        if plan.needs_host_tokens or self._most_wait_for_results():
+            updated += self._collect()
+        entries = self.scheduler.schedule(plan.max_draft_len)
+        if not entries:
+            return updated + self._collect(keep=len(self._in_flight) - 1)
+        launched = self._launch_forward(entries, plan)
+        if launched.masks_need_earlier_steps:  # the device runs the forward pass meanwhile
+            updated += self._collect()
+        self.runner.launch_sampler(launched, self.scheduler.is_current)
+        self._in_flight.append(launched)
+        return updated + self._collect(keep=self.max_steps_in_flight - 1)
 
     def queue_ready_requests(self) -> list[SequenceState]:
         """Hands the requests whose grammars are ready to the scheduler. Returns the sequences that were refused."""
@@ -140,42 +146,32 @@ class Engine:
         if len(grammars) == len(self._pending):
             futures.wait(grammars, _GRAMMAR_WAIT_SECONDS, futures.FIRST_COMPLETED)
 
-    def _schedule(self) -> list[Entry]:
-        if self._in_flight and not self._can_schedule_ahead():
-            return []
-        return self.scheduler.schedule()
-
-    def _can_schedule_ahead(self) -> bool:
-        """Whether to schedule a step while another is in flight.
-
-        A sequence that needs its own results first sits out such a step. So it pays only if at most half of them do.
-        """
+    def _most_wait_for_results(self) -> bool:
+        """Whether most sequences would sit out a step that is scheduled while another is in flight."""
+        if not self._in_flight:
+            return False
         running = self.scheduler.running
-        num_blocked = sum(seq.needs_host_sync and not seq.is_prefilling for seq in running)
-        return bool(running) and num_blocked <= len(running) / 2
+        return sum(seq.needs_host_sync and not seq.is_prefilling for seq in running) > len(running) / 2
 
-    def _launch(self, entries: list[Entry]) -> None:
+    def _launch_forward(self, entries: list[Entry], plan: DraftPlan) -> LaunchedStep:
         for entry in entries:
             metrics = entry.seq.request.metrics
             if metrics.scheduled_time is None:
                 metrics.scheduled_time = time.perf_counter()
-        launched = self.runner.launch(entries)
-        self._in_flight.append(launched)
+        launched = self.runner.launch_forward(entries, plan)
         for entry, draft_len in zip(entries, launched.proposal.lens, strict=True):
             self.scheduler.shorten_draft(entry, draft_len)
+        return launched
 
-    def _must_collect(self, has_launched: bool) -> bool:
-        """Whether to wait for the oldest step in flight, rather than launch another one first."""
-        if not self._in_flight:
-            return False
-        has_room = len(self._in_flight) < self.max_steps_in_flight
-        return not (has_launched and has_room and self._can_schedule_ahead())
-
-    def _collect(self) -> list[tuple[Entry, StepOutput]]:
-        outputs = self.runner.collect(self._in_flight.popleft(), self.scheduler.is_current)
-        if self.ranks is not None:
-            self.ranks.check()  # on GPUs a step still ends after a rank has died, but its sums are wrong
-        return outputs
+    def _collect(self, keep: int = 0) -> list[SequenceState]:
+        """Waits for the oldest steps in flight, until `keep` are left, and gives their tokens to their sequences."""
+        updated = []
+        while len(self._in_flight) > max(0, keep):
+            outputs = self.runner.collect(self._in_flight.popleft(), self.scheduler.is_current)
+            if self.ranks is not None:
+                self.ranks.check()  # on GPUs a step still ends after a rank has died, but its sums are wrong
+            updated += self._process_outputs(outputs)
+        return updated
 
     def _process_outputs(self, outputs: list[tuple[Entry, StepOutput]]) -> list[SequenceState]:
         for entry, output in outputs:

@@ -6,7 +6,9 @@ device, which knows the true length, turns that into positions.
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 from surefoot.engine.core.block_pool import Block, BlockPool, hash_block
@@ -20,7 +22,7 @@ class SchedulerSequence:
     tokens: list[int]  # the prompt, then the confirmed reply
     max_length: int
     max_draft_len: int = 0
-    needs_host_sync: bool = False  # each step must wait for the host to read the one before, as with a grammar
+    needs_host_sync: bool = False  # each step must wait for the host to read the one before, for a logits processor
     cache_scope: bytes | None = b""  # only sequences of one scope share cached blocks; None shares none
     keeps_cache: bool = True  # whether its shared blocks are worth keeping after it has left
     prompt_logprobs_start: int | None = None  # logits are wanted from this position on, so it cannot be a cache hit
@@ -87,6 +89,7 @@ class SchedulerLimits:
     num_slots: int
     token_budget: int  # for one step
     hash_lookahead: int = 0  # tokens past a block's end that the drafter's KV in that block depends on
+    draft_share: float = 0.0  # of the budget, which prefill chunks leave to drafts that want it
 
 
 class Scheduler(Generic[Seq]):
@@ -113,9 +116,17 @@ class Scheduler(Generic[Seq]):
         elif seq in self.waiting:
             self.waiting.remove(seq)
 
-    def schedule(self) -> list[ScheduledSequence[Seq]]:
-        """Plans one step. Confirmed tokens get the budget and the blocks first, so drafts never delay a prefill."""
-        self._budget = self._limits.token_budget
+    def schedule(
+        self, max_draft_len: Callable[[Seq], int] = attrgetter("max_draft_len")
+    ) -> list[ScheduledSequence[Seq]]:
+        """Plans one step, with room for a draft of up to `max_draft_len(seq)` tokens for each decoding sequence.
+
+        Confirmed tokens get the blocks first, and the budget too, but for the drafts' share of it.
+        """
+        wanted = {seq: length for seq in self.running if not seq.is_prefilling and (length := max_draft_len(seq))}
+        spare_budget = max(0, self._limits.token_budget - len(self.running))
+        reserved = min(sum(wanted.values()), int(self._limits.draft_share * spare_budget))
+        self._budget = self._limits.token_budget - reserved
         num_tokens: dict[Seq, int] = {}
         preemptions_before = self.num_preemptions
         for seq in self.running:  # preemption shortens this list, from its end
@@ -126,7 +137,8 @@ class Scheduler(Generic[Seq]):
             if admitted is None:
                 break
             num_tokens[admitted] = self._take_tokens(admitted)
-        return self._add_drafts(num_tokens)
+        self._budget += reserved
+        return self._add_drafts(num_tokens, wanted)
 
     def shorten_draft(self, entry: ScheduledSequence[Seq], draft_len: int) -> None:
         """Records that a launched draft has at most this many tokens, which tightens the next step's bounds."""
@@ -249,15 +261,15 @@ class Scheduler(Generic[Seq]):
         self._budget -= num_tokens
         return num_tokens
 
-    def _add_drafts(self, num_tokens: dict[Seq, int]) -> list[ScheduledSequence[Seq]]:
+    def _add_drafts(self, num_tokens: dict[Seq, int], wanted: dict[Seq, int]) -> list[ScheduledSequence[Seq]]:
         """Shares what is left of the budget evenly among the drafts, and returns the step."""
-        drafting = {seq for seq in num_tokens if seq.max_draft_len and not seq.is_prefilling}
+        drafting = {seq for seq in num_tokens if seq in wanted}
         scheduled = []
         for seq, count in num_tokens.items():
             draft_len = 0
             if seq in drafting:
                 share = -(-self._budget // len(drafting))  # rounded up
-                draft_len = min(share, seq.max_draft_len)
+                draft_len = min(share, wanted[seq])
                 drafting.remove(seq)
             scheduled.append(self._schedule_sequence(seq, count, draft_len))
         return scheduled

@@ -8,6 +8,7 @@ from surefoot.engine.core.scheduler import SchedulerSequence
 from surefoot.engine.outputs import CompletionOutput, FinishReason, RequestOutput
 from surefoot.errors import GenerationError
 from surefoot.sampling.metadata import SamplingMetadata
+from surefoot.spec_decode.lookup.factory import PromptIndex
 from surefoot.structured.matcher import Matcher
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
@@ -46,6 +47,7 @@ class SequenceState(SchedulerSequence):
     sampling: SamplingMetadata
     text: ReplyText
     salt: bytes = b""  # a digest of cache_salt
+    prompt_index: PromptIndex | None = None  # shared by the request's sequences, if they speculate
     matcher: Matcher | None = None
     constraint: ConstraintState = field(default_factory=ConstraintState)
     token_sources: list[str] = field(default_factory=list)  # for each token: an accepted draft's source, or "target"

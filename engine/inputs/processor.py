@@ -23,6 +23,7 @@ from surefoot.kernels.types import Rule
 from surefoot.sampling.metadata import SamplingMetadata
 from surefoot.sampling.noise import sample_seed
 from surefoot.sampling.params import SamplingParams
+from surefoot.spec_decode.lookup.factory import LookupFactory
 from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.compile.compiler import GrammarCompiler
 from surefoot.structured.constraint import Constraint
@@ -43,6 +44,7 @@ class InputProcessor:
     eos_ids: frozenset[int]
     max_model_len: int
     max_draft_len: int  # 0 with speculation off
+    lookup_factory: LookupFactory | None = None
 
     @cached_property
     def compiler(self) -> GrammarCompiler:
@@ -94,7 +96,9 @@ class InputProcessor:
         prompt = request.prompt_token_ids
         salt = _salt_digest(params.cache_salt)
         cache_scope = self._cache_scope(params, salt)
-        needs_host_sync = samplings[0].constrained or reasoning_end is not None or self._needs_host_tokens(params)
+        prompt_index = None
+        if self.lookup_factory is not None and params.speculation:
+            prompt_index = self.lookup_factory.index_prompt(prompt, samplings[0])
         seqs = []
         for index, sampling in enumerate(samplings):
             output = CompletionOutput(index, logprobs=None if params.logprobs is None else [])
@@ -103,7 +107,7 @@ class InputProcessor:
                 tokens=list(prompt),
                 max_length=min(self.max_model_len, len(prompt) + (params.max_tokens or self.max_model_len)),
                 max_draft_len=self.max_draft_len if params.speculation else 0,
-                needs_host_sync=needs_host_sync,
+                needs_host_sync=bool(params.logits_processors),
                 cache_scope=cache_scope,
                 keeps_cache=self.config.enable_prefix_caching,
                 request=request,
@@ -111,6 +115,7 @@ class InputProcessor:
                 sampling=sampling,
                 text=self._reply_text(params, reasoning_end),
                 salt=salt,
+                prompt_index=prompt_index,
             )
             seqs.append(seq)
         if params.prompt_logprobs is not None:  # the first sequence scores the prompt for all
@@ -129,15 +134,6 @@ class InputProcessor:
             return salt
         # Even so a request's sequences share their prompt, under a scope of their own.
         return secrets.token_bytes(16) if params.n > 1 else None
-
-    def _needs_host_tokens(self, params: SamplingParams) -> bool:
-        """Whether the request has a logits processor, or has asked by name for a lookup drafter."""
-        if params.logits_processors:
-            return True
-        speculative = self.config.speculative_config
-        if speculative is None or not params.speculation:
-            return False
-        return bool(params.prediction) or speculative.asks_for_suffix
 
     def _verification_rule(self, params: SamplingParams) -> Rule:
         speculative = self.config.speculative_config

@@ -67,34 +67,37 @@ class _Recorder(TorchDispatchMode):
         self.calls.append(partial(_replay_op, op, args, kwargs, outputs))
         return outputs
 
-    def record_launch(self, launch: Any) -> None:
+    def record(self, function: Callable[[], Any]) -> Any:
+        with self:
+            if not has_triton():
+                return function()
+            from surefoot.kernels.triton.launch import handled_by
+
+            with handled_by(self._record_launch):
+                return function()
+
+    def _record_launch(self, launch: Any) -> None:
         with _disable_current_modes():  # the interpreter's own torch ops are no part of the graph
             launch.run()
         self.calls.append(launch.run)
 
 
-def fake_capture(function: Callable[[], list[Any]]) -> Replay:
+def fake_capture(function: Callable[[], Any]) -> Replay:
     """A `Capture` that records `function` as a fake graph.
 
+    Recording runs the ops, so it serves as the first replay. A graph that is never replayed then costs nothing.
     It works for the reference kernels and Triton's interpreter. It cannot see the C kernels, which are not torch ops.
     """
-    with _Recorder() as recorder:
-        if has_triton():
-            from surefoot.kernels.triton.launch import handled_by
+    recorder = _Recorder()
+    output = None
 
-            with handled_by(recorder.record_launch):
-                outputs = function()
-        else:
-            outputs = function()
-    is_first_replay = True
-
-    def replay() -> list[Any]:
-        nonlocal is_first_replay
-        if is_first_replay:  # recording ran the ops, where a real capture does not
-            is_first_replay = False
-        else:
+    def replay() -> Any:
+        nonlocal output
+        if recorder.calls:
             for call in recorder.calls:
                 call()
-        return outputs
+        else:
+            output = recorder.record(function)
+        return output
 
     return replay

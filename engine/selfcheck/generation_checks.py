@@ -159,11 +159,10 @@ class GenerationChecks:
         expected = _generate(self._start_engine(method, speculation, **options), self._requests)
         launcher = engine.runner.device_state.launcher
         assert isinstance(launcher, GraphLauncher)
-        for _ in range(2):  # a shape is captured only when it comes up again
-            _expect_same_tokens(_generate(engine, self._requests), expected)
+        _expect_same_tokens(_generate(engine, self._requests), expected)
         expect(launcher.failure is None, f"every capture to work, but one failed: {launcher.failure}")
-        expect(launcher.replays, "some graphs to be replayed")
-        return f"{launcher.replays} replays"
+        expect(launcher.num_replays, "some graphs to be replayed")
+        return f"{launcher.num_graphs} graphs, {launcher.num_replays} replays"
 
     @cached_property
     def _plain_results(self) -> list[RequestOutput]:

@@ -19,6 +19,7 @@ from surefoot.kernels.paging import BLOCK_SIZE, blocks_for
 from surefoot.kernels.quantization import INT8, QuantSpec
 from surefoot.kernels.reference.ops import ReferenceKernels
 from surefoot.kernels.runtime.launcher import Launcher
+from surefoot.kernels.runtime.timeline import Timeline
 from surefoot.kernels.types import AttentionSpec, Norm, PagedBatch
 from surefoot.kernels.weights import LinearWeight
 
@@ -52,7 +53,7 @@ def _assert_near(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
 
 
 def _check_linear(kernels: Kernels, dtype: torch.dtype, is_invariant: bool, quant: QuantSpec | None = None) -> None:
-    place = Launcher(kernels.device).to_device
+    place = Launcher(Timeline(kernels.device)).to_device
     for outputs, inputs, rows, is_gated in _LINEAR_CASES:
         matrices = (torch.randn(2, outputs, inputs) / inputs**0.5).to(dtype)
         weight, gate = (
@@ -76,7 +77,7 @@ def _check_linear(kernels: Kernels, dtype: torch.dtype, is_invariant: bool, quan
 
 def _random_spec(shape: _AttentionShape, context_length: int, device: torch.device) -> AttentionSpec:
     """The same spec on every device."""
-    place = Launcher(device).to_device
+    place = Launcher(Timeline(device)).to_device
     generator = torch.Generator().manual_seed(0)
     angles = torch.rand(context_length, shape.head_dim // 2, generator=generator) * 6
     rope = place(torch.cat([angles.cos(), angles.sin()], 1))
@@ -98,7 +99,7 @@ def _attend(
 
     The blocks are scattered. A backend that supports padding also gets loose bounds, and padding rows full of NaN.
     """
-    place = Launcher(kernels.device).to_device
+    place = Launcher(Timeline(kernels.device)).to_device
     context_length = max(len(qkv) for qkv in qkvs)
     pad_slot = len(qkvs)
     num_blocks = (pad_slot + 1) * blocks_for(context_length)

@@ -23,10 +23,11 @@ _FAILURE_MESSAGE = "some checks failed; see the lines marked FAILED"
 _NEEDS_INTERPRETER = {"cuda": False, "interpreter": True, "cpu": None}
 
 
-def run_suites(device: str | None, compile_targets: dict[int, int], bench: bool) -> None:
+def run_suites(device: str | None, compile_targets: dict[int, int], bench: bool, json_path: Path | None) -> None:
     """Runs the chosen suites, and raises if any check fails. With none chosen, it checks the default device.
 
-    `compile_targets` maps each compute capability to the bytes of shared memory that one program may have.
+    `compile_targets` maps each compute capability to the bytes of shared memory that one program may have. The
+    timings go to `json_path`, or without one to stdout.
     """
     if (bench or device == "cuda") and not torch.cuda.is_available():
         flag = "--bench" if bench else "--device cuda"
@@ -44,7 +45,8 @@ def run_suites(device: str | None, compile_targets: dict[int, int], bench: bool)
             names = ",".join(f"sm_{capability}" for capability in compile_targets)
             passed.append(_run_suite(["--compile", names], partial(_compile_checks, compile_targets), interpret=False))
         if bench:
-            passed.append(_run_suite(["--bench"], partial(_timing_checks, Path(folder)), interpret=False))
+            flags = ["--bench"] if json_path is None else ["--bench", "--json", str(json_path)]
+            passed.append(_run_suite(flags, partial(_timing_checks, Path(folder), json_path), interpret=False))
     if not all(passed):
         raise GenerationError(_FAILURE_MESSAGE)
 
@@ -130,8 +132,17 @@ def _compile_checks(targets: dict[int, int]) -> Iterable[Check]:
     return compile_checks(targets)
 
 
-def _timing_checks(folder: Path) -> Iterable[Check]:
+def _timing_checks(folder: Path, json_path: Path | None) -> Iterator[Check]:
+    """Yields the timings, and gives their report once they have run."""
     from surefoot.engine.models.generated.full_size import CONFIG_8B
-    from surefoot.engine.selfcheck.timing import Timings
+    from surefoot.engine.selfcheck.timing.suite import Timings
 
-    return Timings(folder, pick_device("cuda"), CONFIG_8B).checks()
+    timings = Timings(folder, pick_device("auto"), CONFIG_8B)
+    try:
+        yield from timings.checks()
+    finally:  # after Ctrl-C too
+        print("", *timings.report.traffic_table(), "", sep="\n")
+        if json_path is None:
+            print(timings.report.to_json())
+        else:
+            json_path.write_text(timings.report.to_json() + "\n", encoding="utf-8")

@@ -4,12 +4,14 @@ import contextlib
 from pathlib import Path
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.core.block_pool import BlockPool
 from surefoot.engine.core.engine import Engine
 from surefoot.engine.core.scheduler import Scheduler, SchedulerLimits
 from surefoot.engine.distributed.leader import rank_devices
+from surefoot.engine.distributed.ranks import Ranks
 from surefoot.engine.inputs.processor import InputProcessor
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.startup import kv_sizing, speculation
@@ -18,14 +20,17 @@ from surefoot.engine.startup.model_loader import ModelLoader, check_quantization
 from surefoot.engine.worker.model_runner import ModelRunner
 from surefoot.errors import ModelError, OptionError
 from surefoot.kernels.base import Kernels
+from surefoot.kernels.runtime.buckets import ShapeBuckets
 from surefoot.kernels.runtime.cuda_graphs import Capture, CudaCapture, GraphLauncher
 from surefoot.kernels.runtime.device import use_device
 from surefoot.kernels.runtime.launcher import Launcher
 from surefoot.kernels.runtime.memory import out_of_memory_as
+from surefoot.kernels.runtime.timeline import Timeline
 from surefoot.kernels.select import pick_device, select_kernels
 from surefoot.sampling.device_state import DeviceState
-from surefoot.spec_decode.config import MAX_DRAFT_LEN
 from surefoot.structured.tokens.vocabulary import Vocabulary
+
+_GPU_DRAFT_SHARE = 0.25  # of a step's tokens; on a CPU a draft costs too much to delay a prefill for
 
 
 def start_engine(
@@ -39,6 +44,7 @@ def start_engine(
     device = pick_device(config.device, config.kernels)
     if config.gpu_memory_utilization and device.type != "cuda":
         raise OptionError("gpu_memory_utilization is for a GPU, and this is a CPU; give kv_cache_memory_bytes instead")
+    config = config.with_device_defaults(is_gpu=device.type == "cuda")
     kernels = select_kernels(device, config.kernels, config.batch_invariant)
     if config.num_threads:
         torch.set_num_threads(config.num_threads)
@@ -88,25 +94,52 @@ def _build_engine(
     # The model runner, and a KV cache in the memory that it leaves.
     vocabulary = Vocabulary.of(target.tokenizer, vocab_size)
     with out_of_memory_as(OptionError, "trying the largest step", kv_sizing.SMALLER_STEPS):
-        device_state = _make_device_state(config, kernels, capture, context_length, vocab_size)
-        size_ratio = 0 if draft_files is None else loader.drafter_size_ratio(draft_files, target)
-        proposer = speculation.make_proposer(config, device_state, draft_network, size_ratio, target, vocabulary)
-        runner = ModelRunner(
-            model, device_state, speculation.make_draft_buffer(config, device_state, proposer), proposer
-        )
+        device_state = make_device_state(config, kernels, Timeline(device), capture, context_length, vocab_size)
+        proposer = None
+        if config.speculative_config is not None:
+            step_budget = config.max_num_batched_tokens
+            drafter = speculation.make_drafter(config.speculative_config, device_state, draft_network, step_budget)
+            ratio = 0 if draft_files is None else loader.drafter_size_ratio(draft_files, target)
+            proposer = speculation.make_proposer(config, device_state, drafter, ratio, target.tokenizer, vocabulary)
+        drafts = speculation.make_draft_buffer(config, device_state, proposer)
+        runner = ModelRunner(model, device_state, drafts, proposer, config.max_num_batched_tokens)
         num_blocks = kv_sizing.count_blocks(config, runner, ranks, allocated_before, engines_on_host)
     max_model_len = kv_sizing.fit_context(config, context_length, num_blocks)
     with out_of_memory_as(OptionError, "making the KV cache", "lower gpu_memory_utilization or kv_cache_memory_bytes"):
         runner.allocate_cache(num_blocks)
-
-    # The host's side.
     eos_ids = frozenset(token for token in target.eos_ids if 0 <= token < vocab_size)
-    max_draft_len = speculation.max_draft_len(config)
-    processor = InputProcessor(config, target.tokenizer, vocabulary, eos_ids, max_model_len, max_draft_len)
-    lookahead = 0 if proposer is None else proposer.drafter.lookahead
-    limits = SchedulerLimits(config.max_num_seqs, config.max_num_batched_tokens, lookahead)
-    is_async = device.type == "cuda" if config.async_scheduling is None else config.async_scheduling
-    return Engine(processor, Scheduler(BlockPool(num_blocks), limits), runner, 2 if is_async else 1, ranks)
+    return assemble_engine(config, runner, target.tokenizer, vocabulary, eos_ids, max_model_len, num_blocks, ranks)
+
+
+def assemble_engine(
+    config: EngineConfig,
+    runner: ModelRunner,
+    tokenizer: PreTrainedTokenizerBase,
+    vocabulary: Vocabulary,
+    eos_ids: frozenset[int],
+    max_model_len: int,
+    num_blocks: int,
+    ranks: Ranks | None = None,
+) -> Engine:
+    """Warms up a model runner that has its KV cache, and builds the host's side around it."""
+    state = runner.device_state
+    if state.kernels.supports_cuda_graphs or isinstance(state.launcher, GraphLauncher):
+        with out_of_memory_as(OptionError, "warming up", "lower gpu_memory_utilization or kv_cache_memory_bytes"):
+            runner.warm_up(_shape_buckets(config, state.context_length))
+    proposer = runner.proposer
+    lookup_factory = None if proposer is None else proposer.lookup_factory
+    processor = InputProcessor(
+        config, tokenizer, vocabulary, eos_ids, max_model_len, state.max_draft_len, lookup_factory
+    )
+    limits = SchedulerLimits(
+        num_slots=config.max_num_seqs,
+        token_budget=config.max_num_batched_tokens,
+        hash_lookahead=0 if proposer is None else proposer.drafter.lookahead,
+        draft_share=_GPU_DRAFT_SHARE if state.timeline.overlaps_host else 0,
+    )
+    return Engine(
+        processor, Scheduler(BlockPool(num_blocks), limits), runner, 2 if config.async_scheduling else 1, ranks
+    )
 
 
 def _context_length(target: Checkpoint, config: EngineConfig) -> int:
@@ -116,11 +149,22 @@ def _context_length(target: Checkpoint, config: EngineConfig) -> int:
     return config.max_model_len or trained
 
 
-def _make_device_state(
-    config: EngineConfig, kernels: Kernels, capture: Capture | None, context_length: int, vocab_size: int
+def make_device_state(
+    config: EngineConfig,
+    kernels: Kernels,
+    timeline: Timeline,
+    capture: Capture | None,
+    context_length: int,
+    vocab_size: int,
 ) -> DeviceState:
-    launcher = Launcher(kernels.device)
+    launcher = Launcher(timeline)
     if capture is not None:
         max_masks = config.max_num_batched_tokens + 2  # one for each row, one that allows all, and one that allows none
-        launcher = GraphLauncher(kernels.device, capture, context_length, max_masks)
-    return DeviceState(kernels, launcher, config.max_num_seqs, context_length, vocab_size, MAX_DRAFT_LEN)
+        launcher = GraphLauncher(timeline, capture, _shape_buckets(config, context_length), max_masks)
+    max_draft_len = speculation.max_draft_len(config)
+    return DeviceState(kernels, launcher, config.max_num_seqs, context_length, vocab_size, max_draft_len)
+
+
+def _shape_buckets(config: EngineConfig, context_length: int) -> ShapeBuckets:
+    max_draft_len = speculation.max_draft_len(config)
+    return ShapeBuckets(config.max_num_seqs, config.max_num_batched_tokens, max_draft_len, context_length)

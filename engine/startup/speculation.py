@@ -1,6 +1,9 @@
 """Builds the proposer that a speculative_config asks for."""
 
 import functools
+from collections.abc import Callable, Sequence
+
+from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.models.base import LanguageModel
@@ -9,6 +12,7 @@ from surefoot.engine.models.eagle.network import EagleHead
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.errors import ModelError
 from surefoot.sampling.device_state import DeviceState
+from surefoot.spec_decode.adaptive.planner import Planner
 from surefoot.spec_decode.adaptive.tuner import Tuner
 from surefoot.spec_decode.config import MAX_TUNED_DRAFT_LEN, SpeculativeConfig
 from surefoot.spec_decode.draft_buffer import DraftBuffer
@@ -18,12 +22,13 @@ from surefoot.spec_decode.drafters.eagle import EagleDrafter
 from surefoot.spec_decode.drafters.ngram import NgramDrafter
 from surefoot.spec_decode.lookup.canonical_tokenizer import CanonicalTokenizer
 from surefoot.spec_decode.lookup.factory import LookupFactory
+from surefoot.spec_decode.plan import Group, Mode
 from surefoot.spec_decode.proposer import Proposer
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
 _DEFAULT_HISTORY_TOKENS = 65_536
 # The tuner's first guesses at the number of rows from which a pass is bound by arithmetic rather than by memory.
-_GPU_KNEE = 100.0
+_GPU_KNEE = 250.0
 _CPU_KNEE = 6.0
 _MIN_SIZE_RATIO = 0.002  # its first guess at the cost of a drafter with no weights, as a share of the target's
 
@@ -56,26 +61,58 @@ def open_drafter(config: EngineConfig, target: Checkpoint, vocab_size: int) -> C
 def make_proposer(
     config: EngineConfig,
     device_state: DeviceState,
-    network: LanguageModel | EagleHead | None,
+    drafter: Drafter,
     size_ratio: float,
-    target: Checkpoint,
+    tokenizer: PreTrainedTokenizerBase,
     vocabulary: Vocabulary,
-) -> Proposer | None:
-    """Builds the proposer around the drafter's loaded network, whose size is `size_ratio` of the target's."""
+) -> Proposer:
+    """Builds the proposer around a drafter whose weights are `size_ratio` of the target's."""
     speculative = config.speculative_config
-    if speculative is None:
-        return None
+    assert speculative is not None
     history_tokens = speculative.suffix_history_tokens
     if history_tokens is None:  # drafting from earlier replies shares text between requests, as the prefix cache does
         history_tokens = _DEFAULT_HISTORY_TOKENS if config.enable_prefix_caching else 0
-    encode = functools.partial(target.tokenizer.encode, add_special_tokens=False, verbose=False)
-    lookup_factory = LookupFactory(speculative.lookup_sources, CanonicalTokenizer(encode, vocabulary), history_tokens)
-    drafter = _make_drafter(speculative, device_state, network, config.max_num_batched_tokens)
-    tuner = None
-    if speculative.num_speculative_tokens is None:
-        knee = _GPU_KNEE if device_state.device.type == "cuda" else _CPU_KNEE
-        tuner = Tuner(knee, max(size_ratio, _MIN_SIZE_RATIO))
-    return Proposer(device_state, lookup_factory, drafter, tuner)
+    canonical_tokenizer = CanonicalTokenizer(_plain_encoder(tokenizer), vocabulary)
+    lookup_factory = LookupFactory(speculative.lookup_sources, canonical_tokenizer, history_tokens)
+
+    overlaps_host = device_state.timeline.overlaps_host
+    is_async = bool(config.async_scheduling)
+    is_fixed_length = speculative.num_speculative_tokens is not None
+    knee = _GPU_KNEE if overlaps_host else _CPU_KNEE
+    tuner = Tuner(knee, max(size_ratio, _MIN_SIZE_RATIO), drafter.prior_acceptance)
+    modes = functools.cache(
+        functools.partial(_allowed_modes, speculative, drafter.is_fallback, overlaps_host, is_async)
+    )
+    planner = Planner(tuner, modes, max_draft_len(config), is_fixed_length, overlaps_host, is_async)
+    return Proposer(device_state, lookup_factory, drafter, tuner, planner, is_fixed_length)
+
+
+def _allowed_modes(
+    config: SpeculativeConfig, is_fallback: bool, overlaps_host: bool, is_async: bool, group: Group
+) -> list[Mode]:
+    """The modes among which the planner may choose for a group, the likeliest first."""
+    is_fixed_length = config.num_speculative_tokens is not None
+    if group.has_prediction or config.asks_for_suffix or not (overlaps_host or is_async):
+        modes = [Mode.HOST]  # a lookup drafter was asked for by name, or the host loses nothing by waiting
+    elif not (group.is_constrained or config.lookup_sources):
+        modes = [Mode.DEVICE]  # the host has neither masks nor lookups to add
+    elif group.is_constrained or (is_fallback and not is_async):
+        modes = [Mode.HOST, Mode.DEVICE]
+    else:
+        modes = [Mode.DEVICE, Mode.HOST]
+    if not is_fixed_length:
+        return [*modes, Mode.OFF]
+    return modes if is_async else modes[:1]  # so that synchronous steps draft alike in every run
+
+
+def _plain_encoder(tokenizer: PreTrainedTokenizerBase) -> Callable[[str], Sequence[int]]:
+    """Encodes without special tokens. For a short text, transformers' wrapper takes longer than the tokenizer does."""
+    encode = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        return encode
+    encode("")  # turns off any truncation and padding that the tokenizer was saved with
+    return lambda text: backend.encode(text, add_special_tokens=False).ids
 
 
 def make_draft_buffer(config: EngineConfig, device_state: DeviceState, proposer: Proposer | None) -> DraftBuffer:
@@ -85,9 +122,10 @@ def make_draft_buffer(config: EngineConfig, device_state: DeviceState, proposer:
     return DraftBuffer(device_state, min(config.max_num_batched_tokens, config.max_num_seqs * max_draft_len(config)))
 
 
-def _make_drafter(
+def make_drafter(
     config: SpeculativeConfig, device_state: DeviceState, network: LanguageModel | EagleHead | None, step_budget: int
 ) -> Drafter:
+    """Builds the drafter on the device around its loaded network, if it has one."""
     # The target's last chunk of a prompt and what it accepted, with room to spare.
     max_catch_up_tokens = 2 * step_budget
     if isinstance(network, EagleHead):

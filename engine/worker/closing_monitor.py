@@ -13,7 +13,7 @@ from surefoot.kernels.runtime.transfer import Download, upload
 from surefoot.sampling import noise
 from surefoot.sampling.batch import StepBatch
 from surefoot.sampling.device_state import DeviceState
-from surefoot.structured.tokens.bitmask import Mask, allows
+from surefoot.structured.tokens.bitmask import allows
 
 
 class ClosingMonitor:
@@ -23,16 +23,14 @@ class ClosingMonitor:
         self, device_state: DeviceState, batch: StepBatch, rows: Sequence[tuple[int, int]], max_offset: int
     ) -> None:
         self._device_state = device_state
-        self._row_indices: list[int] = []
-        self._masks: dict[tuple[int, int], Mask] = {}  # by (seq_idx, offset), with the budget
-        for index, row in enumerate(rows):
-            token_mask = batch.masks.cached_mask(*row)
-            if token_mask is not None and token_mask.without_closing is not None:
-                self._row_indices.append(index)
-                self._masks[row] = token_mask.mask
+        self._masks = batch.masks.closing_masks()  # by (seq_idx, offset)
         self.is_needed = bool(self._masks)
         if self.is_needed:
-            self._logit_rows, self._flags = batch.logit_rows(list(self._masks), max_offset, without_closing=True)
+            watched = list(self._masks)
+            index_of = {row: index for index, row in enumerate(rows)}
+            self._row_indices = [index_of[row] for row in watched]
+            masks = batch.masks.batch_masks(watched, without_closing=True)
+            self._logit_rows, self._flags = batch.logit_rows(watched, max_offset, eager=True, masks=masks)
 
     def draw_without_closing(self, raw_logits: Tensor) -> None:
         """Draws the token that each watched row would get with no budget. The logits are left unchanged."""
@@ -52,4 +50,5 @@ class ClosingMonitor:
         if not self.is_needed:
             return []
         choices = self._free_choices.result().tolist()
-        return [row for (row, mask), token in zip(self._masks.items(), choices, strict=True) if not allows(mask, token)]
+        pairs = zip(self._masks.items(), choices, strict=True)
+        return [row for (row, token_mask), token in pairs if not allows(token_mask.mask, token)]

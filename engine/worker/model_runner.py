@@ -1,9 +1,11 @@
 """Runs one step on the device: draft, one pass of the target, the logits pipeline, verify, commit.
 
-`launch` does not wait for the device, except to read the draft tokens that a grammar must follow. `collect` waits.
+A step is launched in two halves, so that the engine can read the step before it in between, while the device runs the
+forward pass. Launching waits only for draft tokens that the host must see. `collect` waits for the step's results.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,19 +18,20 @@ from surefoot.engine.worker.logprobs import PromptLogprobs
 from surefoot.engine.worker.sampler import Sampler, SamplerOutput
 from surefoot.engine.worker.step_output import StepOutput
 from surefoot.errors import GenerationError
-from surefoot.kernels.runtime.device import Stopwatch, use_device
-from surefoot.kernels.runtime.inputs import BatchShape, PaddedBatch
-from surefoot.kernels.runtime.launcher import Deferred
-from surefoot.kernels.runtime.memory import out_of_memory_as
+from surefoot.kernels.runtime.buckets import ShapeBuckets
+from surefoot.kernels.runtime.device import use_device
+from surefoot.kernels.runtime.inputs import PAD_INDEX, BatchShape, PaddedBatch
+from surefoot.kernels.runtime.memory import lazy_zeros, out_of_memory_as
+from surefoot.kernels.runtime.timeline import Span
 from surefoot.kernels.runtime.transfer import upload
 from surefoot.sampling.batch import StepBatch
 from surefoot.sampling.device_state import DeviceState
 from surefoot.sampling.logprobs import RankedLogprobs
 from surefoot.sampling.pipeline import LogitRows, PipelineFlags
 from surefoot.spec_decode.draft_buffer import DraftBuffer
+from surefoot.spec_decode.plan import NO_PLAN, DraftPlan
 from surefoot.spec_decode.proposer import Proposal, Proposer
-from surefoot.spec_decode.types import DraftResult, PassSize
-from surefoot.structured.masks import StepMasks
+from surefoot.spec_decode.types import DraftResult, PassSize, StepTimes
 
 Entry = ScheduledSequence[SequenceState]
 
@@ -37,30 +40,50 @@ _OUT_OF_MEMORY_ADVICE = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class LaunchedStep:
     """A step whose results may still be on their way from the device."""
 
     entries: Sequence[Entry]
+    batch: StepBatch
     proposal: Proposal
-    sampled: SamplerOutput | None  # None if every sequence is in the middle of its prefill
+    target_pass: PaddedBatch
     prompt_logprobs: dict[int, PromptLogprobs]  # by seq_idx
-    size: PassSize
-    stopwatch: Stopwatch | None  # on all but the drafting; None if the step included a warm-up event
+    target_spans: list[Span]  # the forward pass, and then the sampler
+    num_jit_compiles: int  # before it was launched
+
+    # Set by `launch_sampler`:
+    sampled: SamplerOutput | None = None  # stays None if every sequence is in the middle of its prefill
+    host_seconds: float = 0.0  # since the step before it was launched
+
+    @property
+    def masks_need_earlier_steps(self) -> bool:
+        """Whether a grammar has yet to be given the tokens of a step in flight."""
+        entries = self.entries
+        return any(not (entries[i].host_has_all_tokens or entries[i].is_prefill) for i in self.batch.masks.seqs)
 
 
 class ModelRunner:
     """Owns the target and all else on the device, and turns the scheduler's entries into `StepOutput`s."""
 
     def __init__(
-        self, model: LanguageModel, device_state: DeviceState, drafts: DraftBuffer, proposer: Proposer | None
+        self,
+        model: LanguageModel,
+        device_state: DeviceState,
+        drafts: DraftBuffer,
+        proposer: Proposer | None,
+        max_num_rows: int,
     ) -> None:
         self.model = model
         self.device_state = device_state
         self.drafts = drafts
         self.proposer = proposer
         self.hidden_state_sink = None if proposer is None else proposer.drafter.hidden_state_sink
-        self._sampler = Sampler(model, device_state, drafts)
+        self._timeline = device_state.timeline
+        # The forward pass's output has one address, so that any graph of the sampler can follow any of the pass.
+        self._hidden = lazy_zeros((max_num_rows, model.width), torch.float32, device_state.device)
+        self._sampler = Sampler(model, device_state, drafts, self._hidden)
+        self._last_launch_time = self._timeline.host_clock()
 
     @property
     def block_bytes(self) -> int:
@@ -90,25 +113,62 @@ class ModelRunner:
         RankedLogprobs(state.kernels, torch.cat([logits, scores])[:num_sampled_rows], zeros, 1)  # as logprobs would
 
     @torch.inference_mode()
-    def launch(self, entries: Sequence[Entry]) -> LaunchedStep:
-        """Queues a step's work on the device."""
+    def warm_up(self, buckets: ShapeBuckets) -> None:
+        """Compiles every kernel, and captures every graph, by launching each stage at each shape on padding alone.
+
+        The largest come first, so that the others fit in the memory that those have taken.
+        """
         state = self.device_state
-        matchers = [entry.seq.matcher if entry.samples else None for entry in entries]
-        with (
-            use_device(state.device),
-            out_of_memory_as(GenerationError, "in a step", _OUT_OF_MEMORY_ADVICE),
-            StepMasks(matchers, state.slot_state.vocab_size) as masks,
-        ):
-            try:
-                return self._launch(entries, StepBatch(state, entries, masks))
-            except BaseException:  # the next step must not find what this one left
-                state.launcher.discard()
-                state.logits_pipeline.take_processor_errors()
-                raise
+        batch = StepBatch(state, [])
+        with state.launcher.capturing():
+            for query_lens in buckets.examples(state.context_length):
+                self._forward([], batch.pad([PAD_INDEX] * len(query_lens), query_lens))
+                if max(query_lens) <= 1 + state.max_draft_len:
+                    self._sampler.warm_up(batch, query_lens)
+            if self.proposer is not None:
+                context_length = self.proposer.drafter.context_length or state.context_length
+                self.proposer.warm_up(batch, self.drafts, buckets.examples(context_length))
+        state.kernels.log_softmax(self.model.logits(self._hidden[:1]))  # for logprobs, which no graph has
+        self._timeline.lap()
+
+    def plan_drafts(self, running: Sequence[SequenceState]) -> DraftPlan:
+        if self.proposer is None:
+            return NO_PLAN
+        return self.proposer.plan([seq for seq in running if not seq.is_prefilling])
+
+    def launch_forward(self, entries: Sequence[Entry], plan: DraftPlan) -> LaunchedStep:
+        """Launches the drafts and the target's forward pass. `launch_sampler` must follow."""
+        batch = StepBatch(self.device_state, entries)
+        num_jit_compiles = self.device_state.kernels.num_jit_compiles
+        with self._launching(batch):
+            self._update_tables(entries)
+            proposal = Proposal.empty(len(entries))
+            if self.proposer is not None:
+                proposal = self.proposer.propose(batch, self.drafts, plan)
+            self._timeline.lap()
+            query_lens = [entry.num_tokens + length for entry, length in zip(entries, proposal.lens, strict=True)]
+            padded = batch.pad(range(len(entries)), query_lens)
+            self._forward(entries, padded)
+            prompt_logprobs = self._score_prompts(entries, padded)
+        return LaunchedStep(entries, batch, proposal, padded, prompt_logprobs, self._timeline.lap(), num_jit_compiles)
+
+    def launch_sampler(self, step: LaunchedStep, is_current: Callable[[Entry], bool]) -> None:
+        """Fills the verifier's masks, and launches the rest of the step."""
+        batch = step.batch
+        for seq_idx in [seq_idx for seq_idx in batch.masks.seqs if not is_current(step.entries[seq_idx])]:
+            batch.masks.drop(seq_idx)
+        with self._launching(batch):
+            if batch.sampled_indices:
+                step.sampled = self._sampler.launch(batch, step.target_pass, step.proposal.lens)
+        batch.masks.rollback()
+        step.target_spans += self._timeline.lap()
+        now = self._timeline.host_clock()
+        step.host_seconds = now - self._last_launch_time
+        self._last_launch_time = now
 
     def collect(self, step: LaunchedStep, is_current: Callable[[Entry], bool]) -> list[tuple[Entry, StepOutput]]:
         """Waits for a step and lets the proposer learn from it. Returns the outputs of the entries still current."""
-        sampled = {} if step.sampled is None else step.sampled.read(step.proposal)
+        sampled = {} if step.sampled is None else step.sampled.read(self._timeline, step.proposal)
         outputs = {
             seq_idx: sampled.get(seq_idx) or StepOutput()
             for seq_idx, entry in enumerate(step.entries)
@@ -118,72 +178,73 @@ class ModelRunner:
             if seq_idx in outputs:
                 outputs[seq_idx].prompt_logprobs = logprobs.rows()
         if self.proposer is not None:
-            if step.stopwatch is not None:
-                self.proposer.record_step_time(step.size, step.stopwatch.seconds)
-            results = {seq_idx: DraftResult(output.tokens, output.num_accepted) for seq_idx, output in outputs.items()}
-            self.proposer.record_results(step.proposal, results)
+            if step.num_jit_compiles == self.device_state.kernels.num_jit_compiles:
+                self.proposer.record_times(step.proposal, self._step_times(step, outputs.values()))
+            if step.proposal.session is not None:
+                results = {i: DraftResult(output.tokens, output.num_accepted) for i, output in outputs.items()}
+                self.proposer.record_results(step.proposal, results)
         return [(step.entries[seq_idx], output) for seq_idx, output in outputs.items()]
 
     def on_finish(self, seq: SequenceState) -> None:
         if self.proposer is not None:
             self.proposer.on_finish(seq)
 
-    def _launch(self, entries: Sequence[Entry], batch: StepBatch) -> LaunchedStep:
-        self._update_tables(entries)
-        proposal = self._propose(entries, batch)
+    @contextlib.contextmanager
+    def _launching(self, batch: StepBatch) -> Iterator[None]:
+        state = self.device_state
+        try:
+            with (
+                torch.inference_mode(),
+                use_device(state.device),
+                out_of_memory_as(GenerationError, "in a step", _OUT_OF_MEMORY_ADVICE),
+            ):
+                yield
+        except BaseException:  # the next step must not find what this one left
+            batch.masks.rollback()
+            state.logits_pipeline.take_processor_errors()
+            self._timeline.lap()
+            raise
 
-        stopwatch = Stopwatch(self.device_state.device)
-        warmup_events = self.device_state.warmup_events
-        query_lens = [entry.num_tokens + draft_len for entry, draft_len in zip(entries, proposal.lens, strict=True)]
-        padded = batch.pad(range(len(entries)), query_lens, eager=batch.has_prefill)
-        hidden = self._forward(entries, padded)
-        prompt_logprobs = self._score_prompts(entries, padded, hidden)
-        sampled = self._sampler.launch(batch, padded, proposal.lens, hidden) if batch.sampled_indices else None
-
-        size = PassSize(sum(query_lens), len(batch.sampled_indices), sum(proposal.lens))
-        is_typical = self.device_state.warmup_events == warmup_events
-        return LaunchedStep(entries, proposal, sampled, prompt_logprobs, size, stopwatch.stop() if is_typical else None)
+    def _step_times(self, step: LaunchedStep, outputs: Iterable[StepOutput]) -> StepTimes:
+        num_draft_tokens = sum(step.proposal.lens)
+        num_rows = num_draft_tokens + sum(entry.num_tokens for entry in step.entries)
+        return StepTimes(
+            size=PassSize(num_rows, len(step.batch.sampled_indices), num_draft_tokens),
+            target_seconds=self._timeline.wait_for(step.target_spans),
+            host_seconds=step.host_seconds,
+            mask_seconds=0.0 if step.sampled is None else step.sampled.mask_seconds,
+            num_masks=0 if step.sampled is None else step.sampled.num_masks,
+            num_tokens=sum(len(output.tokens) for output in outputs),
+        )
 
     def _update_tables(self, entries: Sequence[Entry]) -> None:
         """Copies newly admitted sequences and newly allocated blocks to the device."""
         state = self.device_state
+        new_blocks: list[int] = []  # the slot, the column and the id of each
         for entry in entries:
             seq = entry.seq
             if entry.is_admission:
                 state.slot_state.admit(entry.slot, seq.tokens, seq.sampling, seq.constraint.penalty_exempt_tokens)
-            if entry.new_block_ids:
-                columns = slice(entry.first_new_block, entry.first_new_block + len(entry.new_block_ids))
-                state.block_table[entry.slot, columns] = upload(entry.new_block_ids, state.device)
+            for column, block_id in enumerate(entry.new_block_ids, entry.first_new_block):
+                new_blocks += (entry.slot, column, block_id)
+        if new_blocks:
+            slots, columns, block_ids = upload(new_blocks, state.device).view(-1, 3).unbind(1)
+            state.block_table[slots, columns] = block_ids
 
-    def _propose(self, entries: Sequence[Entry], batch: StepBatch) -> Proposal:
-        if self.proposer is None:
-            return Proposal.empty(len(entries))
-        prefills = [seq_idx for seq_idx, entry in enumerate(entries) if entry.is_prefill and entry.seq.max_draft_len]
-        if prefills:
-            self.proposer.prefill(batch, prefills)
-        if not any(entry.max_draft_len for entry in entries):
-            return Proposal.empty(len(entries))
-        self.drafts.reset()
-        return self.proposer.propose(batch, self.drafts)
-
-    def _forward(self, entries: Sequence[Entry], padded: PaddedBatch) -> Deferred[Tensor]:
-        """Launches the target over each sequence's confirmed tokens and draft. Returns [rows, width]."""
+    def _forward(self, entries: Sequence[Entry], padded: PaddedBatch) -> None:
+        """Launches the target over each sequence's confirmed tokens and draft."""
         distances_from_end = padded.pad([entry.distance_from_end for entry in entries], 1)
-        return self.device_state.launcher.run_forward(self._forward_stage, padded, distances_from_end)
+        self.device_state.launcher.run_forward(self._forward_stage, padded, distances_from_end)
 
-    def _forward_stage(
-        self, shape: BatchShape, slots: Tensor, query_start: Tensor, distances_from_end: Tensor
-    ) -> Tensor:
+    def _forward_stage(self, shape: BatchShape, slots: Tensor, query_start: Tensor, distances_from_end: Tensor) -> None:
         starts = self.device_state.slot_state.lengths[slots] - distances_from_end
         tokens, batch = self.device_state.input_builder(shape, slots, query_start, starts)
-        return self.model.forward(tokens, batch, self.hidden_state_sink)
+        self._hidden[: shape.num_rows] = self.model.forward(tokens, batch, self.hidden_state_sink)
 
-    def _score_prompts(
-        self, entries: Sequence[Entry], padded: PaddedBatch, hidden: Deferred[Tensor]
-    ) -> dict[int, PromptLogprobs]:
+    def _score_prompts(self, entries: Sequence[Entry], padded: PaddedBatch) -> dict[int, PromptLogprobs]:
         scored = {}
         for seq_idx, (entry, first_row) in enumerate(zip(entries, padded.query_start, strict=False)):
             if entry.is_prefill and entry.seq.prompt_logprobs_start is not None:
-                chunk = hidden.value[first_row : first_row + entry.num_tokens]
+                chunk = self._hidden[first_row : first_row + entry.num_tokens]
                 scored[seq_idx] = PromptLogprobs(self.model, self.device_state, entry, chunk)
         return scored

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -13,10 +13,10 @@ from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.worker.closing_monitor import ClosingMonitor
 from surefoot.engine.worker.logprobs import SampleLogprobs
 from surefoot.engine.worker.step_output import StepOutput
-from surefoot.kernels.runtime.inputs import PaddedBatch
-from surefoot.kernels.runtime.launcher import Deferred
-from surefoot.kernels.runtime.transfer import Download
-from surefoot.kernels.types import Fault, Roles, Rule, VerifyBatch
+from surefoot.kernels.runtime.inputs import PAD_INDEX, PaddedBatch
+from surefoot.kernels.runtime.timeline import Timeline
+from surefoot.kernels.runtime.transfer import Download, int_tensor
+from surefoot.kernels.types import Fault, Masks, Roles, Rule, VerifyBatch
 from surefoot.sampling import noise
 from surefoot.sampling.batch import StepBatch
 from surefoot.sampling.device_state import DeviceState
@@ -43,6 +43,7 @@ class _VerifyInputs(NamedTuple):
     """The host's part of a `VerifyBatch`, for B sequences, padding included, with drafts of up to K tokens."""
 
     slots: Tensor  # [B]
+    hidden_rows: Tensor  # [rows] where each row of logits comes from in the forward pass
     max_draft_lens: Tensor  # [B]
     score_rows: Tensor  # [B, K + 1] the row of logits that follows j draft tokens
     prob_rows: Tensor  # [B, K] each draft token's row of the draft probabilities
@@ -60,11 +61,13 @@ class SamplerOutput:
     results: Download  # [B, 3 + K + 1]: draft length, accepted tokens, fault, then the new tokens
     observers: _HostObservers
     processor_errors: ProcessorErrors
+    mask_seconds: float  # of the host's time
+    num_masks: int
 
-    def read(self, proposal: Proposal) -> dict[int, StepOutput]:
+    def read(self, timeline: Timeline, proposal: Proposal) -> dict[int, StepOutput]:
         """Waits for the device, and returns each sampled sequence's output by seq_idx."""
         outputs = {}
-        for seq_idx, row in zip(self.batch.sampled_indices, self.results.result().tolist(), strict=False):
+        for seq_idx, row in zip(self.batch.sampled_indices, timeline.read(self.results).tolist(), strict=False):
             draft_len, num_accepted, fault, *tokens = row
             tokens = tokens[: num_accepted if fault else num_accepted + 1]
             sources = proposal.sources[seq_idx]
@@ -88,71 +91,101 @@ class SamplerOutput:
 class Sampler:
     """Turns the target's hidden states into new tokens, and commits those to the device's tables."""
 
-    def __init__(self, model: LanguageModel, device_state: DeviceState, drafts: DraftBuffer) -> None:
+    def __init__(self, model: LanguageModel, device_state: DeviceState, drafts: DraftBuffer, hidden: Tensor) -> None:
+        """`hidden` is [rows, width], where each forward pass leaves its output."""
         self._model = model
         self._device_state = device_state
         self._drafts = drafts
+        self._hidden = hidden
 
-    def launch(
-        self, batch: StepBatch, target_pass: PaddedBatch, draft_lens: Sequence[int], hidden: Deferred[Tensor]
-    ) -> SamplerOutput:
-        """Launches the stage on the output of the pass that `target_pass` describes. `draft_lens` is by seq_idx."""
-        padded, hidden_rows = _sampled_rows(batch, target_pass, draft_lens)
-        width = max(padded.shape.query_bounds) - 1  # K
+    def launch(self, batch: StepBatch, target_pass: PaddedBatch, draft_lens: Sequence[int]) -> SamplerOutput:
+        """Fills the masks, and launches the stage on the output of `target_pass`. `draft_lens` is by seq_idx."""
+        timeline = self._device_state.timeline
+        # With an empty draft all rules draw the same token, and the coupled rule does so most cheaply.
+        rules = [batch.entries[i].seq.sampling.rule if draft_lens[i] else Rule.COUPLED for i in batch.sampled_indices]
+        query_lens = [1 + draft_lens[seq_idx] for seq_idx in batch.sampled_indices]
+        padded = batch.pad(batch.sampled_indices, query_lens, eager=not self._fits_graphs(batch, rules))
         rows = padded.rows()
-        logit_rows, flags = batch.logit_rows(rows, width)
-        rules = _rules(batch, padded, draft_lens)
-        roles = (
-            batch.masks.batch_roles([(seq_idx, 0) for seq_idx in padded.seq_indices], width)
-            if flags.penalties
-            else None
-        )
-        inputs = self._verify_inputs(padded, width, rules, roles)
 
-        observers = _HostObservers(
-            SampleLogprobs(batch, padded), ClosingMonitor(self._device_state, batch, rows, width)
-        )
+        started = timeline.host_clock()
+        masks = batch.masks.batch_masks(rows)
+        mask_seconds = timeline.host_clock() - started
+        num_masks = sum(1 + draft_lens[seq_idx] for seq_idx in batch.masks.seqs)
+
+        query_ends = target_pass.query_start[1:]
+        hidden_rows: list[int] = []  # each sequence's last confirmed token, and its draft
+        for seq_idx, query_len in zip(batch.sampled_indices, query_lens, strict=True):
+            hidden_rows += range(query_ends[seq_idx] - query_len, query_ends[seq_idx])
+        results, observers = self._launch_stage(batch, padded, rows, hidden_rows, rules, masks)
+        errors = self._device_state.logits_pipeline.take_processor_errors()
+        return SamplerOutput(batch, timeline.download(results), observers, errors, mask_seconds, num_masks)
+
+    def warm_up(self, batch: StepBatch, query_lens: Sequence[int]) -> None:
+        """Launches the stage on padding alone, so that it is compiled and captured for this shape."""
+        padded = batch.pad([PAD_INDEX] * len(query_lens), query_lens)
+        self._launch_stage(batch, padded, padded.rows(), hidden_rows=[], rules=[], masks=None)
+
+    def _fits_graphs(self, batch: StepBatch, rules: Sequence[Rule]) -> bool:
+        # Without a fused kernel, each rule runs on a list of its own sequences, whose length would be in the shape.
+        mixes_rules = self._device_state.kernels.verify is not None
+        return batch.fits_graphs and (mixes_rules or set(rules) == {Rule.COUPLED})
+
+    def _launch_stage(
+        self,
+        batch: StepBatch,
+        padded: PaddedBatch,
+        rows: Sequence[tuple[int, int]],
+        hidden_rows: list[int],
+        rules: Sequence[Rule],
+        masks: Masks | None,
+    ) -> tuple[Tensor, _HostObservers]:
+        state = self._device_state
+        width = max(padded.shape.query_bounds) - 1  # K
+        logit_rows, flags = batch.logit_rows(rows, width, padded.eager, masks)
+        roles = None
+        if logit_rows.roles is not None:  # each sequence's path is that of its first row
+            first_rows = int_tensor(padded.query_start[:-1]).clamp_(max=len(rows) - 1)
+            roles = Roles(logit_rows.roles.words, logit_rows.roles.paths[first_rows])
+        inputs = self._verify_inputs(padded, hidden_rows, padded.pad(rules, Rule.COUPLED), roles)
+
+        observers = _HostObservers(SampleLogprobs(batch, padded), ClosingMonitor(state, batch, rows, width))
         is_observed = observers.logprobs.is_needed or observers.closing.is_needed
-        static_args = _StaticArgs(flags, frozenset(rules), observers if is_observed else None)
-        eager = padded.eager or flags.needs_eager or is_observed
-        results = self._device_state.launcher.run(
-            self._sample_stage, static_args, hidden, hidden_rows, logit_rows, inputs, eager=eager
-        )
-        download = Download(results.value)
-        return SamplerOutput(batch, download, observers, self._device_state.logits_pipeline.take_processor_errors())
+        rules_in_use = frozenset([*rules] or [Rule.COUPLED]) if state.kernels.verify is None else frozenset(Rule)
+        static_args = _StaticArgs(flags, rules_in_use, observers if is_observed else None)
+        eager = padded.eager or is_observed
+        return state.launcher.run(self._sample_stage, static_args, logit_rows, inputs, eager=eager), observers
 
-    def _verify_inputs(self, padded: PaddedBatch, width: int, rules: list[Rule], roles: Roles | None) -> _VerifyInputs:
-        draft_lens = [query_len - 1 for query_len in padded.query_lens]
-        score_rows = [
-            [first_row + min(offset, draft_len) for offset in range(width + 1)]
-            for first_row, draft_len in zip(padded.query_start, draft_lens, strict=False)
-        ]
+    def _verify_inputs(
+        self, padded: PaddedBatch, hidden_rows: list[int], rules: list[Rule], roles: Roles | None
+    ) -> _VerifyInputs:
+        num_rows = padded.shape.num_rows
+        width = max(padded.shape.query_bounds) - 1
+        # A sequence of padding may have no row. It then points at one that is not its own.
+        draft_lens = np.maximum(np.array(padded.query_lens) - 1, 0)
+        first_rows = np.minimum(padded.query_start[:-1], num_rows - 1)
+        score_rows = first_rows[:, None] + np.minimum(np.arange(width + 1), draft_lens[:, None])
         return _VerifyInputs(
-            slots=torch.tensor(padded.slots),
-            max_draft_lens=torch.tensor(draft_lens),
-            score_rows=torch.tensor(score_rows),
-            prob_rows=self._drafts.prob_rows(padded.seq_indices, width),
-            rules=torch.tensor(rules),
+            slots=int_tensor(padded.slots),
+            hidden_rows=int_tensor(hidden_rows + [0] * (num_rows - len(hidden_rows))),
+            max_draft_lens=torch.from_numpy(draft_lens),
+            score_rows=torch.from_numpy(score_rows),
+            prob_rows=self._drafts.prob_rows(padded.slots, width),
+            rules=int_tensor(rules),
             rejection_seqs=self._seqs_under(Rule.REJECTION, rules),
             block_seqs=self._seqs_under(Rule.BLOCK, rules),
             roles=roles,
         )
 
     def _seqs_under(self, rule: Rule, rules: Sequence[Rule]) -> Tensor | None:
-        """Lists the sequences that a rule verifies, padded by repeating them. None if `verify` needs no such list."""
+        """Lists the sequences that a rule verifies. None if `verify` needs no such list."""
         if self._device_state.kernels.verify is not None or rule not in rules:
             return None
-        indices = [index for index, other in enumerate(rules) if other == rule]
-        num_pad = self._device_state.launcher.num_pad(len(indices), len(rules))
-        return torch.tensor(list(islice(cycle(indices), len(indices) + num_pad)))
+        return int_tensor([index for index, other in enumerate(rules) if other == rule])
 
-    def _sample_stage(
-        self, args: _StaticArgs, hidden: Tensor, hidden_rows: Tensor | None, rows: LogitRows, inputs: _VerifyInputs
-    ) -> Tensor:
+    def _sample_stage(self, args: _StaticArgs, rows: LogitRows, inputs: _VerifyInputs) -> Tensor:
         kernels = self._device_state.kernels
         observers = args.observers
-        if hidden_rows is not None:
-            hidden = hidden[hidden_rows]
+        hidden = self._hidden.index_select(0, inputs.hidden_rows)
         # The lm_head may skip masked tokens, unless an observer needs the raw logits.
         logits = self._model.logits(hidden, rows.masks if observers is None else None)
         if observers is not None:
@@ -203,27 +236,3 @@ class Sampler:
             counts = (state.token_counts, is_counted)
         num_new = (num_accepted + 1) * (inputs.slots != state.pad_slot)  # padding keeps its length
         self._device_state.kernels.commit(state.tokens, state.lengths, inputs.slots, tokens, num_new, counts)
-
-
-def _sampled_rows(
-    batch: StepBatch, target_pass: PaddedBatch, draft_lens: Sequence[int]
-) -> tuple[PaddedBatch, list[int] | None]:
-    """Describes the rows that need logits: each sampled sequence's last confirmed token, and its draft.
-
-    Also returns where they lie among the forward pass's rows, or None if they are all of them, as with no prefill.
-    """
-    if not batch.has_prefill:
-        return target_pass, None
-    query_lens = [1 + draft_lens[seq_idx] for seq_idx in batch.sampled_indices]
-    query_ends = target_pass.query_start[1:]
-    hidden_rows: list[int] = []
-    for seq_idx, query_len in zip(batch.sampled_indices, query_lens, strict=True):
-        hidden_rows += range(query_ends[seq_idx] - query_len, query_ends[seq_idx])
-    return batch.pad(batch.sampled_indices, query_lens, eager=True), hidden_rows
-
-
-def _rules(batch: StepBatch, padded: PaddedBatch, draft_lens: Sequence[int]) -> list[Rule]:
-    """Each sequence's verification rule."""
-    # With an empty draft all rules draw the same token, and the coupled rule does so most cheaply.
-    rules = [batch.entries[i].seq.sampling.rule if draft_lens[i] else Rule.COUPLED for i in batch.sampled_indices]
-    return padded.pad(rules, rules[0])  # another rule for the padding would need another graph

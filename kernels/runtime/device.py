@@ -28,11 +28,6 @@ class Stopwatch:
         return self
 
     @property
-    def has_stopped(self) -> bool:
-        """Whether the device has finished the timed work."""
-        return not self._events or bool(self._events[-1].query())
-
-    @property
     def seconds(self) -> float:
         if not self._events:
             return self.host_seconds

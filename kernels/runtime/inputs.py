@@ -30,13 +30,16 @@ class BatchShape(NamedTuple):
 
 
 class PaddedBatch(NamedTuple):
-    """The sequences of one pass, on the host. Real sequences come first, then padding with one row each."""
+    """The sequences of one pass, on the host. Real sequences come first, then padding.
+
+    A sequence of padding has one row if every sequence has, and otherwise none.
+    """
 
     seq_indices: Sequence[int]  # into the step's batch, or PAD_INDEX
     slots: Sequence[int]
     query_lens: Sequence[int]
     shape: BatchShape
-    eager: bool  # whether it runs outside CUDA graphs
+    eager: bool  # whether it runs outside CUDA graphs, and so has no padding
 
     @property
     def query_start(self) -> list[int]:

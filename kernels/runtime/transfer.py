@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,9 +16,17 @@ def pinned_for(device: torch.device, tensor: Tensor) -> Tensor:
     return tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor
 
 
+def int_tensor(values: Sequence[object]) -> Tensor:
+    """Makes an int64 tensor on the host. For a long list, numpy is several times as fast as `torch.tensor`."""
+    return torch.from_numpy(np.array(values, np.int64))
+
+
 def upload(values: Sequence[object] | Tensor, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """Copies host values to the device."""
-    host = values if isinstance(values, Tensor) else torch.tensor(values, dtype=dtype)
+    if isinstance(values, Tensor):
+        host = values
+    else:
+        host = int_tensor(values) if dtype == torch.int64 else torch.tensor(values, dtype=dtype)
     return host if device.type == "cpu" else pinned_for(device, host).to(device, non_blocking=True)
 
 
@@ -47,8 +56,3 @@ class Download:
         if self._arrived is not None:
             self._arrived.synchronize()
         return self._host
-
-
-def is_free_to_read(device: torch.device) -> bool:
-    """Whether the host can read a result without waiting for queued work."""
-    return device.type == "cpu"

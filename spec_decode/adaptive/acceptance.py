@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from surefoot.spec_decode.types import DraftResult
+from surefoot.structured.draft_masks import DraftMasks
 
 PROBABILITY_BANDS = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97, 0.995)
 """Cuts a probability into bands, so that it can be part of a kind."""
@@ -65,15 +66,9 @@ class DrafterAttempt(NamedTuple):
     source: str
     kind: Hashable
     chance: float
-    token: int | None  # None if the host did not read it, or the drafter had none
+    token: int | None  # None if the drafter had none
     was_chosen: bool  # over the lookup drafters' token
     lookup_token: int | None
-
-
-class _LookupAttempt(NamedTuple):
-    offset: int
-    kind: Hashable
-    token: int | None
 
 
 class AcceptanceEstimator:
@@ -81,17 +76,17 @@ class AcceptanceEstimator:
 
     def __init__(self, stats: SequenceAcceptance) -> None:
         self._stats = stats
-        self._lookup_attempts: list[_LookupAttempt] = []
+        self._lookup_attempts: list[tuple[int, Hashable, int | None]] = []  # offset, kind, token
         self._drafter_attempts: list[DrafterAttempt] = []
 
     def estimate_lookup(self, offset: int, token: int | None, kind: Hashable, prior: float) -> float:
-        self._lookup_attempts.append(_LookupAttempt(offset, kind, token))
+        self._lookup_attempts.append((offset, kind, token))
         return self._stats.rates.rate(kind, prior)
 
     def estimate_drafter(self, source: str, confidence: float | None, run_length: int) -> tuple[Hashable, float]:
         """Returns the kind of the drafter's next token, and its chance.
 
-        The evidence is the drafter's confidence if the host has it, or else how many tokens it has added to this draft.
+        The evidence is the drafter's confidence if it has one, or else how many tokens it has added to this draft.
         """
         if confidence is None:
             kind = (source, "run", min(run_length, _LONG_RUN))
@@ -104,13 +99,19 @@ class AcceptanceEstimator:
     def add_drafter_attempt(self, attempt: DrafterAttempt) -> None:
         self._drafter_attempts.append(attempt)
 
-    def learn(self, drafted_sources: Sequence[str], result: DraftResult) -> None:
-        """Updates the rates. The result shows the true token at each offset up to the first rejection."""
+    def learn(self, drafted_sources: Sequence[str], result: DraftResult, grammar: DraftMasks | None) -> None:
+        """Updates the rates. The result shows the true token at each offset up to the first rejection.
+
+        A lookup token that the grammar forbade is not counted, as it could never have been drafted.
+        """
         rates = self._stats.rates
         true_tokens = result.tokens
         for offset, kind, token in self._lookup_attempts:
-            if offset < len(true_tokens):
-                rates.record(kind, true_tokens[offset] == token)
+            if offset >= len(true_tokens):
+                break
+            is_right = true_tokens[offset] == token
+            if is_right or grammar is None or token is None or not grammar.forbids(offset, token):
+                rates.record(kind, is_right)
         for attempt in self._drafter_attempts:
             if attempt.offset >= len(true_tokens):
                 continue

@@ -1,4 +1,4 @@
-"""Policies that decide how long each draft gets, and where the drafter is run.
+"""Policies for drafts that the host builds: how long each gets, and where the drafter is run.
 
 A decision sees the draft so far and the sources' estimates for the next token. It never sees the token that the
 drafter drew, so it cannot bias the reply.
@@ -11,6 +11,7 @@ from surefoot.sampling.batch import StepBatch
 from surefoot.spec_decode.adaptive.tuner import Tuner
 from surefoot.spec_decode.chain import Candidate, DraftChain
 from surefoot.spec_decode.drafters.base import DraftSession
+from surefoot.spec_decode.plan import DraftPlan
 
 _SURE_LOOKUP = 0.98  # a lookup token this likely is as good as the drafter's, which saves a pass
 _DOUBTFUL_LOOKUP = 0.5  # only below this does a probe say much about the drafter
@@ -24,6 +25,10 @@ class DraftPolicy(ABC):
     def __init__(self) -> None:
         self.drafter_gains: dict[int, float] = {}
         """By seq_idx, the most seconds that a token from the drafter was expected to save, if that was worked out."""
+
+    @abstractmethod
+    def min_chance(self, chain: DraftChain) -> float:
+        """The least chance at which the chain's next token might be kept. At 1 or more, the draft ends here."""
 
     @abstractmethod
     def wants_drafter(self, chain: DraftChain) -> bool:
@@ -40,6 +45,9 @@ class DraftPolicy(ABC):
 
 class FixedLengthPolicy(DraftPolicy):
     """Makes every draft as long as its limit, if its sources can take it there."""
+
+    def min_chance(self, chain: DraftChain) -> float:
+        return 0
 
     def wants_drafter(self, chain: DraftChain) -> bool:
         return chain.lookup is None or chain.lookup.chance < _SURE_LOOKUP
@@ -61,28 +69,42 @@ class AdaptivePolicy(DraftPolicy):
     goes on probes: single draft tokens that are not expected to pay.
     """
 
-    def __init__(self, tuner: Tuner, batch: StepBatch, chains: Sequence[DraftChain], session: DraftSession) -> None:
+    def __init__(
+        self, tuner: Tuner, plan: DraftPlan, batch: StepBatch, chains: Sequence[DraftChain], session: DraftSession
+    ) -> None:
         super().__init__()
         self._tuner = tuner
         self._session = session
         self._num_rows = sum(entry.num_tokens for entry in batch.entries)  # of the target's pass, without drafts
         self._num_seqs = num_seqs = len(batch.sampled_indices)
-        self._token_value = self._seconds_per_token()
+        self._token_value = plan.seconds_per_token - tuner.step_cost.item_seconds  # any token must be handled
         self._verify_costs: list[float] = []  # by offset, filled as needed
 
         # A pass of the drafter costs a fixed time, plus a time for each sequence.
-        self._fixed_run_cost = tuner.drafter_cost.seconds(0, 0)
-        self._run_cost = (tuner.drafter_cost.seconds(num_seqs, num_seqs) - self._fixed_run_cost) / num_seqs
+        self._fixed_run_cost = tuner.drafter_cost.seconds(0, 0) + tuner.round_cost.seconds(0)
+        full_run_cost = tuner.drafter_cost.seconds(num_seqs, num_seqs) + tuner.round_cost.seconds(num_seqs)
+        self._run_cost = (full_run_cost - self._fixed_run_cost) / num_seqs
 
         # What to expect of the draft tokens after the next one, from recent steps. The small terms are priors.
-        draft_len = tuner.draft_len.value
-        self._later_acceptance = min(_MAX_LATER_ACCEPTANCE, (tuner.num_accepted.value + 0.35) / (draft_len + 0.5))
-        runs_per_token = min(1, (tuner.num_drafter_runs.value + 0.1) / (draft_len + 0.1))
+        group = chains[len(chains) // 2].state.group  # most often the commonest
+        stats = tuner.host_stats_of(group)
+        self._usual_draft_len = draft_len = stats.draft_len.value
+        self._later_acceptance = min(_MAX_LATER_ACCEPTANCE, (stats.num_accepted.value + 0.35) / (draft_len + 0.5))
+        runs_per_token = min(1, (stats.num_drafter_runs.value + 0.1) / (draft_len + 0.1))
         self._later_cost = (self._run_cost + self._fixed_run_cost / num_seqs) * runs_per_token
+
+        self._host_cost = tuner.lookup_cost.item_seconds  # of a draft token
+        if group.is_constrained and not plan.masks_are_hidden:
+            self._host_cost += tuner.mask_cost.item_seconds
 
         self._probe: DraftChain | None = None
         self._credit_after_spending = min(0, tuner.probe_credit)  # real drafting measures too, so it uses up the credit
         self._plan_probe(chains)
+
+    def min_chance(self, chain: DraftChain) -> float:
+        if chain is self._probe:
+            return 0
+        return self._verify_cost(chain.length) / max(chain.chance * self._token_value, 1e-12)
 
     def wants_drafter(self, chain: DraftChain) -> bool:
         if chain is self._probe and (chain.lookup is None or chain.lookup.chance < _DOUBTFUL_LOOKUP):
@@ -109,33 +131,23 @@ class AdaptivePolicy(DraftPolicy):
             return True
         return False
 
-    def _seconds_per_token(self) -> float:
-        """What a token costs now: with drafts as in recent steps, or without any if that is less."""
-        tuner = self._tuner
-        num_seqs = self._num_seqs
-        draft_len = tuner.draft_len.value
-        target_seconds = tuner.target_cost.seconds(num_seqs * (1 + draft_len), num_seqs, num_seqs * draft_len)
-        with_drafts = (target_seconds / num_seqs + tuner.drafting_seconds.value) / (1 + tuner.num_accepted.value)
-        without_drafts = tuner.target_cost.seconds(num_seqs, num_seqs) / num_seqs
-        return min(with_drafts, without_drafts)
-
     def _verify_cost(self, offset: int) -> float:
         """The seconds that a draft token at this offset adds to the step, if other drafts are as long as usual."""
         tuner = self._tuner
         while len(self._verify_costs) <= offset:
-            num_draft_tokens = len(self._verify_costs) + (self._num_seqs - 1) * tuner.draft_len.value
+            num_draft_tokens = len(self._verify_costs) + (self._num_seqs - 1) * self._usual_draft_len
             before = tuner.target_cost.seconds(self._num_rows + num_draft_tokens, self._num_seqs, num_draft_tokens)
             after = tuner.target_cost.seconds(
                 self._num_rows + num_draft_tokens + 1, self._num_seqs, num_draft_tokens + 1
             )
-            self._verify_costs.append(after - before + tuner.host_seconds_per_token.value)
+            self._verify_costs.append(after - before + self._host_cost)
         return self._verify_costs[offset]
 
     def _plan_probe(self, chains: Sequence[DraftChain]) -> None:
         """Picks the chain that is cheapest to probe, if there is credit for it."""
         tuner = self._tuner
         session = self._session
-        drawable = [chain for chain in chains if session.can_draw(chain.seq_idx, 0)]
+        drawable = [] if session.drafter.is_fallback else [each for each in chains if session.can_draw(each.seq_idx, 0)]
         probe = min(drawable, key=lambda chain: session.num_uncached_tokens(chain.seq_idx), default=chains[0])
         cost = self._verify_cost(0)
         if drawable:

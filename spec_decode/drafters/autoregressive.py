@@ -1,7 +1,7 @@
 """What draft models and EAGLE heads share: a network that is run once for each draft token.
 
 The network has a paged KV cache under the target's block ids. That cache is filled lazily, so a sequence that is never
-drafted for costs nothing. Tokens are drawn through the target's own masks and logits pipeline.
+drafted for costs nothing. Tokens are drawn through the target's own logits pipeline.
 """
 
 from abc import abstractmethod
@@ -11,19 +11,17 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from surefoot.kernels.runtime.inputs import BatchShape
-from surefoot.kernels.runtime.launcher import Deferred
+from surefoot.kernels.runtime.inputs import PAD_INDEX, BatchShape, PaddedBatch
 from surefoot.kernels.runtime.memory import lazy_zeros
 from surefoot.kernels.types import Fault, Masks, PagedBatch
 from surefoot.sampling import noise
 from surefoot.sampling.batch import BatchEntry, StepBatch
 from surefoot.sampling.device_state import DeviceState
 from surefoot.sampling.pipeline import LogitRows, PipelineFlags
-from surefoot.spec_decode.config import MAX_TUNED_DRAFT_LEN
 from surefoot.spec_decode.drafters.base import Drafter, DraftSession, Offsets
-from surefoot.spec_decode.types import DraftTokens, PassSize
+from surefoot.spec_decode.types import DraftTokens, DrawCall, PassSize
 
-_MAX_GRAPH_QUERY_LEN = 2 * (1 + MAX_TUNED_DRAFT_LEN)  # two steps' tokens; a longer catch-up runs eagerly
+_PADDING_CATCH_UP = (0, False, 0)  # a row of `catch_up_stage`'s table
 
 
 class DraftNetwork(Protocol):
@@ -52,6 +50,7 @@ class AutoregressiveDrafter(Drafter):
         self.network = network
         self.device_state = device_state
         self.max_catch_up_tokens = max_catch_up_tokens
+        self.context_length = network.context_length
         # [slots, width]: the hidden state from which each sequence's next draft token is drawn.
         self.last_hidden = lazy_zeros((device_state.num_slots + 1, network.width), torch.float32, device_state.device)
 
@@ -72,6 +71,10 @@ class AutoregressiveDrafter(Drafter):
 
     def profile_run(self) -> None:
         self.forward(*self.device_state.dummy_batch(self.max_catch_up_tokens, self.network.context_length))
+
+    def warm_up(self, batch: StepBatch, query_lens: Sequence[int]) -> None:
+        padded = batch.pad([PAD_INDEX] * len(query_lens), query_lens)
+        self.device_state.launcher.run_forward(self.catch_up_stage, padded, padded.pad([], _PADDING_CATCH_UP))
 
     def prefill(self, batch: StepBatch, seq_indices: Sequence[int], max_catch_up_tokens: int | None = None) -> int:
         budget = self.max_catch_up_tokens if max_catch_up_tokens is None else max_catch_up_tokens
@@ -105,7 +108,8 @@ class AutoregressiveDrafter(Drafter):
         ends = self.device_state.slot_state.lengths[slots] - self.lookahead
         starts = first_positions + ends * is_relative
         hidden = self._forward_stage(shape, slots, query_start, starts)
-        self.last_hidden[slots] = hidden[query_start[:-1] + ends + offsets - 1 - starts]
+        last_rows = query_start[:-1] + ends + offsets - 1 - starts
+        self.last_hidden[slots] = hidden[last_rows.clamp(0, len(hidden) - 1)]  # padding may have no row
 
     def draw_stage(self, flags: PipelineFlags, rows: LogitRows) -> DraftTokens:
         """Samples a token from each sequence's last hidden state."""
@@ -144,11 +148,13 @@ class AutoregressiveSession(DraftSession):
         self._run_to(offsets)
         return PassSize(num_own_rows + num_lookup_tokens, len(offsets), num_lookup_tokens)
 
-    def draw(self, offsets: Offsets) -> Deferred[DraftTokens]:
-        padded = self._batch.pad(list(offsets))
-        rows = [(seq_idx, offsets.get(seq_idx, 0)) for seq_idx in padded.seq_indices]
-        logit_rows, flags = self._batch.logit_rows(rows, max(offsets.values()))
-        return self._launcher.run(self.drafter.draw_stage, flags, logit_rows, eager=flags.needs_eager)
+    def draw(self, padded: PaddedBatch, offsets: Sequence[int], masked: bool) -> DrawCall:
+        batch = self._batch
+        rows = list(zip(padded.seq_indices, offsets, strict=True))
+        masks = batch.masks.batch_masks(rows) if masked else None
+        max_offset = max(offsets) if padded.eager else self.drafter.device_state.max_draft_len
+        logit_rows, flags = batch.logit_rows(rows, max_offset, padded.eager, masks)
+        return DrawCall(self.drafter.draw_stage, flags, (logit_rows,))
 
     def can_draw(self, seq_idx: int, offset: int) -> bool:
         return self._batch.entries[seq_idx].end_bound + offset <= self.drafter.network.context_length
@@ -187,5 +193,5 @@ class AutoregressiveSession(DraftSession):
                 query_lens.append(offset - num_draft_tokens_run)
             self._num_draft_tokens_run[seq_idx] = offset
             seq.num_draft_computed_tokens = len(seq.tokens) - self.drafter.lookahead
-        padded = self._batch.pad(list(offsets), query_lens, eager=max(query_lens) > _MAX_GRAPH_QUERY_LEN)
-        self._launcher.run_forward(self.drafter.catch_up_stage, padded, padded.pad(table, (0, False, 0)))
+        padded = self._batch.pad(list(offsets), query_lens)
+        self._launcher.run_forward(self.drafter.catch_up_stage, padded, padded.pad(table, _PADDING_CATCH_UP))

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
-from surefoot.kernels.runtime.launcher import Deferred
+from surefoot.kernels.runtime.inputs import PaddedBatch
 from surefoot.sampling.batch import StepBatch
-from surefoot.spec_decode.types import DraftResult, DraftTokens, HiddenStateSink, PassSize
+from surefoot.spec_decode.types import DraftResult, DrawCall, HiddenStateSink, PassSize
 
 Offsets = Mapping[int, int]
 """By seq_idx, how many draft tokens a sequence has so far. They are in the draft buffer, and may be from any source."""
@@ -20,6 +20,10 @@ class Drafter(ABC):
     """The acceptance rate to assume until one has been measured."""
     samples_tokens = False
     """Whether it draws tokens from a distribution, which the verifier then needs, rather than copying them."""
+    is_fallback = False
+    """Whether it only stands in for the lookup drafters, in steps that do without them."""
+    context_length: int | None = None
+    """The most positions that it can run, if it has a limit."""
     lookahead = 0
     """Its KV at position i depends on the token at i + lookahead. The prefix cache's hashes must cover that token."""
     hidden_state_sink: HiddenStateSink | None = None
@@ -39,6 +43,10 @@ class Drafter(ABC):
 
     def profile_run(self) -> None:
         """Runs its largest pass, so that the engine can measure the memory that this takes."""
+        return
+
+    def warm_up(self, batch: StepBatch, query_lens: Sequence[int]) -> None:
+        """Launches each of its passes that can have these rows, on padding alone, to compile and capture it."""
         return
 
     def prefill(self, batch: StepBatch, seq_indices: Sequence[int]) -> int:
@@ -62,11 +70,11 @@ class DraftSession(ABC):
         """Launches the pass after which each sequence can draw at its offset. Returns its size, for the tuner."""
 
     @abstractmethod
-    def draw(self, offsets: Offsets) -> Deferred[DraftTokens]:
-        """Draws each sequence's next token. The rows are those of `batch.pad(list(offsets))`.
+    def draw(self, padded: PaddedBatch, offsets: Sequence[int], masked: bool) -> DrawCall:
+        """Returns the stage that draws each sequence's token at its offset, under the grammar's masks if `masked`.
 
-        A drafter that samples must return the very scores that it drew from, with the masks already applied, and must
-        draw with the right noise. `AutoregressiveDrafter.draw_stage` does both. A copied token may be any token.
+        A drafter that samples must give the very scores that it drew from, and must draw with the right noise.
+        `AutoregressiveDrafter.draw_stage` does both. A copied token may be any token.
         """
 
     def needs_run(self, seq_idx: int, offset: int) -> bool:

@@ -5,11 +5,12 @@ token yet, so that row takes the head's own last output instead. Such rows never
 are run again with the target's hidden states.
 """
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
 
-from surefoot.kernels.runtime.inputs import BatchShape
+from surefoot.kernels.runtime.inputs import PAD_INDEX, BatchShape
 from surefoot.kernels.types import PagedBatch
 from surefoot.sampling.batch import BatchEntry, StepBatch
 from surefoot.sampling.device_state import DeviceState
@@ -47,6 +48,12 @@ class EagleDrafter(AutoregressiveDrafter):
     def prefill_end(self, entry: BatchEntry) -> int:
         # Only positions that the target has run have hidden states. The last row is left for the first draft.
         return min(entry.seq.num_computed_tokens, len(entry.seq.tokens) - 2)
+
+    def warm_up(self, batch: StepBatch, query_lens: Sequence[int]) -> None:
+        super().warm_up(batch, query_lens)
+        if max(query_lens) == 1:
+            padded = batch.pad([PAD_INDEX] * len(query_lens))
+            self.device_state.launcher.run_forward(self.draft_token_stage, padded, padded.pad([], 0))
 
     def draft_token_stage(self, shape: BatchShape, slots: Tensor, query_start: Tensor, offsets: Tensor) -> None:
         """Runs the draft token at each sequence's offset, paired with the head's last output."""

@@ -1,12 +1,14 @@
 """Prompt lookup on the device: finds the text's last few tokens earlier in the text, and copies what followed."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from surefoot.kernels.runtime.launcher import Deferred
+from surefoot.kernels.runtime.inputs import PaddedBatch
 from surefoot.sampling.batch import StepBatch
 from surefoot.sampling.device_state import DeviceState
 from surefoot.spec_decode.drafters.base import Drafter, DraftSession, Offsets
-from surefoot.spec_decode.types import DraftTokens, PassSize
+from surefoot.spec_decode.types import DraftTokens, DrawCall, PassSize
 
 _DEFAULT_MIN_N = 2
 _DEFAULT_MAX_N = 5
@@ -17,14 +19,13 @@ class NgramDrafter(Drafter):
     prior_acceptance = 0.5
 
     def __init__(self, device_state: DeviceState, min_n: int | None, max_n: int | None, is_fallback: bool) -> None:
-        """As a fallback it serves only sequences with a step in flight, which the lookup drafters cannot see whole."""
         self.device_state = device_state
         self.is_fallback = is_fallback
         self._max_n = max_n or max(_DEFAULT_MAX_N, min_n or 0)
         self._min_n = min_n or min(_DEFAULT_MIN_N, self._max_n)
 
     def begin(self, batch: StepBatch) -> DraftSession:
-        return _NgramSession(self, batch)
+        return _NgramSession(self)
 
     def search_stage(self, context_bound: int, slots: Tensor, offsets: Tensor) -> DraftTokens:
         state = self.device_state.slot_state
@@ -38,19 +39,9 @@ class NgramDrafter(Drafter):
 class _NgramSession(DraftSession):
     drafter: NgramDrafter
 
-    def __init__(self, drafter: NgramDrafter, batch: StepBatch) -> None:
-        super().__init__(drafter)
-        self._batch = batch
-
-    def can_draw(self, seq_idx: int, offset: int) -> bool:
-        return not (self.drafter.is_fallback and self._batch.entries[seq_idx].host_has_all_tokens)
-
     def run(self, offsets: Offsets) -> PassSize:
         """Launches nothing, as there is no network. The tuner charges the search in `draw` to this pass."""
         return PassSize(len(offsets), len(offsets))
 
-    def draw(self, offsets: Offsets) -> Deferred[DraftTokens]:
-        padded = self._batch.pad(list(offsets))
-        padded_offsets = padded.pad(list(offsets.values()), 0)
-        launcher = self.drafter.device_state.launcher
-        return launcher.run(self.drafter.search_stage, padded.shape.context_bound, padded.slots, padded_offsets)
+    def draw(self, padded: PaddedBatch, offsets: Sequence[int], masked: bool) -> DrawCall:
+        return DrawCall(self.drafter.search_stage, padded.shape.context_bound, (padded.slots, offsets))

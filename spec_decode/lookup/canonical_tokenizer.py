@@ -11,7 +11,8 @@ from surefoot.structured.tokens.vocabulary import Vocabulary
 
 # Some tokenizers put a space before a text. This prefix takes that space, and merges with nothing after it.
 _DUMMY_PREFIX = "\x01"
-_FIRST_TOKEN_CACHE_SIZE = 8192
+_CACHED_TEXTS = 8192
+_MAX_CACHED_BYTES = 256
 
 
 class CanonicalTokenizer:
@@ -19,15 +20,21 @@ class CanonicalTokenizer:
 
     def __init__(self, encode: Callable[[str], Sequence[int]], vocabulary: Vocabulary) -> None:
         self._encode = encode
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self.token_bytes = vocabulary.token_bytes
-        self.first_token = functools.lru_cache(_FIRST_TOKEN_CACHE_SIZE)(self._first_token)
+        self._cached_tokens = functools.lru_cache(_CACHED_TEXTS)(self._tokenize)
 
     def tokens(self, text: bytes) -> Sequence[int]:
         """Returns tokens whose bytes are exactly `text`.
 
         Where the tokenizer's tokens have other bytes, falls back on the fewest tokens that fit, and then on none.
         """
+        return self._cached_tokens(text) if len(text) <= _MAX_CACHED_BYTES else self._tokenize(text)
+
+    def first_token(self, text: bytes) -> int | None:
+        return next(iter(self.tokens(text)), None)
+
+    def _tokenize(self, text: bytes) -> Sequence[int]:
         tokens = self._encode(_DUMMY_PREFIX + text.decode(errors="ignore"))
         token_bytes = self.token_bytes
         # Leave out the prefix's tokens, by taking tokens from the end until they cover the text.
@@ -38,7 +45,4 @@ class CanonicalTokenizer:
             uncovered -= len(token_bytes[tokens[start]])
         if b"".join(token_bytes[token] for token in tokens[start:]) == text:
             return tokens[start:]
-        return self._vocabulary.minimal_tokenizer().encode(text) or ()
-
-    def _first_token(self, text: bytes) -> int | None:
-        return next(iter(self.tokens(text)), None)
+        return self.vocabulary.minimal_tokenizer().encode(text) or ()

@@ -1,6 +1,7 @@
 """Jump-forward drafting: text that the grammar forces, the rest of a choice, and the stop token.
 
-It reads only the masks, so it works for any grammar.
+It reads only the masks, so it works for any grammar. It is the one lookup drafter that needs masks before the forward
+pass, and the verifier then reuses them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -8,8 +9,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from surefoot.spec_decode.lookup.base import LookupToken
+from surefoot.spec_decode.lookup.base import LookupToken, Run
 from surefoot.spec_decode.lookup.canonical_tokenizer import CanonicalTokenizer
+from surefoot.structured.draft_masks import DraftMasks
 from surefoot.structured.matcher import Matcher, TokenMask
 from surefoot.structured.tokens.bitmask import allowed_tokens, allows
 
@@ -28,27 +30,28 @@ class ForcedDrafter:
     """Proposes a token wherever the mask leaves few ways to go on, and the stop tokens wherever the reply may end."""
 
     def __init__(
-        self, matcher: Matcher, tokenizer: CanonicalTokenizer, should_draft_text: Callable[[], bool] = lambda: True
+        self, matcher: Matcher, tokenizer: CanonicalTokenizer, may_force: Callable[[Sequence[int]], bool] | None = None
     ) -> None:
-        """Where `should_draft_text()` is false, another drafter knows the text better, and only stop tokens are
-        proposed."""
+        """Where `may_force(draft_tokens)` is false, another drafter knows the text, so no mask is computed."""
         self._matcher = matcher
         self._tokenizer = tokenizer
-        self._should_draft_text = should_draft_text
+        self._may_force = may_force
         self._token_bytes = matcher.vocabulary.token_bytes
 
-    def lookup(self, draft_tokens: Sequence[int], mask: TokenMask | None) -> Iterator[LookupToken]:
-        drafts_text = self._should_draft_text()
-        if mask is None or not (drafts_text or mask.may_stop):
+    def lookup(self, draft_tokens: Sequence[int], max_len: int, grammar: DraftMasks | None) -> Iterator[Run]:
+        if grammar is None or (self._may_force is not None and not self._may_force(draft_tokens)):
+            return
+        mask = grammar.next_mask()
+        if mask is None:
             return
         branches = self._branches(mask)
         if mask.may_stop:
             must_stop = branches == []
             prior = _FORCED_STOP_PRIOR if must_stop else _OPTIONAL_STOP_PRIOR
             for rank, token in enumerate(self._matcher.options.stop_ids[:_MAX_STOP_TOKENS]):
-                yield LookupToken(token, "grammar", ("end", rank, must_stop), prior)
-        if branches and drafts_text:
-            yield self._follow_longest_branch(branches, mask)
+                yield [LookupToken(token, "grammar", ("end", rank, must_stop), prior)]
+        if branches:
+            yield [self._follow_longest_branch(branches, mask)]
 
     def _follow_longest_branch(self, branches: list[int], mask: TokenMask) -> LookupToken:
         """Proposes the canonical first token of the text that starts with the longest branch."""

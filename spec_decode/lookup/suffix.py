@@ -1,12 +1,13 @@
-"""Suffix decoding and predicted outputs: both propose the token that followed an earlier match of the sequence's
+"""Suffix decoding and predicted outputs: both propose the tokens that followed an earlier match of the sequence's
 suffix."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 
-from surefoot.spec_decode.lookup.base import LookupToken
-from surefoot.spec_decode.lookup.suffix_index import MAX_MATCH_LENGTH, Continuation, History, SuffixIndex
-from surefoot.structured.matcher import TokenMask
+from surefoot.spec_decode.lookup.base import MIN_RUN_PRIOR, LookupToken, Run
+from surefoot.spec_decode.lookup.suffix_index import MAX_MATCH_LENGTH, Continuation, History, Matches, as_text, search
+from surefoot.structured.draft_masks import DraftMasks
 
 # Matches are put in buckets by length, and each bucket has a prior. The first is for a match of 1 token.
 _BUCKET_STARTS = (2, 3, 4, 6, 9, 16)
@@ -20,52 +21,79 @@ _HISTORY_WEIGHT = 0.6
 _PREDICTION_WEIGHT = 1.5
 
 
-class SuffixDrafter:
-    """Searches the prompt, the reply so far, and earlier replies with the same cache salt."""
+class _CopyingDrafter(ABC):
+    """Copies what followed the matches of the sequence's suffix. A subclass says where to search."""
 
-    def __init__(
-        self, tokens: Sequence[int], history: History | None, salt: bytes, token_bytes: Sequence[bytes]
-    ) -> None:
+    def __init__(self, tokens: Sequence[int]) -> None:
         self._tokens = tokens
+
+    def lookup(self, draft_tokens: Sequence[int], max_len: int, grammar: DraftMasks | None) -> list[Run]:
+        suffix = as_text([*self._tokens[-MAX_MATCH_LENGTH:], *draft_tokens][-MAX_MATCH_LENGTH:])
+        run = []
+        run_prior = 1.0
+        for continuation in self._search(suffix).continuations():
+            run.append(self._rate(continuation, grammar is not None))
+            run_prior *= run[-1].prior
+            if run_prior < MIN_RUN_PRIOR or len(run) == max_len:
+                break
+        return [run] if run else []
+
+    @abstractmethod
+    def _search(self, suffix: str) -> Matches: ...
+
+    @abstractmethod
+    def _rate(self, continuation: Continuation, is_constrained: bool) -> LookupToken: ...
+
+
+class SuffixDrafter(_CopyingDrafter):
+    """Searches the prompt and the reply so far."""
+
+    def __init__(self, tokens: Sequence[int], prompt_text: str, token_bytes: Sequence[bytes]) -> None:
+        super().__init__(tokens)
+        self._text = prompt_text
+        self._token_bytes = token_bytes
+
+    def _search(self, suffix: str) -> Matches:
+        self._text += as_text(self._tokens[len(self._text) :])
+        return search(self._text, suffix)
+
+    def _rate(self, continuation: Continuation, is_constrained: bool) -> LookupToken:
+        # Under a grammar, copied punctuation is less reliable than copied words.
+        is_punctuation = is_constrained and not self._token_bytes[continuation.token].strip()[:1].isalnum()
+        weight = _OWN_PUNCTUATION_WEIGHT if is_punctuation else _OWN_TEXT_WEIGHT
+        return _to_lookup_token(continuation, "suffix", ("own", is_punctuation), weight)
+
+
+class HistoryDrafter(_CopyingDrafter):
+    """Searches earlier replies with the same cache salt."""
+
+    def __init__(self, tokens: Sequence[int], history: History, salt: bytes) -> None:
+        super().__init__(tokens)
         self._history = history
         self._salt = salt
-        self._token_bytes = token_bytes
-        self._index = SuffixIndex()
 
-    def lookup(self, draft_tokens: Sequence[int], mask: TokenMask | None) -> Iterator[LookupToken]:
-        if not draft_tokens:  # a new step: index the tokens confirmed since the last
-            self._index.extend(self._tokens[len(self._index) :])
-        suffix = _suffix(self._tokens, draft_tokens)
-        own = self._index.find(suffix)
-        if own is not None:
-            # Under a grammar, copied punctuation is less reliable than copied words.
-            is_punctuation = mask is not None and not self._token_bytes[own.token].strip()[:1].isalnum()
-            weight = _OWN_PUNCTUATION_WEIGHT if is_punctuation else _OWN_TEXT_WEIGHT
-            yield _to_lookup_token(own, "suffix", ("own", is_punctuation), weight)
-        if self._history is not None:
-            earlier = self._history.find(suffix, self._salt)
-            if earlier is not None:
-                yield _to_lookup_token(earlier, "suffix", "earlier", _HISTORY_WEIGHT)
+    def _search(self, suffix: str) -> Matches:
+        return self._history.search(suffix, self._salt)
+
+    def _rate(self, continuation: Continuation, is_constrained: bool) -> LookupToken:
+        return _to_lookup_token(continuation, "suffix", "earlier", _HISTORY_WEIGHT)
 
 
-class PredictionDrafter:
+class PredictionDrafter(_CopyingDrafter):
     """Searches the request's `prediction`, the text that the user expects.
 
     It keeps no offset into the prediction, so it finds its place again after a passage that differs.
     """
 
-    def __init__(self, tokens: Sequence[int], prediction_index: SuffixIndex) -> None:
-        self._tokens = tokens
-        self._index = prediction_index
+    def __init__(self, tokens: Sequence[int], prediction_text: str) -> None:
+        super().__init__(tokens)
+        self._text = prediction_text
 
-    def lookup(self, draft_tokens: Sequence[int], mask: TokenMask | None) -> Iterator[LookupToken]:
-        continuation = self._index.find(_suffix(self._tokens, draft_tokens))
-        if continuation is not None:
-            yield _to_lookup_token(continuation, "prediction", "prediction", _PREDICTION_WEIGHT)
+    def _search(self, suffix: str) -> Matches:
+        return search(self._text, suffix)
 
-
-def _suffix(tokens: Sequence[int], draft_tokens: Sequence[int]) -> list[int]:
-    return [*tokens[-MAX_MATCH_LENGTH:], *draft_tokens][-MAX_MATCH_LENGTH:]
+    def _rate(self, continuation: Continuation, is_constrained: bool) -> LookupToken:
+        return _to_lookup_token(continuation, "prediction", "prediction", _PREDICTION_WEIGHT)
 
 
 def _to_lookup_token(continuation: Continuation, source: str, corpus: Hashable, weight: float) -> LookupToken:

@@ -1,14 +1,21 @@
-"""Finds earlier matches of a suffix in a list of tokens, and counts the tokens that followed them."""
+"""Finds earlier matches of a suffix in a text, and counts the tokens that followed them.
+
+A text is held as a string with one character for each token, so that searching and comparing run in C.
+"""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 MAX_MATCH_LENGTH = 24
 _NGRAM_SIZES = (8, 3, 1)  # several, so that the many matches of a short suffix cannot hide a long match
-_MAX_CHAIN_STEPS = 8  # occurrences of an n-gram that one search looks at, from the latest backwards
+_MAX_OCCURRENCES = 8  # of an n-gram that one search looks at, from the latest backwards
 _MIN_VOTING_LENGTH = 0.8  # as a share of the longest match; shorter matches have no vote
-_BOUNDARY = -1  # a token that matches nothing
+_BOUNDARY = chr(0x10FFFF)  # no token has this id
+
+
+def as_text(tokens: Iterable[int]) -> str:
+    return "".join(map(chr, tokens))
 
 
 class Continuation(NamedTuple):
@@ -20,75 +27,95 @@ class Continuation(NamedTuple):
     total_votes: int
 
 
+class Matches(NamedTuple):
+    """Where a suffix has occurred in a text."""
+
+    text: str
+    found: list[tuple[int, int]]  # each match's length and the position after it; the longest first, then the latest
+
+    @property
+    def longest(self) -> int:
+        return self.found[0][0] if self.found else 0
+
+    def continuations(self) -> Iterator[Continuation]:
+        """Yields the likeliest next token, then the likeliest after that among the matches that agree, and so on."""
+        text, found = self
+        while found:
+            min_length = _MIN_VOTING_LENGTH * found[0][0]
+            votes = [text[end] for length, end in found if length >= min_length]
+            winner = votes[0] if len(votes) == 1 else max(votes, key=votes.count)  # a tie goes to the first
+            found = [(length + 1, end + 1) for length, end in found if text[end] == winner]
+            yield Continuation(ord(winner), found[0][0] - 1, votes.count(winner), len(votes))
+            found = [(length, end) for length, end in found if end < len(text) and text[end] != _BOUNDARY]
+
+
+def _measure(text: str, suffix: str, ends: Iterable[int], min_length: int) -> list[tuple[int, int]]:
+    """Measures how much of `suffix` lies before each of `ends`. Keeps the matches that some token follows."""
+    found = []
+    for end in ends:
+        length = len(suffix)
+        if not text.endswith(suffix, 0, end):
+            length = 0
+            while length < end and text[end - 1 - length] == suffix[-1 - length]:
+                length += 1
+        if length >= min_length and text[end] != _BOUNDARY:
+            found.append((length, end))
+    found.sort(reverse=True)
+    return found
+
+
+def search(text: str, suffix: str) -> Matches:
+    """Scans a text for the matches of a suffix. It needs no index, and suits a text no longer than a context."""
+    for size in _NGRAM_SIZES:
+        ngram = suffix[-size:]
+        ends: list[int] = []
+        end = len(text)
+        while len(ngram) == size and len(ends) < _MAX_OCCURRENCES and (start := text.rfind(ngram, 0, end - 1)) >= 0:
+            end = start + size
+            ends.append(end)
+        if ends:
+            return Matches(text, _measure(text, suffix, ends, size))
+    return Matches(text, [])
+
+
 class SuffixIndex:
     """An n-gram index by hash chains, as in LZ77: each position links to the previous one that follows the same n-gram.
 
-    Time and memory are constant for each token. Tokens are found only under the cache salt that they were added with.
+    A search takes constant time. Texts are found only under the cache salt that they were added with.
     """
 
     def __init__(self) -> None:
-        # The padding ends any match before the start of the list, and lets position 0 mean "none".
-        self._tokens = [_BOUNDARY] * MAX_MATCH_LENGTH
-        self._salts = [b""] * MAX_MATCH_LENGTH
-        # From the hash of a salt and an n-gram to the latest position that follows the n-gram.
-        self._latest: dict[int, int] = {}
+        self._text = _BOUNDARY * MAX_MATCH_LENGTH  # so that every position follows an n-gram, and 0 can mean "none"
+        # For each salt, from the hash of an n-gram to the latest position that follows the n-gram.
+        self._latest: dict[bytes, dict[int, int]] = {}
         # For each n-gram size, from a position to the previous one in its chain.
         self._previous = {size: array("i", [0] * MAX_MATCH_LENGTH) for size in _NGRAM_SIZES}
 
     def __len__(self) -> int:
-        return len(self._tokens) - MAX_MATCH_LENGTH
+        return len(self._text) - MAX_MATCH_LENGTH
 
-    def extend(self, new_tokens: Sequence[int], salt: bytes = b"") -> None:
-        """Continues the current text."""
-        tokens = self._tokens
-        latest = self._latest
-        start = len(tokens)
-        tokens += new_tokens
-        self._salts += [salt] * len(new_tokens)
+    def add_text(self, new_text: str, salt: bytes = b"") -> None:
+        """Adds a separate text. No match spans two texts."""
+        start = len(self._text)
+        text = self._text = self._text + (_BOUNDARY + new_text)
+        latest = self._latest.setdefault(salt, {})
         for size, previous in self._previous.items():
-            for position in range(start, len(tokens)):
-                key = hash((salt, *tokens[position - size : position]))
+            for position in range(start, len(text)):
+                key = hash(text[position - size : position])
                 previous.append(latest.get(key, 0))
                 latest[key] = position
 
-    def add_text(self, tokens: Sequence[int], salt: bytes = b"") -> None:
-        """Adds a separate text. No match spans two texts."""
-        self.extend([_BOUNDARY, *tokens], salt)
-
-    def find(self, suffix: Sequence[int], salt: bytes = b"") -> Continuation | None:
-        """Returns the likeliest token to follow `suffix`, which has at most MAX_MATCH_LENGTH tokens."""
+    def search(self, suffix: str, salt: bytes = b"") -> Matches:
+        latest = self._latest.get(salt, {})
         for size in _NGRAM_SIZES:
-            matches = list(self._matches(suffix, size, salt))
-            if matches:
-                return _vote(matches)
-        return None
-
-    def _matches(self, suffix: Sequence[int], ngram_size: int, salt: bytes) -> Iterator[tuple[int, int]]:
-        """Yields the length and the next token of each match of at least `ngram_size` tokens, the latest first."""
-        if len(suffix) < ngram_size:
-            return
-        tokens = self._tokens
-        position = self._latest.get(hash((salt, *suffix[-ngram_size:])), 0)
-        for _ in range(_MAX_CHAIN_STEPS):
-            if not position:
-                return
-            length = 0
-            while length < len(suffix) and tokens[position - 1 - length] == suffix[-1 - length]:
-                length += 1
-            # Hashes may collide, so the length and the salt are checked.
-            if length >= ngram_size and tokens[position] != _BOUNDARY and self._salts[position] == salt:
-                yield length, tokens[position]
-            position = self._previous[ngram_size][position]
-
-
-def _vote(matches: list[tuple[int, int]]) -> Continuation:
-    """Lets the longest matches vote for their next token. A tie goes to the longer match, and then to the later."""
-    matches = sorted(matches, key=lambda match: -match[0])
-    longest, _ = matches[0]
-    votes = [token for length, token in matches if length >= _MIN_VOTING_LENGTH * longest]
-    winner = max(votes, key=votes.count)
-    match_length = next(length for length, token in matches if token == winner)
-    return Continuation(winner, match_length, votes.count(winner), len(votes))
+            ends: list[int] = []
+            end = latest.get(hash(suffix[-size:]), 0)
+            while end and len(ends) < _MAX_OCCURRENCES:
+                ends.append(end)
+                end = self._previous[size][end]
+            if ends and (found := _measure(self._text, suffix, ends, size)):  # hashes may collide
+                return Matches(self._text, found)
+        return Matches(self._text, [])
 
 
 class History:
@@ -106,17 +133,20 @@ class History:
     def __len__(self) -> int:
         return len(self._newer) + len(self._older)
 
-    def add(self, tokens: Sequence[int], salt: bytes) -> None:
+    def add(self, text: str, salt: bytes) -> None:
         """Adds a reply, or as much of its start as fits in one generation."""
-        tokens = tokens[: max(0, self._generation_size - 1)]  # the boundary takes one place
-        if not tokens:
+        text = text[: max(0, self._generation_size - 1)]  # the boundary takes one place
+        if not text:
             return
-        if len(self._newer) + len(tokens) >= self._generation_size:
+        if len(self._newer) + len(text) >= self._generation_size:
             self._older = self._newer
             self._newer = SuffixIndex()
-        self._newer.add_text(tokens, salt)
+        self._newer.add_text(text, salt)
 
-    def find(self, suffix: Sequence[int], salt: bytes) -> Continuation | None:
-        """Returns the continuation from the generation with the longer match, or from the newer in a tie."""
-        found = (index.find(suffix, salt) for index in (self._newer, self._older) if len(index))
-        return max(filter(None, found), key=lambda continuation: continuation.match_length, default=None)
+    def search(self, suffix: str, salt: bytes) -> Matches:
+        """Returns the matches of the generation that has the longest, or of the newer in a tie."""
+        newer = self._newer.search(suffix, salt)
+        if not len(self._older):
+            return newer
+        older = self._older.search(suffix, salt)
+        return older if older.longest > newer.longest else newer

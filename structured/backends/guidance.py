@@ -10,13 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import llguidance
-import numpy as np
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from surefoot.structured.backends.guidance_recognizer import GuidanceRecognizer, error_message
 from surefoot.structured.backends.interface import ROOT, DeclinedError, Ebnf, GrammarSource, Lark, Recognizer, Rules
 from surefoot.structured.backends.notation import render, render_rust, rust_leaf
 from surefoot.structured.regex.regex import EPSILON, Regex, rule_ref
-from surefoot.structured.tokens.bitmask import Mask, allows, set_bit
 
 # Forcing would allow only one tokenization of a text that has many, and so change the distribution.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
@@ -50,51 +49,6 @@ class _TokenizerAdapter:
         return []
 
 
-def _error_message(matcher: llguidance.LLMatcher) -> str:
-    return matcher.get_error().replace("<non-verbose/>", "")
-
-
-class _Recognizer:
-    """Wraps an `LLMatcher`, and rebuilds it from the consumed tokens after an error.
-
-    An `LLMatcher` never leaves its error state, but the error may lie past a draft token that will be rejected.
-    """
-
-    def __init__(self, initial: llguidance.LLMatcher, end_token: int) -> None:
-        self._initial = initial
-        self._end_token = end_token
-        self._matcher = initial.deep_copy()
-        self._tokens: list[int] = []
-
-    def compute_mask(self) -> Mask:
-        mask = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.uint32)
-        if self._matcher.is_error():  # the mask then allows only the end token, which would pass for a normal stop
-            message = _error_message(self._matcher)
-            self._rebuild()
-            if not message.startswith("NoExtension"):
-                raise RuntimeError(message)
-            mask[:] = 0  # no token spells what must come next
-        elif allows(mask, self._end_token) and not self._matcher.is_accepting():
-            set_bit(mask, self._end_token, False)  # a Lark grammar can ask for any token, which includes this one
-        return mask
-
-    def consume_token(self, token: int) -> bool:
-        if self._matcher.try_consume_tokens([token]) != 1:
-            return False
-        self._tokens.append(token)
-        return True
-
-    def rollback(self, num_tokens: int) -> None:
-        del self._tokens[len(self._tokens) - num_tokens :]
-        rolled_back = self._matcher.rollback(num_tokens)
-        if not rolled_back:  # some Lark options rule it out
-            self._rebuild()
-
-    def _rebuild(self) -> None:
-        self._matcher = self._initial.deep_copy()
-        self._matcher.consume_tokens(self._tokens)
-
-
 class GuidanceBackend:
     def __init__(self, token_bytes: Sequence[bytes]) -> None:
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_TokenizerAdapter(token_bytes)))
@@ -122,8 +76,8 @@ class GuidanceBackend:
     def load(self, compiled: Any) -> Callable[[], Recognizer]:
         initial = llguidance.LLMatcher(self._tokenizer, compiled, log_level=0, limits=_LIMITS)
         if initial.is_error():
-            raise RuntimeError(_error_message(initial))
-        return functools.partial(_Recognizer, initial, self._tokenizer.eos_token)
+            raise RuntimeError(error_message(initial))
+        return functools.partial(GuidanceRecognizer, initial, self._tokenizer.eos_token)
 
     def _dry_run(self, grammar: str, terminal: Regex | None = None) -> None:
         """Loads the grammar and computes its first mask, or raises `DeclinedError`.

@@ -1,5 +1,6 @@
 """The interface of a grammar backend: the sources that it compiles, and the recognizers that it provides."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -56,6 +57,30 @@ class Recognizer(Protocol):
         """Moves past the token if the grammar allows it, and returns whether it did."""
 
     def rollback(self, num_tokens: int) -> None: ...
+
+
+class MaskJob(NamedTuple):
+    """Asks for the mask at a recognizer's position, and the mask after each of the draft tokens."""
+
+    recognizer: "BatchRecognizer"
+    draft_tokens: list[int]
+
+
+class BatchRecognizer(ABC):
+    """A recognizer whose library also works on whole drafts and whole batches. Neither method moves it, or raises."""
+
+    @abstractmethod
+    def count_allowed(self, tokens: list[int]) -> int:
+        """How many of the tokens may come next, one after another."""
+
+    @staticmethod
+    @abstractmethod
+    def compute_masks(jobs: Sequence[MaskJob], num_threads: int) -> list[Mask]:
+        """Computes all the jobs' masks in one parallel call. Returns [masks, words] for each job.
+
+        A job's masks stop short of any position where the text may end or the library has trouble. Those after a
+        forbidden draft token may be anything.
+        """
 
 
 class Backend(Protocol):

@@ -159,7 +159,8 @@ class ShapeBuilder:
         for conjunction in conjunctions:
             for assertion in conjunction.get(ScalarAssertion):
                 self.assertion_by_regex[regex] = assertion
-        return [ScalarShape(regex)]
+        has_pattern = any(each.get(ScalarAssertion) or each.enumerated_values() for each in conjunctions)
+        return [ScalarShape(regex, has_pattern=has_pattern)]
 
     def _unquoted_shapes(self, conjunctions: Sequence[Conjunction]) -> list[ScalarShape]:
         """Booleans, null and numbers. They share one shape, apart from numbers that the guard must check."""

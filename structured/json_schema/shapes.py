@@ -18,6 +18,7 @@ ROOT_NODE = 0
 class ScalarShape:
     regex: Regex  # for its JSON text, quotes included
     multiples: Multiples | None = None
+    has_pattern: bool = field(default=False, compare=False)  # whether more than a length limits a string's contents
 
     @property
     def child_nodes(self) -> list[int]:

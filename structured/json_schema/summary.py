@@ -28,6 +28,7 @@ class NodeSummary(NamedTuple):
     items: tuple[int, ...] = ()  # the node at each index of an array; the last entry serves all later indices
     min_items: int = 0
     max_items: int | None = None
+    has_pattern: bool = False  # whether the grammar may force text inside a string
 
 
 SchemaSummary = Sequence[NodeSummary]
@@ -48,6 +49,7 @@ def _summarize_node(shapes: Sequence[Shape]) -> NodeSummary:
         openers=(b"{" if objects else b"") + (b"[" if arrays else b"") + scalar_openers,
         literals=tuple(sorted(literals[:_MAX_LITERALS], reverse=True)),
         keys=_summarize_keys(objects),
+        has_pattern=any(scalar.has_pattern for scalar in scalars),
         additional_node=next((prop.node for shape in objects for prop in shape.additional), None),
     )
     if not arrays:

@@ -3,14 +3,15 @@
 import functools
 import random
 from collections import Counter
-from unittest import mock
 
 import pytest
 import torch
 
 from surefoot import LLM, SamplingParams
 from surefoot.engine.inputs.prompts import EncodedPrompt
+from surefoot.spec_decode.plan import Mode
 from tests.helpers import internals, tiny
+from tests.helpers.proposers import force_modes
 
 GRAMMARS = [
     {"json": tiny.SMALL_PET},
@@ -128,18 +129,18 @@ def compare_runs(target, drafter, short_drafter, heads, tokenizer):
 
         llm = random_llm(rng, seed, dtype, length)
         seen = Counter()
-        # Some runs leave draft tokens unread, with loose bounds, as a GPU does.
-        with mock.patch("surefoot.spec_decode.draft_builder.is_free_to_read", return_value=seed % 4 > 0):
-            for _ in ("cold", "warm"):
-                order = rng.sample(range(8), 8)
-                results = llm.generate([requests[i][0] for i in order], [requests[i][1] for i in order])
-                for index, result in zip(order, results, strict=True):
-                    assert answer(result) == expected[index], f"seed {seed}, {requests[index][1]!r}"
-                    stats = result.speculation
-                    seen.update(accepted=stats.accepted, rejected=stats.drafted - stats.accepted)
-                    seen.update(stats.accepted_by_source)
-                    seen.update(cached=result.num_cached_tokens, failed=result.error is not None)
-                assert tiny.is_empty(llm)
+        if seed % 4 == 0 or internals.engine(llm).max_steps_in_flight > 1:  # a GPU's modes, in any order
+            force_modes(llm, lambda: rng.choice([Mode.HOST, Mode.DEVICE] * 4 + [Mode.OFF]))
+        for _ in ("cold", "warm"):
+            order = rng.sample(range(8), 8)
+            results = llm.generate([requests[i][0] for i in order], [requests[i][1] for i in order])
+            for index, result in zip(order, results, strict=True):
+                assert answer(result) == expected[index], f"seed {seed}, {requests[index][1]!r}"
+                stats = result.speculation
+                seen.update(accepted=stats.accepted, rejected=stats.drafted - stats.accepted)
+                seen.update(stats.accepted_by_source)
+                seen.update(cached=result.num_cached_tokens, failed=result.error is not None)
+            assert tiny.is_empty(llm)
         seen.update(preempted=internals.scheduler(llm).num_preemptions)
         return seen
 
@@ -175,9 +176,8 @@ def test_the_seeds_together_reach_every_source_and_event(compare_runs):
     ],
 )
 def test_late_results_aborts_stops_and_preemption_leave_the_answers_alone(
-    plain, target, drafter, heads, tokenizer, monkeypatch, depth, method, capture
+    plain, target, drafter, heads, tokenizer, depth, method, capture
 ):
-    monkeypatch.setattr("surefoot.spec_decode.draft_builder.is_free_to_read", lambda _: depth == 1)
     rng = random.Random(depth)
     requests = [random_request(rng, list(range(50)), len(tokenizer)) for _ in range(32)]
     speculative = {"draft_model": {"model": drafter}, "eagle3": heads["eagle3"][0], "auto": {}}[method]
@@ -187,6 +187,8 @@ def test_late_results_aborts_stops_and_preemption_leave_the_answers_alone(
     collect = internals.runner(llm).collect
     events = Counter()
     engine.max_steps_in_flight = depth
+    if depth > 1:
+        force_modes(llm, lambda: rng.choice([Mode.HOST, *[Mode.DEVICE] * 5]))
 
     def counting(launched, is_current):
         events.update(late=bool(engine._in_flight), dropped=sum(not is_current(entry) for entry in launched.entries))

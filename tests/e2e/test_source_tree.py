@@ -57,7 +57,7 @@ def test_selfcheck_passes_with_only_the_engines_packages(python):
 @pytest.mark.slow
 def test_the_timings_need_only_the_engines_packages(python):
     """`--bench` itself stops where it finds no GPU, so its module is imported first."""
-    code = "import runpy, surefoot.engine.selfcheck.timing; runpy.run_module('surefoot')"
+    code = "import runpy, surefoot.engine.selfcheck.timing.suite; runpy.run_module('surefoot')"
     done = python("-c", code, "selfcheck", "--bench", without=NOT_FOR_SELFCHECK)
     assert done.stderr.startswith("surefoot: error: --bench needs a GPU")
 

@@ -1,32 +1,57 @@
-"""A base for proposers that tests write by hand, and a way to watch the real one."""
+"""A base for drafters that tests write by hand, and ways to direct and watch the proposer."""
 
-from surefoot.kernels.runtime.launcher import Deferred
-from surefoot.spec_decode.draft_buffer import DraftWrite
-from surefoot.spec_decode.proposer import Proposal
+from surefoot.spec_decode.drafters.base import Drafter, DraftSession
+from surefoot.spec_decode.plan import NO_DRAFTS, Choice, DraftPlan, Mode
+from surefoot.spec_decode.types import DrawCall, PassSize
 from tests.helpers import internals
 
 
-class FakeProposer:
-    """Replaces an engine's proposer. A subclass gives `draw(slots, offset)`, which returns `DraftTokens` and
-    whether each was sampled. It never looks at the grammar, and the host never reads its tokens, as on a GPU."""
+class FakeDrafter(Drafter):
+    """Replaces an engine's drafter. A subclass gives `draw(slots, offset)`, which returns `DraftTokens` and whether
+    each was sampled. It drafts on the device, so it never sees the grammar, and the host does not read its tokens."""
+
+    source = "model"
+    prior_acceptance = 0.5
 
     def __init__(self, llm):
         self.device_state = internals.device_state(llm)
-        internals.runner(llm).proposer = self
+        self.is_sampled = []
+        internals.proposer(llm).drafter = self
+        force_modes(llm, lambda: Mode.DEVICE)
+        drafts = internals.runner(llm).drafts
+        draw_and_write = drafts.draw_and_write
+        drafts.draw_and_write = lambda call, padded, offset, _: draw_and_write(call, padded, offset, self.is_sampled)
 
-    def propose(self, batch, drafts):
-        seq_indices = batch.sampled_indices
-        max_lens = [entry.max_draft_len for entry in batch.entries]
-        for offset in range(max(max_lens)):
-            tokens, is_sampled = self.draw(batch.slots(seq_indices), offset)
-            writes = [DraftWrite(i, offset, keep_probs) for i, keep_probs in zip(seq_indices, is_sampled, strict=True)]
-            drafts.write_from_device(batch, Deferred(None).resolve(tokens), writes)
-        return Proposal(max_lens, [["model"] * max_len for max_len in max_lens])
+    def begin(self, batch):
+        return _FakeSession(self)
 
-    def _ignore(self, *_):
-        pass
 
-    prefill = record_results = record_step_time = on_finish = _ignore
+class _FakeSession(DraftSession):
+    def run(self, offsets):
+        return PassSize(len(offsets), len(offsets))
+
+    def draw(self, padded, offsets, masked):
+        tokens, self.drafter.is_sampled = self.drafter.draw(padded.slots, offsets[0])
+        return DrawCall(lambda _: tokens, None, ())
+
+
+def force_modes(llm, choose_mode):
+    """Makes each group of sequences draft, in each step, in the mode that `choose_mode()` gives."""
+    proposer = internals.proposer(llm)
+    if proposer is None:
+        return
+    plan = proposer.planner.plan
+    max_draft_len = internals.device_state(llm).max_draft_len
+
+    def forced(load):
+        modes = {group: choose_mode() for group in load.groups}
+        choices = {
+            group: NO_DRAFTS if mode is Mode.OFF else Choice(mode, max_draft_len, is_probe=True)
+            for group, mode in modes.items()
+        }
+        return DraftPlan(choices, plan(load).seconds_per_token)
+
+    proposer.planner.plan = forced
 
 
 def watch_drafts(llm, callback):
@@ -35,8 +60,8 @@ def watch_drafts(llm, callback):
     state = internals.device_state(llm).slot_state
     propose = proposer.propose
 
-    def watched(batch, drafts):
-        proposal = propose(batch, drafts)
+    def watched(batch, drafts, plan):
+        proposal = propose(batch, drafts, plan)
         for seq_idx, entry in enumerate(batch.entries):
             start = int(state.lengths[entry.slot])
             length = min(proposal.lens[seq_idx], int(drafts._valid_lens[entry.slot]))

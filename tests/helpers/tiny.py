@@ -55,13 +55,14 @@ def letter_tokenizer():
 
 
 def with_graphs(model, capture, **options):
-    """An LLM that pads and queues its stages as for CUDA graphs, and captures them with `capture`."""
+    """An LLM that pads its stages as for CUDA graphs, and captures them with `capture`."""
     with mock.patch("surefoot.engine.llm.start_engine", partial(start_engine, capture=capture)):
         return LLM(model, **options)
 
 
 def padding_only(function):
     """A capture that runs the stages anew for each replay, which suits the compiled kernels too."""
+    function()  # as CUDA's does
     return function
 
 

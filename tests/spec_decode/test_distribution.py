@@ -19,9 +19,10 @@ from surefoot.kernels.types import Rule
 from surefoot.sampling import noise
 from surefoot.spec_decode import verifier
 from surefoot.spec_decode.draft_builder import DraftBuilder
+from surefoot.spec_decode.plan import Mode
 from surefoot.spec_decode.types import DraftTokens
 from tests.helpers import eagle_oracle, internals, tiny
-from tests.helpers.proposers import FakeProposer
+from tests.helpers.proposers import FakeDrafter, force_modes
 
 PROMPT, LENGTH, SAMPLES, LETTERS = [0, 2], 5, 10_000, "a$bc"
 PROPOSER_SAMPLES = 4_000  # a proposer's fault is plainer than a rule's; a test below plants one
@@ -94,7 +95,7 @@ def reply_probs(network, options, reply=()):
     }
 
 
-class Patchwork(FakeProposer):
+class Patchwork(FakeDrafter):
     """Before each draw, the prefix decides whether it stops, copies a token, or samples from a fixed and lopsided q."""
 
     def __init__(self, llm):
@@ -119,6 +120,7 @@ def engine_for(letters, proposer, rule):
     _, target, drafter, heads = letters
     speculative = {
         "model": tiny.drafting(drafter, 3, combine=False),
+        "unmasked": tiny.drafting(drafter, 3, combine=False),
         "combined": tiny.drafting(drafter, 3),
         "tuned": tiny.drafting(drafter, None),
         "patchwork": tiny.ngram(3),
@@ -133,9 +135,12 @@ def engine_for(letters, proposer, rule):
     llm = LLM(target, speculative_config=speculative, max_num_seqs=500, max_num_batched_tokens=2000, max_model_len=16)
     if proposer == "patchwork":
         Patchwork(llm)
+    if proposer == "unmasked":
+        force_modes(llm, lambda: Mode.DEVICE)
+        internals.engine(llm).max_steps_in_flight = 2
     if proposer == "tuned":  # prices at which some drafts pay and others do not
         tuner = internals.proposer(llm).tuner
-        tuner.record_target_time = lambda size, seconds: None
+        tuner.record_step = lambda times, drafting_seconds: None
         tuner.target_cost.seconds = lambda rows, sequences, drafts=0: sequences + 0.1 * drafts
         tuner.drafter_cost.seconds = lambda rows, sequences, drafts=0: 0.02 * rows
     return llm
@@ -170,6 +175,8 @@ def test_replies_follow_the_target(letters, rule, proposer, name):
 @pytest.mark.parametrize(
     ("proposer", "rule", "name"),
     [
+        ("unmasked", "block", "grammar"),
+        ("unmasked", "rejection", "grammar"),
         ("combined", "block", "grammar"),
         ("combined", "rejection", "top-p"),
         ("tuned", "block", "plain"),
@@ -188,12 +195,14 @@ def test_every_proposer_leaves_the_distribution_alone(letters, proposer, rule, n
 
 @pytest.mark.slow
 def test_it_catches_a_draft_that_is_dropped_for_what_was_drawn(letters, monkeypatch):
-    append_or_close = DraftBuilder._append_or_close
+    choose = DraftBuilder._choose
 
-    def dropping_b(builder, chain, candidate, drawn=None):
-        append_or_close(builder, chain, None if drawn and drawn.token == 2 else candidate, drawn)
+    def dropping_b(builder, chain, drawn):
+        chain.is_open = drawn.token != 2
+        if chain.is_open:
+            choose(builder, chain, drawn)
 
-    monkeypatch.setattr(DraftBuilder, "_append_or_close", dropping_b)
+    monkeypatch.setattr(DraftBuilder, "_choose", dropping_b)
     assert p_value(letters, engine_for(letters, "model", "block"), {}, PROPOSER_SAMPLES) < FAILS
 
 

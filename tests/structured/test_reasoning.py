@@ -9,7 +9,7 @@ import torch
 from surefoot import LLM, SamplingParams
 from surefoot.spec_decode.types import DraftTokens
 from tests.helpers import tiny
-from tests.helpers.proposers import FakeProposer
+from tests.helpers.proposers import FakeDrafter
 
 END = "</think>"
 
@@ -22,7 +22,7 @@ def straddling(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("straddling"), tiny.random_model(len(tokenizer)), tokenizer)
 
 
-class ScriptedProposer(FakeProposer):
+class ScriptedDrafter(FakeDrafter):
     def __init__(self, llm, script):
         super().__init__(llm)
         self._script = torch.tensor([*script, *[5] * 300])
@@ -43,7 +43,7 @@ def test_the_marker_may_end_anywhere_in_a_draft_or_a_token(straddling, reasoning
         logits_processors=[tiny.following(script)], structured_outputs={"json": tiny.SMALL_PET}, **options
     )
     expected = tiny.reply_of(llm.generate("hi", params.model_copy(update={"speculation": False})))
-    ScriptedProposer(llm, script)
+    ScriptedDrafter(llm, script)
     [result] = llm.generate("hi", params)
     assert result.outputs == [expected]
     assert result.speculation.accepted >= 4

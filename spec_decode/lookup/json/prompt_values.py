@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from surefoot.spec_decode.lookup.json.fragment import Fragment
 
-_MAX_PROMPT_BYTES = 16_384  # to search, from the end of the prompt
+MAX_PROMPT_BYTES = 16_384  # to search, from the end of the prompt
 _MAX_OCCURRENCES = 8  # to try, for one that begins a word
 _MIN_RELIABLE_BYTES = 3  # a shorter string may match the prompt by chance
 _MAX_DIGITS_COUNTED = 2  # longer numbers share one kind of evidence
@@ -36,7 +36,7 @@ class PromptValues:
     """Searches one prompt for strings, numbers and enum members."""
 
     def __init__(self, prompt: bytes) -> None:
-        self._prompt = prompt[-_MAX_PROMPT_BYTES:]
+        self._prompt = prompt[-MAX_PROMPT_BYTES:]
         self._lowercase_prompt = self._prompt.lower()
         # Each number's offset, and its text without thousands separators.
         self._numbers = [

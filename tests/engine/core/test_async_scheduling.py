@@ -4,10 +4,14 @@ import pytest
 
 from surefoot import LLM, GenerationError, SamplingParams
 from surefoot.engine.inputs.prompts import EncodedPrompt
+from surefoot.spec_decode.plan import Mode
+from surefoot.structured.backends.guidance_recognizer import GuidanceRecognizer
 from tests.helpers import internals, tiny
+from tests.helpers.proposers import force_modes
 
 UNCONSTRAINED = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
 CONSTRAINED = SamplingParams(temperature=0, max_tokens=40, structured_outputs={"regex": "[0-9]{50}"})
+PROCESSED = UNCONSTRAINED.model_copy(update={"logits_processors": [lambda logits, _: logits]})
 
 
 def tokens_after_twenty_steps(target, requests):
@@ -20,9 +24,48 @@ def tokens_after_twenty_steps(target, requests):
     return [len(seq.output.token_ids) for seq in seqs]
 
 
-def test_a_few_constrained_replies_hold_up_no_others_and_many_are_not_held_up(target):
-    assert tokens_after_twenty_steps(target, [UNCONSTRAINED, UNCONSTRAINED, CONSTRAINED]) == [19, 19, 10]
-    assert tokens_after_twenty_steps(target, [UNCONSTRAINED, CONSTRAINED, CONSTRAINED]) == [20, 20, 20]
+def test_constrained_replies_take_every_step_and_always_leave_one_in_flight(target):
+    assert tokens_after_twenty_steps(target, [UNCONSTRAINED, UNCONSTRAINED, CONSTRAINED]) == [19, 19, 19]
+    assert tokens_after_twenty_steps(target, [CONSTRAINED] * 3) == [19, 19, 19]
+
+
+def test_a_few_replies_with_processors_hold_up_no_others_and_many_are_not_held_up(target):
+    assert tokens_after_twenty_steps(target, [UNCONSTRAINED, UNCONSTRAINED, PROCESSED]) == [19, 19, 10]
+    assert tokens_after_twenty_steps(target, [UNCONSTRAINED, PROCESSED, PROCESSED]) == [19, 19, 19]
+
+
+@pytest.mark.parametrize("speculative", ["off", "auto", "model"])
+def test_the_forward_pass_is_launched_before_the_verifiers_masks_are_filled_in_one_call(
+    target, drafter, monkeypatch, speculative
+):
+    configs = {"off": "off", "auto": {"num_speculative_tokens": 4}, "model": tiny.drafting(drafter, 4)}
+    llm = LLM(target, speculative_config=configs[speculative], async_scheduling=True)
+    force_modes(llm, lambda: Mode.DEVICE if speculative == "model" else Mode.HOST)
+    events = []
+
+    def log(owner, name, event):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: events.append(event) or method(*args))
+
+    log(internals.target_model(llm), "forward", "forward")
+    log(internals.target_model(llm), "logits", "sample")
+    log(internals.runner(llm), "collect", "collect")
+    log(GuidanceRecognizer, "compute_masks", "all masks")
+    log(GuidanceRecognizer, "compute_mask", "one mask")
+    schema = {"type": "array", "items": {"enum": ["red green", "the cat"]}, "minItems": 20}
+    params = [SamplingParams(seed=seed, max_tokens=40, structured_outputs={"json": schema}) for seed in range(8)]
+    engine = internals.engine(llm)
+    seqs = [engine.add(EncodedPrompt(None, [5, 6]), each)[0] for each in params]
+    while len(engine.scheduler.waiting) < len(seqs):
+        engine.queue_ready_requests()
+    engine.step()
+    events.clear()
+    for _ in range(5):
+        engine.step()
+    # Only lookups need the last step's tokens before the forward pass.
+    start = ["collect", "forward"] if speculative == "auto" else ["forward", "collect"]
+    assert events == [*start, "all masks", "sample"] * 5
+    assert any(seq.request.speculation.drafted for seq in seqs) == (speculative != "off")
 
 
 @pytest.mark.parametrize("key", [{"suffix_history_tokens": 1000}, {"combine": True}, {"method": "suffix"}])
@@ -41,7 +84,7 @@ def test_drafts_that_were_not_made_do_not_loosen_the_next_bound(target):
     for _ in range(6):
         engine.step()
         inflight_counts.add(seq.num_inflight_tokens)
-    assert inflight_counts == {3, 0, 1}  # the prompt, a wait, and a token without drafts
+    assert inflight_counts == {3, 1}  # the prompt, and a token without drafts
 
 
 def test_a_processors_error_outlives_the_chunk_before_it(target):

@@ -1,12 +1,14 @@
-"""Fake CUDA graphs, and how the engine copes with a failed capture and with too many graphs."""
+"""Fake CUDA graphs, the shapes that are captured, and how the engine copes with a failed capture."""
+
+import random
 
 import pytest
 import torch
 
 from surefoot import SamplingParams
 from surefoot.engine.selfcheck.fake_graph import NotCapturable, fake_capture
-from surefoot.kernels.runtime import cuda_graphs
-from tests.helpers import internals, tiny
+from surefoot.kernels.runtime.buckets import ShapeBuckets
+from tests.helpers import tiny
 
 # The sequences end at different steps, so the batch goes through several sizes.
 PROMPTS = ["hi"] * 5
@@ -35,7 +37,7 @@ def test_a_fake_graph_rereads_its_tensors_but_not_python_values():
 def test_a_fake_graph_refuses_what_a_real_one_cannot_capture(function):
     buffer = torch.ones(2)
     with pytest.raises(NotCapturable):
-        fake_capture(lambda: function(buffer))
+        fake_capture(lambda: function(buffer))()
 
 
 def test_a_failed_capture_warns_once_and_leaves_the_outputs_alone(plain, target, drafter, caplog):
@@ -48,10 +50,23 @@ def test_a_failed_capture_warns_once_and_leaves_the_outputs_alone(plain, target,
     assert caplog.text.count("capturing a CUDA graph failed (no room)") == 1
 
 
-def test_the_number_of_graphs_is_bounded(target, monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "MAX_GRAPHS", 2)
-    llm = tiny.with_graphs(target, tiny.padding_only, speculative_config="off")
-    llm.generate(PROMPTS, PARAMS)
-    launcher = internals.device_state(llm).launcher
-    assert len(launcher._graphs) == 2
-    assert launcher.replays > 5
+@pytest.mark.parametrize("seed", range(20))
+def test_every_pass_has_a_shape_that_is_captured_at_start(seed):
+    rng = random.Random(seed)
+    max_seqs, max_rows = rng.choice([1, 5, 64, 300]), rng.choice([7, 100, 512, 2048])
+    max_draft_len, context = rng.choice([0, 1, 16]), rng.choice([12, 100, 8192])
+    buckets = ShapeBuckets(max_seqs, max_rows, max_draft_len, context)
+    examples = list(buckets.examples(context))
+    captured = {buckets.shape(query_lens) for query_lens in examples}
+    assert sum(examples[0]) == max(map(sum, examples))
+    assert len(captured) <= 64
+    for _ in range(300):
+        longest = min(context, rng.choice([1, 1 + max_draft_len, max_rows]))
+        query_lens = [rng.choice([1, rng.randint(1, longest)]) for _ in range(rng.randint(1, max_seqs))]
+        shape = buckets.shape(query_lens)
+        assert (shape is None) == (sum(query_lens) > min(max_rows, 1024))
+        if shape is not None:
+            assert shape in captured
+            assert shape.num_rows >= sum(query_lens)
+            assert len(shape.query_bounds) >= len(query_lens)
+            assert min(shape.query_bounds) >= max(query_lens)

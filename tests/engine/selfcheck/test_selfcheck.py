@@ -1,12 +1,16 @@
 """The `surefoot selfcheck` command: what it prints, skips and refuses."""
 
+import itertools
+import json
+
 import pytest
-import torch
 
 from surefoot.engine.cli.main import main
+from surefoot.engine.models.generated import full_size
 from surefoot.engine.models.generated.full_size import CONFIG_8B
-from surefoot.engine.selfcheck import suites, timing
+from surefoot.engine.selfcheck import suites
 from surefoot.engine.selfcheck.checks import run_all
+from surefoot.engine.selfcheck.timing import suite
 from surefoot.kernels import select
 from surefoot.kernels.cpu.ops import CpuKernels
 
@@ -48,25 +52,36 @@ def test_without_triton_each_skipped_check_is_named(capsys, monkeypatch):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--device", "cuda"], "needs a GPU"), (["--bench"], "needs a GPU"), (["--compile", "sm_90,h100"], "'h100'")],
+    [
+        (["--device", "cuda"], "needs a GPU"),
+        (["--bench"], "needs a GPU"),
+        (["--compile", "sm_90,h100"], "'h100'"),
+        (["--json", "out.json"], "add that flag"),
+        (["--bench", "--json", "no/such/out.json"], "cannot write"),
+    ],
 )
 def test_flags_that_cannot_run_are_refused(capsys, flags, message):
     assert main(["selfcheck", *flags]) == 2
     assert message in capsys.readouterr().err
 
 
-def test_the_timings_run_on_a_small_model(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(timing, "_BATCH_SIZES", (1, 5))
-    monkeypatch.setattr(timing, "_TIMED_STEPS", 3)
-    model_config = CONFIG_8B | {
-        "hidden_size": 32,
-        "intermediate_size": 48,
-        "num_hidden_layers": 1,
-        "vocab_size": 400,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-    }
-    outcomes = run_all(timing.Timings(tmp_path, torch.device("cpu"), model_config).checks())
+@pytest.mark.slow
+def test_the_timings_run_on_a_small_model_and_give_a_table_and_json(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(suite, "_TRAFFIC_TOKENS", {1: 100, 5: 400})
+    monkeypatch.setattr(suite, "_PREFILL_LENS", [600])
+    monkeypatch.setattr(suite, "_ATTENTION_CASES", {"uneven": [(1, 900), (20, 40)]})
+    monkeypatch.setattr(suite, "_TIMED_STEPS", 3)
+    small = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "vocab_size": 4000}
+    monkeypatch.setattr(
+        full_size, "CONFIG_8B", CONFIG_8B | small | {"num_attention_heads": 4, "num_key_value_heads": 2}
+    )
+    outcomes = run_all(suites._timing_checks(tmp_path, tmp_path / "figures.json"))
     out = capsys.readouterr().out
-    assert outcomes == {"ok": 9}, out
+    assert outcomes == {"ok": 32}, out
     assert out.count("of the bandwidth floor") == 4
+    assert "device idle  host ms/step" in out
+    figures = json.loads((tmp_path / "figures.json").read_text())
+    assert figures["format_version"] == 1
+    loads = {(row["traffic"], row["batch"], row["config"]) for row in figures["traffic"]}
+    assert loads == set(itertools.product(["text", "json", "mixed"], [1, 5], ["off", "auto", "head"]))
+    assert all(row["speedup"] == row["tokens_per_pass"] == 1 for row in figures["traffic"] if row["config"] == "off")

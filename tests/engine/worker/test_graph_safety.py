@@ -14,10 +14,13 @@ from surefoot.engine.selfcheck.fake_graph import waits_for_device
 from surefoot.engine.startup import build
 from surefoot.kernels.runtime.transfer import Download
 from surefoot.kernels.triton.launch import handled_by
+from surefoot.spec_decode.plan import NO_PLAN, Mode
 from tests.helpers import internals, tiny
+from tests.helpers.proposers import force_modes
 
 COPIES = {torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default, torch.ops.aten.to.device}
-OPTIONS = {"top_k": 5, "frequency_penalty": 1, "min_tokens": 4, "bad_words": ["xyz"], "logit_bias": {3: 1}}
+OPTIONS = {"top_k": 5, "frequency_penalty": 1, "logit_bias": {3: 1}}
+OUTSIDE_GRAPHS = {"min_tokens": 4, "bad_words": ["xyz"]}
 
 
 class OpChecker(TorchDispatchMode):
@@ -89,7 +92,8 @@ def downloads(monkeypatch, tokenizer):
 
 def start(target, checker, speculative, kernels, requests):
     options = {"speculative_config": speculative, "kernels": kernels, "async_scheduling": True, "num_kv_blocks": 99}
-    llm = tiny.with_graphs(target, checker.capture, **options)
+    with handled_by(checker.launch):
+        llm = tiny.with_graphs(target, checker.capture, max_num_seqs=6, max_num_batched_tokens=64, **options)
     engine = internals.engine(llm)
     seqs = [engine.add(EncodedPrompt(None, [token] * 5), params)[0] for token, params in enumerate(requests)]
     while len(engine.scheduler.waiting) < len(requests):
@@ -98,50 +102,54 @@ def start(target, checker, speculative, kernels, requests):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("constraint", [None, {"regex": "a+"}])
+@pytest.mark.parametrize(
+    ("constraint", "mode"), [(None, Mode.DEVICE), ({"regex": "a+"}, Mode.DEVICE), ({"regex": "a+"}, Mode.HOST)]
+)
 @pytest.mark.parametrize(
     ("method", "rule", "kernels"),
     [
         ("draft_model", "block", "triton"),
-        ("draft_model", "rejection", "reference"),
+        ("draft_model", "coupled", "reference"),
         ("eagle3", "coupled", "triton"),
         ("ngram", "block", "triton"),
     ],
 )
 def test_a_step_reads_only_its_results_and_repeats_its_ops(
-    target, drafter, heads, downloads, method, rule, kernels, constraint
+    target, drafter, heads, downloads, method, rule, kernels, constraint, mode
 ):
     speculative = {"draft_model": {"model": drafter}, "eagle3": heads["eagle3"][0]}.get(method, {"method": method})
     speculative = speculative | {"verification": rule, "num_speculative_tokens": 2, "combine": False}
     checker, requests = OpChecker(), [SamplingParams(structured_outputs=constraint, **OPTIONS)] * 6
     llm, engine, seqs = start(target, checker, speculative, kernels, requests)
+    force_modes(llm, lambda: mode)
     launcher = internals.device_state(llm).launcher
+    graphs = checker.graphs
     with checker, handled_by(checker.launch):
         for _ in range(5):
             engine.step()
-        graphs, replays = checker.graphs, launcher.replays
         downloads.clear()
         engine.step()
-        engine.abort(seqs[:1])  # five sequences have the bucket of six
+        engine.abort(seqs[:1])  # five sequences are padded to six
         engine.step()
-    # Unconstrained: a graph to draft and one for the rest, and the results. Constrained: each is split at its masks,
-    # and each draft is copied too. The search for n-grams has no masks, so its graphs end at the copies.
-    assert downloads == 2 * ([(6, 6)] if constraint is None else [(6,), (6,), (6, 6)])
+    # Two draft tokens take a wait each on the host. On the device they take one between them, if masks need them.
+    waits = 1 if constraint is None else 2 if mode is Mode.DEVICE else 3
+    assert len(downloads) == 2 * waits
     assert checker.graphs == graphs
-    assert launcher.replays - replays == 2 * (2 if constraint is None else 4 if method == "ngram" else 6)
+    assert launcher.num_eager_runs == (method == "draft_model")  # its prefill
     assert bool(checker.kernels) == (kernels == "triton")
 
 
 def test_lookup_drafters_logprobs_and_a_prefill_keep_to_the_device_too(target, drafter, downloads):
-    requests = [SamplingParams(temperature=0), SamplingParams(structured_outputs={"regex": "a+"}, **OPTIONS)]
+    requests = [SamplingParams(temperature=0), SamplingParams(structured_outputs={"regex": "a+"}, **OUTSIDE_GRAPHS)]
     checker = OpChecker()
     llm, engine, (free, constrained) = start(target, checker, tiny.drafting(drafter, 2), "triton", requests)
     with checker, handled_by(checker.launch):
         for _ in range(9):
             engine.step()
-        # A constrained request waits for its own results, and the other does not wait with it.
-        assert len(free.output.token_ids) == 8 > len(constrained.output.token_ids) > 3
+        assert len(free.output.token_ids) == len(constrained.output.token_ids) == 8
         engine.add(EncodedPrompt(None, [7, 8]), SamplingParams(logprobs=2, prompt_logprobs=2))
         engine.queue_ready_requests()
-        internals.runner(llm).launch(engine.scheduler.schedule())
+        checker.kernels.clear()
+        runner = internals.runner(llm)
+        runner.launch_sampler(runner.launch_forward(engine.scheduler.schedule(lambda _: 0), NO_PLAN), lambda _: True)
     assert checker.kernels["log_softmax_kernel"] == 2

@@ -1,12 +1,12 @@
 """The self-tuned draft length, on a simulated clock: each pass is charged what its size would cost on a CPU."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from surefoot import LLM, SamplingParams
 from surefoot.spec_decode.adaptive.cost_model import PassCost
-from surefoot.spec_decode.adaptive.tuner import Tuner
 from surefoot.spec_decode.types import PassSize
 from tests.helpers import internals, tiny
 
@@ -18,26 +18,8 @@ def cpu_seconds(rows):
     return (0.1**3 + (0.02 * rows) ** 3) ** (1 / 3) + 0.002 * rows
 
 
-class SimulatedTuner(Tuner):
-    """Is given simulated timings in place of the real ones."""
-
-    def __init__(self):
-        super().__init__(knee=6.0, drafter_size_ratio=DRAFTER_SHARE)
-        self.rng = random.Random(0)
-
-    def record_target_time(self, size, _seconds):
-        super().record_target_time(size, cpu_seconds(size.num_rows) * self.rng.lognormvariate(0, 0.1))
-
-    def record_drafter_time(self, passes, _seconds):
-        for size in passes:
-            super().record_drafter_time([size], DRAFTER_SHARE * cpu_seconds(size.num_rows))
-
-    def record_drafts(self, verified, drafter_gains, drafter_passes, _host_seconds):
-        super().record_drafts(verified, drafter_gains, drafter_passes, 0)
-
-
 class Simulated:
-    """An engine whose passes add to a simulated clock."""
+    """An engine whose passes take simulated time, and whose host takes none."""
 
     def __init__(self, target, speculative, clients):
         self.llm = LLM(target, speculative_config=speculative, max_num_seqs=clients)
@@ -46,7 +28,18 @@ class Simulated:
         proposer = internals.proposer(self.llm)
         if proposer is not None:
             self._charge(internals.draft_network(self.llm), DRAFTER_SHARE)
-            proposer.tuner = proposer.tuner and SimulatedTuner()
+            proposer.tuner._drafter_size_ratio = DRAFTER_SHARE
+        timeline = internals.device_state(self.llm).timeline
+        rng = random.Random(0)
+
+        def run(work):
+            before = self.seconds
+            result = work()
+            timeline._keep(SimpleNamespace(seconds=(self.seconds - before) * rng.lognormvariate(0, 0.1)))
+            return result
+
+        timeline.run = run
+        timeline.now = lambda: 0.0
 
     def _charge(self, network, share):
         forward = network.forward

@@ -7,8 +7,9 @@ import pytest
 
 from surefoot import LLM, ModelError, SamplingParams
 from surefoot.spec_decode.lookup.base import LookupToken
+from surefoot.spec_decode.plan import Mode
 from tests.helpers import eagle_oracle, internals, tiny
-from tests.helpers.proposers import watch_drafts
+from tests.helpers.proposers import force_modes, watch_drafts
 
 DRAFTS = 3
 UNROUNDED = {"quantization": "none"}  # as the oracle's weights are
@@ -55,6 +56,7 @@ def test_drafts_survive_chunks_prefix_hits_and_preemption(target, heads, method,
         target, speculative_config=alone(config), max_num_batched_tokens=budget, num_kv_blocks=10, max_model_len=96
     )
     internals.engine(llm).max_steps_in_flight = depth
+    force_modes(llm, lambda: Mode.HOST if depth == 1 else Mode.DEVICE)
     seen = watched(llm)
     llm.generate(prompts[0], greedy(speculation=False))  # leaves blocks that the head has not been through
     results = llm.generate(prompts, greedy(44))
@@ -84,9 +86,9 @@ def test_a_head_goes_on_from_another_sources_drafts(target, heads):
         def __init__(self, seq):
             self.tokens = seq.tokens
 
-        def lookup(self, drafts, mask):
-            if len(drafts) < 2:
-                yield LookupToken(oracle.draft(self.tokens, 2)[len(drafts)], "suffix", object(), 1.0)
+        def lookup(self, draft_tokens, max_len, grammar):
+            if not draft_tokens:
+                yield [LookupToken(token, "suffix", object(), 1.0) for token in oracle.draft(self.tokens, 2)]
 
     llm = LLM(target, speculative_config=config | UNROUNDED | {"num_speculative_tokens": 4})
     internals.proposer(llm).lookup_factory.for_sequence = lambda seq: [EchoOfTheHead(seq)]

@@ -5,8 +5,10 @@ import torch
 
 from surefoot import LLM, SamplingParams
 from surefoot.spec_decode.drafters.base import Drafter, DraftSession
-from surefoot.spec_decode.types import DraftTokens, PassSize
+from surefoot.spec_decode.plan import Mode
+from surefoot.spec_decode.types import DraftTokens, DrawCall, PassSize
 from tests.helpers import internals, tiny
+from tests.helpers.proposers import force_modes
 
 PROMPT = [5, 6, 7]
 BLOCK = 4
@@ -44,21 +46,23 @@ class BlockSession(DraftSession):
                 self.predicted[seq_idx, offset] = self.drafter.text[length + offset]
         return PassSize(BLOCK * len(offsets), len(offsets))
 
-    def draw(self, offsets):
+    def draw(self, padded, offsets, masked):
         def stage(_, tokens):
             return DraftTokens(tokens, torch.ones_like(tokens, dtype=torch.bool))
 
-        return self.drafter.device_state.launcher.run(stage, None, [self.predicted[row] for row in offsets.items()])
+        return DrawCall(stage, None, ([self.predicted[row] for row in zip(padded.seq_indices, offsets, strict=True)],))
 
 
+@pytest.mark.parametrize("mode", [Mode.HOST, Mode.DEVICE])
 @pytest.mark.parametrize(("draft_len", "runs_per_draft"), [(3, 1), (4, 1), (7, 2)])
-def test_a_pass_is_run_once_for_all_the_tokens_that_it_predicts(plain, target, draft_len, runs_per_draft):
+def test_a_pass_is_run_once_for_all_the_tokens_that_it_predicts(plain, target, draft_len, runs_per_draft, mode):
     num_steps = 5
     params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=1 + num_steps * (1 + draft_len))
     expected = tiny.reply_of(plain.generate(PROMPT, params))
     llm = LLM(target, speculative_config=tiny.ngram(draft_len))
     drafter = BlockDrafter(internals.device_state(llm), PROMPT + expected.token_ids + [0] * BLOCK)
     internals.proposer(llm).drafter = drafter
+    force_modes(llm, lambda: mode)
 
     [result] = llm.generate(PROMPT, params)
     assert result.outputs == [expected]

@@ -7,7 +7,8 @@ import random
 import pytest
 
 from surefoot import LLM, OptionError, SamplingParams
-from surefoot.spec_decode.lookup.suffix_index import MAX_MATCH_LENGTH, History, SuffixIndex
+from surefoot.spec_decode.lookup.suffix import SuffixDrafter
+from surefoot.spec_decode.lookup.suffix_index import MAX_MATCH_LENGTH, History, SuffixIndex, as_text, search
 from tests.helpers import internals, random_schemas, tiny
 from tests.helpers.proposers import watch_drafts
 
@@ -84,7 +85,7 @@ def test_no_illegal_draft_reaches_the_target(target, drafter, method):
 
     def check(batch, seq_idx, draft, _sources):
         for offset, token in enumerate(draft):
-            checked.append(batch.masks.compute_mask(seq_idx, offset).mask[token // 32] >> token % 32 & 1)
+            checked.append(batch.masks.seqs[seq_idx].mask_at(offset).mask[token // 32] >> token % 32 & 1)
 
     watch_drafts(llm, check)
     schemas = [random_schemas.schema(random.Random(seed)) for seed in range(30)]
@@ -153,7 +154,7 @@ def test_a_prediction_that_cannot_be_used_is_reported(plain):
 
 
 def test_a_lookup_drafter_that_fails_costs_only_its_drafts(plain, target, monkeypatch, caplog):
-    monkeypatch.setattr(SuffixIndex, "find", lambda *_: 1 / 0)
+    monkeypatch.setattr(SuffixDrafter, "lookup", lambda *_: 1 / 0)
     params = SamplingParams(temperature=0, max_tokens=9)
     assert engine(target).generate("abab", params)[0].outputs == plain.generate("abab", params)[0].outputs
     assert caplog.text.count("without lookup drafts") == 1
@@ -165,15 +166,16 @@ def test_the_index_agrees_with_a_naive_search(seed):
     text = [rng.randrange(12) for _ in range(rng.randint(1, 30))]
     suffix = [rng.randrange(12), *text[rng.randrange(len(text)) :][: rng.randint(0, 9)]]
     index = SuffixIndex()
-    index.extend(text[:7])
-    index.extend(text[7:])
+    index.add_text(as_text(text))
     matches = [
         (length, text[end])
         for end in range(len(text))
         for length in range(1, min(end, len(suffix)) + 1)
         if text[end - length : end] == suffix[-length:]
     ]
-    found = index.find(suffix)
+    assert index.search(as_text(suffix)).longest == search(as_text(text), as_text(suffix)).longest
+    found = next(index.search(as_text(suffix)).continuations(), None)
+    assert found == next(search(as_text(text), as_text(suffix)).continuations(), None)
     assert (found is None) == (not matches)
     if found is not None:
         assert (found.match_length, found.token) in matches
@@ -183,18 +185,20 @@ def test_the_index_agrees_with_a_naive_search(seed):
 def test_the_commonest_continuation_wins():
     index = SuffixIndex()
     for last in (7, 7, 7, 8):
-        index.add_text([1, 2, 3, last])
-    assert index.find([9, 1, 2, 3]) == (7, 3, 3, 4)
+        index.add_text(as_text([1, 2, 3, last, 10 * last]))
+    assert list(index.search(as_text([9, 1, 2, 3])).continuations()) == [(7, 3, 3, 4), (70, 4, 3, 3)]
 
 
 def test_history_is_bounded_and_keeps_the_latest():
     history, rng = History(500), random.Random(0)
     texts = [[rng.randrange(9999) for _ in range(rng.choice([30, 30, 900]))] for _ in range(60)]
     for text in texts:
-        history.add(text, b"")
+        history.add(as_text(text), b"")
         assert len(history) <= 500
-        assert history.find(text[:MAX_MATCH_LENGTH], b"").token == text[MAX_MATCH_LENGTH]
-    assert history.find(texts[0][:8], b"") is None
+        assert (
+            next(history.search(as_text(text[:MAX_MATCH_LENGTH]), b"").continuations()).token == text[MAX_MATCH_LENGTH]
+        )
+    assert not history.search(as_text(texts[0][:8]), b"").found
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,199 @@
+"""Chooses how each group of sequences drafts, by predicting the time a token for each way.
+
+With D the device's time for a step, H the host's, and M the host's time for the verifier's masks, a step takes:
+
+    on a CPU                                       D + H + M
+    on a GPU, if steps overlap                     max(D, H + M)
+    on a GPU, if the host needs the last results   H + max(D, M), with the drafter's passes on the host's side
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from surefoot.spec_decode.adaptive.tuner import Tuner, lookup_units
+from surefoot.spec_decode.plan import NO_DRAFTS, Choice, DraftPlan, Group, Mode
+
+_PROBE_SHARE = 0.005  # of the time, which may be lost to steps that measure a mode that is not expected to pay
+_MIN_PROBE_COST = 0.02  # as a share of a step, however close the modes seem
+_NEGLIGIBLE_SHARE = 0.015  # of a step; if lookups take less, the policy alone decides what to draft
+
+Choices = dict[Group, Choice]
+
+
+class Load(NamedTuple):
+    """The sequences that will decode in a step."""
+
+    groups: Mapping[Group, int]  # how many of each group may be drafted for
+    num_seqs: int  # those, and the ones that asked for no speculation
+
+
+class _Prediction(NamedTuple):
+    num_tokens: float
+    seconds: float
+    masks_are_hidden: bool
+
+    @property
+    def seconds_per_token(self) -> float:
+        return self.seconds / self.num_tokens
+
+
+class Planner:
+    """Plans each step. It starts from its last plan, and changes one group's choice at a time.
+
+    A mode that is never used is never measured, and would never be found to pay again. So a small share of the time
+    goes on probes: single steps in such a mode.
+    """
+
+    def __init__(
+        self,
+        tuner: Tuner,
+        allowed_modes: Callable[[Group], Sequence[Mode]],
+        max_draft_len: int,
+        is_fixed_length: bool,
+        overlaps_host: bool,
+        is_async: bool,
+    ) -> None:
+        """`overlaps_host` says whether the device works beside the host, and `is_async` whether steps can overlap."""
+        self._tuner = tuner
+        self._allowed_modes = allowed_modes
+        self._max_draft_len = max_draft_len
+        self._is_fixed_length = is_fixed_length
+        self._overlaps_host = overlaps_host
+        self._is_async = is_async
+        self._choices: Choices = {}
+        self._device_lens: dict[Group, int] = {}  # the best length that is known for drafts on the device
+        self._last_used: dict[tuple[Group, Mode], int] = {}  # the step's number
+        self._num_steps = 0
+        self._credit = 0.0  # seconds
+
+    def plan(self, load: Load) -> DraftPlan:
+        self._num_steps += 1
+        choices = {group: self._choices.get(group) or next(self._options(group)) for group in load.groups}
+        best = self._predict(choices, load)
+        for group in load.groups:
+            choices[group], best = self._best_choice(group, choices, best, load)
+            self._last_used[group, choices[group].mode] = self._num_steps
+        self._choices |= choices
+        self._credit = min(self._credit + _PROBE_SHARE * best.seconds, best.seconds * len(Mode))
+        return DraftPlan(self._with_probe(choices, best, load), best.seconds_per_token, best.masks_are_hidden)
+
+    def charge(self, seconds: float) -> None:
+        """Takes a cost of a probe that no prediction covers, such as the drafter's prefill, out of the credit."""
+        self._credit -= seconds
+
+    def _options(self, group: Group) -> Iterator[Choice]:
+        """Yields one choice for each mode that the group may use."""
+        for mode in self._allowed_modes(group):
+            if mode is Mode.OFF:
+                yield NO_DRAFTS
+            elif mode is Mode.HOST or self._is_fixed_length:
+                yield Choice(mode, self._max_draft_len)
+            else:
+                yield Choice(mode, self._device_lens.get(group, min(2, self._max_draft_len)))
+
+    def _best_choice(
+        self, group: Group, choices: Choices, current: _Prediction, load: Load
+    ) -> tuple[Choice, _Prediction]:
+        """The best choice for one group while the others keep theirs, and the prediction with it."""
+        predictions = {}
+        for choice in self._options(group):
+            prediction = current if choice == choices[group] else self._predict(choices | {group: choice}, load)
+            if choice.mode is Mode.HOST and self._lookups_are_negligible(load.groups[group], prediction):
+                return choice, prediction
+            if choice.mode is Mode.DEVICE and not self._is_fixed_length:
+                choice, prediction = self._tune_device_len(group, choice, prediction, choices, load)
+            predictions[choice] = prediction
+        best = min(predictions, key=lambda choice: predictions[choice].seconds_per_token)
+        if best.mode is Mode.DEVICE and NO_DRAFTS in predictions:
+            saved = predictions[NO_DRAFTS].seconds_per_token * predictions[best].num_tokens - predictions[best].seconds
+            self._tuner.drafter_gain[group].add(saved / load.groups[group])
+        elif best.mode is Mode.OFF:
+            self._tuner.drafter_gain[group].add(0)
+        return best, predictions[best]
+
+    def _lookups_are_negligible(self, num_seqs: int, prediction: _Prediction) -> bool:
+        lookup_seconds = self._tuner.lookup_cost.seconds(lookup_units(num_seqs, 0))
+        return not self._overlaps_host and lookup_seconds < _NEGLIGIBLE_SHARE * prediction.seconds
+
+    def _tune_device_len(
+        self, group: Group, choice: Choice, prediction: _Prediction, choices: Choices, load: Load
+    ) -> tuple[Choice, _Prediction]:
+        """Tries a draft one token longer or one shorter, by turns, and keeps it if it is better."""
+        draft_len = choice.draft_len + (1 if self._num_steps % 2 else -1)
+        if not 1 <= draft_len <= self._max_draft_len:
+            return choice, prediction
+        other = Choice(Mode.DEVICE, draft_len)
+        other_prediction = self._predict(choices | {group: other}, load)
+        if other_prediction.seconds_per_token >= prediction.seconds_per_token:
+            return choice, prediction
+        self._device_lens[group] = draft_len
+        return other, other_prediction
+
+    def _with_probe(self, choices: Choices, best: _Prediction, load: Load) -> Choices:
+        """Swaps in the mode that has gone unused the longest, if there is credit for the time that this would lose."""
+        if self._credit < _MIN_PROBE_COST * best.seconds:
+            return choices
+        unused = [
+            (group, choice)
+            for group in choices
+            for choice in self._options(group)
+            if choice.mode not in (Mode.OFF, choices[group].mode)
+        ]
+        if not unused:
+            return choices
+        group, choice = min(unused, key=lambda each: self._last_used.get((each[0], each[1].mode), 0))
+        probing = choices | {group: choice._replace(is_probe=True)}
+        prediction = self._predict(probing, load)
+        cost = max(prediction.seconds - prediction.num_tokens * best.seconds_per_token, _MIN_PROBE_COST * best.seconds)
+        if self._credit < min(cost, best.seconds * len(Mode)):
+            return choices
+        self._credit -= cost
+        self._last_used[group, choice.mode] = self._num_steps
+        return probing
+
+    def _predict(self, choices: Choices, load: Load) -> _Prediction:
+        tuner = self._tuner
+        num_tokens = float(load.num_seqs)
+        num_draft_tokens = 0.0
+        num_masks = 0.0
+        host_seconds = 0.0
+        drafter_seconds = 0.0  # on the device, while the host goes on
+        waited_seconds = 0.0  # on the device, while the host waits for each draft token
+        device_passes = 0
+        overlaps = self._is_async
+        fixed_pass_seconds = tuner.drafter_cost.seconds(0, 0)
+        for group, (mode, max_len, _) in choices.items():
+            num_seqs = load.groups[group]
+            draft_len = 0.0
+            if mode is Mode.HOST:
+                stats = tuner.host_stats_of(group)
+                draft_len = stats.draft_len.value
+                num_tokens += num_seqs * stats.num_accepted.value
+                host_seconds += tuner.lookup_cost.seconds(lookup_units(num_seqs, num_seqs * draft_len))
+                num_runs = num_seqs * stats.num_drafter_runs.value
+                if (num_passes := min(num_runs, stats.num_drafter_passes.value)) > 0:
+                    pass_seqs = num_runs / num_passes
+                    host_seconds += num_passes * tuner.round_cost.seconds(pass_seqs)
+                    waited_seconds += num_passes * tuner.drafter_cost.seconds(pass_seqs, pass_seqs)
+                overlaps = False
+            elif mode is Mode.DEVICE:
+                draft_len = max_len
+                num_tokens += num_seqs * tuner.device_stats[group].expected_accepted(max_len)
+                host_seconds += max_len * num_seqs * tuner.round_cost.item_seconds
+                drafter_seconds += max_len * (tuner.drafter_cost.seconds(num_seqs, num_seqs) - fixed_pass_seconds)
+                device_passes = max(device_passes, max_len)  # the groups share their passes
+            num_draft_tokens += num_seqs * draft_len
+            num_masks += num_seqs * (1 + draft_len) * group.is_constrained
+
+        num_rows = load.num_seqs + num_draft_tokens
+        host_seconds += tuner.step_cost.seconds(load.num_seqs + num_tokens) + device_passes * tuner.round_cost.seconds(0)
+        mask_seconds = tuner.mask_cost.seconds(num_masks)
+        device_seconds = tuner.target_cost.seconds(num_rows, load.num_seqs, num_draft_tokens)
+        device_seconds += drafter_seconds + device_passes * fixed_pass_seconds
+        if not self._overlaps_host:
+            seconds = device_seconds + waited_seconds + host_seconds + mask_seconds
+        elif overlaps:
+            seconds = max(device_seconds, host_seconds + mask_seconds)
+        else:
+            seconds = host_seconds + waited_seconds + max(device_seconds, mask_seconds)
+        return _Prediction(num_tokens, seconds, self._overlaps_host and mask_seconds < device_seconds)

@@ -1,0 +1,106 @@
+"""The llguidance backend's parser state for one sequence."""
+
+import functools
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import cast
+
+import llguidance
+import numpy as np
+from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
+
+from surefoot.structured.backends.interface import BatchRecognizer, MaskJob
+from surefoot.structured.tokens.bitmask import Mask, allows, mask_words, set_bit
+
+
+@functools.cache
+def _executor(num_threads: int) -> llguidance.LLExecutor:
+    return llguidance.LLExecutor(num_threads)
+
+
+def error_message(matcher: llguidance.LLMatcher) -> str:
+    return matcher.get_error().replace("<non-verbose/>", "")
+
+
+class GuidanceRecognizer(BatchRecognizer):
+    """Wraps an `LLMatcher`, and rebuilds it from the consumed tokens after an error.
+
+    An `LLMatcher` never leaves its error state, but the error may lie past a draft token that will be rejected.
+    """
+
+    def __init__(self, initial: llguidance.LLMatcher, end_token: int) -> None:
+        self._initial = initial
+        self._end_token = end_token
+        self._matcher = initial.deep_copy()
+        self._tokens: list[int] = []
+
+    def compute_mask(self) -> Mask:
+        mask = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.uint32)
+        if self._matcher.is_error():  # the mask then allows only the end token, which would pass for a normal stop
+            message = error_message(self._matcher)
+            self._rebuild()
+            if not message.startswith("NoExtension"):
+                raise RuntimeError(message)
+            mask[:] = 0  # no token spells what must come next
+        elif allows(mask, self._end_token) and not self._matcher.is_accepting():
+            set_bit(mask, self._end_token, False)  # a Lark grammar can ask for any token, which includes this one
+        return mask
+
+    def consume_token(self, token: int) -> bool:
+        if self._matcher.try_consume_tokens([token]) != 1:
+            return False
+        self._tokens.append(token)
+        return True
+
+    def rollback(self, num_tokens: int) -> None:
+        del self._tokens[len(self._tokens) - num_tokens :]
+        rolled_back = self._matcher.rollback(num_tokens)
+        if not rolled_back:  # some Lark options rule it out
+            self._rebuild()
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        num_allowed = self._matcher.validate_tokens(tokens)
+        return 0 if self._recover_from_error() else num_allowed
+
+    @staticmethod
+    def compute_masks(jobs: Sequence[MaskJob], num_threads: int) -> list[Mask]:
+        recognizers = [cast(GuidanceRecognizer, job.recognizer) for job in jobs]
+        starts = [0, *accumulate(1 + len(job.draft_tokens) for job in jobs)]
+        end_token = recognizers[0]._end_token
+        end_word, end_bit = divmod(end_token, 32)
+        masks = np.empty((starts[-1], mask_words(end_token + 1)), np.uint32)
+        masks[:, end_word] = 1 << end_bit  # marks the rows that the library leaves out, as it does once a text is done
+
+        # The library has one call for matchers with a draft, and one for those without.
+        with_draft = []
+        without_draft = []
+        for recognizer, job, start in zip(recognizers, jobs, starts, strict=False):
+            if job.draft_tokens:
+                with_draft.append((recognizer._matcher, start, job.draft_tokens))
+            else:
+                without_draft.append((recognizer._matcher, start))
+        if with_draft:
+            fill_next_token_bitmask_par_with_draft_tokens(_executor(num_threads), with_draft, masks.view(np.int32))
+        if without_draft:
+            fill_next_token_bitmask_par(_executor(num_threads), without_draft, masks.view(np.int32))
+
+        allows_end = (masks[:, end_word] >> end_bit & 1).tolist()
+        results = []
+        for recognizer, (start, end) in zip(recognizers, pairwise(starts), strict=True):
+            if recognizer._recover_from_error():
+                end = start
+            elif 1 in allows_end[start:end]:
+                end = allows_end.index(1, start)
+            results.append(masks[start:end])
+        return results
+
+    def _recover_from_error(self) -> bool:
+        """Rebuilds the matcher if it is in its error state, and returns whether it was."""
+        is_error = self._matcher.is_error()
+        if is_error:
+            self._rebuild()
+        return is_error
+
+    def _rebuild(self) -> None:
+        self._matcher = self._initial.deep_copy()
+        self._matcher.consume_tokens(self._tokens)
