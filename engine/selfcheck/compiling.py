@@ -4,7 +4,7 @@ import re
 import subprocess
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -17,9 +17,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from surefoot.engine.selfcheck.checks import Check, expect
+from surefoot.engine.selfcheck.pipelining import check_pipelined
 from surefoot.kernels import triton as triton_package
 from surefoot.kernels.quantization import INT8
-from surefoot.kernels.triton.launch import Launch, handled_by
+from surefoot.kernels.triton.launch import WARP_SIZE, Launch, build_key, handled_by
 from surefoot.kernels.triton.ops import TritonKernels
 from surefoot.kernels.triton.verify import verify
 from surefoot.kernels.types import AttentionSpec, Bias, Masks, Norm, PagedBatch, Penalties, Rule, VerifyBatch
@@ -28,7 +29,6 @@ from surefoot.structured.tokens.bitmask import mask_words
 
 _META = torch.device("meta")
 _CONTEXT_LENGTH = 8192
-_WARP_SIZE = 32
 
 
 class _ModelShape(NamedTuple):
@@ -44,10 +44,11 @@ class _ModelShape(NamedTuple):
 _MODELS = (
     _ModelShape(4096, 14336, 32, 8, 128, torch.bfloat16),  # Llama 3 8B
     _ModelShape(5120, 17408, 40, 8, 128, torch.float16, has_qk_norm=True),  # Qwen3 14B
+    _ModelShape(2560, 10240, 8, 4, 256, torch.bfloat16, has_qk_norm=True),  # Gemma 3 4B
     _ModelShape(576, 1536, 9, 3, 64, torch.float32),  # SmolLM2 135M
 )
 _VOCAB_SIZES = (128_256, 151_665)  # Llama 3's, and Qwen2.5's, which is odd and so gets no vector loads
-_QUERY_LENGTHS = ([1], [1] * 128, [8], [512] * 8)  # decoding with the keys split and not, verification, and prefill
+_PASS_ROWS = (1, 32, 512)  # between them, every tile shape of the GEMMs and of attention
 
 
 def _meta(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -58,17 +59,19 @@ def _meta(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 def _launch_layer_kernels(model: _ModelShape, kernels: TritonKernels) -> None:
     dense = LinearWeight(_meta(model.intermediate_size, model.hidden_size, dtype=model.dtype))
     for weight in (dense, dense.quantized(INT8, _META)):
-        kernels.linear(weight, gate=weight)(_meta(8, model.hidden_size), Norm(_meta(model.hidden_size), 1e-5))
+        layer = kernels.linear(weight, gate=weight)
+        for rows in _PASS_ROWS:
+            layer(_meta(rows, model.hidden_size), Norm(_meta(model.hidden_size), 1e-5))
 
     norm = Norm(_meta(model.head_dim), 1e-6) if model.has_qk_norm else None
     rope = _meta(_CONTEXT_LENGTH, model.head_dim)
     spec = AttentionSpec(model.heads, model.kv_heads, model.head_dim, rope, _CONTEXT_LENGTH, norm, norm)
     attention = kernels.attention(spec, 99, model.dtype)
-    indices = _meta(8, dtype=int64)
     block_table = _meta(65, 512, dtype=int64)
-    for lengths in _QUERY_LENGTHS:
-        qkv = _meta(sum(lengths), (model.heads + 2 * model.kv_heads) * model.head_dim)
-        attention(qkv, PagedBatch(indices, indices, indices, block_table, lengths, _CONTEXT_LENGTH))
+    for rows in _PASS_ROWS:
+        indices = _meta(rows, dtype=int64)
+        qkv = _meta(rows, (model.heads + 2 * model.kv_heads) * model.head_dim)
+        attention(qkv, PagedBatch(indices, indices, indices, block_table, [rows], _CONTEXT_LENGTH))
 
 
 def _launch_sampling_kernels(vocab_size: int, kernels: TritonKernels) -> None:
@@ -78,28 +81,30 @@ def _launch_sampling_kernels(vocab_size: int, kernels: TritonKernels) -> None:
     flags = _meta(8, dtype=torch.bool)
     counts = _meta(8, vocab_size, dtype=int32)
     masks = Masks(_meta(8, mask_words(vocab_size), dtype=int32), ids)
-    kernels.adjust(logits, ids, masks, None, None)
     kernels.adjust(logits, ids, masks, Bias(logits, flags), Penalties(logits, counts, table, flags, masks))
     kernels.truncate(logits, logits)
     kernels.log_softmax(logits)
     kernels.draw(logits, ids, ids, flags)
     verify(VerifyBatch(logits, table, table, ids, logits, table, ids, frozenset(Rule), ids, flags, table, table))
     kernels.prepare_inputs(table, ids, ids, ids, 8, 0)
-    kernels.commit(table, ids, ids, table, ids, None)
     kernels.commit(table, ids, ids, table, ids, (counts, flags))
     kernels.find_ngram(table, ids, ids, 8, 2, 5)
 
 
 def _record_launches() -> dict[str, list[Launch]]:
-    """Calls every op for each model, and returns the launches that it would make, by the kernel's name."""
-    launches: defaultdict[str, list[Launch]] = defaultdict(list)
-    with handled_by(lambda launch: launches[launch.kernel.__name__].append(launch)):
+    """Calls every op for each model, and returns a launch of each build that it would use, by the kernel's name."""
+    launches: defaultdict[str, dict[Hashable, Launch]] = defaultdict(dict)
+
+    def record(launch: Launch) -> None:
+        launches[launch.kernel.__name__][build_key(launch)] = launch
+
+    with handled_by(record):
         for batch_invariant in (False, True):
             for model in _MODELS:
                 _launch_layer_kernels(model, TritonKernels(_META, batch_invariant))
         for vocab_size in _VOCAB_SIZES:
             _launch_sampling_kernels(vocab_size, TritonKernels(_META, batch_invariant=False))
-    return launches
+    return {name: list(builds.values()) for name, builds in launches.items()}
 
 
 class _FakeDriver:
@@ -116,7 +121,7 @@ class _FakeDriver:
         return 0
 
     def get_current_target(self) -> GPUTarget:
-        return GPUTarget("cuda", self._capability, _WARP_SIZE)
+        return GPUTarget("cuda", self._capability, WARP_SIZE)
 
 
 class _ResourceUsage(NamedTuple):
@@ -127,6 +132,15 @@ class _ResourceUsage(NamedTuple):
 
 def _compile(launch: Launch) -> Any:
     return launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
+
+
+def _compile_all(launches: list[Launch], capability: int) -> list[Any]:
+    driver.set_active(_FakeDriver(capability))
+    try:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return list(pool.map(_compile, launches))
+    finally:
+        driver.set_active(None)
 
 
 def _resource_usage(compiled: Any) -> _ResourceUsage:
@@ -140,19 +154,18 @@ def _resource_usage(compiled: Any) -> _ResourceUsage:
 
 def _check_kernel(launches: list[Launch], capability: int, shared_limit: int) -> str:
     """Compiles one kernel's launches, and checks that none spills registers or needs too much shared memory."""
-    driver.set_active(_FakeDriver(capability))
-    try:
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            distinct = {compiled.hash: compiled for compiled in pool.map(_compile, launches)}
-            usages = list(pool.map(_resource_usage, distinct.values()))
-    finally:
-        driver.set_active(None)
+    usages = [_resource_usage(compiled) for compiled in _compile_all(launches, capability)]
     registers = max(usage.registers for usage in usages)
     shared = max(usage.shared_bytes for usage in usages)
     spilled = max(usage.spilled_bytes for usage in usages)
     expect(shared <= shared_limit, f"at most {shared_limit} bytes of shared memory, not {shared}")
     expect(not spilled, f"no spills, not {spilled} bytes")
     return f"{len(usages)} builds, up to {registers} registers and {shared / 1024:.0f} KB shared"
+
+
+def _check_attention_is_pipelined(launches: list[Launch], capability: int) -> str:
+    buffers = [check_pipelined(compiled.asm["ttgir"]) for compiled in _compile_all(launches, capability)]
+    return f"{len(buffers)} builds, with at least {min(buffers)} buffers each for keys and values"
 
 
 def _check_every_kernel_is_launched(launched: set[str]) -> None:
@@ -168,3 +181,5 @@ def compile_checks(targets: dict[int, int]) -> Iterator[Check]:
     for capability, shared_limit in targets.items():
         for name, kernel_launches in launches.items():
             yield Check(f"sm_{capability} {name}", partial(_check_kernel, kernel_launches, capability, shared_limit))
+        check = partial(_check_attention_is_pipelined, launches["attention_kernel"], capability)
+        yield Check(f"sm_{capability} attention overlaps its copies with its arithmetic", check)

@@ -1,7 +1,4 @@
-"""Device functions that several kernels share.
-
-A kernel reads a row of logits in tiles of `LANES` tokens, so lane i sees tokens i, i + LANES, i + 2 LANES and so on.
-"""
+"""Device functions that several kernels share."""
 
 import triton
 import triton.language as tl
@@ -43,25 +40,3 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     else:
         result = tl.dot(a, b, acc, input_precision="ieee")
     return result
-
-
-@triton.jit
-def lane_maxima(scores: tl.tensor, vocab: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
-    """[LANES] the highest score in each lane of a row. NaN counts as +inf."""
-    maxima = tl.full([LANES], -INF, tl.float32)
-    for first in range(0, vocab, LANES):
-        ids = first + tl.arange(0, LANES)
-        x = tl.load(scores + ids, ids < vocab, -INF)
-        maxima = tl.maximum(maxima, tl.where(x == x, x, INF))
-    return maxima
-
-
-@triton.jit
-def softmax_stats(scores: tl.tensor, vocab: tl.tensor, LANES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A row's maximum, and its sum of exp(score - maximum). The sum is NaN if the row has no softmax."""
-    max_score = tl.max(lane_maxima(scores, vocab, LANES))
-    sums = tl.zeros([LANES], tl.float32)
-    for first in range(0, vocab, LANES):
-        ids = first + tl.arange(0, LANES)
-        sums += tl.exp(tl.load(scores + ids, ids < vocab, -INF) - max_score)
-    return max_score, tl.sum(sums)

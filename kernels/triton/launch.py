@@ -1,15 +1,23 @@
 """Launches Triton kernels, and chooses their launch options.
 
 Every launch goes through `launch`, so that a check can intercept it, to compile or record the kernel without running.
+
+A build is one compiled variant of a kernel. Builds depend on the model, and on a few classes of batch size that a
+warm-up can list, so none has to be compiled in the middle of serving.
 """
 
+import functools
+import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import triton
+from triton.backends.compiler import BaseBackend
+from triton.language import constexpr
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
 IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
 """Whether kernels run in the interpreter, on CPU tensors. Set TRITON_INTERPRET=1 before Triton is first imported."""
@@ -17,11 +25,27 @@ IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
 compiled_hashes: set[str] = set()
 """The hash of each compiled kernel that has run. Triton compiles a kernel, or loads it from disk, on its first use."""
 
-_WARP_SIZE = 32
+WARP_SIZE = 32
 _MAX_REGISTERS_PER_THREAD = 255
 _MAX_REGISTERS_PER_PROGRAM = 1 << 16
-_MAX_LANES = 4096
-_LANES_PER_WARP = 256
+
+
+def specializing(*names: str) -> Callable[[Callable[..., None]], Any]:
+    """`triton.jit` for a kernel that Triton may specialize only on these arguments, and on its constexprs.
+
+    By default Triton makes a new build whenever an integer is 1 or a multiple of 16, or a pointer is 16-byte aligned.
+    Vector loads need that knowledge, so name the large buffers and the model's sizes. Do not name a batch's sizes, or
+    its index tensors, which may be slices of one upload.
+    """
+
+    def decorate(function: Callable[..., None]) -> Any:
+        parameters = inspect.signature(function).parameters
+        if unknown := set(names) - set(parameters):
+            raise TypeError(f"{function.__name__} has no arguments {sorted(unknown)}")
+        at_run_time = [name for name, parameter in parameters.items() if parameter.annotation is not constexpr]
+        return triton.jit(function, do_not_specialize=[name for name in at_run_time if name not in names])
+
+    return decorate
 
 
 class Launch(NamedTuple):
@@ -41,6 +65,20 @@ class Launch(NamedTuple):
         else:
             compiled = kernel(*self.arguments, **self.options)
             compiled_hashes.add(compiled.hash)
+
+
+def build_key(launch: Launch) -> Hashable:
+    """Identifies the build that a launch would use, by Triton's own rules. It needs no GPU, and compiles nothing."""
+    _, specialization, options = _binder(launch.kernel)(*launch.arguments, **launch.options)
+    return launch.kernel.__name__, tuple(specialization), tuple(options.items())
+
+
+@functools.cache
+def _binder(kernel: Any) -> Any:
+    """The function with which Triton turns a call's arguments into the key of its cache of builds."""
+    if not isinstance(kernel, JITFunction):  # the interpreter's kernels only keep the decorator's arguments
+        kernel = JITFunction(kernel.fn, **kernel.kwargs)
+    return create_function_from_signature(kernel.signature, kernel.params, BaseBackend)
 
 
 _handler: ContextVar[Callable[[Launch], None]] = ContextVar("handler", default=Launch.run)
@@ -67,7 +105,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
 
 def no_spill_options(num_warps: int) -> dict[str, int]:
     """Launch options that allow a kernel all the registers that fit. Otherwise ptxas may spill to raise occupancy."""
-    registers = min(_MAX_REGISTERS_PER_THREAD, _MAX_REGISTERS_PER_PROGRAM // (_WARP_SIZE * num_warps))
+    registers = min(_MAX_REGISTERS_PER_THREAD, _MAX_REGISTERS_PER_PROGRAM // (WARP_SIZE * num_warps))
     return {"num_warps": num_warps, "maxnreg": registers}
 
 
@@ -79,12 +117,3 @@ def tile_size(size: int, smallest: int = 1, largest: int = 1 << 20) -> int:
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
-
-
-def row_options(vocab: int) -> dict[str, int]:
-    """Launch options for a kernel that reads rows of logits.
-
-    They depend on the vocabulary size alone, so the order of a sum never depends on the batch.
-    """
-    lanes = tile_size(vocab, _WARP_SIZE, _MAX_LANES)
-    return {"LANES": lanes, **no_spill_options(max(1, lanes // _LANES_PER_WARP))}

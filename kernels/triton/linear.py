@@ -1,4 +1,4 @@
-"""Linear layers: an RMS norm kernel, a GEMM, and a SwiGLU kernel.
+"""Linear layers: an RMS norm, a GEMM, and a SwiGLU kernel.
 
 cuBLAS does the GEMM, unless the weights are quantized or the rows must be batch invariant.
 """
@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
 from surefoot.kernels.quantization import QuantizedMatrix
 from surefoot.kernels.triton.arithmetic import dot, downcast, program_id64
-from surefoot.kernels.triton.launch import ceil_div, launch, no_spill_options, tile_size
+from surefoot.kernels.triton.launch import ceil_div, launch, no_spill_options, specializing, tile_size
+from surefoot.kernels.triton.norm import rms_norm
 from surefoot.kernels.types import Masks, Norm
 from surefoot.kernels.weights import LinearWeight, Matrix, concat_biases
 
@@ -23,25 +23,7 @@ _OUTPUT_TILE = 32  # outputs for each program of gemm_kernel
 _SWIGLU_LANES = 1024
 
 
-@triton.jit
-def rms_norm_kernel(
-    out: tl.tensor, x: tl.tensor, weight: tl.tensor, eps: tl.tensor, width: tl.tensor, LANES: tl.constexpr
-) -> None:
-    """Normalizes one row, and rounds it to the dtype of `out`."""
-    row_start = program_id64(0) * width
-    squares = tl.zeros([LANES], tl.float32)
-    for first in range(0, width, LANES):
-        cols = first + tl.arange(0, LANES)
-        values = tl.load(x + row_start + cols, cols < width, 0.0)
-        squares += values * values
-    scale = tl.rsqrt(tl.sum(squares) / width + eps)
-    for first in range(0, width, LANES):
-        cols = first + tl.arange(0, LANES)
-        normed = tl.load(x + row_start + cols, cols < width, 0.0) * scale * tl.load(weight + cols, cols < width, 0.0)
-        tl.store(out + row_start + cols, downcast(normed, out), cols < width)
-
-
-@triton.jit
+@specializing("out", "gate_up", "width", "stride")
 def swiglu_kernel(out: tl.tensor, gate_up: tl.tensor, width: tl.tensor, stride: tl.tensor, LANES: tl.constexpr) -> None:
     """Computes silu(gate) * up for part of a row. A row of `gate_up` has `width` gates, then the values they gate."""
     row = program_id64(0)
@@ -51,7 +33,7 @@ def swiglu_kernel(out: tl.tensor, gate_up: tl.tensor, width: tl.tensor, stride: 
     tl.store(out + row * width + cols, downcast(gate * tl.sigmoid(gate) * up, out), cols < width)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@specializing("out", "x", "weight", "scales", "outputs", "inputs")
 def gemm_kernel(
     out: tl.tensor,
     x: tl.tensor,
@@ -172,25 +154,25 @@ class TritonLinear:
     def __call__(
         self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, wanted: Masks | None = None
     ) -> Tensor:
-        y = self._gemm(self._norm_and_cast(x.contiguous(), norm))
-        if self._bias is not None:
-            y += self._bias
-        y = self._swiglu(y) if self._is_gated else y[:, : self._outputs].contiguous()
+        x = x.contiguous()
+        y = self._project(x.to(self._dtype) if norm is None else rms_norm(x, None, norm, self._dtype)[0])
         return y if residual is None else y.float().add_(residual)
+
+    def after_add(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        """Returns layer(norm(x + residual)) and x + residual. The norm's kernel does the add."""
+        normed, total = rms_norm(x.contiguous(), residual.contiguous(), norm, self._dtype)
+        return self._project(normed), total
 
     def embed(self, ids: Tensor) -> Tensor:
         if isinstance(self._matrix, QuantizedMatrix):
             return self._matrix[ids].dequantize().contiguous()
         return self._matrix.index_select(0, ids).float()
 
-    def _norm_and_cast(self, x: Tensor, norm: Norm | None) -> Tensor:
-        if norm is None:
-            return x.to(self._dtype)
-        rows, width = x.shape
-        out = torch.empty_like(x, dtype=self._dtype)
-        lanes = tile_size(width, 32, 4096)
-        launch(rms_norm_kernel, (rows,), out, x, *norm, width, LANES=lanes, num_warps=max(1, lanes // 512))
-        return out
+    def _project(self, x: Tensor) -> Tensor:
+        y = self._gemm(x)
+        if self._bias is not None:
+            y += self._bias
+        return self._swiglu(y) if self._is_gated else y[:, : self._outputs].contiguous()
 
     def _gemm(self, x: Tensor) -> Tensor:
         if isinstance(self._matrix, QuantizedMatrix):

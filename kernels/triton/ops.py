@@ -1,14 +1,18 @@
 """The Triton backend: the ops of base.py on a GPU, or under Triton's interpreter on a CPU."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from surefoot.kernels.reference.ops import ReferenceKernels
 from surefoot.kernels.triton import draw, launch, tables, truncate, verify
+from surefoot.kernels.triton.adjust import adjust
 from surefoot.kernels.triton.attention import TritonAttention
 from surefoot.kernels.triton.linear import TritonLinear
-from surefoot.kernels.triton.logits import adjust, log_softmax
-from surefoot.kernels.types import Attention, AttentionSpec, Bias, Linear, Masks, Penalties
+from surefoot.kernels.triton.op_list import TritonOpList
+from surefoot.kernels.triton.softmax import log_softmax
+from surefoot.kernels.types import Attention, AttentionSpec, Bias, Linear, Masks, Op, OpList, Penalties
 from surefoot.kernels.weights import LinearWeight
 
 
@@ -34,6 +38,9 @@ class TritonKernels(ReferenceKernels):
 
     def attention(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> Attention:
         return TritonAttention(spec, num_blocks, dtype, self.device, self.is_batch_invariant)
+
+    def op_list(self, ops: Sequence[Op]) -> OpList:
+        return TritonOpList(ops)
 
     def adjust(
         self, logits: Tensor, slots: Tensor, masks: Masks | None, bias: Bias | None, penalties: Penalties | None

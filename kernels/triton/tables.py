@@ -1,18 +1,17 @@
 """Kernels on the token table: preparing a forward pass's inputs, committing its tokens, and the n-gram lookup."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from surefoot.kernels.triton.arithmetic import program_id64
-from surefoot.kernels.triton.launch import ceil_div, launch
+from surefoot.kernels.triton.launch import ceil_div, launch, specializing
 
 _INPUT_LANES = 128  # rows for each program of `prepare_inputs_kernel`
 _NGRAM_LANES = 1024  # positions that `ngram_kernel` tries at a time
 
 
-@triton.jit(do_not_specialize=["table_width", "num_seqs", "num_rows", "pad_slot", "lookahead"])
+@specializing()
 def prepare_inputs_kernel(
     tokens: tl.tensor,  # [num_rows] out
     positions: tl.tensor,  # [num_rows] out
@@ -43,7 +42,7 @@ def prepare_inputs_kernel(
     tl.store(row_slots + row, slot, row < num_rows)
 
 
-@triton.jit(do_not_specialize=["table_width", "width"])
+@specializing()
 def commit_kernel(
     table: tl.tensor,  # [slots, table_width], changed in place
     table_width: tl.tensor,
@@ -52,7 +51,8 @@ def commit_kernel(
     tokens: tl.tensor,  # [num_seqs, width]
     kept: tl.tensor,  # [num_seqs] how many of the tokens to append
     width: tl.tensor,
-    counts: tl.tensor,  # [slots, vocab] the penalties' counts, changed in place; or None
+    has_tally: tl.tensor,  # whether the next three are given
+    counts: tl.tensor,  # [slots, vocab] the penalties' counts, changed in place
     is_counted: tl.tensor,  # [num_seqs, width] whether a token adds to `counts`
     vocab: tl.tensor,
 ) -> None:
@@ -63,12 +63,12 @@ def commit_kernel(
     for offset in range(num_kept):
         token = tl.load(tokens + seq_idx * width + offset)
         tl.store(table + slot * table_width + length + offset, token)
-        if counts is not None:
+        if has_tally != 0:
             tl.atomic_add(counts + slot * vocab + token, 2, tl.load(is_counted + seq_idx * width + offset) != 0)
     tl.store(lengths + slot, length + num_kept, num_kept > 0)  # a slot that keeps nothing may appear more than once
 
 
-@triton.jit(do_not_specialize=["table_width", "min_n", "max_n"])
+@specializing()
 def ngram_kernel(
     found: tl.tensor,  # [num_seqs] out: the position after the best match, or 0
     table: tl.tensor,  # [slots, table_width]
@@ -112,10 +112,15 @@ def prepare_inputs(
 def commit(
     table: Tensor, lengths: Tensor, slots: Tensor, tokens: Tensor, kept: Tensor, tally: tuple[Tensor, Tensor] | None
 ) -> None:
-    counts, is_counted = tally or (None, None)
-    vocab = 0 if counts is None else counts.shape[1]
-    arguments = (table, table.shape[1], lengths, slots, tokens, kept, tokens.shape[1], counts, is_counted, vocab)
-    launch(commit_kernel, (len(slots),), *arguments, num_warps=1)
+    # Empty tensors stand in for a missing tally, as None would make a second build.
+    counts, is_counted = tally or (table.new_empty((0, 0), dtype=torch.int32), table.new_empty(0, dtype=torch.bool))
+    launch(
+        commit_kernel,
+        (len(slots),),
+        *(table, table.shape[1], lengths, slots, tokens, kept, tokens.shape[1]),
+        *(int(tally is not None), counts, is_counted, counts.shape[1]),
+        num_warps=1,
+    )
 
 
 def find_ngram(table: Tensor, slots: Tensor, lengths: Tensor, min_n: int, max_n: int) -> Tensor:
