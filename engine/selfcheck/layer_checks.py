@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from surefoot.kernels.quantization import INT8, QuantSpec
 from surefoot.kernels.reference.ops import ReferenceKernels
 from surefoot.kernels.runtime.launcher import Launcher
 from surefoot.kernels.runtime.timeline import Timeline
-from surefoot.kernels.types import AttentionSpec, Norm, PagedBatch
+from surefoot.kernels.types import AttentionOp, AttentionSpec, LinearOp, Norm, Op, PagedBatch
 from surefoot.kernels.weights import LinearWeight
 
 REFERENCE = ReferenceKernels(torch.device("cpu"))
@@ -33,6 +33,8 @@ _LINEAR_CASES = (  # outputs, inputs, rows, and whether the layer is gated
     (16, 8, 0, True),
 )
 _PADDING_ROWS = 2
+_PADDING_SEQS = 2
+_VERIFY_BOUND = 17  # a graph's query bound for drafts of up to 16 tokens
 
 _Passes = Sequence[Sequence[int]]
 """For each forward pass, the number of tokens that each sequence has in it."""
@@ -42,7 +44,7 @@ class _AttentionShape(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
-    window: int = 999  # longer than any sequence here
+    window: int = 99_999  # longer than any sequence here
     has_qk_norm: bool = False
 
 
@@ -87,6 +89,12 @@ def _random_spec(shape: _AttentionShape, context_length: int, device: torch.devi
     return AttentionSpec(shape.heads, shape.kv_heads, shape.head_dim, rope, shape.window, *norms)
 
 
+def _graph_bounds(lengths: Sequence[int], num_rows: int) -> list[int]:
+    """A CUDA graph's query bounds: one for all sequences, which is that of decoding, of verification or of prefill."""
+    longest = max(lengths)
+    return [next(bound for bound in (1, _VERIFY_BOUND, num_rows) if longest <= bound)] * len(lengths)
+
+
 def _attend(
     kernels: Kernels,
     shape: _AttentionShape,
@@ -94,10 +102,12 @@ def _attend(
     passes: _Passes,
     qkvs: Sequence[Tensor],
     first_block: int = 0,
+    as_graph: bool = False,
 ) -> Tensor:
     """Sends each sequence's QKV rows through attention, and returns their outputs, one sequence after another.
 
     The blocks are scattered. A backend that supports padding also gets loose bounds, and padding rows full of NaN.
+    With `as_graph` it gets a CUDA graph's bounds, and padding sequences that have no rows.
     """
     place = Launcher(Timeline(kernels.device)).to_device
     context_length = max(len(qkv) for qkv in qkvs)
@@ -114,12 +124,16 @@ def _attend(
         rows = [(slot, num_computed[slot] + offset) for slot, size in enumerate(sizes) for offset in range(size)]
         padded_rows = rows + [(pad_slot, 0)] * num_pad if rows else []
         lengths = [size for size in sizes if size]
+        bounds = [length + num_pad for length in lengths]
+        if as_graph and kernels.supports_padding and rows:
+            lengths += [0] * _PADDING_SEQS
+            bounds = _graph_bounds(lengths, len(padded_rows))
         batch = PagedBatch(
             positions=place([position for _, position in padded_rows]),
             slots=place([slot for slot, _ in padded_rows]),
             query_start=place([0, *accumulate(lengths)]),
             block_table=block_table,
-            query_bounds=[length + num_pad for length in lengths],
+            query_bounds=bounds,
             context_bound=context_length,
         )
         chunks = [qkv[start : start + size] for qkv, start, size in zip(qkvs, num_computed, sizes, strict=True)]
@@ -137,10 +151,15 @@ def _random_qkvs(shape: _AttentionShape, passes: _Passes) -> list[Tensor]:
 
 
 def _check_attention(
-    kernels: Kernels, shape: _AttentionShape, dtype: torch.dtype, passes: _Passes, is_invariant: bool
+    kernels: Kernels,
+    shape: _AttentionShape,
+    dtype: torch.dtype,
+    passes: _Passes,
+    is_invariant: bool,
+    as_graph: bool = False,
 ) -> None:
     qkvs = _random_qkvs(shape, passes)
-    actual = _attend(kernels, shape, dtype, passes, qkvs)
+    actual = _attend(kernels, shape, dtype, passes, qkvs, as_graph=as_graph)
     _assert_near(actual, _attend(REFERENCE, shape, dtype, passes, qkvs), dtype)
     if is_invariant:
         in_one_pass = _attend(kernels, shape, dtype, [[len(qkv) for qkv in qkvs]], qkvs)
@@ -168,6 +187,50 @@ def _check_large_cache(kernels: Kernels) -> None:
     _assert_near(actual, _attend(REFERENCE, shape, torch.bfloat16, passes, qkvs), torch.bfloat16)
 
 
+def _random_layers(kernels: Kernels, shape: _AttentionShape, hidden: int, windows: Sequence[int]) -> list[Op]:
+    """The ops of a float32 decoder layer for each window. They have the same weights on every backend."""
+    generator = torch.Generator().manual_seed(0)
+
+    def weight(outputs: int, inputs: int) -> LinearWeight:
+        return LinearWeight(torch.randn(outputs, inputs, generator=generator) / inputs**0.5)
+
+    def norm() -> Norm:
+        return Norm((torch.rand(hidden, generator=generator) + 0.5).to(kernels.device), 1e-5)
+
+    ops: list[Op] = []
+    for window in windows:
+        spec = _random_spec(shape._replace(window=window), BLOCK_SIZE, kernels.device)
+        ops += [
+            LinearOp(kernels.linear(weight((shape.heads + 2 * shape.kv_heads) * shape.head_dim, hidden)), norm()),
+            AttentionOp(kernels.attention(spec, 2, torch.float32)),
+            LinearOp(kernels.linear(weight(hidden, shape.heads * shape.head_dim)), adds_residual=True),
+            LinearOp(kernels.linear(weight(hidden, hidden), weight(hidden, hidden)), norm()),
+            LinearOp(kernels.linear(weight(hidden, hidden)), adds_residual=True),
+        ]
+    return ops
+
+
+def _check_op_list(kernels: Kernels) -> None:
+    """Runs two layers with different windows, in one call and in two, on a residual that is not their input."""
+    shape = _AttentionShape(2, 1, 8)
+    x, residual = torch.randn(2, 4, 24)
+
+    def run(backend: Kernels, cuts: Sequence[int]) -> Tensor:
+        place = Launcher(backend.device).to_device
+        op_list = backend.op_list(_random_layers(backend, shape, x.shape[1], windows=(2, BLOCK_SIZE)))
+        batch = PagedBatch.of(place(torch.tensor([[1], [0]])), place([0, 1]), place([0, 0]), [3, 1], BLOCK_SIZE)
+        inputs = place(x.clone()), place(residual.clone())
+        stream = op_list(*inputs, batch, 0, cuts[0])
+        expect(inputs[0].cpu().equal(x) and inputs[1].cpu().equal(residual), "the inputs to be left as they were")
+        for start, end in pairwise(cuts):
+            stream = op_list(stream, stream, batch, start, end)
+        return stream
+
+    actual = run(kernels, [10])
+    _assert_near(actual, run(REFERENCE, [10]), torch.float32)
+    expect(run(kernels, [5, 10]).equal(actual), "the same bits wherever the list is cut")
+
+
 def layer_checks(kernels: Kernels, is_invariant: bool) -> Iterator[Check]:
     """With `is_invariant`, the checks also require a row to have the same bits in any batch."""
     for name, dtype in _DTYPES.items():
@@ -184,5 +247,17 @@ def layer_checks(kernels: Kernels, is_invariant: bool) -> Iterator[Check]:
     }
     for name, (shape, dtype, passes) in cases.items():
         yield Check(f"attention, {name}", partial(_check_attention, kernels, shape, dtype, passes, is_invariant))
+
+    # The interpreter takes about 15 ms a token, so only a GPU gets contexts that split a prefill tile.
+    long, chunk = (130, 34) if kernels.device.type == "cpu" else (4200, 150)
+    uneven = [[long, 1, 2], [1, 1, 1], [2, 5, 0], [1, 2, chunk]]
+    chunked = [[chunk, 1], [chunk, 3]] if kernels.device.type == "cpu" else [[long, 1], [chunk, 3], [1, 1]]
+    graph_cases: dict[str, tuple[_AttentionShape, torch.dtype, _Passes]] = {
+        "uneven lengths in a graph": (_AttentionShape(4, 1, 64), torch.bfloat16, uneven),
+        "prefill tiles under a window": (_AttentionShape(5, 1, 32, window=long // 3), torch.float16, chunked),
+    }
+    for name, case in graph_cases.items():
+        yield Check(f"attention, {name}", partial(_check_attention, kernels, *case, is_invariant, as_graph=True))
     yield Check("attention, a value that overflows", partial(_check_overflow, kernels))
     yield Check("attention, offsets past 32 bits", partial(_check_large_cache, kernels))
+    yield Check("a list of ops", partial(_check_op_list, kernels))

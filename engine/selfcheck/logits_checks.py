@@ -1,4 +1,8 @@
-"""Compares a backend's ops on logits and on the token table with the reference backend's, which run on the CPU."""
+"""Compares a backend's ops on logits and on the token table with the reference backend's, which run on the CPU.
+
+Results must be equal, bit for bit, with one exception. A GPU's exp, log and division are approximate, so there a
+decision that is within `_SLACK` of a tie may fall either way.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -19,14 +23,18 @@ from surefoot.engine.selfcheck.random_inputs import (
     random_verify_batch,
     sequences_by_rule,
 )
+from surefoot.kernels import noise
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.types import Bias, Masks, Penalties, Rule, VerifyResult
+from surefoot.kernels.types import Bias, Masks, Penalties, Rule, VerifyBatch, VerifyResult
 from surefoot.spec_decode.verifier import verify
 
 _LARGE_VOCAB = 152_003  # as large as a real vocabulary, and odd, so that no vector width divides it
 # Pairs of a vocabulary size and a number of rows. Triton's interpreter is slow, so it gets fewer rows.
 _SIZES = ((5, 99), (301, 99), (_LARGE_VOCAB, 18))
 _INTERPRETER_SIZES = ((5, 12), (301, 18), (_LARGE_VOCAB, 3))
+
+_SLACK = 1e-4  # relative for a probability, and so absolute for a score; a GPU's errors are nearer 1e-6
+_NUM_NUDGES = 4
 
 _TRUNCATION_PARAMS = (  # temperature, min-p, top-k, top-p
     (0.7, 0, 50, 0.93),
@@ -64,6 +72,10 @@ def _assert_equal(actual: Any, expected: Any) -> None:
     assert_close(actual, expected, atol=0, rtol=0, equal_nan=True)
 
 
+def _has_approximate_math(kernels: Kernels) -> bool:
+    return kernels.device.type != "cpu"
+
+
 def _check_adjust(kernels: Kernels, vocab: int, rows: int) -> None:
     slots = torch.arange(rows) % 3
     bitmasks = random_bitmasks(3, vocab)
@@ -79,10 +91,20 @@ def _check_adjust(kernels: Kernels, vocab: int, rows: int) -> None:
     ]
     if vocab < _LARGE_VOCAB:
         without_draft = Penalties(strengths, counts, draft_tokens[:, :0], is_counted[:, :0], None)
-        combinations += [(masks, None, None), (None, None, without_draft)]
+        combinations += [(masks, None, None), (None, bias, None), (None, None, without_draft)]
     for combination in combinations:
         actual, expected = _call_both(kernels, "adjust", torch.randn(rows, vocab), slots, *combination)
         _assert_equal(actual.arguments[0], expected.arguments[0])
+
+
+def _truncate_with_slack(logits: Tensor, truncation_params: Tensor, slack: float) -> Tensor:
+    """The reference's scores, with min-p and top-p moved so as to keep more tokens, or fewer if `slack` is negative."""
+    temperature, min_p, top_k, top_p = truncation_params.unbind(1)
+    min_p = (min_p * (1 - slack)).clamp(max=1)
+    top_p = torch.where(top_p < 1, top_p * (1 + slack), top_p)
+    scores = logits.clone()
+    REFERENCE.truncate(scores, torch.stack([temperature, min_p, top_k, top_p], 1))
+    return scores
 
 
 def _check_truncate(kernels: Kernels, vocab: int, rows: int) -> None:
@@ -93,8 +115,12 @@ def _check_truncate(kernels: Kernels, vocab: int, rows: int) -> None:
     logits[7::12] = 1  # flat
     logits[9::12, 0] = math.nan
     logits[10::12] = -math.inf
-    calls = _call_both(kernels, "truncate", logits, torch.tensor(params).view(rows, 4).float())
-    actual, expected = (call.arguments[0] for call in calls)
+    truncation_params = torch.tensor(params).view(rows, 4).float()
+    actual, expected = (call.arguments[0] for call in _call_both(kernels, "truncate", logits, truncation_params))
+    if _has_approximate_math(kernels):
+        # A token at the edge may be kept or not. Its score, if it is kept, is still exact.
+        fewest, most = (_truncate_with_slack(logits, truncation_params, slack) for slack in (-_SLACK, _SLACK))
+        expected = torch.where(actual == -math.inf, fewest, most)
     has_nan = logits.isnan().any(1)
     expect(actual.isnan().any(1).equal(has_nan), "a row with a NaN to keep one, so that its draw fails")
     _assert_equal(actual[~has_nan], expected[~has_nan])
@@ -118,7 +144,28 @@ def _check_draw(kernels: Kernels, vocab: int, rows: int) -> None:
     seeds, counters = random_int64(2, rows)
     greedy = torch.arange(rows) % 3 == 2
     actual, expected = _call_both(kernels, "draw", scores, seeds, counters, greedy)
-    _assert_equal(actual.result, expected.result)
+    tokens, faults = expected.result
+    if _has_approximate_math(kernels):
+        noisy = scores + noise.gumbel(seeds, counters, vocab)
+        drawn = actual.result[0]
+        is_near_tie = noisy.gather(1, drawn[:, None])[:, 0] >= noisy.amax(1) - _SLACK
+        tokens = torch.where(is_near_tie & ~greedy & (faults == 0), drawn, tokens)
+    _assert_equal(actual.result, (tokens, faults))
+
+
+def _settle_near_ties(batch: VerifyBatch, actual: VerifyResult, expected: VerifyResult) -> VerifyResult:
+    """Takes a sequence's outcome from `actual` if the reference gives it too, once p and q are nudged by `_SLACK`."""
+    for _ in range(_NUM_NUDGES):
+        p_nudge, q_nudge = ((2 * torch.rand_like(rows) - 1) * _SLACK for rows in (batch.scores, batch.draft_probs))
+        for sign in (1, -1):
+            if all(map(torch.equal, actual, expected)):
+                return expected
+            scores = batch.scores + sign * p_nudge
+            nudged = batch._replace(scores=scores, draft_probs=batch.draft_probs * (1 + sign * q_nudge))
+            result = verify(REFERENCE, nudged, sequences_by_rule(batch))
+            agrees = torch.stack(list(map(torch.eq, actual, result))).all(0) & ~batch.greedy
+            expected = VerifyResult(*(torch.where(agrees, new, old) for new, old in zip(result, expected, strict=True)))
+    return expected
 
 
 def _check_verify(kernels: Kernels, vocab: int, num_seqs: int) -> None:
@@ -134,7 +181,10 @@ def _check_verify(kernels: Kernels, vocab: int, num_seqs: int) -> None:
     batch.scores[14::23, 0] = math.nan
     on_device = copy_to(batch, kernels.device)
     actual: VerifyResult = copy_to(verify(kernels, on_device, sequences_by_rule(on_device)), REFERENCE.device)
-    _assert_equal(actual, verify(REFERENCE, batch, sequences_by_rule(batch)))
+    expected = verify(REFERENCE, batch, sequences_by_rule(batch))
+    if _has_approximate_math(kernels):
+        expected = _settle_near_ties(batch, actual, expected)
+    _assert_equal(actual, expected)
     if num_seqs > 9:  # enough for both outcomes to come up
         expect((actual.accepted < batch.lengths).any(), "some draft tokens to be rejected")
         expect((actual.accepted > 1).any(), "several tokens of some draft to be accepted")
@@ -142,7 +192,9 @@ def _check_verify(kernels: Kernels, vocab: int, num_seqs: int) -> None:
 
 def _check_prepare_inputs(kernels: Kernels) -> None:
     table = torch.randint(_LARGE_VOCAB, (9, 300))
-    for query_lens, rows, lookahead in (([1], 1, 0), ([5, 1, 130, 2, 1, 1, 9], 160, 1), ([1] * 8, 8, 0)):
+    cases = [([1], 1, 0), ([5, 1, 130, 2, 1, 1, 9], 160, 1), ([1] * 8, 8, 0)]
+    cases += [([3, 1, 0, 0, 0], 8, 1), ([2, 2, 0, 0], 4, 0), ([0, 0], 2, 0)]  # a graph's padding sequences have no rows
+    for query_lens, rows, lookahead in cases:
         slots = torch.randperm(8)[: len(query_lens)]
         starts = torch.randint(99, (len(query_lens),))
         query_start = torch.tensor([0, *accumulate(query_lens)])

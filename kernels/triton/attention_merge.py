@@ -5,7 +5,7 @@ from torch import Tensor
 
 from surefoot.kernels.triton.arithmetic import INF, downcast
 from surefoot.kernels.triton.attention_plan import FIRST_PARTIAL, MERGE_COLUMNS, NUM_PARTIALS, TOKEN, WorkList
-from surefoot.kernels.triton.launch import ceil_div, launch, specializing, tile_size
+from surefoot.kernels.triton.launch import ceil_div, launch, no_spill_options, specializing, tile_size
 
 _MAX_PROGRAMS = 2048  # about as many as a large GPU holds at once, so that a list with nothing in it costs one wave
 _SPLITS_AT_ONCE = 16
@@ -61,4 +61,5 @@ def merge_splits(out: Tensor, work: WorkList) -> None:
         DIM=head_dim,
         DIM_TILE=tile_size(head_dim),
         SPLITS_TILE=_SPLITS_AT_ONCE,
+        **no_spill_options(4),
     )

@@ -48,7 +48,7 @@ def choose_tilings(
     if query_bound <= _MAX_SHORT_QUERY:
         return (short,)
     prefill = Tiling(
-        rows=64 if is_wide else 128,
+        rows=32 if is_wide else 128,
         keys=keys,
         num_warps=8,
         min_tokens=_MAX_SHORT_QUERY + 1,

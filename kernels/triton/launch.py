@@ -27,7 +27,7 @@ compiled_hashes: set[str] = set()
 
 WARP_SIZE = 32
 _MAX_REGISTERS_PER_THREAD = 255
-_MAX_REGISTERS_PER_PROGRAM = 1 << 16
+_REGISTERS_PER_MULTIPROCESSOR = 1 << 16
 
 
 def specializing(*names: str) -> Callable[[Callable[..., None]], Any]:
@@ -103,9 +103,12 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
         _handler.get()(Launch(kernel, grid, arguments, {**options, "enable_fp_fusion": False}))
 
 
-def no_spill_options(num_warps: int) -> dict[str, int]:
-    """Launch options that allow a kernel all the registers that fit. Otherwise ptxas may spill to raise occupancy."""
-    registers = min(_MAX_REGISTERS_PER_THREAD, _MAX_REGISTERS_PER_PROGRAM // (WARP_SIZE * num_warps))
+def no_spill_options(num_warps: int, resident: int = 1) -> dict[str, int]:
+    """Launch options that allow a kernel all the registers that fit, with `resident` programs on a multiprocessor.
+
+    Otherwise ptxas may spill to raise occupancy.
+    """
+    registers = min(_MAX_REGISTERS_PER_THREAD, _REGISTERS_PER_MULTIPROCESSOR // (WARP_SIZE * num_warps * resident))
     return {"num_warps": num_warps, "maxnreg": registers}
 
 

@@ -23,9 +23,11 @@ class VocabSplits:
 
     def options(self, num_warps: int | None = None) -> dict[str, int]:
         """The constexprs that every kernel on logits takes, and its launch options. By default, warps suit a split."""
-        num_warps = num_warps or max(1, self.lanes // (WARP_SIZE * _LANES_PER_THREAD))
         sizes = {"VOCAB": self.vocab, "LANES": self.lanes, "SPLITS": self.count, "SPLITS_TILE": self.count_tile}
-        return sizes | no_spill_options(num_warps)
+        if num_warps is not None:
+            return sizes | no_spill_options(num_warps)
+        # With two programs on a multiprocessor, one computes while the other waits for its logits.
+        return sizes | no_spill_options(max(1, self.lanes // (WARP_SIZE * _LANES_PER_THREAD)), resident=2)
 
 
 @triton.jit

@@ -1,6 +1,9 @@
 """Runs the checks of `surefoot selfcheck` on the Triton kernels, in the interpreter and through the compiler."""
 
 import inspect
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +17,7 @@ from surefoot.kernels.select import has_triton, select_kernels
 pytestmark = pytest.mark.skipif(not has_triton(), reason="Triton has no build for this platform")
 
 KERNEL_CHECKS = {check.name: check for check in device_checks("interpreter", Path()) if check.name.startswith("triton")}
+SLOW = ("long context", "uneven lengths", "prefill tiles")
 
 
 def run_only_check(checks, phrase):
@@ -27,8 +31,10 @@ def interpreter_checks(tmp_path_factory):
     return list(device_checks("interpreter", tmp_path_factory.mktemp("models")))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", KERNEL_CHECKS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * any(part in name for part in SLOW)) for name in KERNEL_CHECKS],
+)
 def test_each_kernel_matches_its_reference(name):
     KERNEL_CHECKS[name].run()
 
@@ -73,7 +79,23 @@ def test_every_kernel_compiles_within_shared_memory_and_without_spills(target, c
     out = capfd.readouterr().out
     assert status == 0, out
     assert f"{target} attention_kernel: " in out
+    assert f"{target} attention overlaps its copies with its arithmetic: " in out
     assert out.endswith(" ok, 0 failed, 0 skipped\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("num_stages", "complaint"), [(2, "no blocking load"), (3, "two buffers")])
+def test_an_attention_loop_with_too_few_stages_fails_the_check_of_its_overlap(num_stages, complaint):
+    script = f"""
+from surefoot.engine.selfcheck import compiling
+from surefoot.kernels.triton import attention
+attention._NUM_STAGES = {num_stages}
+compiling._check_attention_is_pipelined(compiling._record_launches()["attention_kernel"][:1], 90)
+"""
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    child = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=False)
+    assert child.returncode == 1
+    assert complaint in child.stderr.splitlines()[-1]
 
 
 def test_triton_on_a_cpu_is_refused_without_the_interpreter(monkeypatch):
