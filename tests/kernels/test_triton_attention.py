@@ -49,7 +49,7 @@ def plan(seqs, bound=None, heads=32, kv_heads=8, window=NO_WINDOW, batch_invaria
 def test_one_long_sequence_among_short_ones_is_spread_over_many_programs(beside, bound):
     _, [(_, items), *_] = plan([(32_000, 1), *[(300, 1)] * 63, *beside], bound)
     items_by_slot = Counter(slot for _, _, slot, *_ in items)
-    assert items_by_slot.pop(0) >= 32
+    assert items_by_slot.pop(0) >= 40
     assert set(items_by_slot.values()) == {1}
     assert max(keys_end - keys_start for _, _, _, keys_start, keys_end, *_ in items) <= 1024
 
@@ -109,8 +109,8 @@ def check_plan(seqs, group, kv_heads, window):
         assert all(before[1] == after[0] for before, after in pairwise(row_spans))
 
 
-def attend(kernels, seqs, window, bound=None, chosen=slice(None)):
-    """Attends on a cache of random keys and values. Only the `chosen` rows of the batch are run, as one sequence."""
+def prefilled(kernels, seqs, window, bound=None):
+    """A layer whose cache has random keys and values, and its arguments for one pass."""
     batch = graph_batch(seqs, bound, device=kernels.device)
     generator = torch.Generator().manual_seed(0)
     angles = torch.rand(batch.context_bound, 8, generator=generator).to(kernels.device) * 6
@@ -119,13 +119,12 @@ def attend(kernels, seqs, window, bound=None, chosen=slice(None)):
     for cache in (layer._keys, layer._values):  # with one KV head, both backends have the same layout
         cache.copy_(2 * torch.randn(cache.numel(), generator=generator).view(cache.shape))
     qkv = torch.randn(len(batch.positions), 5 * 16, generator=generator).to(kernels.device)
-    out = layer(qkv, batch)[: batch.query_start[-1]]
-    if chosen != slice(None):
-        positions, slots = batch.positions[chosen], batch.slots[chosen]
-        query_start = slots.new_tensor([0, len(slots)])
-        alone = PagedBatch(positions, slots, query_start, batch.block_table, [len(slots)], batch.context_bound)
-        return out[chosen].cpu(), layer(qkv[chosen], alone).cpu()
-    return out.float().cpu()
+    return layer, qkv, batch
+
+
+def attend(*arguments):
+    layer, qkv, batch = prefilled(*arguments)
+    return layer(qkv, batch)[: batch.query_start[-1]].float().cpu()
 
 
 @pytest.mark.parametrize(
@@ -153,15 +152,19 @@ def test_a_program_takes_several_items_when_the_grid_is_capped(monkeypatch):
 
 @pytest.mark.parametrize("window", [NO_WINDOW, 150])
 def test_an_invariant_row_has_the_same_bits_in_a_prefill_chunk_and_alone(window):
-    in_chunk, alone = attend(TritonKernels(DEVICE, True), [(5, 2), (300, 35)], window, chosen=slice(21, 22))
-    assert in_chunk.equal(alone)
+    """The chunk crosses a boundary between key tiles, so a tile that is masked for the chunk is not for the row."""
+    layer, qkv, batch = prefilled(TritonKernels(DEVICE, True), [(5, 2), (300, 35)], window)
+    in_chunk = layer(qkv, batch)
+    for row in (slice(20, 21), slice(22, 23)):
+        alone = PagedBatch.of(batch.block_table, batch.slots[row], batch.positions[row], [1], batch.context_bound)
+        assert layer(qkv[row], alone).equal(in_chunk[row])
 
 
 @pytest.mark.parametrize(
-    ("bound", "batch_invariant", "plans", "per_layer"), [(1, False, 1, 6), (17, False, 1, 6), (99, False, 2, 8)]
+    ("bound", "batch_invariant", "plans", "per_layer"),
+    [(1, False, 1, 10), (17, False, 1, 10), (99, False, 2, 12), (99, True, 1, 9)],
 )
 def test_a_pass_is_planned_once_and_adds_each_residual_in_a_norm(bound, batch_invariant, plans, per_layer):
-    """Counts our launches. A layer also has four GEMMs, which are cuBLAS's."""
     meta = torch.device("meta")
     kernels = TritonKernels(meta, batch_invariant)
     norm = Norm(torch.empty(64, device=meta), 1e-5)
@@ -181,6 +184,7 @@ def test_a_pass_is_planned_once_and_adds_each_residual_in_a_norm(bound, batch_in
         kernels.op_list(layer * 3)(x, x, batch, 0, 15)
     counts = Counter(launch.kernel.__name__ for launch in launches)
     assert counts.pop("attention_plan_kernel") == plans
-    assert counts.total() == 3 * per_layer
+    library_gemms = 0 if batch_invariant else 4
+    assert counts.total() == 3 * (per_layer - library_gemms)
     norms = [launch for launch in launches if launch.kernel.__name__ == "rms_norm_kernel"]
     assert [launch.arguments[norms[0].kernel.arg_names.index("adds_residual")] for launch in norms] == [0] + [1] * 5

@@ -122,12 +122,12 @@ def builds_of(run):
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "dtype", "quant", "batch_invariant", "vocab", "longest_draft", "num_builds"),
     [
-        (4, 1, 128, torch.bfloat16, None, False, 8192, 16, 26),
-        (5, 1, 128, torch.float16, INT8, False, 5003, 2, 29),
-        (4, 1, 128, torch.bfloat16, None, True, 5003, 16, 24),
-        (1, 1, 256, torch.bfloat16, None, False, 301, 40, 25),
-        (20, 1, 16, torch.bfloat16, None, False, 301, 16, 25),
-        (3, 1, 64, torch.float32, None, False, 301, 0, 21),
+        (4, 1, 128, torch.bfloat16, None, False, 8192, 16, 25),
+        (5, 1, 128, torch.float16, INT8, False, 5003, 2, 28),
+        (4, 1, 128, torch.bfloat16, None, True, 5003, 16, 23),
+        (1, 1, 256, torch.bfloat16, None, False, 301, 40, 24),
+        (20, 1, 16, torch.bfloat16, None, False, 301, 16, 24),
+        (3, 1, 64, torch.float32, None, False, 301, 0, 20),
     ],
 )
 def test_random_shapes_meet_no_build_beyond_those_of_the_warm_up(
