@@ -15,6 +15,7 @@ from surefoot.kernels.types import Fault
 
 _EMPTY = tl.constexpr(int(Fault.EMPTY))
 _NOT_FINITE = tl.constexpr(int(Fault.NOT_FINITE))
+_NO_TOKEN = tl.constexpr(2**31 - 1)  # above every id
 
 # The columns of a split's winner: the split's highest score, the winner's noisy score less that, and the winner's lane,
 # which a float holds exactly.
@@ -63,7 +64,7 @@ def write_winner(winners: tl.tensor, scores: tl.tensor, ids: tl.tensor, key: tl.
     if (is_greedy == 0) & (max_score > -INF):  # a split that is masked throughout needs no noise
         noisy += _gumbel(key, ids)
     best = tl.max(noisy)
-    lane = tl.min(tl.where(noisy == best, tl.arange(0, scores.shape[0]), scores.shape[0]))
+    lane = tl.min(tl.where(noisy == best, ids, _NO_TOKEN)) % ids.shape[0]
     winner = winners + tl.program_id(1) * WINNER_COLUMNS
     tl.store(winner + _MAX_SCORE, max_score)
     tl.store(winner + _NOISY_SCORE, best)
@@ -82,7 +83,7 @@ def pick_winner(
     max_score = tl.max(maxima)
     noisy = tl.where(maxima == -INF, -INF, maxima - max_score + tl.load(winner + _NOISY_SCORE, split < SPLITS, 0.0))
     fault = tl.where(max_score == INF, _NOT_FINITE, tl.where(max_score == -INF, _EMPTY, 0))
-    token = tl.min(tl.where(noisy == tl.max(noisy), ids, SPLITS * LANES))
+    token = tl.min(tl.where(noisy == tl.max(noisy), ids, _NO_TOKEN))
     return tl.where(fault == 0, token, 0), fault
 
 
