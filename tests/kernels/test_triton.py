@@ -17,7 +17,7 @@ from surefoot.kernels.select import has_triton, select_kernels
 pytestmark = pytest.mark.skipif(not has_triton(), reason="Triton has no build for this platform")
 
 KERNEL_CHECKS = {check.name: check for check in device_checks("interpreter", Path()) if check.name.startswith("triton")}
-SLOW = ("long context", "uneven lengths", "prefill tiles")
+SLOW = ("long context", "uneven lengths", "prefill tiles", "top-p, vocabulary of 152,003")
 
 
 def run_only_check(checks, phrase):
