@@ -76,7 +76,7 @@ def _suppress_failure_warnings() -> Iterator[None]:
 
 def _measure_engines(plan: Plan, engines: dict[str, PausableLLM], measurement: Measurement, bar: "tqdm[Any]") -> None:
     for llm in engines.values():
-        _warm_up(llm, plan, measurement.concurrency)
+        _warm_up(llm, plan)
     # A full collection over all that torch has imported takes long, and would be charged to whichever config it hit.
     gc.freeze()
     try:

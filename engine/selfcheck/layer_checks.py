@@ -216,7 +216,7 @@ def _check_op_list(kernels: Kernels) -> None:
     x, residual = torch.randn(2, 4, 24)
 
     def run(backend: Kernels, cuts: Sequence[int]) -> Tensor:
-        place = Launcher(backend.device).to_device
+        place = Launcher(Timeline(backend.device)).to_device
         op_list = backend.op_list(_random_layers(backend, shape, x.shape[1], windows=(2, BLOCK_SIZE)))
         batch = PagedBatch.of(place(torch.tensor([[1], [0]])), place([0, 1]), place([0, 0]), [3, 1], BLOCK_SIZE)
         inputs = place(x.clone()), place(residual.clone())
