@@ -186,9 +186,8 @@ class Planner:
             num_masks += num_seqs * (1 + draft_len) * group.is_constrained
 
         num_rows = load.num_seqs + num_draft_tokens
-        host_seconds += tuner.step_cost.seconds(load.num_seqs + num_tokens) + device_passes * tuner.round_cost.seconds(
-            0
-        )
+        host_seconds += tuner.step_cost.seconds(load.num_seqs + num_tokens)
+        host_seconds += device_passes * tuner.round_cost.seconds(0)
         mask_seconds = tuner.mask_cost.seconds(num_masks)
         device_seconds = tuner.target_cost.seconds(num_rows, load.num_seqs, num_draft_tokens)
         device_seconds += drafter_seconds + device_passes * fixed_pass_seconds

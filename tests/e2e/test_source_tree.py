@@ -63,8 +63,8 @@ def test_the_timings_need_only_the_engines_packages(python):
 
 
 def test_a_missing_package_gets_one_line_with_advice(python):
-    done = python("-m", "surefoot", "generate", "model", "hi", without=["torch"])
+    done = python("-m", "surefoot", "generate", "model", "hi", without=["pydantic"])
     [line] = done.stderr.splitlines()
     assert done.returncode == 2
-    assert "'torch'" in line
+    assert "'pydantic'" in line
     assert "pip install ." in line
