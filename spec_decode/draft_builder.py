@@ -50,7 +50,7 @@ class DraftBuilder:
             if min_chance >= 1:
                 chain.is_open = False
                 return
-            chain.lookup = best_lookup(chain, min_chance)
+            chain.lookup = best_lookup(chain, min_chance, self._policy.sure_enough(chain))
             can_draw = self._has_drafter and self._session.can_draw(chain.seq_idx, chain.length)
             if can_draw and self._policy.wants_drafter(chain):
                 return

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from enum import Enum, auto
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from surefoot.sampling.batch import SequenceView
 
@@ -25,9 +25,13 @@ class Group(NamedTuple):
     is_constrained: bool
     has_prediction: bool
 
-    @classmethod
-    def of(cls, seq: SequenceView) -> Self:
-        return cls(seq.matcher is not None, bool(seq.sampling.params.prediction))
+    @staticmethod
+    def of(seq: SequenceView) -> "Group":
+        return _GROUPS[seq.matcher is not None][bool(seq.sampling.params.prediction)]
+
+
+# Made once, as each step asks for each sequence's group.
+_GROUPS = [[Group(is_constrained, False), Group(is_constrained, True)] for is_constrained in (False, True)]
 
 
 class Choice(NamedTuple):

@@ -13,18 +13,17 @@ from surefoot.spec_decode.adaptive.acceptance import PROBABILITY_BANDS
 from surefoot.spec_decode.chain import Candidate, DraftChain, LiveRun
 from surefoot.spec_decode.lookup.base import LookupDrafter
 
-_SURE_ENOUGH = 0.9  # with a lookup token this likely, no further lookup drafter is asked
 _STRONG_RIVAL = 0.4  # another lookup drafter's token with a higher chance than this
 _CONFIDENT_DRAFTER = 0.7
 
 _chance_of = attrgetter("chance")
 
 
-def best_lookup(chain: DraftChain, min_chance: float) -> Candidate | None:
+def best_lookup(chain: DraftChain, min_chance: float, sure_enough: float) -> Candidate | None:
     """Returns the likeliest next token that a lookup drafter offers and the grammar allows, if it has `min_chance`.
 
-    Call it once for each position. Every offered token is later checked against the target's, so a source is measured
-    even while it is not used.
+    Drafters are asked until a token has the chance `sure_enough`. Call it once for each position. Every offered token
+    is later checked against the target's, so a source is measured even while it is not used.
     """
     offset = chain.length
     runs = chain.runs = [
@@ -37,14 +36,14 @@ def best_lookup(chain: DraftChain, min_chance: float) -> Candidate | None:
         _estimate(chain, run)
         if best is None or run.chance > best.chance:
             best = run
-    if best is not None and best.chance >= _SURE_ENOUGH and best.is_checked:  # the common case inside a run
+    if best is not None and best.chance >= sure_enough and best.is_checked:  # the common case inside a run
         token, source, _, _ = best.tokens[offset - best.start]
         return Candidate(token, source, best.chance) if best.chance >= min_chance else None
 
     following = [run.drafter for run in runs]
     unasked = (drafter for drafter in chain.state.lookup_drafters if drafter not in following)
     while True:
-        _ask_until_sure(chain, unasked)
+        _ask_until_sure(chain, unasked, sure_enough)
         if not runs:
             return None
         best = max(runs, key=_chance_of)
@@ -61,11 +60,11 @@ def _estimate(chain: DraftChain, run: LiveRun) -> None:
     run.chance = chain.estimator.estimate_lookup(chain.length, token, evidence, prior)
 
 
-def _ask_until_sure(chain: DraftChain, drafters: Iterator[LookupDrafter]) -> None:
+def _ask_until_sure(chain: DraftChain, drafters: Iterator[LookupDrafter], sure_enough: float) -> None:
     """Adds one drafter's runs after another to the chain's, until one is sure enough."""
     best_chance = max(map(_chance_of, chain.runs), default=0.0)
     try:
-        while best_chance < _SURE_ENOUGH and (drafter := next(drafters, None)) is not None:
+        while best_chance < sure_enough and (drafter := next(drafters, None)) is not None:
             for tokens in drafter.lookup(chain.tokens, chain.max_draft_len - chain.length, chain.grammar):
                 run = LiveRun(drafter, tokens, chain.length, is_checked=chain.grammar is None)
                 _estimate(chain, run)

@@ -23,7 +23,7 @@ from surefoot.kernels.runtime.buckets import ShapeBuckets
 from surefoot.kernels.runtime.inputs import BatchShape
 from surefoot.kernels.runtime.launcher import Launcher, T, map_leaves
 from surefoot.kernels.runtime.timeline import Timeline
-from surefoot.kernels.runtime.transfer import pinned_for
+from surefoot.kernels.runtime.transfer import upload_into
 
 Replay = Callable[[], Any]
 Capture = Callable[[Callable[[], Any]], Replay]
@@ -179,7 +179,7 @@ class GraphLauncher(Launcher):
         for buffer, value in inputs.values.items():
             if buffer not in self._buffers:
                 self._buffers[buffer] = torch.zeros(buffer.shape, dtype=buffer.dtype, device=self.device)
-            self._buffers[buffer][: len(value)].copy_(pinned_for(self.device, value), non_blocking=True)
+            upload_into(self._buffers[buffer], value)
 
     def _try_capture(self, key: _GraphKey, inputs: _GraphInputs) -> bool:
         """Captures a stage on the static buffers, and returns whether that worked. After a failure it gives up."""

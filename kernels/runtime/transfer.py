@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-def pinned_for(device: torch.device, tensor: Tensor) -> Tensor:
+def _pinned_for(device: torch.device, tensor: Tensor) -> Tensor:
     """Pins a host tensor that is bound for a GPU, since only a copy from pinned memory is asynchronous.
 
     torch reuses the pinned buffer once its copy is done.
@@ -27,7 +27,17 @@ def upload(values: Sequence[object] | Tensor, device: torch.device, dtype: torch
         host = values
     else:
         host = int_tensor(values) if dtype == torch.int64 else torch.tensor(values, dtype=dtype)
-    return host if device.type == "cpu" else pinned_for(device, host).to(device, non_blocking=True)
+    return host if device.type == "cpu" else _pinned_for(device, host).to(device, non_blocking=True)
+
+
+def upload_into(buffer: Tensor, value: Tensor) -> None:
+    """Copies a host tensor to the first rows of a buffer on the device."""
+    rows = buffer[: len(value)]
+    staged = torch.empty_like(value, pin_memory=True) if buffer.is_cuda else rows
+    # Not torch's copy: its threads go on spinning afterwards, on the cores that the next masks need.
+    np.copyto(staged.numpy(), value.numpy())
+    if buffer.is_cuda:
+        rows.copy_(staged, non_blocking=True)
 
 
 @functools.cache

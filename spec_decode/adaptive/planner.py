@@ -75,7 +75,8 @@ class Planner:
             self._last_used[group, choices[group].mode] = self._num_steps
         self._choices |= choices
         self._credit = min(self._credit + _PROBE_SHARE * best.seconds, best.seconds * len(Mode))
-        return DraftPlan(self._with_probe(choices, best, load), best.seconds_per_token, best.masks_are_hidden)
+        drafting = {group: each for group, each in self._with_probe(choices, best, load).items() if each.draft_len}
+        return DraftPlan(drafting, best.seconds_per_token, best.masks_are_hidden)
 
     def charge(self, seconds: float) -> None:
         """Takes a cost of a probe that no prediction covers, such as the drafter's prefill, out of the credit."""

@@ -8,13 +8,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from surefoot.sampling.batch import StepBatch
-from surefoot.spec_decode.adaptive.tuner import Tuner
+from surefoot.spec_decode.adaptive.tuner import Tuner, lookup_units
 from surefoot.spec_decode.chain import Candidate, DraftChain
 from surefoot.spec_decode.drafters.base import DraftSession
 from surefoot.spec_decode.plan import DraftPlan
 
+_SURE_ENOUGH = 0.9  # with a lookup token this likely, no further lookup drafter is asked
 _SURE_LOOKUP = 0.98  # a lookup token this likely is as good as the drafter's, which saves a pass
 _DOUBTFUL_LOOKUP = 0.5  # only below this does a probe say much about the drafter
+_ANY_CHANCE = 0.05  # which nearly any lookup token has
+_ASKS_PER_SEQ = 2  # of the lookup drafters in a step, as a rule
 _FIRST_TIMINGS = 3  # of the drafter, which are taken even without credit for a probe
 _MAX_LATER_ACCEPTANCE = 0.85
 
@@ -29,6 +32,10 @@ class DraftPolicy(ABC):
     @abstractmethod
     def min_chance(self, chain: DraftChain) -> float:
         """The least chance at which the chain's next token might be kept. At 1 or more, the draft ends here."""
+
+    def sure_enough(self, chain: DraftChain) -> float:
+        """The chance of a lookup token at which no further lookup drafter is asked. At 0 or less, none is asked."""
+        return _SURE_ENOUGH
 
     @abstractmethod
     def wants_drafter(self, chain: DraftChain) -> bool:
@@ -93,6 +100,7 @@ class AdaptivePolicy(DraftPolicy):
         runs_per_token = min(1, (stats.num_drafter_runs.value + 0.1) / (draft_len + 0.1))
         self._later_cost = (self._run_cost + self._fixed_run_cost / num_seqs) * runs_per_token
 
+        self._ask_cost = tuner.lookup_cost.seconds(lookup_units(1, 0)) / _ASKS_PER_SEQ  # of one lookup drafter
         self._host_cost = tuner.lookup_cost.item_seconds  # of a draft token
         if group.is_constrained and not plan.masks_are_hidden:
             self._host_cost += tuner.mask_cost.item_seconds
@@ -105,6 +113,12 @@ class AdaptivePolicy(DraftPolicy):
         if chain is self._probe:
             return 0
         return self._verify_cost(chain.length) / max(chain.chance * self._token_value, 1e-12)
+
+    def sure_enough(self, chain: DraftChain) -> float:
+        # Another drafter can add at most the chance that the best token lacks, and that must pay for asking it.
+        value = max(chain.chance * self._token_value, 1e-12)
+        lowest = _ANY_CHANCE if chain.length == 0 else 0  # the planner has found that a first run pays
+        return max(lowest, min(_SURE_ENOUGH, 1 - self._ask_cost / value))
 
     def wants_drafter(self, chain: DraftChain) -> bool:
         if chain is self._probe and (chain.lookup is None or chain.lookup.chance < _DOUBTFUL_LOOKUP):

@@ -3,8 +3,9 @@
 A text is held as a string with one character for each token, so that searching and comparing run in C.
 """
 
+import struct
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 MAX_MATCH_LENGTH = 24
@@ -14,8 +15,9 @@ _MIN_VOTING_LENGTH = 0.8  # as a share of the longest match; shorter matches hav
 _BOUNDARY = chr(0x10FFFF)  # no token has this id
 
 
-def as_text(tokens: Iterable[int]) -> str:
-    return "".join(map(chr, tokens))
+def as_text(tokens: Sequence[int]) -> str:
+    """Gives each token the character whose code point is its id."""
+    return struct.pack(f"<{len(tokens)}I", *tokens).decode("utf-32-le", "surrogatepass")
 
 
 class Continuation(NamedTuple):

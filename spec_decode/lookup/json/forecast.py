@@ -8,7 +8,6 @@ from collections.abc import Hashable
 from surefoot.spec_decode.lookup.json.fragment import Fragment
 from surefoot.spec_decode.lookup.json.prompt_values import PromptValues
 from surefoot.spec_decode.lookup.json.state import Container, Expect, JsonState
-from surefoot.structured.json_schema.summary import KeySummary
 
 _KEYWORDS = (b"true", b"false", b"null")
 # Larger counts share one kind of evidence.
@@ -58,16 +57,6 @@ def _whitespace_before_member(state: JsonState) -> list[Fragment]:
     return _whitespace(state, new_line if is_multiline else b"", evidence, prior=0.8)
 
 
-def _keys_left(container: Container) -> list[KeySummary]:
-    """The unwritten keys that the schema lists after the last one written, then any required ones that were skipped."""
-    keys = container.schema.keys
-    written = set(container.keys)
-    last_written = container.keys[-1] if container.keys else None
-    start = next((index + 1 for index, key in enumerate(keys) if key.text == last_written), 0)
-    earlier_required = [key for key in keys[:start] if key.required]
-    return [key for key in (*keys[start:], *earlier_required) if key.text not in written]
-
-
 def _before_key(state: JsonState) -> list[Fragment]:
     container = state.stack[-1]
     schema = container.schema
@@ -80,7 +69,7 @@ def _before_key(state: JsonState) -> list[Fragment]:
 
 def _rest_of_key(state: JsonState) -> list[Fragment]:
     is_begun = len(state.text) > 1  # past the opening quote
-    matching = [key for key in _keys_left(state.stack[-1]) if key.text.startswith(state.text)]
+    matching = [key for key in state.stack[-1].keys_left if key.text.startswith(state.text)]
     if not matching:
         return [Fragment(b'"', "end of an unknown key", prior=0.4)] if is_begun else []
     rest = matching[0].text[len(state.text) :]
@@ -168,7 +157,7 @@ def _after_item(array: Container, closing: bytes) -> list[Fragment]:
 
 
 def _after_property(container: Container, closing: bytes) -> list[Fragment]:
-    keys_left = _keys_left(container)
+    keys_left = container.keys_left
     if any(key.required for key in keys_left):
         return [Fragment(b",")]
     if keys_left:

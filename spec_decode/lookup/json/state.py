@@ -1,9 +1,10 @@
 """An incremental JSON parser that tracks a reply's place in its schema, and the whitespace that the reply uses."""
 
+import re
 from enum import Enum, auto
 from typing import NamedTuple
 
-from surefoot.structured.json_schema.summary import NodeSummary, SchemaSummary
+from surefoot.structured.json_schema.summary import KeySummary, NodeSummary, SchemaSummary
 
 _QUOTE = ord('"')
 _BACKSLASH = ord("\\")
@@ -17,6 +18,9 @@ _MAX_FREE_TEXT_BYTES = 96  # of a free string, an unquoted value or whitespace
 _MAX_LITERAL_BYTES = 4096  # of a key, or of a string that the schema lists
 
 _ANY_VALUE = NodeSummary()
+
+# Text is parsed in pieces: a run of whitespace, a run of bytes that mean nothing to the parser, or one other byte.
+_PIECE = re.compile(rb'[ \t\r\n]+|[^ \t\r\n"\\,:[\]{}]+|.', re.DOTALL)
 
 
 class Expect(Enum):
@@ -45,8 +49,8 @@ class Container(NamedTuple):
 
     schema: NodeSummary
     is_array: bool
+    keys_left: tuple[KeySummary, ...]  # those listed after the last one written, then required ones that were skipped
     num_members: int = 0  # keys or items begun so far
-    keys: tuple[bytes, ...] = ()  # those written so far that the schema names, with their quotes
     is_multiline: bool | None = None  # whether the latest member began a line; None until there is one
 
 
@@ -66,11 +70,13 @@ class JsonState(NamedTuple):
         """Returns the state after `data`. It checks nothing, so `data` must be text that the grammar allows."""
         # One loop over local variables, because this runs several times for each draft token.
         schema_summary, layout, value_schema, stack, expect, text, last_value, is_escaped = self
-        for byte in data:
+        for piece in _PIECE.findall(data):
+            byte = piece[0]
+
             # Inside quotes.
             if expect is Expect.REST_OF_KEY or expect is Expect.REST_OF_STRING:
                 is_free = expect is Expect.REST_OF_STRING and not value_schema.literals
-                text = text[: _MAX_FREE_TEXT_BYTES if is_free else _MAX_LITERAL_BYTES] + bytes([byte])
+                text = _extended(text, piece, _MAX_FREE_TEXT_BYTES if is_free else _MAX_LITERAL_BYTES)
                 if byte == _QUOTE and not is_escaped:
                     if expect is Expect.REST_OF_KEY:
                         stack, value_schema = _record_key(schema_summary, stack, text)
@@ -88,7 +94,7 @@ class JsonState(NamedTuple):
                 text = b""
                 expect = Expect.COMMA
             if expect is Expect.REST_OF_UNQUOTED or byte in _WHITESPACE:
-                text = text[:_MAX_FREE_TEXT_BYTES] + bytes([byte])
+                text = _extended(text, piece, _MAX_FREE_TEXT_BYTES)
                 continue
 
             # Punctuation, or the first byte of a key or a value.
@@ -107,15 +113,20 @@ class JsonState(NamedTuple):
                 elif stack and whitespace != layout.space and b"\n" not in whitespace:  # after a colon
                     layout = layout._replace(space=whitespace)
                 if byte in b"[{":
-                    stack = (*stack, Container(value_schema, byte == _OPEN_BRACKET))
+                    stack = (*stack, Container(value_schema, byte == _OPEN_BRACKET, value_schema.keys))
                     expect, value_schema = _next_member(schema_summary, stack[-1])
                 else:
-                    text = bytes([byte])
+                    text = _extended(b"", piece, _MAX_FREE_TEXT_BYTES)
                     if expect is Expect.KEY:
                         expect = Expect.REST_OF_KEY
                     else:
                         expect = Expect.REST_OF_STRING if byte == _QUOTE else Expect.REST_OF_UNQUOTED
         return JsonState(schema_summary, layout, value_schema, stack, expect, text, last_value, is_escaped)
+
+
+def _extended(text: bytes, piece: bytes, limit: int) -> bytes:
+    text += piece
+    return text if len(text) <= limit else text[:limit] + text[-1:]
 
 
 def _next_member(schema_summary: SchemaSummary, container: Container) -> tuple[Expect, NodeSummary]:
@@ -132,28 +143,28 @@ def _record_key(
     schema_summary: SchemaSummary, stack: tuple[Container, ...], quoted_key: bytes
 ) -> tuple[tuple[Container, ...], NodeSummary]:
     """Notes a complete key in the innermost object. Returns the new stack, and the schema of the key's value."""
-    container = stack[-1]
-    for key in container.schema.keys:
+    schema, is_array, keys_left, num_members, is_multiline = stack[-1]
+    for index, key in enumerate(keys_left):
         if key.text == quoted_key:
-            container = container._replace(keys=(*container.keys, quoted_key))
+            skipped = [other for other in keys_left[:index] if other.required] if index else ()
+            container = Container(schema, is_array, (*keys_left[index + 1 :], *skipped), num_members, is_multiline)
             return (*stack[:-1], container), schema_summary[key.node]
-    other_value = container.schema.additional_node
-    return stack, _ANY_VALUE if other_value is None else schema_summary[other_value]
+    node = next((key.node for key in schema.keys if key.text == quoted_key), schema.additional_node)
+    return stack, _ANY_VALUE if node is None else schema_summary[node]
 
 
 def _begin_member(
     stack: tuple[Container, ...], layout: Layout, whitespace: bytes
 ) -> tuple[tuple[Container, ...], Layout]:
     """Counts a new key or item, and learns the layout from the whitespace before a container's first."""
-    container = stack[-1]
+    schema, is_array, keys_left, num_members, _ = stack[-1]
     is_multiline = b"\n" in whitespace
-    if not container.num_members:
-        if container.is_array:
+    if not num_members:
+        if is_array:
             layout = layout._replace(multiline_arrays=is_multiline)
         else:
             layout = layout._replace(multiline_objects=is_multiline)
         if is_multiline:
             indent = whitespace.rpartition(b"\n")[2]
             layout = layout._replace(indent=indent[: len(indent) // len(stack)])
-    container = Container(container.schema, container.is_array, container.num_members + 1, container.keys, is_multiline)
-    return (*stack[:-1], container), layout
+    return (*stack[:-1], Container(schema, is_array, keys_left, num_members + 1, is_multiline)), layout
