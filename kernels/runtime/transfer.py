@@ -33,10 +33,10 @@ def upload(values: Sequence[object] | Tensor, device: torch.device, dtype: torch
 def upload_into(buffer: Tensor, value: Tensor) -> None:
     """Copies a host tensor to the first rows of a buffer on the device."""
     rows = buffer[: len(value)]
-    staged = torch.empty_like(value, pin_memory=True) if buffer.is_cuda else rows
+    staged = rows if buffer.is_cpu else torch.empty(value.shape, dtype=value.dtype, pin_memory=buffer.is_cuda)
     # Not torch's copy: its threads go on spinning afterwards, on the cores that the next masks need.
     np.copyto(staged.numpy(), value.numpy())
-    if buffer.is_cuda:
+    if staged is not rows:
         rows.copy_(staged, non_blocking=True)
 
 
