@@ -136,6 +136,16 @@ def test_prefill_is_chunked_beside_decoding_and_drafts_get_what_is_left():
     assert steps == [[(1, 0), (9, 0)], [(1, 2), (7, 0)], [(1, 3), (1, 5)]]
 
 
+def test_drafts_keep_their_share_of_the_budget_beside_a_prefill():
+    scheduler = Scheduler(BlockPool(20), SchedulerLimits(num_slots=2, token_budget=21, draft_share=0.25))
+    scheduler.add(SchedulerSequence(tokens=[1], max_length=50, max_draft_len=8))
+    run_step(scheduler)
+    scheduler.add(SchedulerSequence(tokens=[2] * 40, max_length=50, max_draft_len=8))
+    assert [(entry.num_tokens, entry.max_draft_len) for entry in run_step(scheduler)] == [(1, 5), (15, 0)]
+    without_drafts = scheduler.schedule(lambda _: 0)
+    assert [(entry.num_tokens, entry.max_draft_len) for entry in without_drafts] == [(1, 0), (20, 0)]
+
+
 def test_drafts_give_way_before_anyone_is_preempted():
     scheduler = Scheduler(BlockPool(3), SchedulerLimits(num_slots=2, token_budget=99))
     for token in (1, 2):

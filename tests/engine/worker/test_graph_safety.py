@@ -1,6 +1,7 @@
 """Steps on torch's meta device, whose tensors have no values: reading one, a shape that depends on one, or an op that
 mixes in a host tensor is an error there. It stands in for a GPU, where the same would stall or fail."""
 
+import random
 from collections import Counter
 
 import pytest
@@ -13,7 +14,7 @@ from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.selfcheck.fake_graph import waits_for_device
 from surefoot.engine.startup import build
 from surefoot.kernels.runtime.transfer import Download
-from surefoot.kernels.triton.launch import handled_by
+from surefoot.kernels.triton.launch import build_key, handled_by
 from surefoot.spec_decode.plan import NO_PLAN, Mode
 from tests.helpers import internals, tiny
 from tests.helpers.proposers import force_modes
@@ -153,3 +154,50 @@ def test_lookup_drafters_logprobs_and_a_prefill_keep_to_the_device_too(target, d
         runner = internals.runner(llm)
         runner.launch_sampler(runner.launch_forward(engine.scheduler.schedule(lambda _: 0), NO_PLAN), lambda _: True)
     assert checker.kernels["log_softmax_kernel"] == 2
+
+
+def random_request(rng, needs_eager_sampler):
+    options = rng.choice([{"temperature": 0}, {"temperature": 0.7, "top_p": 0.9}, {"seed": 1}, OPTIONS])
+    if rng.random() < 0.2:
+        options = options | {"structured_outputs": {"regex": "a+"}}
+    if needs_eager_sampler:
+        options = options | rng.choice([{"prompt_logprobs": 1}, OUTSIDE_GRAPHS])
+    prompt = [rng.randrange(3, 99) for _ in range(rng.randint(1, 90))]
+    return EncodedPrompt(None, prompt), SamplingParams(max_tokens=rng.randint(4, 40), **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["auto", "eagle3", "draft_model"])
+def test_nothing_is_captured_or_compiled_in_3000_steps_of_mixed_traffic(target, drafter, heads, downloads, method):
+    speculative = {"draft_model": {"model": drafter}, "eagle3": heads["eagle3"][0]}.get(method, {"method": method})
+    speculative = speculative | {"num_speculative_tokens": 3}
+    captures, builds_at_start, builds_later = [], set(), set()
+
+    def capture(function):
+        captures.append(output := function())
+        return lambda: output
+
+    options = {"kernels": "triton", "async_scheduling": True, "num_kv_blocks": 99, "max_num_batched_tokens": 128}
+    with handled_by(lambda launch: builds_at_start.add(build_key(launch))):
+        llm = tiny.with_graphs(target, capture, speculative_config=speculative, max_num_seqs=24, **options)
+    num_captures = len(captures)
+    engine, launcher = internals.engine(llm), internals.device_state(llm).launcher
+    rng = random.Random(0)
+    force_modes(llm, lambda: rng.choice(list(Mode)))
+    run, asked_for_graph = launcher.run, Counter()
+    launcher.run = lambda *args, eager=False: asked_for_graph.update([not eager]) or run(*args, eager=eager)
+
+    def serve(steps, eager_share):
+        for step in steps:
+            stats = engine.stats()
+            if stats.num_running + stats.num_waiting <= step // 20 % 30:  # the load rises and falls
+                engine.add(*random_request(rng, rng.random() < eager_share))
+            assert not any(seq.request.error for seq in engine.step())
+
+    with handled_by(lambda launch: builds_later.add(build_key(launch))):
+        serve(range(2900), eager_share=0)
+        serve(range(2900, 3000), eager_share=0.3)
+    assert launcher.num_replays == asked_for_graph[True] > 5 * asked_for_graph[False] > 0
+    assert len(captures) == num_captures
+    assert builds_later
+    assert builds_later - builds_at_start == set()

@@ -1,0 +1,87 @@
+"""The planner's choice of a mode, and what a sequence costs when it is not drafted for."""
+
+from collections import Counter
+
+import pytest
+
+from surefoot import LLM, SamplingParams
+from surefoot.spec_decode.adaptive.averages import HostCost
+from surefoot.spec_decode.adaptive.planner import Load, Planner
+from surefoot.spec_decode.adaptive.tuner import Tuner
+from surefoot.spec_decode.lookup.forced import ForcedDrafter
+from surefoot.spec_decode.lookup.json.drafter import JsonDrafter
+from surefoot.spec_decode.lookup.suffix import HistoryDrafter, SuffixDrafter
+from surefoot.spec_decode.plan import NO_DRAFTS, Group, Mode
+from surefoot.spec_decode.types import PassSize
+from surefoot.structured.backends.guidance_recognizer import GuidanceRecognizer
+from tests.helpers import internals
+
+JSON = Group(is_constrained=True, has_prediction=False)
+SCHEMA = {"type": "array", "items": {"enum": ["red green", "the cat"]}, "minItems": 20}
+
+
+def planned_modes(num_seqs, modes, lookup_unit_seconds, num_steps=200):
+    """Counts the modes that are planned for a GPU whose pass takes 6 ms, apart from probes and with them."""
+    tuner = Tuner(knee=250, drafter_size_ratio=0.05, drafter_acceptance=0.7)
+    tuner.target_cost._coefficients = [6e-3, 24e-6, 5e-6, 5e-6]
+    tuner.drafter_cost.observe(PassSize(1, 1), 0.4e-3)
+    tuner.lookup_cost = HostCost(lookup_unit_seconds)
+    stats = tuner.host_stats_of(JSON)
+    stats.draft_len.value, stats.num_accepted.value = 4, 3
+    planner = Planner(tuner, lambda _: modes, 16, is_fixed_length=False, overlaps_host=True, is_async=True)
+    choices = [planner.plan(Load({JSON: num_seqs}, num_seqs)).choices.get(JSON, NO_DRAFTS) for _ in range(num_steps)]
+    return Counter("probe" if choice.is_probe else choice.mode for choice in choices)
+
+
+@pytest.mark.parametrize(
+    ("num_seqs", "lookup_unit_seconds", "has_head", "expected"),
+    [
+        (1, 50e-6, True, Mode.HOST),
+        (64, 2e-6, False, Mode.HOST),
+        (64, 50e-6, False, Mode.OFF),
+        (64, 50e-6, True, Mode.DEVICE),
+    ],
+)
+def test_the_hosts_time_decides_the_mode(num_seqs, lookup_unit_seconds, has_head, expected):
+    modes = [Mode.HOST, *[Mode.DEVICE] * has_head, Mode.OFF]
+    counts = planned_modes(num_seqs, modes, lookup_unit_seconds)
+    assert set(counts) <= {expected, "probe"}
+    assert counts[expected] > 190
+
+
+def test_a_mode_that_does_not_pay_is_still_probed_now_and_then():
+    assert 0 < planned_modes(64, [Mode.HOST, Mode.OFF], 50e-6, num_steps=3000)["probe"] < 30
+
+
+@pytest.mark.parametrize("lookups_are_dear", [True, False])
+def test_no_lookup_or_extra_mask_is_made_for_a_sequence_that_is_not_drafted_for(target, monkeypatch, lookups_are_dear):
+    llm = LLM(target)
+    proposer = internals.proposer(llm)
+    proposer.tuner.lookup_cost = HostCost(1.0 if lookups_are_dear else 1e-9)
+    monkeypatch.setattr(proposer.tuner.lookup_cost, "observe", lambda *_: None)
+    monkeypatch.setattr(proposer.planner, "_with_probe", lambda choices, *_: choices)
+    calls = Counter()
+
+    def count(owner, name, weight=lambda _: 1):
+        method = getattr(owner, name)
+
+        def counted(*args):
+            result = method(*args)
+            calls[name] += weight(result)
+            return result
+
+        monkeypatch.setattr(owner, name, counted)
+
+    for drafter in (JsonDrafter, ForcedDrafter, SuffixDrafter, HistoryDrafter):
+        count(drafter, "lookup")
+    count(GuidanceRecognizer, "compute_mask")
+    count(GuidanceRecognizer, "compute_masks", lambda results: sum(map(len, results)))
+    params = [SamplingParams(seed=seed, max_tokens=30, structured_outputs={"json": SCHEMA}) for seed in range(8)]
+    results = llm.generate([[5, 6]] * 8, params)
+    num_drafted = sum(result.speculation.drafted for result in results)
+    if lookups_are_dear:
+        assert calls["lookup"] == num_drafted == 0
+        assert calls["compute_mask"] + calls["compute_masks"] == 8 * 30
+    else:
+        assert calls["lookup"] > 0
+        assert num_drafted > 0
