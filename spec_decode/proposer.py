@@ -108,10 +108,11 @@ class Proposer:
         """Gives the tuner a finished step's timings."""
         tuner = self.tuner
         tuner.record_step(times, proposal.host_seconds)
-        for size, spans, host_seconds in proposal.rounds:
+        for size, spans, _ in proposal.rounds:
             tuner.drafter_cost.observe(size, self._timeline.wait_for(spans))
-            if size.num_seqs:
-                tuner.round_cost.observe(size.num_seqs, host_seconds)
+        if num_seqs := [timing.size.num_seqs for timing in proposal.rounds if timing.size.num_seqs]:
+            seconds = proposal.host_seconds - proposal.lookup_seconds  # the drafter's prefill too
+            tuner.round_cost.observe(sum(num_seqs) / len(num_seqs), seconds / len(num_seqs))
         if proposal.chains:
             units = lookup_units(len(proposal.chains), sum(chain.length for chain in proposal.chains))
             tuner.lookup_cost.observe(units, proposal.lookup_seconds)

@@ -15,6 +15,7 @@ from surefoot.spec_decode.plan import NO_DRAFTS, Choice, DraftPlan, Group, Mode
 
 _PROBE_SHARE = 0.005  # of the time, which may be lost to steps that measure a mode that is not expected to pay
 _MIN_PROBE_COST = 0.02  # as a share of a step, however close the modes seem
+_MIN_GAIN = 0.05  # that drafts must promise on a GPU, as the host's times for a mode that is not in use are stale
 _NEGLIGIBLE_SHARE = 0.015  # of a step; if lookups take less, the policy alone decides what to draft
 
 Choices = dict[Group, Choice]
@@ -104,7 +105,10 @@ class Planner:
             if choice.mode is Mode.DEVICE and not self._is_fixed_length:
                 choice, prediction = self._tune_device_len(group, choice, prediction, choices, load)
             predictions[choice] = prediction
-        best = min(predictions, key=lambda choice: predictions[choice].seconds_per_token)
+        margin = 1 + _MIN_GAIN * self._overlaps_host * load.groups[group] / load.num_seqs
+        best = min(
+            predictions, key=lambda each: predictions[each].seconds_per_token * (margin if each.draft_len else 1)
+        )
         if best.mode is Mode.DEVICE and NO_DRAFTS in predictions:
             saved = predictions[NO_DRAFTS].seconds_per_token * predictions[best].num_tokens - predictions[best].seconds
             self._tuner.drafter_gain[group].add(saved / load.groups[group])
