@@ -71,6 +71,8 @@ class Proposer:
 
     def plan(self, decoding: Sequence[SequenceView]) -> DraftPlan:
         """Chooses how to draft for the sequences that are past their prefill, before the step is scheduled."""
+        if self.planner.rests():
+            return NO_PLAN
         groups = Counter(Group.of(seq) for seq in decoding if seq.max_draft_len)
         return self.planner.plan(Load(groups, len(decoding))) if groups else NO_PLAN
 

@@ -26,7 +26,7 @@ from surefoot.errors import OptionError, SurefootError
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
 _RECORDED_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-_NUM_SLICES = 10  # the configs take turns, so that a change in this machine's speed reaches them all
+_NUM_SLICES = 30  # the configs take turns, so that a change in this machine's speed reaches them all
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -60,13 +60,13 @@ def run(args: argparse.Namespace) -> None:
     engines = {
         name: start_modelled_engine(speculative_config(name), tokenizer, vocabulary, replies) for name in CONFIG_NAMES
     }
-    gc.freeze()  # as the server does, or each full collection walks all that has been imported
     print_markdown_header(report.TRAFFIC_TITLES)
     for kind, batch_size in itertools.product(args.traffic, args.batch):
         num_tokens = int(args.tokens * batch_size**0.6)
         loops = {name: Traffic(engine, replies, kind, batch_size, not args.prefill) for name, engine in engines.items()}
         for traffic in loops.values():
             traffic.warm_up(num_tokens // 4)
+        gc.freeze()  # as the server does, or one config would pay for a collection over all three engines
         for _, traffic in itertools.product(range(_NUM_SLICES), loops.values()):
             traffic.run(num_tokens // _NUM_SLICES + 1)
         rows: list[dict[str, Any]] = []

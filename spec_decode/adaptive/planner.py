@@ -16,6 +16,7 @@ from surefoot.spec_decode.plan import NO_DRAFTS, Choice, DraftPlan, Group, Mode
 _PROBE_SHARE = 0.005  # of the time, which may be lost to steps that measure a mode that is not expected to pay
 _MIN_PROBE_COST = 0.02  # as a share of a step, however close the modes seem
 _MIN_GAIN = 0.05  # that drafts must promise on a GPU, as the host's times for a mode that is not in use are stale
+_REST_STEPS = 3
 _NEGLIGIBLE_SHARE = 0.015  # of a step; if lookups take less, the policy alone decides what to draft
 
 Choices = dict[Group, Choice]
@@ -66,6 +67,12 @@ class Planner:
         self._last_used: dict[tuple[Group, Mode], int] = {}  # the step's number
         self._num_steps = 0
         self._credit = 0.0  # seconds
+        self._steps_to_rest = 0
+
+    def rests(self) -> bool:
+        """Whether this step goes without a plan. Planning takes time too, so it pauses while nothing is drafted."""
+        self._steps_to_rest -= 1
+        return self._steps_to_rest >= 0
 
     def plan(self, load: Load) -> DraftPlan:
         self._num_steps += 1
@@ -75,7 +82,9 @@ class Planner:
             choices[group], best = self._best_choice(group, choices, best, load)
             self._last_used[group, choices[group].mode] = self._num_steps
         self._choices |= choices
-        self._credit = min(self._credit + _PROBE_SHARE * best.seconds, best.seconds * len(Mode))
+        self._steps_to_rest = 0 if any(choice.draft_len for choice in choices.values()) else _REST_STEPS
+        earned = _PROBE_SHARE * best.seconds * (1 + self._steps_to_rest)
+        self._credit = min(self._credit + earned, best.seconds * len(Mode))
         drafting = {group: each for group, each in self._with_probe(choices, best, load).items() if each.draft_len}
         return DraftPlan(drafting, best.seconds_per_token, best.masks_are_hidden)
 
@@ -106,9 +115,11 @@ class Planner:
                 choice, prediction = self._tune_device_len(group, choice, prediction, choices, load)
             predictions[choice] = prediction
         margin = 1 + _MIN_GAIN * self._overlaps_host * load.groups[group] / load.num_seqs
-        best = min(
-            predictions, key=lambda each: predictions[each].seconds_per_token * (margin if each.draft_len else 1)
-        )
+        priced = {
+            choice: prediction.seconds_per_token * (margin if choice.draft_len else 1)
+            for choice, prediction in predictions.items()
+        }
+        best = min(priced, key=priced.__getitem__)
         if best.mode is Mode.DEVICE and NO_DRAFTS in predictions:
             saved = predictions[NO_DRAFTS].seconds_per_token * predictions[best].num_tokens - predictions[best].seconds
             self._tuner.drafter_gain[group].add(saved / load.groups[group])

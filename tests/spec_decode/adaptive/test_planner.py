@@ -11,7 +11,7 @@ from surefoot.spec_decode.adaptive.tuner import Tuner
 from surefoot.spec_decode.lookup.forced import ForcedDrafter
 from surefoot.spec_decode.lookup.json.drafter import JsonDrafter
 from surefoot.spec_decode.lookup.suffix import HistoryDrafter, SuffixDrafter
-from surefoot.spec_decode.plan import NO_DRAFTS, Group, Mode
+from surefoot.spec_decode.plan import NO_DRAFTS, NO_PLAN, Group, Mode
 from surefoot.spec_decode.types import PassSize
 from surefoot.structured.backends.guidance_recognizer import GuidanceRecognizer
 from tests.helpers import internals
@@ -29,7 +29,8 @@ def planned_modes(num_seqs, modes, lookup_unit_seconds, num_steps=200):
     stats = tuner.host_stats_of(JSON)
     stats.draft_len.value, stats.num_accepted.value = 4, 3
     planner = Planner(tuner, lambda _: modes, 16, is_fixed_length=False, overlaps_host=True, is_async=True)
-    choices = [planner.plan(Load({JSON: num_seqs}, num_seqs)).choices.get(JSON, NO_DRAFTS) for _ in range(num_steps)]
+    plans = [NO_PLAN if planner.rests() else planner.plan(Load({JSON: num_seqs}, num_seqs)) for _ in range(num_steps)]
+    choices = [plan.choices.get(JSON, NO_DRAFTS) for plan in plans]
     return Counter("probe" if choice.is_probe else choice.mode for choice in choices)
 
 
