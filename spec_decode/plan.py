@@ -64,4 +64,5 @@ class DraftPlan(NamedTuple):
         return self.choice_for(seq).draft_len
 
 
-NO_PLAN = DraftPlan({})
+NO_PLAN = DraftPlan({})  # no sequence can be drafted for
+RESTING = DraftPlan({})  # some could be, but lately it has not paid

@@ -19,7 +19,7 @@ from surefoot.spec_decode.draft_builder import DraftBuilder
 from surefoot.spec_decode.draft_rounds import DraftRounds, RoundTiming
 from surefoot.spec_decode.drafters.base import Drafter, DraftSession
 from surefoot.spec_decode.lookup.factory import LookupFactory
-from surefoot.spec_decode.plan import NO_PLAN, DraftPlan, Group, Mode
+from surefoot.spec_decode.plan import NO_PLAN, RESTING, DraftPlan, Group, Mode
 from surefoot.spec_decode.types import DraftResult, PassSize, StepTimes
 
 _TEMPERATURE_BANDS = (0, 0.4, 0.8, 1.2)  # acceptance rates are measured apart for each
@@ -41,6 +41,7 @@ class Proposal:
     rounds: list[RoundTiming] = field(default_factory=list)
     lookup_seconds: float = 0.0
     host_seconds: float = 0.0
+    wants_times: bool = False  # of the step; not while the planner rests, as learning from them takes time too
 
     @classmethod
     def empty(cls, num_seqs: int) -> "Proposal":
@@ -72,7 +73,7 @@ class Proposer:
     def plan(self, decoding: Sequence[SequenceView]) -> DraftPlan:
         """Chooses how to draft for the sequences that are past their prefill, before the step is scheduled."""
         if self.planner.rests():
-            return NO_PLAN
+            return RESTING
         groups = Counter(Group.of(seq) for seq in decoding if seq.max_draft_len)
         return self.planner.plan(Load(groups, len(decoding))) if groups else NO_PLAN
 
@@ -94,6 +95,7 @@ class Proposer:
             if Mode.DEVICE in by_mode:
                 self._draft_on_device(batch, by_mode[Mode.DEVICE], rounds, plan, proposal)
             proposal.rounds += rounds.timings
+        proposal.wants_times = plan is not RESTING or bool(proposal.rounds)
         proposal.host_seconds = self._timeline.host_clock() - started
         return proposal
 
@@ -142,8 +144,8 @@ class Proposer:
 
     def on_finish(self, seq: SequenceView) -> None:
         """Learns from a sequence that a step has ended. An aborted sequence does not come here."""
-        self._states.pop(seq, None)
-        self.lookup_factory.remember(seq)
+        if self._states.pop(seq, None) is not None:  # while the host does not draft, indexing replies would not pay
+            self.lookup_factory.remember(seq)
         self.tuner.reply_length.add(len(seq.tokens) - seq.sampling.prompt_length)
 
     def _prefill(self, batch: StepBatch, proposal: Proposal) -> None:

@@ -178,7 +178,7 @@ class ModelRunner:
             if seq_idx in outputs:
                 outputs[seq_idx].prompt_logprobs = logprobs.rows()
         if self.proposer is not None:
-            if step.num_jit_compiles == self.device_state.kernels.num_jit_compiles:
+            if step.proposal.wants_times and step.num_jit_compiles == self.device_state.kernels.num_jit_compiles:
                 self.proposer.record_times(step.proposal, self._step_times(step, outputs.values()))
             if step.proposal.session is not None:
                 results = {i: DraftResult(output.tokens, output.num_accepted) for i, output in outputs.items()}

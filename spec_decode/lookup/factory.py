@@ -68,7 +68,7 @@ class LookupFactory:
 
     def remember(self, seq: SequenceView) -> None:
         """Adds a finished sequence's reply to the history, for later sequences with the same cache salt."""
-        if self._history is not None and seq.sampling.params.speculation:
+        if self._history is not None:
             start = max(0, seq.sampling.prompt_length - _PROMPT_TAIL_TOKENS)
             self._history.add(as_text(seq.tokens[start:]), seq.salt)
 
