@@ -13,6 +13,7 @@ Scripts, each run as `python -m surefoot.bench.NAME` (docs/benchmarks.md, docs/r
     growth      time and memory at ten times the usual size, and start-up time
     logits      the logits pipeline against transformers' processors
     modelled    speculation on a modelled H100, with this machine as its host
+    neighbours  how much each costly request holds up a plain stream
     race        Surefoot against llama.cpp, each through its server
     rounding    how far int8 weights and the avx512bf16 kernels move the logprobs
     schemas     JSON Schema coverage and cost, beside other grammar libraries

@@ -1,6 +1,7 @@
 """Soaks a server with mixed requests, and exits with 1 unless it held up.
 
-A tenth of the requests are bad, and a tenth of the clients hang up. Flags that are not listed go to `surefoot serve`.
+A tenth of the requests are bad, a tenth of the clients hang up, and one request in 200 is costly. Flags that are not
+listed go to `surefoot serve`.
 """
 
 import argparse
@@ -17,15 +18,15 @@ from typing import Any, NamedTuple
 import jsonschema
 import psutil
 
+from surefoot.bench.common.costly_requests import CHAT, COMPLETIONS, COSTLY_REQUESTS
 from surefoot.bench.common.http_client import parse_stream
 from surefoot.bench.common.server_process import ServerProcess
 
-_CHAT = "/v1/chat/completions"
-_COMPLETIONS = "/v1/completions"
 _FAILED = "FAILED"  # starts the outcome of a request that the server handled wrongly
 
 _SMALL_KV_CACHE = ["--max-model-len", "1024", "--num-kv-blocks", "96"]
 _MEMORY_SAMPLES = 10
+_COSTLY_PATIENCE_SECONDS = 10
 _MAX_MEMORY_GROWTH = 0.03  # of resident memory, over the second half of the requests
 
 _WORDS = ("cat", "harbour", "seven", "blue", "orchard", "winter", "lamp", "Miso", "río", "quietly")
@@ -58,11 +59,11 @@ class GoodRequest(NamedTuple):
 
 # Under load, this must get the same reply as on an idle server.
 _SEEDED_REQUEST = GoodRequest(
-    _CHAT,
+    CHAT,
     {"messages": [{"role": "user", "content": "Tell me of a cat."}], "seed": 1, "max_tokens": 40, "stream": False},
 )
 # These sequences together outgrow the KV cache, so some are preempted however briefly the model answers the rest.
-_CROWDING_REQUEST = GoodRequest(_CHAT, _SEEDED_REQUEST.body | {"n": 8, "ignore_eos": True, "max_tokens": 200})
+_CROWDING_REQUEST = GoodRequest(CHAT, _SEEDED_REQUEST.body | {"n": 8, "ignore_eos": True, "max_tokens": 200})
 
 
 def _random_schema(rng: random.Random) -> dict[str, Any]:
@@ -95,12 +96,12 @@ def _random_request(rng: random.Random) -> GoodRequest:
 
     return rng.choice(
         [
-            GoodRequest(_CHAT, chat | short),
-            GoodRequest(_CHAT, chat | short | {"n": 2, "logprobs": True, "stop": ["."], "speculation": False}),
-            GoodRequest(_COMPLETIONS, {**sampling, **short, "prompt": rng.choices(range(3, 250), k=20)}),
-            GoodRequest(_CHAT, chat | response_format | {"frequency_penalty": 0.5}, text_fits_schema),
-            GoodRequest(_CHAT, chat | {"guided_regex": _PATTERN}, text_fits_pattern),
-            GoodRequest(_CHAT, chat | tool, arguments_fit_schema),
+            GoodRequest(CHAT, chat | short),
+            GoodRequest(CHAT, chat | short | {"n": 2, "logprobs": True, "stop": ["."], "speculation": False}),
+            GoodRequest(COMPLETIONS, {**sampling, **short, "prompt": rng.choices(range(3, 250), k=20)}),
+            GoodRequest(CHAT, chat | response_format | {"frequency_penalty": 0.5}, text_fits_schema),
+            GoodRequest(CHAT, chat | {"guided_regex": _PATTERN}, text_fits_pattern),
+            GoodRequest(CHAT, chat | tool, arguments_fit_schema),
         ]
     )
 
@@ -128,7 +129,7 @@ class MixedTraffic:
 
     def __init__(self, server: ServerProcess) -> None:
         self._server = server
-        _, response = server.call(_CHAT, _SEEDED_REQUEST.body)
+        _, response = server.call(CHAT, _SEEDED_REQUEST.body)
         self._replies_when_idle = _checked_replies(_SEEDED_REQUEST, response)
 
     def send(self, number: int) -> str:
@@ -143,6 +144,8 @@ class MixedTraffic:
                 return self._send_good(number, _SEEDED_REQUEST)
             if number % 200 == 3:
                 return self._send_good(number, _CROWDING_REQUEST)
+            if number % 200 == 104:
+                return self._send_costly(number // 200)
             return self._send_good(number, _random_request(rng))
         except Exception as error:
             return f"{_FAILED}: request {number} raised {error!r}"
@@ -156,9 +159,15 @@ class MixedTraffic:
 
     def _send_bad(self, rng: random.Random) -> str:
         bad = rng.choice(_BAD_BODIES)
-        status, response = self._server.call(_CHAT, bad if isinstance(bad, bytes) else _SEEDED_REQUEST.body | bad)
+        status, response = self._server.call(CHAT, bad if isinstance(bad, bytes) else _SEEDED_REQUEST.body | bad)
         is_refused = 400 <= status < 500 and json.loads(response)["error"]["message"]
         return "bad and refused" if is_refused else f"{_FAILED}: {str(bad)[:80]} got {status}"
+
+    def _send_costly(self, turn: int) -> str:
+        name = list(COSTLY_REQUESTS)[turn % len(COSTLY_REQUESTS)]
+        request = COSTLY_REQUESTS[name]
+        status = request.send(self._server, request.encode(), _COSTLY_PATIENCE_SECONDS)
+        return "costly and dealt with" if status is None or status < 500 else f"{_FAILED}: {name} got {status}"
 
     def _send_and_hang_up(self, rng: random.Random) -> str:
         """Hangs up after the first line of a stream, or after a short wait."""

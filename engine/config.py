@@ -58,6 +58,8 @@ class EngineConfig(Options):
     """Most logprobs that a request may ask for at each position; -1 is no limit."""
     max_compile_seconds: float = Field(default=MAX_COMPILE_SECONDS, gt=0, le=3600)
     """A constraint that takes longer to compile is refused."""
+    max_mask_seconds: float = Field(default=5.0, gt=0, le=3600)
+    """A reply fails if one of its grammar's masks takes longer."""
     logprobs_mode: LogprobsMode = "raw_logprobs"
     """The logprobs_mode of requests that set none."""
 

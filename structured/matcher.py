@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from surefoot.errors import PromptError
 from surefoot.structured.backends.interface import BatchRecognizer, Recognizer
 from surefoot.structured.guard.guard import Guard
+from surefoot.structured.matching.background import BackgroundRecognizer, LateMask
 from surefoot.structured.matching.budget import TokenBudget
 from surefoot.structured.matching.grammar_matcher import GrammarMatcher, TokenMask
 from surefoot.structured.matching.hints import DraftHints
@@ -14,7 +15,7 @@ from surefoot.structured.matching.role_tracker import RoleTracker
 from surefoot.structured.matching.roles import JsonScanner, Role
 from surefoot.structured.matching.timer import MaskTimer
 from surefoot.structured.reasoning_end import ReasoningEnd
-from surefoot.structured.tokens.bitmask import Mask, allows
+from surefoot.structured.tokens.bitmask import Mask, allows, mask_words
 from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
 from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.tools.recognizer import CallRecognizer
@@ -35,6 +36,7 @@ class MatcherOptions:
     exempts_structure: bool = False  # whether penalties leave JSON's keys and punctuation alone
     reasoning_end: ReasoningEnd | None = None  # set if the reply starts with reasoning
     max_reasoning_tokens: int | None = None
+    max_mask_seconds: float | None = None  # set by an engine, which can go on without a mask that is late
 
 
 class Matcher:
@@ -51,12 +53,20 @@ class Matcher:
         guard: Guard | None,
         options: MatcherOptions,
         hints: DraftHints = _NO_HINTS,
+        late_mask: LateMask | None = None,
     ) -> None:
         self.vocabulary = vocabulary
         self.options = options
         self.hints = hints
         self.mask_timer = MaskTimer()
         self._calls = recognizer if isinstance(recognizer, CallRecognizer) else None
+        self.background: BackgroundRecognizer | None = None
+        """Runs the recognizer in other threads, if its library does not limit its own work."""
+        if late_mask and recognizer and options.max_mask_seconds and not isinstance(recognizer, BatchRecognizer):
+            num_words = mask_words(vocabulary.size + 1)
+            recognizer = self.background = BackgroundRecognizer(
+                recognizer, num_words, self.mask_timer, late_mask, options.max_mask_seconds
+            )
         self._budget = None
         if options.close_within is not None:
             self._budget = TokenBudget(options.close_within, options.minimal_tokenizer)
@@ -143,6 +153,13 @@ class Matcher:
         self._outermost.rollback(num_tokens)
         if self._roles is not None:
             self._roles.rollback(num_tokens)
+
+    def take_was_late(self) -> bool:
+        """Whether a mask has come back empty only because it was not ready in time, since this was last asked."""
+        if self.background is None or not self.background.was_late:
+            return False
+        self.background.was_late = False
+        return True
 
     @property
     def failure(self) -> str | None:

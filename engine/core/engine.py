@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from surefoot.engine.core import output_processor
+from surefoot.engine.core.mask_pacer import MaskPacer
 from surefoot.engine.core.pending_request import PendingRequest
 from surefoot.engine.core.scheduler import Scheduler
 from surefoot.engine.core.sequence import SequenceState
@@ -18,6 +19,7 @@ from surefoot.engine.inputs.processor import InputProcessor
 from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.worker.model_runner import Entry, LaunchedStep, ModelRunner
 from surefoot.engine.worker.step_output import StepOutput
+from surefoot.kernels.types import Fault
 from surefoot.sampling.params import SamplingParams
 from surefoot.spec_decode.plan import DraftPlan
 
@@ -56,11 +58,12 @@ class Engine:
         """Called with each sequence that a step ends, while it still has its blocks."""
         self._in_flight: deque[LaunchedStep] = deque()
         self._pending: list[PendingRequest] = []
+        self._pacer = MaskPacer(scheduler, self.config.max_mask_seconds)
         self._is_closed = False
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._pending or self.scheduler.waiting or self.scheduler.running)
+        return bool(self._pending or self.scheduler.waiting or self.scheduler.running or self._pacer.held)
 
     def add(self, prompt: EncodedPrompt, params: SamplingParams) -> list[SequenceState]:
         """Checks a request and queues its sequences. If it raises, the engine is unchanged.
@@ -83,12 +86,14 @@ class Engine:
 
     def step(self) -> list[SequenceState]:
         """Launches one step, and returns the sequences that earlier steps, or this one, have advanced or ended."""
-        updated = self.queue_ready_requests()
+        updated = self.queue_ready_requests() + self._pacer.pace()
         plan = self.runner.plan_drafts(self.scheduler.running)
         if plan.needs_host_tokens or self._most_wait_for_results():
             updated += self._collect()
         entries = self.scheduler.schedule(plan.max_draft_len)
         if not entries:
+            if not self._in_flight:
+                self._pacer.wait_for_a_mask()
             return updated + self._collect(keep=len(self._in_flight) - 1)
         launched = self._launch_forward(entries, plan)
         if launched.masks_need_earlier_steps:  # the device runs the forward pass meanwhile
@@ -108,7 +113,7 @@ class Engine:
             if not request.is_ready:
                 still_pending.append(request)
                 continue
-            for seq in request.attach_matchers():
+            for seq in request.attach_matchers(self.config.max_mask_seconds):
                 if seq.is_finished:
                     refused.append(seq)
                 else:
@@ -119,7 +124,7 @@ class Engine:
     def stats(self) -> EngineStats:
         scheduler = self.scheduler
         return EngineStats(
-            num_running=len(scheduler.running),
+            num_running=len(scheduler.running) + len(self._pacer.held),
             num_waiting=len(scheduler.waiting) + sum(len(request.seqs) for request in self._pending),
             num_preemptions=scheduler.num_preemptions,
             kv_cache_usage=1 - scheduler.pool.num_free / scheduler.pool.size,
@@ -140,7 +145,7 @@ class Engine:
 
     def _wait_for_a_grammar_if_idle(self) -> None:
         """Keeps the loop from spinning while compiling is all that there is to do."""
-        if self.scheduler.waiting or self.scheduler.running:
+        if self.scheduler.waiting or self.scheduler.running or self._pacer.held:
             return
         grammars: list[futures.Future[Any]] = [request.grammar for request in self._pending if request.grammar]
         if len(grammars) == len(self._pending):
@@ -176,6 +181,9 @@ class Engine:
     def _process_outputs(self, outputs: list[tuple[Entry, StepOutput]]) -> list[SequenceState]:
         for entry, output in outputs:
             seq = entry.seq
+            was_late = output.fault == Fault.EMPTY and seq.matcher is not None and seq.matcher.take_was_late()
+            if was_late:  # the tokens before that mask stand
+                output.fault = Fault.NONE
             output_processor.append_outputs(seq, output, entry.is_prefill)
             self.scheduler.complete(entry, output.num_accepted)
             if seq.is_finished:
@@ -183,4 +191,6 @@ class Engine:
                 for callback in self.on_finish:
                     callback(seq)
                 self.scheduler.remove(seq)
+            elif was_late:
+                self._pacer.hold(seq)
         return [entry.seq for entry, _ in outputs]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.errors import GrammarError, OptionError, SurefootError, one_line
@@ -27,7 +27,7 @@ class PendingRequest:
     def is_ready(self) -> bool:
         return self.grammar is None or self.grammar.done()
 
-    def attach_matchers(self) -> list[SequenceState]:
+    def attach_matchers(self, max_mask_seconds: float) -> list[SequenceState]:
         """Gives each unfinished sequence its matcher, or fails them all if the grammar was refused. Returns them."""
         seqs = [seq for seq in self.seqs if not seq.is_finished]
         if self.grammar is None and self.reasoning_end is None:
@@ -35,20 +35,23 @@ class PendingRequest:
         try:
             compiled = None if self.grammar is None else self.grammar.result()
             for seq in seqs:
-                self._attach_matcher(seq, compiled)
+                self._attach_matcher(seq, compiled, max_mask_seconds)
         except Exception as error:  # whatever it is, it must fail this request alone
             for seq in seqs:
                 seq.request.error = _request_error(error)
                 seq.finish("error")
         return seqs
 
-    def _attach_matcher(self, seq: SequenceState, compiled: CompiledGrammar | CompiledTools | None) -> None:
+    def _attach_matcher(
+        self, seq: SequenceState, compiled: CompiledGrammar | CompiledTools | None, max_mask_seconds: float
+    ) -> None:
         if compiled is not None:
             seq.text.vocabulary = compiled.vocabulary
             seq.constraint.validator = compiled.validator
             seq.request.grammar_backend = compiled.backend
             seq.request.schema_notes = list(compiled.notes)
         options = self._matcher_options(seq, has_tools=isinstance(compiled, CompiledTools))
+        options = replace(options, max_mask_seconds=max_mask_seconds)
         seq.matcher = compiled.matcher(options) if compiled else Matcher(seq.text.vocabulary, None, None, options)
         seq.constraint.answer_prefix = seq.matcher.begin(self.continued_text)
 

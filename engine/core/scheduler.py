@@ -23,6 +23,7 @@ class SchedulerSequence:
     max_length: int
     max_draft_len: int = 0
     needs_host_sync: bool = False  # each step must wait for the host to read the one before, for a logits processor
+    sits_out: bool = False  # it keeps its slot and blocks, but is left out of steps
     cache_scope: bytes | None = b""  # only sequences of one scope share cached blocks; None shares none
     keeps_cache: bool = True  # whether its shared blocks are worth keeping after it has left
     prompt_logprobs_start: int | None = None  # logits are wanted from this position on, so it cannot be a cache hit
@@ -165,7 +166,7 @@ class Scheduler(Generic[Seq]):
     def _is_runnable(self, seq: Seq) -> bool:
         waits_for_host = seq.needs_host_sync and seq.num_inflight_tokens > 0 and not seq.is_prefilling
         may_reach_max_length = seq.start_bound + 1 >= seq.max_length  # through the steps in flight
-        return not (waits_for_host or may_reach_max_length)
+        return not (waits_for_host or may_reach_max_length or seq.sits_out)
 
     def _block_hash(self, seq: Seq, index: int) -> bytes:
         hashes = seq.block_hashes

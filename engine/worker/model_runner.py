@@ -134,7 +134,7 @@ class ModelRunner:
     def plan_drafts(self, running: Sequence[SequenceState]) -> DraftPlan:
         if self.proposer is None:
             return NO_PLAN
-        return self.proposer.plan([seq for seq in running if not seq.is_prefilling])
+        return self.proposer.plan([seq for seq in running if not (seq.is_prefilling or seq.sits_out)])
 
     def launch_forward(self, entries: Sequence[Entry], plan: DraftPlan) -> LaunchedStep:
         """Launches the drafts and the target's forward pass. `launch_sampler` must follow."""

@@ -5,6 +5,7 @@ from surefoot.structured.compile.pipeline import CompileResult
 from surefoot.structured.guard.guard import Guard
 from surefoot.structured.json_schema.validator import SchemaValidator
 from surefoot.structured.matcher import Matcher, MatcherOptions
+from surefoot.structured.matching.background import LateMask
 from surefoot.structured.matching.grammar_matcher import GrammarMatcher
 from surefoot.structured.matching.hints import DraftHints
 from surefoot.structured.tokens.vocabulary import Vocabulary
@@ -18,13 +19,15 @@ class CompiledGrammar:
         self.notes = result.notes
         self.schema_summary = result.schema_summary
         self.vocabulary = vocabulary
+        self._late_mask = LateMask()
         self.validator = None if result.schema is None else SchemaValidator(*result.schema)
         self._guard = None if result.shapes is None else Guard(result.shapes, vocabulary)
         self._new_recognizer = backend.load(result.compiled)
 
     def matcher(self, options: MatcherOptions) -> Matcher:
         """A new matcher for one sequence."""
-        return Matcher(self.vocabulary, self._new_recognizer(), self._guard, options, DraftHints(self.schema_summary))
+        hints = DraftHints(self.schema_summary)
+        return Matcher(self.vocabulary, self._new_recognizer(), self._guard, options, hints, self._late_mask)
 
     def grammar_matcher(self) -> GrammarMatcher:
         """A new matcher for a text that is only part of a reply, such as a tool call's arguments."""

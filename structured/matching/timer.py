@@ -6,25 +6,33 @@ from dataclasses import dataclass
 
 from surefoot.structured.matching.grammar_matcher import TokenMask
 
+_RATE = 0.2  # of the moving average
+
 
 @dataclass
 class MaskTimer:
-    """The totals are for metrics, and the last time predicts the next.
+    """The totals are for metrics, and the recent times predict the next.
 
-    A mask's time is its thread's CPU time, or its share of a parallel call's time.
+    A mask's time is CPU time, or its share of a parallel call's time.
     """
 
     num_masks: int = 0
     total_seconds: float = 0.0
     last_seconds: float = 0.0
+    usual_seconds: float = 0.0  # a moving average
+    background_seconds: float = 0.0  # that other threads have spent on its masks
+    _counted_background_seconds: float = 0.0
 
     def measure(self, compute_mask: Callable[[], TokenMask]) -> TokenMask:
         started = time.thread_time()
         token_mask = compute_mask()
-        self.add(1, time.thread_time() - started)
+        in_background = self.background_seconds - self._counted_background_seconds
+        self._counted_background_seconds += in_background
+        self.add(1, time.thread_time() - started + in_background)
         return token_mask
 
     def add(self, num_masks: int, seconds_each: float) -> None:
         self.num_masks += num_masks
         self.total_seconds += num_masks * seconds_each
         self.last_seconds = seconds_each
+        self.usual_seconds += _RATE * (seconds_each - self.usual_seconds)

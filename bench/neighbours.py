@@ -1,0 +1,92 @@
+"""Sends each costly request beside a plain stream, and reports how much that stream was held up.
+
+The stream's pace is given as a share of the pace that it has beside an ordinary JSON request, just before. Flags that
+are not listed go to `surefoot serve`.
+"""
+
+import argparse
+import threading
+import time
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from surefoot.bench.common.costly_requests import COMPLETIONS, COSTLY_REQUESTS, CostlyRequest, chat_body
+from surefoot.bench.common.http_client import HttpClient, iter_chunks
+from surefoot.bench.common.server_process import ServerProcess
+from surefoot.bench.common.tables import print_markdown_header, print_markdown_row
+from surefoot.errors import GenerationError
+
+_MIN_SECONDS = 2.0  # to watch the stream for, as work may go on after a response
+# Without speculation, the stream's pace does not depend on its text.
+_STREAM = {"prompt": "Once upon a time", "stream": True, "ignore_eos": True, "max_tokens": 4000, "speculation": False}
+_ORDINARY_SCHEMA = {"type": "array", "items": {"type": "string", "maxLength": 20}, "minItems": 100}
+_ORDINARY = CostlyRequest(lambda: chat_body("List some animals.", {"json": _ORDINARY_SCHEMA}, max_tokens=1000))
+
+
+class Disturbance(NamedTuple):
+    status: int | None  # of the other request; None if its client hung up
+    seconds: float  # that the other request took
+    longest_gap: float
+    chunks_per_second: float
+
+
+def watch_stream(client: HttpClient, disturb: Callable[[], int | None]) -> Disturbance:
+    """Calls `disturb` once a stream is flowing, and times the stream's chunks from then on."""
+    arrivals: list[float] = []
+    is_flowing = threading.Event()
+    should_stop = threading.Event()
+
+    def read() -> None:
+        try:
+            with client.open(COMPLETIONS, _STREAM) as response:
+                for _ in iter_chunks(response):
+                    arrivals.append(time.perf_counter())
+                    is_flowing.set()
+                    if should_stop.is_set():
+                        return
+        finally:
+            is_flowing.set()
+
+    reader = threading.Thread(target=read)
+    reader.start()
+    is_flowing.wait()
+    started = time.perf_counter()
+    status = disturb()
+    seconds = time.perf_counter() - started
+    time.sleep(max(0, _MIN_SECONDS - seconds))
+    if not reader.is_alive():
+        raise GenerationError("the plain stream ended early; give a model with a longer context, or lower --seconds")
+    should_stop.set()
+    reader.join()
+    times = [started, *(arrival for arrival in arrivals if arrival > started)]
+    longest_gap = max(later - earlier for earlier, later in pairwise(times))
+    return Disturbance(status, seconds, longest_gap, (len(times) - 1) / (times[-1] - started))
+
+
+def _beside(client: HttpClient, request: CostlyRequest, patience: float) -> Disturbance:
+    bodies = request.encode()
+    return watch_stream(client, lambda: request.send(client, bodies, patience))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("model")
+    parser.add_argument("--seconds", type=float, default=10, help="after which a costly request's client hangs up")
+    parser.add_argument("--only", default="", help="send only the requests with this text in their names")
+    args, server_flags = parser.parse_known_args(argv)
+    with ServerProcess([args.model, *server_flags]) as server:
+        _ORDINARY.send(server, _ORDINARY.encode(max_tokens=1), patience=60)  # starts a compile worker
+        print_markdown_header(["Request", "Its status", "Its seconds", "Longest gap, s", "Pace"])
+        for name, request in COSTLY_REQUESTS.items():
+            if args.only not in name:
+                continue
+            usual = _beside(server, _ORDINARY, _MIN_SECONDS)
+            costly = _beside(server, request, args.seconds)
+            pace = costly.chunks_per_second / usual.chunks_per_second
+            status = str(costly.status or "hung up")
+            print_markdown_row([name, status, f"{costly.seconds:.1f}", f"{costly.longest_gap:.2f}", f"{pace:.0%}"])
+
+
+if __name__ == "__main__":
+    main()
