@@ -51,6 +51,7 @@ class DraftPlan(NamedTuple):
     choices: Mapping[Group, Choice]
     seconds_per_token: float = 0.0  # that the best plan is expected to take, which is what an accepted token saves
     masks_are_hidden: bool = False  # whether the verifier's masks are done before the forward pass is
+    is_resting: bool = False  # whether planning was skipped, as drafts have not paid lately
 
     @property
     def needs_host_tokens(self) -> bool:
@@ -65,4 +66,4 @@ class DraftPlan(NamedTuple):
 
 
 NO_PLAN = DraftPlan({})  # no sequence can be drafted for
-RESTING = DraftPlan({})  # some could be, but lately it has not paid
+RESTING = DraftPlan({}, is_resting=True)

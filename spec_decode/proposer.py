@@ -72,7 +72,7 @@ class Proposer:
 
     def plan(self, decoding: Sequence[SequenceView]) -> DraftPlan:
         """Chooses how to draft for the sequences that are past their prefill, before the step is scheduled."""
-        if self.planner.rests():
+        if self.planner.take_rest():
             return RESTING
         groups = Counter(Group.of(seq) for seq in decoding if seq.max_draft_len)
         return self.planner.plan(Load(groups, len(decoding))) if groups else NO_PLAN
@@ -95,7 +95,7 @@ class Proposer:
             if Mode.DEVICE in by_mode:
                 self._draft_on_device(batch, by_mode[Mode.DEVICE], rounds, plan, proposal)
             proposal.rounds += rounds.timings
-        proposal.wants_times = plan is not RESTING or bool(proposal.rounds)
+        proposal.wants_times = not plan.is_resting or bool(proposal.rounds)
         proposal.host_seconds = self._timeline.host_clock() - started
         return proposal
 

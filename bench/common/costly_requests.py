@@ -96,9 +96,12 @@ def _many_logprobs() -> dict[str, Any]:
 
 
 def _slow_to_compile() -> dict[str, Any]:
-    """Each differs, so that none is shared. No two of the patterns can be told apart without a large automaton."""
-    patterns = [{"type": "string", "pattern": f"a.{{{length}}}$"} for length in (22, 23, 24)]
-    return chat_body("Give a code.", {"json": {"oneOf": patterns, "description": uuid.uuid4().hex}})
+    """Its unions all overlap, so each level multiplies the work. Each such schema differs, so none is shared."""
+    schemas: dict[str, Any] = {"0": {"type": "object", "required": [uuid.uuid4().hex]}}
+    for level in range(1, 13):
+        inner = [{"$ref": f"#/$defs/{level - 1}"}]
+        schemas[str(level)] = {"oneOf": [{"allOf": inner, "required": [f"{key}{level}"]} for key in "abc"]}
+    return chat_body("Give a JSON object.", {"json": {"$ref": "#/$defs/12", "$defs": schemas}})
 
 
 COSTLY_REQUESTS = {

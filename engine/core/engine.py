@@ -88,7 +88,7 @@ class Engine:
         """Launches one step, and returns the sequences that earlier steps, or this one, have advanced or ended."""
         updated = self.queue_ready_requests() + self._pacer.pace()
         plan = self.runner.plan_drafts(self.scheduler.running)
-        if plan.needs_host_tokens or self._most_wait_for_results():
+        if plan.needs_host_tokens or self._most_seqs_need_host_sync():
             updated += self._collect()
         entries = self.scheduler.schedule(plan.max_draft_len)
         if not entries:
@@ -151,7 +151,7 @@ class Engine:
         if len(grammars) == len(self._pending):
             futures.wait(grammars, _GRAMMAR_WAIT_SECONDS, futures.FIRST_COMPLETED)
 
-    def _most_wait_for_results(self) -> bool:
+    def _most_seqs_need_host_sync(self) -> bool:
         """Whether most sequences would sit out a step that is scheduled while another is in flight."""
         if not self._in_flight:
             return False

@@ -128,8 +128,14 @@ class ModelRunner:
             if self.proposer is not None:
                 context_length = self.proposer.drafter.context_length or state.context_length
                 self.proposer.warm_up(batch, self.drafts, buckets.examples(context_length))
-        state.kernels.log_softmax(self.model.logits(self._hidden[:1]))  # for logprobs, which no graph has
+        # Logprobs and the closing monitor have kernels that no graph has.
+        logits = self.model.logits(self._hidden[:1])
+        seeds = state.slot_state.seeds[:1]
+        state.kernels.log_softmax(logits)
+        state.kernels.draw(logits, seeds, torch.zeros_like(seeds), state.slot_state.greedy[:1])
         self._timeline.lap()
+        if state.device.type == "cuda":
+            torch.cuda.empty_cache()  # of the stream that captured, which serving does not use
 
     def plan_drafts(self, running: Sequence[SequenceState]) -> DraftPlan:
         if self.proposer is None:

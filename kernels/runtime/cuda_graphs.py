@@ -45,6 +45,8 @@ class CudaCapture:
         with _capture_lock, torch.cuda.stream(self._stream):
             function()  # compiles its kernels and gives cuBLAS its workspace, neither of which a capture can do
             torch.cuda.synchronize()
+            if torch.cuda.mem_get_info()[0] < torch.cuda.memory_reserved() - torch.cuda.memory_allocated():
+                torch.cuda.empty_cache()  # a capture cannot free cached blocks for itself
             with _collector_disabled():  # freeing another engine's graph would break the capture
                 # Not `torch.cuda.graph`, which empties the allocator's caches for every capture.
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -109,6 +111,8 @@ class _GraphInputs:
     def _placeholder(self, leaf: Any) -> _InputBuffer | _IntSlice:
         if not isinstance(leaf, Tensor):
             return self._add_ints(np.array(leaf, np.int64))
+        if leaf.dtype not in (torch.int64, torch.int32):
+            raise TypeError(f"a stage's input is int64, or int32 for a table, but not {leaf.dtype}")
         return self._add_ints(leaf.numpy()) if leaf.dtype == torch.int64 else self._add_table(leaf)
 
     def _add_table(self, table: Tensor) -> _InputBuffer:
@@ -119,10 +123,8 @@ class _GraphInputs:
 
     def _add_ints(self, ints: np.ndarray) -> _IntSlice:
         placeholder = _IntSlice(self._num_ints, ints.shape)
-        # Keep the next slice aligned: Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
-        alignment = self._int_parts[0][: ints.size % 2]
-        self._int_parts += [ints.ravel(), alignment]
-        self._num_ints += ints.size + alignment.size
+        self._int_parts.append(ints.ravel())
+        self._num_ints += ints.size
         return placeholder
 
 
@@ -140,6 +142,7 @@ class GraphLauncher(Launcher):
         self._buffers: dict[_InputBuffer, Tensor] = {}
         self._graphs: dict[_GraphKey, Replay] = {}
         self._is_capturing = False
+        self._has_given_up = False
 
     @property
     def num_graphs(self) -> int:
@@ -182,8 +185,8 @@ class GraphLauncher(Launcher):
             upload_into(self._buffers[buffer], value)
 
     def _try_capture(self, key: _GraphKey, inputs: _GraphInputs) -> bool:
-        """Captures a stage on the static buffers, and returns whether that worked. After a failure it gives up."""
-        if self.failure is not None:
+        """Captures a stage on the static buffers, and returns whether that worked."""
+        if self._has_given_up:
             return False
         self._fill_buffers(inputs)
         ints = self._buffers[inputs.int_buffer]
@@ -196,11 +199,15 @@ class GraphLauncher(Launcher):
         buffers = [map_leaves(buffer_of, tree) for tree in key.inputs]
         try:
             self._graphs[key] = self._capture(partial(key.stage, key.static_args, *buffers))
-        except RuntimeError as error:  # out of memory too
+        except RuntimeError as error:
+            # A smaller shape may still fit. After any other error, CUDA's state is in doubt.
+            self._has_given_up = not isinstance(error, torch.OutOfMemoryError)
+            if self.failure is None:
+                logging.getLogger("surefoot").warning(
+                    "capturing a CUDA graph failed (%s), so some steps run without one, more slowly; if memory ran "
+                    "out, lower gpu_memory_utilization",
+                    one_line(error),
+                )
             self.failure = one_line(error)
-            logging.getLogger("surefoot").warning(
-                "capturing a CUDA graph failed (%s), so some steps run without one, more slowly; if memory ran out, "
-                "lower gpu_memory_utilization",
-                self.failure,
-            )
-        return self.failure is None
+            return False
+        return True

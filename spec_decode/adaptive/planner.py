@@ -8,12 +8,13 @@ With D the device's time for a step, H the host's, and M the host's time for the
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from surefoot.spec_decode.adaptive.tuner import Tuner, lookup_units
 from surefoot.spec_decode.plan import NO_DRAFTS, Choice, DraftPlan, Group, Mode
 
-_PROBE_SHARE = 0.005  # of the time, which may be lost to steps that measure a mode that is not expected to pay
+_MODE_PROBE_SHARE = 0.005  # of the time, which may be lost to steps that measure a mode that is not expected to pay
 _MIN_PROBE_COST = 0.02  # as a share of a step, however close the modes seem
 _MIN_GAIN = 0.05  # that drafts must promise on a GPU, as the host's times for a mode that is not in use are stale
 _REST_STEPS = 3
@@ -69,21 +70,24 @@ class Planner:
         self._credit = 0.0  # seconds
         self._steps_to_rest = 0
 
-    def rests(self) -> bool:
-        """Whether this step goes without a plan. Planning takes time too, so it pauses while nothing is drafted."""
+    def take_rest(self) -> bool:
+        """Uses up a step of rest, if one is left. Planning takes time too, so it pauses while nothing is drafted."""
         self._steps_to_rest -= 1
         return self._steps_to_rest >= 0
 
     def plan(self, load: Load) -> DraftPlan:
         self._num_steps += 1
         choices = {group: self._choices.get(group) or next(self._options(group)) for group in load.groups}
-        best = self._predict(choices, load)
+        choices, best = self._leave_host_together(choices, load)
         for group in load.groups:
-            choices[group], best = self._best_choice(group, choices, best, load)
+            predictions = self._predict_options(group, choices, best, load)
+            choices[group] = self._cheapest(predictions, load.groups[group] / load.num_seqs)
+            best = predictions[choices[group]]
+            self._record_drafter_gain(group, choices[group], predictions, load)
             self._last_used[group, choices[group].mode] = self._num_steps
         self._choices |= choices
         self._steps_to_rest = 0 if any(choice.draft_len for choice in choices.values()) else _REST_STEPS
-        earned = _PROBE_SHARE * best.seconds * (1 + self._steps_to_rest)
+        earned = _MODE_PROBE_SHARE * best.seconds * (1 + self._steps_to_rest)
         self._credit = min(self._credit + earned, best.seconds * len(Mode))
         drafting = {group: each for group, each in self._with_probe(choices, best, load).items() if each.draft_len}
         return DraftPlan(drafting, best.seconds_per_token, best.masks_are_hidden)
@@ -102,30 +106,46 @@ class Planner:
             else:
                 yield Choice(mode, self._device_lens.get(group, min(2, self._max_draft_len)))
 
-    def _best_choice(
+    def _leave_host_together(self, choices: Choices, load: Load) -> tuple[Choices, _Prediction]:
+        """Moves all groups off the host if that is better, as steps overlap only once the last of them has left."""
+        candidates = [choices]
+        on_host = [group for group, choice in choices.items() if choice.mode is Mode.HOST]
+        if self._is_async and len(on_host) > 1:
+            others = [[each for each in self._options(group) if each.mode is not Mode.HOST] for group in on_host]
+            candidates += [choices | dict(zip(on_host, each, strict=True)) for each in product(*others)]
+        predicted = [(candidate, self._predict(candidate, load)) for candidate in candidates]
+        return min(predicted, key=lambda each: each[1].seconds_per_token)
+
+    def _predict_options(
         self, group: Group, choices: Choices, current: _Prediction, load: Load
-    ) -> tuple[Choice, _Prediction]:
-        """The best choice for one group while the others keep theirs, and the prediction with it."""
+    ) -> dict[Choice, _Prediction]:
+        """Predicts the step with each of one group's choices, while the other groups keep theirs."""
         predictions = {}
         for choice in self._options(group):
             prediction = current if choice == choices[group] else self._predict(choices | {group: choice}, load)
             if choice.mode is Mode.HOST and self._lookups_are_negligible(load.groups[group], prediction):
-                return choice, prediction
+                return {choice: prediction}
             if choice.mode is Mode.DEVICE and not self._is_fixed_length:
                 choice, prediction = self._tune_device_len(group, choice, prediction, choices, load)
             predictions[choice] = prediction
-        margin = 1 + _MIN_GAIN * self._overlaps_host * load.groups[group] / load.num_seqs
+        return predictions
+
+    def _cheapest(self, predictions: Mapping[Choice, _Prediction], share_of_batch: float) -> Choice:
+        margin = 1 + _MIN_GAIN * share_of_batch if self._overlaps_host else 1
         priced = {
             choice: prediction.seconds_per_token * (margin if choice.draft_len else 1)
             for choice, prediction in predictions.items()
         }
-        best = min(priced, key=priced.__getitem__)
-        if best.mode is Mode.DEVICE and NO_DRAFTS in predictions:
-            saved = predictions[NO_DRAFTS].seconds_per_token * predictions[best].num_tokens - predictions[best].seconds
+        return min(priced, key=priced.__getitem__)
+
+    def _record_drafter_gain(
+        self, group: Group, chosen: Choice, predictions: Mapping[Choice, _Prediction], load: Load
+    ) -> None:
+        """Tells the tuner what the drafter saves a sequence. For drafts on the host, the policy does that."""
+        if chosen.mode is not Mode.HOST and NO_DRAFTS in predictions:
+            prediction = predictions[chosen]
+            saved = predictions[NO_DRAFTS].seconds_per_token * prediction.num_tokens - prediction.seconds
             self._tuner.drafter_gain[group].add(saved / load.groups[group])
-        elif best.mode is Mode.OFF:
-            self._tuner.drafter_gain[group].add(0)
-        return best, predictions[best]
 
     def _lookups_are_negligible(self, num_seqs: int, prediction: _Prediction) -> bool:
         lookup_seconds = self._tuner.lookup_cost.seconds(lookup_units(num_seqs, 0))
@@ -196,7 +216,9 @@ class Planner:
                 draft_len = max_len
                 num_tokens += num_seqs * tuner.device_stats[group].expected_accepted(max_len)
                 host_seconds += max_len * num_seqs * tuner.round_cost.item_seconds
-                drafter_seconds += max_len * (tuner.drafter_cost.seconds(num_seqs, num_seqs) - fixed_pass_seconds)
+                first_rows = num_seqs * (1 + max_len)  # it takes in all that the last step may have accepted
+                drafter_seconds += tuner.drafter_cost.seconds(first_rows, num_seqs) - max_len * fixed_pass_seconds
+                drafter_seconds += (max_len - 1) * tuner.drafter_cost.seconds(num_seqs, num_seqs)
                 device_passes = max(device_passes, max_len)  # the groups share their passes
             num_draft_tokens += num_seqs * draft_len
             num_masks += num_seqs * (1 + draft_len) * group.is_constrained

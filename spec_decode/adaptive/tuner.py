@@ -10,7 +10,7 @@ from surefoot.spec_decode.chain import DraftChain
 from surefoot.spec_decode.plan import Group
 from surefoot.spec_decode.types import DraftResult, StepTimes
 
-_PROBE_SHARE = 0.01  # of the target's time, which may be spent on draft tokens that are not expected to pay
+_TOKEN_PROBE_SHARE = 0.01  # of the target's time, which may be spent on draft tokens that are not expected to pay
 _SEQS_OF_FULL_WEIGHT = 16  # a step of more sequences than this moves an average no further
 _LOOKUP_UNITS_PER_SEQ = 8
 _NUM_RATED_OFFSETS = 4  # later offsets of a draft share the last rate
@@ -92,7 +92,7 @@ class Tuner:
         """Takes a step's timings. `drafting_seconds` is the part of the host's time that went on drafts."""
         size = times.size
         self.target_cost.observe(size, times.target_seconds)
-        self.probe_credit += _PROBE_SHARE * times.target_seconds
+        self.probe_credit += _TOKEN_PROBE_SHARE * times.target_seconds
         if not self.drafter_cost.num_timings:
             self.drafter_cost.scale_like(self.target_cost, self._drafter_size_ratio)
         if times.num_masks:

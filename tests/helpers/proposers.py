@@ -52,7 +52,7 @@ def force_modes(llm, choose_mode):
         return DraftPlan(choices, plan(load).seconds_per_token)
 
     proposer.planner.plan = forced
-    proposer.planner.rests = lambda: False
+    proposer.planner.take_rest = lambda: False
 
 
 def watch_drafts(llm, callback):

@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 
-from surefoot import SamplingParams
+from surefoot import LLM, SamplingParams
 from surefoot.engine.selfcheck.fake_graph import NotCapturable, fake_capture
 from surefoot.kernels.runtime.buckets import ShapeBuckets
-from tests.helpers import tiny
+from tests.helpers import internals, tiny
 
 # The sequences end at different steps, so the batch goes through several sizes.
 PROMPTS = ["hi"] * 5
@@ -48,6 +48,34 @@ def test_a_failed_capture_warns_once_and_leaves_the_outputs_alone(plain, target,
     outputs = [result.outputs for result in llm.generate(PROMPTS, PARAMS)]
     assert outputs == [result.outputs for result in plain.generate(PROMPTS, PARAMS)]
     assert caplog.text.count("capturing a CUDA graph failed (no room)") == 1
+
+
+def test_smaller_graphs_are_captured_when_the_largest_does_not_fit(target):
+    captures = []
+
+    def capture(function):
+        captures.append(function)
+        if len(captures) == 1:
+            raise torch.OutOfMemoryError("no room")
+        return function
+
+    llm = tiny.with_graphs(target, capture, speculative_config="off")
+    llm.generate(PROMPTS, PARAMS)
+    launcher = internals.device_state(llm).launcher
+    assert launcher.num_graphs == len(captures) - 1
+    assert launcher.num_replays > launcher.num_eager_runs == 0
+
+
+@pytest.mark.parametrize("kind", ["own decoder", "transformers", pytest.param("two ranks", marks=pytest.mark.slow)])
+def test_warming_up_without_graphs_leaves_the_outputs_alone(target, drafter, tokenizer, tmp_path, kind):
+    if kind == "transformers":  # which is where dynamic RoPE sends a model
+        rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+        target = tiny.save(tmp_path, tiny.random_model(len(tokenizer), rope_parameters=rope), tokenizer)
+    options = {"speculative_config": tiny.drafting(drafter, 2), "tensor_parallel_size": 1 + (kind == "two ranks")}
+    with LLM(target, enable_prefix_caching=False, **options) as llm:
+        expected = [result.outputs for result in llm.generate(PROMPTS, PARAMS)]
+        internals.runner(llm).warm_up(ShapeBuckets(64, 64, 2, internals.device_state(llm).context_length))
+        assert [result.outputs for result in llm.generate(PROMPTS, PARAMS)] == expected
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -199,5 +199,9 @@ def test_nothing_is_captured_or_compiled_in_3000_steps_of_mixed_traffic(target, 
         serve(range(2900, 3000), eager_share=0.3)
     assert launcher.num_replays == asked_for_graph[True] > 5 * asked_for_graph[False] > 0
     assert len(captures) == num_captures
-    assert builds_later
+    kernels = internals.device_state(llm).kernels
+    with handled_by(lambda launch: builds_later.add(build_key(launch))):  # as a reply that is being closed does
+        state = internals.device_state(llm).slot_state
+        scores = torch.empty(3, state.vocab_size, device="meta")
+        kernels.draw(scores, state.seeds[:3], state.lengths[:3], state.greedy[:3])
     assert builds_later - builds_at_start == set()

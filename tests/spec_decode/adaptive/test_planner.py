@@ -29,7 +29,8 @@ def planned_modes(num_seqs, modes, lookup_unit_seconds, num_steps=200):
     stats = tuner.host_stats_of(JSON)
     stats.draft_len.value, stats.num_accepted.value = 4, 3
     planner = Planner(tuner, lambda _: modes, 16, is_fixed_length=False, overlaps_host=True, is_async=True)
-    plans = [NO_PLAN if planner.rests() else planner.plan(Load({JSON: num_seqs}, num_seqs)) for _ in range(num_steps)]
+    load = Load({JSON: num_seqs}, num_seqs)
+    plans = [NO_PLAN if planner.take_rest() else planner.plan(load) for _ in range(num_steps)]
     choices = [plan.choices.get(JSON, NO_DRAFTS) for plan in plans]
     return Counter("probe" if choice.is_probe else choice.mode for choice in choices)
 
@@ -48,6 +49,23 @@ def test_the_hosts_time_decides_the_mode(num_seqs, lookup_unit_seconds, has_head
     counts = planned_modes(num_seqs, modes, lookup_unit_seconds)
     assert set(counts) <= {expected, "probe"}
     assert counts[expected] > 190
+
+
+@pytest.mark.parametrize("lookup_unit_seconds", [2e-6, 4e-6, 8e-6])
+def test_two_groups_leave_the_host_together_as_the_load_rises(lookup_unit_seconds):
+    tuner = Tuner(knee=250, drafter_size_ratio=0.05, drafter_acceptance=0.1)
+    tuner.target_cost._coefficients = [6e-3, 24e-6, 5e-6, 5e-6]
+    tuner.lookup_cost = HostCost(lookup_unit_seconds)
+    tuner.step_cost = HostCost(20e-6, fixed_units=30)
+    groups = [JSON, Group(is_constrained=False, has_prediction=False)]
+    for group, num_accepted in zip(groups, (0.8, 0.6), strict=True):
+        tuner.host_stats_of(group).num_accepted.value = num_accepted
+    planner = Planner(tuner, lambda _: [Mode.HOST, Mode.OFF], 16, False, overlaps_host=True, is_async=True)
+    assert len(planner.plan(Load(dict.fromkeys(groups, 1), 2)).choices) == 2
+    for size in range(2, 33):
+        load = Load(dict.fromkeys(groups, size), 2 * size)
+        without_drafts = planner._predict(dict.fromkeys(groups, NO_DRAFTS), load)
+        assert planner.plan(load).seconds_per_token <= without_drafts.seconds_per_token
 
 
 def test_a_mode_that_does_not_pay_is_still_probed_now_and_then():
