@@ -56,7 +56,9 @@ class ServerProcess(HttpClient):
 
         A key is the metric's name without "surefoot:", and then the value of each label other than the model's name.
         """
-        _, text = self.call("/metrics")
+        status, text = self.call("/metrics")
+        if status != 200:
+            raise GenerationError(f"/metrics answered {status}: {text}")
         values = {}
         for family in text_string_to_metric_families(text):
             for sample in family.samples:

@@ -12,6 +12,7 @@ import openai
 import psutil
 import pytest
 
+from surefoot import GenerationError
 from surefoot.engine.cli.main import main
 from surefoot.engine.replicas.affinity import Affinity
 from tests import ON_GPU
@@ -37,7 +38,14 @@ def replica_of(server, text, schema=None):
 
 def running_by_replica(server):
     """The number of running sequences, by replica."""
-    return {name.split("/")[1]: n for name, n in server.metrics().items() if name.startswith("num_requests_running/")}
+    try:
+        metrics = server.metrics()
+    except GenerationError as error:  # the scrape itself may go to a replica that has just been killed
+        if "replica_lost" not in str(error):
+            raise
+        time.sleep(0.2)
+        return running_by_replica(server)
+    return {name.split("/")[1]: n for name, n in metrics.items() if name.startswith("num_requests_running/")}
 
 
 def check_the_api(server, plain_server):

@@ -10,7 +10,7 @@ import pytest
 from surefoot import LLM, GenerationError, GrammarError, SamplingParams
 from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.structured import masks
-from surefoot.structured.backends import guidance
+from surefoot.structured.backends.guidance_recognizer import GuidanceRecognizer
 from surefoot.structured.compile import compiler, worker
 from surefoot.structured.constraint import Constraint
 from surefoot.structured.matcher import Matcher, MatcherOptions
@@ -80,14 +80,14 @@ def test_a_request_can_be_aborted_while_it_compiles(target):
 @pytest.mark.slow
 def test_a_library_that_gives_up_is_an_error_and_not_a_stop(target, monkeypatch):
     llm = LLM(target, speculative_config=tiny.ngram())
-    real_consume = guidance._Recognizer.consume_token
+    real_consume = GuidanceRecognizer.consume_token
 
     def break_down(self, token):
         is_allowed = real_consume(self, token)
         self._matcher.consume_token(0)  # a forbidden token, which leaves llguidance in its error state
         return is_allowed
 
-    monkeypatch.setattr(guidance._Recognizer, "consume_token", break_down)
+    monkeypatch.setattr(GuidanceRecognizer, "consume_token", break_down)
     params = [
         SamplingParams(structured_outputs={"regex": "[a-z]{9}", "backend": name}) for name in ("guidance", "xgrammar")
     ]
