@@ -57,15 +57,15 @@ def encode_text(tokenizer: PreTrainedTokenizerBase, text: str, add_special_token
     return EncodedPrompt(text, tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
 
-def with_schema(text: str, params: Any) -> str:
-    """Adds the request's JSON Schema to the text, if `show_schema` is set.
+def with_schema(text: str, params: Any, escape: Callable[[str], str] = str) -> str:
+    """Adds the request's JSON Schema to the text, if `show_schema` is set. The schema goes through `escape`.
 
     The schema goes first, so that requests with the same schema share a cached prefix.
     """
     schema = _schema_to_show(params)
     if schema is None:
         return text
-    return f"Schema of the reply:\n{schema}\n\n{text}\n\nReply in JSON."
+    return f"Schema of the reply:\n{escape(schema)}\n\n{text}\n\nReply in JSON."
 
 
 def _schema_to_show(params: Any) -> str | None:
