@@ -69,12 +69,12 @@ def prompt_for_tools(
 ) -> tuple[list[Message], dict[str, Any]]:
     """Returns the messages and the further template arguments that show the tools, earlier calls and their results.
 
-    A template with no tool format of its own gets all three as ordinary text, in Hermes's format.
+    The messages have been through `with_parsed_arguments`. A template with no tool format of its own gets all three as
+    ordinary text, in Hermes's format.
     """
-    parsed = [_with_parsed_arguments(message) for message in messages]
     if tool_format.is_native:
-        return parsed, {"tools": list(definitions)} if definitions else {}
-    as_text = _with_results_as_text([_with_calls_as_text(message) for message in parsed])
+        return list(messages), {"tools": list(definitions)} if definitions else {}
+    as_text = _with_results_as_text([_with_calls_as_text(message) for message in messages])
     if definitions:
         as_text = _with_instructions(as_text, definitions, tool_format.has_system_role)
     return as_text, {}
@@ -91,7 +91,7 @@ def _schemas_by_name(definitions: Sequence[ToolDefinition]) -> dict[str, Mapping
     return schemas
 
 
-def _with_parsed_arguments(message: Message) -> Message:
+def with_parsed_arguments(message: Message) -> Message:
     """Parses the arguments of the message's tool calls: clients send JSON text, and templates expect values."""
     if not message.get("tool_calls"):
         return message

@@ -14,8 +14,9 @@ from surefoot.sampling.params import SamplingParams
 class ChatRequestEncoder:
     """Encodes the prompts of chat requests for one model."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, allow_control_tokens: bool = False) -> None:
         self._tokenizer = tokenizer
+        self._allow_control_tokens = allow_control_tokens
         self._tool_format = detect_tool_format(tokenizer)
         self._reserved_kwargs = reserved_template_kwargs(tokenizer)
 
@@ -37,6 +38,7 @@ class ChatRequestEncoder:
             continue_final_message=body.continue_final_message,
             add_generation_prompt=body.add_generation_prompt,
             tools=tools,
+            allow_control_tokens=self._allow_control_tokens,
         )
 
 
