@@ -35,11 +35,13 @@ class EngineConfig(Options):
     async_scheduling: bool | None = None
     """Launch each step before the last one's results are read. The default is yes on a GPU."""
     num_threads: int | None = Field(default=None, ge=1, le=1024)
-    """CPU threads, for torch as a whole. The default is torch's."""
+    """CPU threads, for torch as a whole. The default is torch's, within any CPU quota of the container."""
     revision: str | None = None
     """A branch, tag or commit of a hub model."""
     trust_remote_code: bool = False
     """Allow a model's own code to run."""
+    allow_control_tokens: bool = False
+    """Read control tokens in a chat's text, such as <|im_end|>, as real ones. Any message can then forge a turn."""
     max_model_len: int | None = Field(default=None, ge=2)
     """Most tokens in a prompt and its reply together. The default is the model's context."""
     max_num_seqs: int = Field(default=64, ge=1, le=4096)
