@@ -33,7 +33,9 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | Path, **options: Any) -> None:
-        engine_thread = EngineThread(partial(start_engine, model, EngineConfig(**options)))
+        config = EngineConfig(**options)
+        self._encode_chat = partial(encode_chat, allow_control_tokens=config.allow_control_tokens)
+        engine_thread = EngineThread(partial(start_engine, model, config))
         self._engine_thread: EngineThread | None = engine_thread
         self._close_thread = weakref.finalize(self, engine_thread.close, _CLOSED)
         # Futures, as a request can be aborted by its id while it is being tokenized and has no stream yet.
@@ -82,7 +84,7 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput]:
         """Answers one chat, as `LLM.chat` does."""
         encode = partial(
-            encode_chat, chat_template_kwargs=chat_template_kwargs, continue_final_message=continue_final_message
+            self._encode_chat, chat_template_kwargs=chat_template_kwargs, continue_final_message=continue_final_message
         )
         return self._stream(messages, encode, sampling_params, request_id, deltas)
 

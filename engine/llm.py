@@ -41,6 +41,7 @@ class LLM:
     def __init__(self, model: str | Path, **options: Any) -> None:
         self._engine: Engine | None = start_engine(model, EngineConfig(**options))
         self._lock = threading.Lock()
+        self._encode_chat = partial(encode_chat, allow_control_tokens=self._engine.config.allow_control_tokens)
 
     def __enter__(self) -> Self:
         return self
@@ -80,7 +81,7 @@ class LLM:
         and the returned text together.
         """
         encode = partial(
-            encode_chat, chat_template_kwargs=chat_template_kwargs, continue_final_message=continue_final_message
+            self._encode_chat, chat_template_kwargs=chat_template_kwargs, continue_final_message=continue_final_message
         )
         is_batch = _is_batch(messages, element_type=Mapping)
         return self._run(messages, is_batch, encode, sampling_params, use_tqdm)
@@ -120,7 +121,7 @@ class LLM:
         """
         params = _params_for_parse(sampling_params, schema, allow_cut_short)
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        [result] = self._run(chat, is_batch=False, encode=encode_chat, sampling_params=params, use_tqdm=False)
+        [result] = self._run(chat, is_batch=False, encode=self._encode_chat, sampling_params=params, use_tqdm=False)
         [output] = result.outputs
         for note in result.schema_notes:
             if note.kind == "dropped":

@@ -9,7 +9,6 @@ import torch
 
 from surefoot import LLM, RequestOutput
 from surefoot.bench.offline.plan import PlannedRequest
-from surefoot.engine.inputs.chat import encode_chat
 from surefoot.engine.llm import submit
 from surefoot.engine.outputs import RequestMetrics
 
@@ -36,7 +35,7 @@ class PausableLLM(LLM):
     def add_requests(self, requests: Sequence[PlannedRequest]) -> list[RequestOutput]:
         """Queues the requests. The results fill in as the engine steps."""
         engine = self._open_engine()
-        return [submit(engine, request.row.messages, encode_chat, request.params)[0] for request in requests]
+        return [submit(engine, request.row.messages, self._encode_chat, request.params)[0] for request in requests]
 
     def step_until(self, deadline: float) -> bool:
         """Steps the engine until the deadline, and at least once. Returns whether work is left."""

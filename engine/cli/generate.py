@@ -80,7 +80,8 @@ def _generate(args: argparse.Namespace, text: str, config: EngineConfig, params:
     if args.raw:
         prompt = encode_prompt(engine.tokenizer, text, params)
     else:
-        prompt = encode_chat(engine.tokenizer, [{"role": "user", "content": text}], params)
+        chat = [{"role": "user", "content": text}]
+        prompt = encode_chat(engine.tokenizer, chat, params, allow_control_tokens=config.allow_control_tokens)
     seq = engine.add(prompt, params)[0]
     while engine.is_busy:
         engine.step()

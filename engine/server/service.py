@@ -48,7 +48,7 @@ class Service:
         self._defaults = defaults
         self._processor = engine.processor
         self._tokenizer = engine.tokenizer
-        self._chat_encoder = ChatRequestEncoder(engine.tokenizer)
+        self._chat_encoder = ChatRequestEncoder(engine.tokenizer, engine.config.allow_control_tokens)
 
     def prepare_chat(self, body: ChatRequest) -> PreparedRequest:
         all_params = chat_params(body, self._defaults)
