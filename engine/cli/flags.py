@@ -6,12 +6,14 @@ Values stay text here, but for JSON. The options' classes convert and check them
 import argparse
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from types import UnionType
 from typing import Any, NoReturn, Union, get_args, get_origin
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from surefoot.engine.config import EngineConfig
@@ -31,18 +33,38 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
+        self.flags_with_optional_value: set[str] = set()
 
     def error(self, message: str) -> NoReturn:
         raise OptionError(f"{one_line(message)}; see `{self.prog} --help`")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        parsed, rest = super().parse_known_args(args, namespace)
+        words = self._with_values_filled_in(sys.argv[1:] if args is None else list(args))
+        parsed, rest = super().parse_known_args(words, namespace)
         unknown = [word.partition("=")[0] for word in rest if word.startswith("--")]
         if unknown:
             # argparse has no public list of a parser's flags. Its usage text has them all, with --help as -h.
             known = {"-h", "--help", *re.findall(r"--[\w-]+", self.format_usage())}
             raise OptionError(f"unknown option {unknown[0]!r}; {suggest(unknown[0], known)}")
         return parsed, rest
+
+    def _with_values_filled_in(self, words: Sequence[str]) -> list[str]:
+        """Gives each bare flag the value true. argparse's own optional value would swallow a MODEL after the flag."""
+        filled = list(words)
+        for index, (word, next_word) in enumerate(pairwise([*words, ""])):
+            if word == "--":
+                break
+            if word in self.flags_with_optional_value and not _is_boolean(next_word):
+                filled[index] = f"{word}=true"
+        return filled
+
+
+def _is_boolean(word: str) -> bool:
+    try:
+        TypeAdapter(bool).validate_python(word)
+    except ValidationError:
+        return False
+    return True
 
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
@@ -59,9 +81,14 @@ def add_flags(
     group = parser.add_argument_group(title)
     for name, field in fields.items():
         help_text = _help_text(name, field, defaults or {}).replace("%", "%%")
-        group.add_argument(
-            "--" + name.replace("_", "-"), default=argparse.SUPPRESS, help=help_text, **_value_form(field)
-        )
+        flag = "--" + name.replace("_", "-")
+        group.add_argument(flag, default=argparse.SUPPRESS, help=help_text, **_value_form(field))
+        if field.annotation == bool | None:
+            negation = "--no-" + flag.removeprefix("--")
+            help_text = f"The same as {flag} false."
+            group.add_argument(negation, dest=name, action="store_false", default=argparse.SUPPRESS, help=help_text)
+            if isinstance(parser, Parser):
+                parser.flags_with_optional_value.add(flag)
 
 
 def add_option_flags(
@@ -117,6 +144,8 @@ def _value_form(field: FieldInfo) -> dict[str, Any]:
     """The arguments of `add_argument` that say how the field's value is written."""
     if field.annotation is bool:
         return {"action": argparse.BooleanOptionalAction}
+    if field.annotation == bool | None:
+        return {"metavar": "[BOOL]"}
     if _accepts(field, list):
         return {"action": "extend", "nargs": "+", "metavar": "VALUE"}
     return {"metavar": "JSON" if _takes_json(field) else "VALUE"}
