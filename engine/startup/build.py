@@ -17,6 +17,7 @@ from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.startup import kv_sizing, speculation
 from surefoot.engine.startup.gc_pause import collector_paused
 from surefoot.engine.startup.model_loader import ModelLoader, check_quantization
+from surefoot.engine.startup.threads import set_threads
 from surefoot.engine.worker.model_runner import ModelRunner
 from surefoot.errors import ModelError, OptionError
 from surefoot.kernels.base import Kernels
@@ -46,8 +47,7 @@ def start_engine(
         raise OptionError("gpu_memory_utilization is for a GPU, and this is a CPU; give kv_cache_memory_bytes instead")
     config = config.with_device_defaults(is_gpu=device.type == "cuda")
     kernels = select_kernels(device, config.kernels, config.batch_invariant)
-    if config.num_threads:
-        torch.set_num_threads(config.num_threads)
+    set_threads(config.num_threads)
     with use_device(device), collector_paused(), contextlib.ExitStack() as on_failure:
         if kernels.supports_cuda_graphs and not config.enforce_eager:
             capture = CudaCapture()

@@ -7,17 +7,17 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from surefoot.engine.startup.cgroups import cgroup_folders
+
 
 class _CgroupFiles(NamedTuple):
-    mount: str
     limit: str
     usage: str
     file_cache_keys: tuple[str, ...]  # of memory.stat: the part of the usage that the system can reclaim
 
 
-_CGROUP_V2 = _CgroupFiles("sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file"))
+_CGROUP_V2 = _CgroupFiles("memory.max", "memory.current", ("inactive_file", "active_file"))
 _CGROUP_V1 = _CgroupFiles(
-    "sys/fs/cgroup/memory",
     "memory.limit_in_bytes",
     "memory.usage_in_bytes",
     ("total_inactive_file", "total_active_file"),
@@ -26,28 +26,17 @@ _CGROUP_V1 = _CgroupFiles(
 
 def cgroup_headrooms(root: Path = Path("/")) -> Iterator[int]:
     """Yields the bytes left under each memory limit on this process's cgroup or one above it."""
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for membership in memberships:
-        _, controllers, path = membership.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
+    for folder, is_v2 in cgroup_folders("memory", root):
+        files = _CGROUP_V2 if is_v2 else _CGROUP_V1
+        try:
+            limit = int((folder / files.limit).read_text())
+            usage = int((folder / files.usage).read_text())
+        except (OSError, ValueError):  # no such group, or a limit of "max"
             continue
-        files = _CGROUP_V1 if controllers else _CGROUP_V2
-        # In a container the top of the mount is the container's own group, and the deeper folders may not exist.
-        own_group = Path(path.lstrip("/"))
-        for group in (own_group, *own_group.parents):
-            folder = root / files.mount / group
-            try:
-                limit = int((folder / files.limit).read_text())
-                usage = int((folder / files.usage).read_text())
-            except (OSError, ValueError):  # no such group, or a limit of "max"
-                continue
-            stat_file = folder / "memory.stat"
-            stats = dict(line.split() for line in stat_file.read_text().splitlines()) if stat_file.exists() else {}
-            file_cache = sum(int(stats.get(key, 0)) for key in files.file_cache_keys)
-            yield max(0, limit - usage + file_cache)
+        stat_file = folder / "memory.stat"
+        stats = dict(line.split() for line in stat_file.read_text().splitlines()) if stat_file.exists() else {}
+        file_cache = sum(int(stats.get(key, 0)) for key in files.file_cache_keys)
+        yield max(0, limit - usage + file_cache)
 
 
 def free_bytes(device: torch.device) -> int:
