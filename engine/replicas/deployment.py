@@ -23,6 +23,7 @@ from surefoot.engine.replicas.replica import Replica, ReplicaConfig
 from surefoot.engine.server.config import PUBLIC_PATHS, ServerConfig
 from surefoot.engine.server.http_server import run_app
 from surefoot.engine.server.request_limits import RequestLimitsMiddleware
+from surefoot.engine.startup.threads import cpu_quota
 from surefoot.errors import GenerationError, OptionError, SurefootError, one_line
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
@@ -74,6 +75,7 @@ def _cpus_per_replica(config: EngineConfig, num_replicas: int, is_local: bool) -
     if not is_local:
         return config.tensor_parallel_size
     num_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    num_cores = min(num_cores, cpu_quota() or num_cores)
     return max(config.tensor_parallel_size, num_cores // num_replicas)
 
 
