@@ -17,6 +17,7 @@ from surefoot.engine.models.registry import family_names
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.startup.build import start_engine, usable_vocab_size
 from surefoot.engine.startup.free_memory import free_bytes
+from surefoot.engine.startup.threads import set_threads
 from surefoot.engine.training.prompt_set import PromptSet, TrainingPrompt
 from surefoot.engine.training.recorder import Recorder
 from surefoot.errors import ModelError, OptionError, SurefootError
@@ -29,7 +30,7 @@ from surefoot.spec_decode.training.examples import Example
 from surefoot.spec_decode.training.network import TargetParts, TrainableEagleHead
 from surefoot.spec_decode.training.settings import TrainingSettings
 from surefoot.spec_decode.training.trainer import Trainer
-from surefoot.spec_decode.training.workspace import Split, Workspace
+from surefoot.spec_decode.training.workspace import Split, Workspace, writing_to
 from surefoot.workloads import Row
 
 # Shares of the run's time. What is left is for loading, the last replies and the evaluation.
@@ -57,6 +58,7 @@ def train_head(
     workspace = Workspace(output, _run_identity(checkpoint, prompts, settings))
     workspace.save_progress(workspace.recording_seconds)  # finds an unwritable folder before the model is loaded
 
+    set_threads(config.num_threads)  # a resumed run may start no engine
     _record(checkpoint, prompts, workspace, config, settings)
     gc.collect()  # the engine and its recorder form a cycle, and training needs their memory
 
@@ -64,11 +66,13 @@ def train_head(
     eagle_head = _train(target, workspace, pick_device(config.device, config.kernels), settings)
     dtype = checkpoint.stored_dtype
     identity = _target_identity(model, checkpoint)
-    save_eagle_head(output, eagle_head, target, identity, settings.num_speculative_tokens, dtype)
+    with writing_to(output):
+        save_eagle_head(output, eagle_head, target, identity, settings.num_speculative_tokens, dtype)
 
     _round_as_saved(eagle_head, target, dtype)
     evaluations = _evaluate_held_out(eagle_head, workspace, settings)
-    _write_held_out_prompts(output / "held-out.jsonl", prompts, workspace)
+    with writing_to(output):
+        _write_held_out_prompts(output / "held-out.jsonl", prompts, workspace)
     if not settings.keep_work:
         workspace.remove()
     return evaluations
@@ -151,6 +155,8 @@ def _train(
 ) -> TrainableEagleHead:
     """Trains on the recorded examples, in the time that recording has left."""
     paths = workspace.example_paths("own") * _OWN_EXAMPLE_REPEATS + workspace.example_paths("generated")
+    if not paths and not workspace.has_disk_space:
+        raise OptionError("the disk is too full to record replies; free some space, and repeat the command to resume")
     if not paths:
         raise OptionError(
             "there is nothing to train on, as no reply of two tokens or more was written; "

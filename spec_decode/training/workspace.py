@@ -7,9 +7,11 @@
 These names and keys are a stored format. Changing one needs a new format version.
 """
 
+import contextlib
+import errno
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,6 +24,17 @@ _FORMAT_VERSION = 1
 _MIN_FREE_DISK_BYTES = 2e9
 
 
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Turns a failed write into an error that says how to go on."""
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        advice = "free some space, and repeat the command to resume" if is_full else "give another --output"
+        raise OptionError(f"cannot write to {str(folder)!r} ({error.strerror}); {advice}") from None
+
+
 class Workspace:
     """Opens the work folder under `output`, to resume a run or to start one. Opening writes nothing.
 
@@ -32,11 +45,17 @@ class Workspace:
         self._folder = output / "work"
         self.checkpoint_path = self._folder / "fitting.safetensors"
         self._progress_path = self._folder / "progress.json"
+        self._partial_progress_path = self._progress_path.with_suffix(".partial")
         self._progress: dict[str, Any] = {"format_version": _FORMAT_VERSION, "identity": identity, "recording": 0.0}
         if self._progress_path.is_file():
             self._resume(identity)
-        elif output.exists() and (not output.is_dir() or any(output.iterdir())):
+        elif output.exists() and not self._is_unused(output):
             raise OptionError(f"{str(output)!r} is not an empty folder or a run to resume; give another --output")
+
+    def _is_unused(self, output: Path) -> bool:
+        """Whether the folder is empty, but for what a run leaves if its first write fails."""
+        leftovers = (self._folder, self._partial_progress_path)
+        return output.is_dir() and not self._folder.is_file() and all(path in leftovers for path in output.rglob("*"))
 
     def _resume(self, identity: Mapping[str, Any]) -> None:
         try:
@@ -64,15 +83,10 @@ class Workspace:
     def save_progress(self, recording_seconds: float) -> None:
         """Writes progress.json atomically, and creates the folder if need be."""
         self._progress["recording"] = recording_seconds
-        partial = self._progress_path.with_suffix(".partial")
-        try:
+        with writing_to(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
-            partial.write_text(json.dumps(self._progress))
-            partial.replace(self._progress_path)
-        except OSError as error:
-            raise OptionError(
-                f"cannot write to {str(self._folder)!r} ({error.strerror}); give another --output"
-            ) from None
+            self._partial_progress_path.write_text(json.dumps(self._progress))
+            self._partial_progress_path.replace(self._progress_path)
 
     def example_path(self, split: Split, index: int) -> Path:
         return self._folder / f"{index:08}.{split}.safetensors"
