@@ -49,6 +49,6 @@ def _load_tokenizer(model: str) -> Any:
     from transformers import AutoTokenizer  # takes seconds, so only when asked for
 
     try:
-        return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(model, trust_remote_code=False, mistral_format=False)
     except Exception as error:
         raise ModelError(f"cannot load the tokenizer of {model!r} ({one_line(error)}); check the name") from None

@@ -17,7 +17,7 @@ from surefoot.engine.models.eagle.config import (
     parallel_drafter_error,
 )
 from surefoot.engine.models.weights.checkpoint import Checkpoint
-from surefoot.engine.models.weights.model_files import ModelFiles
+from surefoot.engine.models.weights.model_files import SAFETENSORS_NAMES, ModelFiles
 from surefoot.engine.models.weights.pickle_source import PickleSource
 from surefoot.engine.models.weights.source import WeightSource
 from surefoot.errors import ModelError
@@ -150,8 +150,6 @@ class EagleCheckpoint(ModelFiles):
         return super()._may_be_unused(name) or name == "t2d" or name in _COPIES_FOR_TRAINING
 
     def _open_weights(self) -> WeightSource:
-        if safetensors := self._open_safetensors():
-            return safetensors
-        if path := self._find("pytorch_model.bin"):
-            return PickleSource(self.name, path)
+        if path := self._find_first(*SAFETENSORS_NAMES, "pytorch_model.bin"):
+            return PickleSource(self.name, path) if path.suffix == ".bin" else self._open_safetensors(path)
         raise ModelError(f"{self.name!r} has neither model.safetensors nor pytorch_model.bin; download it again")

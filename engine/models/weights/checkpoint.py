@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from surefoot.engine.models.support import (
     check_not_quantized,
     transformers_backend_dims,
 )
+from surefoot.engine.models.weights.hub import HubError
 from surefoot.engine.models.weights.model_files import ModelFiles
 from surefoot.errors import ModelError, one_line
 from surefoot.kernels.weights import Matrix, to_dense
@@ -37,18 +39,51 @@ class Checkpoint(ModelFiles):
         self.pretrained_name = str(self.folder or self.name)
         self.pretrained_options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
         try:
-            self._config = AutoConfig.from_pretrained(self.pretrained_name, **self.pretrained_options)
-            check_is_causal_lm(self.name, self.raw_config, self._config)
+            self.config = AutoConfig.from_pretrained(self.pretrained_name, **self.pretrained_options)
+            check_is_causal_lm(self.name, self.raw_config, self.config)
             check_not_quantized(self.name, self.raw_config)
-            self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                self.pretrained_name, config=self._config, **self.pretrained_options
-            )
+            self.tokenizer = self._load_tokenizer()
         except ModelError:
             raise
         except Exception as error:  # transformers raises many kinds
             raise self._unreadable_error(error) from error
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise ModelError(f"{self.name!r} has no tokenizer; save tokenizer.json beside its config.json")
+
+    def _load_tokenizer(self) -> PreTrainedTokenizerBase:
+        """Loads the tokenizer. transformers takes a file that the hub fails to give for one that does not exist, so
+        each file that matters is also asked for here."""
+        tokenizer_config = self._read_json("tokenizer_config.json") or {}
+        vocabulary = self._find("tokenizer.json") or self._find("tekken.json")
+        if not tokenizer_config.get("chat_template"):
+            self._fetch_chat_template()
+        if vocabulary is not None and vocabulary.name == "tekken.json":
+            return self._convert_tekken(vocabulary, tokenizer_config.get("chat_template"))
+        # With mistral-common installed, the default is its tokenizer, which has no template and hides its vocabulary.
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            self.pretrained_name, config=self.config, mistral_format=False, **self.pretrained_options
+        )
+        if tokenizer.eos_token is None:
+            self._find("special_tokens_map.json")
+        return tokenizer
+
+    def _convert_tekken(self, path: Path, chat_template: str | None) -> PreTrainedTokenizerBase:
+        """Reads Mistral's own format. `AutoTokenizer` would leave out its start token, end token and template."""
+        from transformers.integrations.mistral import convert_tekken_tokenizer
+
+        tokenizer = convert_tekken_tokenizer(str(path), chat_template)
+        tokenizer.add_bos_token = True
+        return tokenizer
+
+    def _fetch_chat_template(self) -> None:
+        """A base model has no template, and must still load offline. So only an error from the hub is raised."""
+        try:
+            self._find("chat_template.jinja")
+        except HubError as error:
+            if error.status is not None:
+                raise
+            message = "%r may have a chat_template.jinja, but it is not in the cache and the hub was not reached"
+            logging.getLogger("surefoot").warning(message, self.name)
 
     def _unreadable_error(self, error: Exception) -> ModelError:
         has_remote_code = "auto_map" in self.raw_config
@@ -63,13 +98,13 @@ class Checkpoint(ModelFiles):
     @cached_property
     def fallback_reason(self) -> str | None:
         """Why the model runs on the transformers backend. None if it runs on our own decoder."""
-        model_type = self._config.model_type
+        model_type = self.config.model_type
         if model_type not in FAMILIES:
             return f"{self.name!r} has the model_type {model_type!r}"
         remote_classes = set(self.raw_config.get("auto_map") or ())
         if self.pretrained_options["trust_remote_code"] and {"AutoConfig", "AutoModelForCausalLM"} & remote_classes:
             return f"{self.name!r} has code of its own"
-        if setting := FAMILIES[model_type].unsupported_setting(self._config):
+        if setting := FAMILIES[model_type].unsupported_setting(self.config):
             return f"{self.name!r} uses {setting}"
         return None
 
@@ -82,12 +117,12 @@ class Checkpoint(ModelFiles):
     def architecture(self) -> Architecture:
         """The model's family and sizes. Only a native model has one."""
         assert self.is_native
-        return FAMILIES[self._config.model_type].from_config(self._config)
+        return FAMILIES[self.config.model_type].from_config(self.config)
 
     @cached_property
     def dims(self) -> ModelDims:
         if not self.is_native:
-            return transformers_backend_dims(self.name, self.raw_config, self._config)
+            return transformers_backend_dims(self.name, self.raw_config, self.config)
         arch = self.architecture
         return ModelDims(arch.vocab_size, arch.hidden_size, arch.num_layers, arch.context_length)
 
@@ -95,9 +130,11 @@ class Checkpoint(ModelFiles):
     def eos_ids(self) -> frozenset[int]:
         """The tokenizer's end token, and those of generation_config.json or else config.json."""
         generation_config = self._read_json("generation_config.json") or {}
-        listed = generation_config.get("eos_token_id", getattr(self._config.get_text_config(), "eos_token_id", None))
+        listed = generation_config.get("eos_token_id", getattr(self.config.get_text_config(), "eos_token_id", None))
         ids = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
-        return frozenset(token for token in ids if isinstance(token, int))
+        if not all(isinstance(token, int | None) for token in ids):
+            raise ModelError(f"the eos_token_id of {self.name!r} is {listed!r}; write it as whole numbers")
+        return frozenset(token for token in ids if token is not None)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -128,7 +165,7 @@ class Checkpoint(ModelFiles):
     @property
     def has_standard_vocab_names(self) -> bool:
         """Whether the embedding and the lm_head have Llama's tensor names, which the methods below need."""
-        return _EMBEDDING in self.weights and (_LM_HEAD in self.weights or self._config.tie_word_embeddings)
+        return _EMBEDDING in self.weights and (_LM_HEAD in self.weights or self.config.tie_word_embeddings)
 
     def embedding_matrix(self) -> Matrix:
         """[vocab, hidden]"""
@@ -143,7 +180,7 @@ class Checkpoint(ModelFiles):
 
     def ties_lm_head(self, vocab_size: int) -> bool:
         """Whether the lm_head is the embedding. A config may call them tied, and yet come with two that differ."""
-        if not self._config.tie_word_embeddings:
+        if not self.config.tie_word_embeddings:
             return False
         if _EMBEDDING not in self.weights or _LM_HEAD not in self.weights:
             return True
@@ -151,7 +188,7 @@ class Checkpoint(ModelFiles):
 
     def _vocab_matrix(self, name: str, tied_name: str) -> Matrix:
         """Of two tied tensors, a checkpoint may store either."""
-        if self._config.tie_word_embeddings and name not in self.weights:
+        if self.config.tie_word_embeddings and name not in self.weights:
             name = tied_name
         return self.weights.matrix(name, self.dims.vocab_size, self.dims.hidden_size)
 

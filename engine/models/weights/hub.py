@@ -1,0 +1,40 @@
+"""Tells a file that a hub model lacks from one that the hub failed to deliver."""
+
+import contextlib
+
+import huggingface_hub
+from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
+
+from surefoot.errors import ModelError, one_line
+
+
+class HubError(ModelError):
+    """A file is not in the cache, and the hub has not said whether it exists."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status  # of the hub's answer, or None if it was not reached
+
+
+def hub_error(model: str, filename: str, error: BaseException) -> HubError:
+    """Explains a failed download. The client reports most failures as a missing file, with the reason as cause."""
+    cause = error.__cause__ or error
+    status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else None
+    if isinstance(cause, OfflineModeIsEnabled):
+        fault = "the hub is not asked, as HF_HUB_OFFLINE is set"
+        advice = "unset that"
+    else:
+        fault = f"the hub failed ({f'HTTP {status}' if status else one_line(cause, 160)})"
+        advice = "try again once it answers"
+    message = f"cannot load the model {model!r}: {filename} is not in the cache, and {fault}"
+    return HubError(f"{message}; {advice}, or give the model's folder", status)
+
+
+def is_known_to_lack(model: str, revision: str | None, filename: str) -> bool:
+    """Whether the cache shows that the model has no such file: from an earlier 404, or from a whole download."""
+    cached = huggingface_hub.try_to_load_from_cache(model, filename, revision=revision)
+    if cached is not None:
+        return not isinstance(cached, str)  # a path, or the mark of a missing file
+    with contextlib.suppress(Exception):  # no listing is cached, or this release of the client keeps none
+        return all(file.path != filename for file in huggingface_hub.get_cached_repo_tree(model, revision=revision))
+    return False
