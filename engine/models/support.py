@@ -40,6 +40,14 @@ def check_not_quantized(name: str, raw_config: dict[str, Any]) -> None:
         raise ModelError(f"{name!r} is quantized, which is not supported; use its 16-bit or 32-bit original")
 
 
+def check_names_no_weights_file(name: str, raw_config: dict[str, Any]) -> None:
+    if "transformers_weights" in raw_config:  # transformers would read that file, even if it is a pickle
+        raise ModelError(
+            f"the config of {name!r} names a weights file of its own, and only model.safetensors or its shards are "
+            "read; remove transformers_weights from it"
+        )
+
+
 def transformers_backend_dims(name: str, raw_config: dict[str, Any], config: Any) -> ModelDims:
     """The sizes of a model that the transformers backend is to run. Refuses a model that it cannot run."""
     text_config = config.get_text_config(decoder=True)

@@ -16,7 +16,7 @@ from surefoot.engine.inputs.processor import InputProcessor
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.startup import kv_sizing, speculation
 from surefoot.engine.startup.gc_pause import collector_paused
-from surefoot.engine.startup.model_loader import ModelLoader, check_quantization
+from surefoot.engine.startup.model_loader import ModelLoader, check_can_run, check_quantization
 from surefoot.engine.startup.threads import set_threads
 from surefoot.engine.worker.model_runner import ModelRunner
 from surefoot.errors import ModelError, OptionError
@@ -77,7 +77,9 @@ def _build_engine(
     vocab_size = usable_vocab_size(target)
     context_length = _context_length(target, config)
     devices = rank_devices(target, config.tensor_parallel_size, device) if config.tensor_parallel_size > 1 else None
-    draft_files = speculation.open_drafter(config, target, vocab_size)
+    check_can_run(target)
+    eos_ids = frozenset(token for token in target.eos_ids if 0 <= token < vocab_size)
+    draft_files = speculation.open_drafter(config, target)
     # A graph's replay would tell the other ranks nothing, and the transformers backend reads from the device.
     if devices or not all(files.is_native for files in (target, draft_files) if isinstance(files, Checkpoint)):
         capture = None
@@ -107,7 +109,6 @@ def _build_engine(
     max_model_len = kv_sizing.fit_context(config, context_length, num_blocks)
     with out_of_memory_as(OptionError, "making the KV cache", "lower gpu_memory_utilization or kv_cache_memory_bytes"):
         runner.allocate_cache(num_blocks)
-    eos_ids = frozenset(token for token in target.eos_ids if 0 <= token < vocab_size)
     return assemble_engine(config, runner, target.tokenizer, vocabulary, eos_ids, max_model_len, num_blocks, ranks)
 
 

@@ -16,10 +16,12 @@ from surefoot.engine.models.eagle.checkpoint import EagleCheckpoint
 from surefoot.engine.models.eagle.network import EagleHead
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.model_files import ModelFiles
+from surefoot.engine.models.widened import WidenedModel
 from surefoot.engine.startup.free_memory import free_bytes
 from surefoot.errors import ModelError, OptionError
 from surefoot.kernels.base import Kernels
 from surefoot.kernels.quantization import INT8, QUANT_SPECS, QuantSpec
+from surefoot.spec_decode.drafters.draft_model import DraftModel
 
 _USUAL_WEIGHT_BITS = 16
 
@@ -28,6 +30,15 @@ def check_quantization(kernels: Kernels, config: EngineConfig) -> None:
     """Refuses a quantized target on a backend that is made for one dtype."""
     if kernels.required_dtype is not None and config.quantization:
         raise _required_dtype_error(kernels, "remove quantization, or set kernels to auto")
+
+
+def check_can_run(checkpoint: Checkpoint) -> None:
+    """Refuses a model that the kernels cannot run, as far as that can be told without its weights."""
+    _ = checkpoint.dims
+    if not checkpoint.is_native:
+        from surefoot.engine.models.transformers_backend.dry_run import dry_run  # imported late, as it takes seconds
+
+        dry_run(checkpoint)
 
 
 def _required_dtype_error(kernels: Kernels, advice: str) -> OptionError:
@@ -56,11 +67,12 @@ class ModelLoader:
             return self._load_sharded(target, devices)
         return self._load_model(target, self._target_quant, is_target=True), None
 
-    def load_drafter(self, files: Checkpoint | EagleCheckpoint, target: LanguageModel) -> LanguageModel | EagleHead:
+    def load_drafter(self, files: Checkpoint | EagleCheckpoint, target: LanguageModel) -> DraftModel | EagleHead:
         if isinstance(files, EagleCheckpoint):
             self._check_free_memory(files)
             return EagleHead(files, target, self.kernels, self._drafter_quant)
-        return self._load_model(files, self._drafter_quant, is_target=False)
+        model = self._load_model(files, self._drafter_quant, is_target=False)
+        return model if model.vocab_size == self.vocab_size else WidenedModel(model, self.vocab_size)
 
     def drafter_size_ratio(self, drafter: Checkpoint | EagleCheckpoint, target: Checkpoint) -> float:
         """Estimates the drafter's weights as a share of the target's, once both are loaded."""
@@ -83,12 +95,13 @@ class ModelLoader:
     def _load_model(self, checkpoint: Checkpoint, quant: QuantSpec | None, is_target: bool) -> LanguageModel:
         dtype = self._choose_dtype(checkpoint, quant)
         context_length = min(self.context_length, checkpoint.dims.context_length)
+        vocab_size = min(self.vocab_size, checkpoint.dims.vocab_size)
         if checkpoint.is_native:
-            return Decoder(checkpoint, self.kernels, dtype, self.vocab_size, context_length, quant)
+            return Decoder(checkpoint, self.kernels, dtype, vocab_size, context_length, quant)
         # Imported late, as it takes seconds.
         from surefoot.engine.models.transformers_backend.decoder import TransformersDecoder
 
-        model = TransformersDecoder(checkpoint, self.kernels, dtype, self.vocab_size, context_length, quant)
+        model = TransformersDecoder(checkpoint, self.kernels, dtype, vocab_size, context_length, quant)
         if is_target and not model.is_batch_invariant:
             self._report_batch_dependence(checkpoint.name)
         return model

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.config import EngineConfig
-from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.models.eagle.checkpoint import EagleCheckpoint, detect_eagle_method
 from surefoot.engine.models.eagle.network import EagleHead
 from surefoot.engine.models.weights.checkpoint import Checkpoint
+from surefoot.engine.startup.model_loader import check_can_run
 from surefoot.errors import ModelError
 from surefoot.sampling.device_state import DeviceState
 from surefoot.spec_decode.adaptive.planner import Planner
@@ -17,7 +17,7 @@ from surefoot.spec_decode.adaptive.tuner import Tuner
 from surefoot.spec_decode.config import MAX_TUNED_DRAFT_LEN, SpeculativeConfig
 from surefoot.spec_decode.draft_buffer import DraftBuffer
 from surefoot.spec_decode.drafters.base import Drafter
-from surefoot.spec_decode.drafters.draft_model import ModelDrafter
+from surefoot.spec_decode.drafters.draft_model import DraftModel, ModelDrafter
 from surefoot.spec_decode.drafters.eagle import EagleDrafter
 from surefoot.spec_decode.drafters.ngram import NgramDrafter
 from surefoot.spec_decode.lookup.canonical_tokenizer import CanonicalTokenizer
@@ -39,7 +39,7 @@ def max_draft_len(config: EngineConfig) -> int:
     return 0 if speculative is None else speculative.num_speculative_tokens or MAX_TUNED_DRAFT_LEN
 
 
-def open_drafter(config: EngineConfig, target: Checkpoint, vocab_size: int) -> Checkpoint | EagleCheckpoint | None:
+def open_drafter(config: EngineConfig, target: Checkpoint) -> Checkpoint | EagleCheckpoint | None:
     """Opens the drafter's checkpoint, if there is one, and checks that it fits the target. It reads no weights."""
     speculative = config.speculative_config
     if speculative is None or speculative.model is None:
@@ -54,7 +54,8 @@ def open_drafter(config: EngineConfig, target: Checkpoint, vocab_size: int) -> C
     if head_method:
         raise ModelError(f'{str(model)!r} is an EAGLE head, not a draft model; give "method": "{head_method}"')
     drafter = Checkpoint(model, revision, config.trust_remote_code)
-    _check_tokenizer(target, drafter, vocab_size)
+    _check_tokenizer(target, drafter)
+    check_can_run(drafter)
     return drafter
 
 
@@ -123,7 +124,7 @@ def make_draft_buffer(config: EngineConfig, device_state: DeviceState, proposer:
 
 
 def make_drafter(
-    config: SpeculativeConfig, device_state: DeviceState, network: LanguageModel | EagleHead | None, step_budget: int
+    config: SpeculativeConfig, device_state: DeviceState, network: DraftModel | EagleHead | None, step_budget: int
 ) -> Drafter:
     """Builds the drafter on the device around its loaded network, if it has one."""
     # The target's last chunk of a prompt and what it accepted, with room to spare.
@@ -136,17 +137,18 @@ def make_drafter(
     return NgramDrafter(device_state, config.prompt_lookup_min, config.prompt_lookup_max, is_fallback=not was_asked_for)
 
 
-def _check_tokenizer(target: Checkpoint, drafter: Checkpoint, vocab_size: int) -> None:
+def _check_tokenizer(target: Checkpoint, drafter: Checkpoint) -> None:
     """Refuses a draft model with another vocabulary.
 
-    Added tokens may differ, as they do between a family's releases, since that can only cost a draft token.
+    Added tokens may differ, as they do between a family's releases, since that can only cost a draft token. For
+    the same reason the drafter may have no rows for the target's last ids.
     """
     added = target.tokenizer.added_tokens_decoder.keys() | drafter.tokenizer.added_tokens_decoder.keys()
 
     def base_vocab(checkpoint: Checkpoint) -> dict[str, int]:
         return {text: token for text, token in checkpoint.tokenizer.get_vocab().items() if token not in added}
 
-    if base_vocab(target) != base_vocab(drafter) or drafter.dims.vocab_size < vocab_size:
+    if base_vocab(target) != base_vocab(drafter):
         raise ModelError(
             f"the drafter {drafter.name!r} has another tokenizer than {target.name!r}; choose a drafter from the same "
             'family, or the "auto" method'

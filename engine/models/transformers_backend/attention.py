@@ -14,6 +14,7 @@ from surefoot.kernels.base import Kernels
 from surefoot.kernels.types import Attention, AttentionSpec, PagedBatch
 
 ATTN_IMPLEMENTATION = "surefoot"
+NO_ATTENTION_INTERFACE = "its code does not use transformers' attention interface"
 
 # Arguments of transformers' attention functions that the kernels lack, and what a model that passes one does.
 _UNSUPPORTED_ARGUMENTS = {
@@ -75,8 +76,8 @@ class AttentionLayers:
 class ForwardContext(NamedTuple):
     """What attention needs of one forward pass. It travels in the model's keyword arguments, as `surefoot_context`."""
 
-    layers: AttentionLayers
-    batch: PagedBatch
+    layers: AttentionLayers | None  # None in a dry run, which only checks the arguments
+    batch: PagedBatch | None
     call_numbers: Iterator[int]
 
 
@@ -99,6 +100,9 @@ def _paged_attention(
         if kwargs.get(name) is not None:
             raise UnsupportedModelError(f"it {behaviour}, which the paged kernels do not")
     layers, batch, call_numbers = surefoot_context
+    if layers is None or batch is None:
+        next(call_numbers)
+        return query.new_empty((1, query.shape[2], query.shape[1], value.shape[-1])), None
     window = kwargs.get("sliding_window") if attention_mask is None else attention_mask.window
 
     # The kernels take one even head_dim for keys and values, and divide the scores by its root. So the heads are

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from surefoot.engine.models.support import cannot_run_error
 from surefoot.engine.models.transformers_backend.attention import (
     ATTN_IMPLEMENTATION,
+    NO_ATTENTION_INTERFACE,
     AttentionLayers,
     ForwardContext,
     UnsupportedModelError,
@@ -96,7 +97,7 @@ class TransformersDecoder:
         """
         hidden = self._forward_in_two_passes(tokens, split=len(tokens) // 2)
         if not self._attention_layers.cache_specs:
-            raise UnsupportedModelError("its code does not use transformers' attention interface")
+            raise UnsupportedModelError(NO_ATTENTION_INTERFACE)
         self.width = hidden.shape[1]
         is_rounded = kernels.rounds_activations and self.dtype != torch.float32
         tolerance = _TOLERANCE_WITH_ROUNDED_ACTIVATIONS if is_rounded else _TOLERANCE

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from surefoot.engine.models.support import check_names_no_weights_file
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.source import WRONG_CONFIG_ADVICE
 from surefoot.errors import ModelError, one_line
@@ -15,11 +16,7 @@ from surefoot.errors import ModelError, one_line
 
 def load_pretrained(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     """The model as transformers builds it, on the CPU and with transformers' own attention."""
-    if "transformers_weights" in checkpoint.raw_config:  # transformers would read that file, even if it is a pickle
-        raise ModelError(
-            f"the config of {checkpoint.name!r} names a weights file of its own, and only model.safetensors or its "
-            "shards are read; remove transformers_weights from it"
-        )
+    check_names_no_weights_file(checkpoint.name, checkpoint.raw_config)
     try:
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.pretrained_name,

@@ -1,0 +1,61 @@
+"""Runs a model's code without its weights, so that one that cannot run is refused before they are fetched."""
+
+import copy
+import itertools
+import logging
+from typing import Any
+
+import torch
+import transformers
+
+from surefoot.engine.models.support import cannot_run_error, check_names_no_weights_file
+from surefoot.engine.models.transformers_backend.attention import (
+    ATTN_IMPLEMENTATION,
+    NO_ATTENTION_INTERFACE,
+    ForwardContext,
+    UnsupportedModelError,
+)
+from surefoot.engine.models.transformers_backend.loading import transformers_silenced
+from surefoot.engine.models.weights.checkpoint import Checkpoint
+
+
+def dry_run(checkpoint: Checkpoint) -> None:
+    """Refuses a model whose attention the paged kernels lack. It is built on the meta device, which holds no values.
+
+    Passing proves nothing: `TransformersDecoder` probes the model again with its weights.
+    """
+    check_names_no_weights_file(checkpoint.name, checkpoint.raw_config)
+    try:
+        with transformers_silenced(), torch.device("meta"), torch.no_grad():
+            _call_attention(_build(checkpoint))
+    except UnsupportedModelError as error:
+        raise cannot_run_error(checkpoint.name, checkpoint.raw_config, str(error)) from error
+    except Exception:  # code that reads values, as a router of experts does, cannot go on without them
+        logging.getLogger("surefoot").debug("the dry run of %r ended early", checkpoint.name, exc_info=True)
+
+
+def _build(checkpoint: Checkpoint) -> Any:
+    return transformers.AutoModelForCausalLM.from_config(
+        copy.deepcopy(checkpoint.config),  # transformers notes the attention implementation in it
+        trust_remote_code=checkpoint.pretrained_options["trust_remote_code"],
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+    ).eval()
+
+
+def _call_attention(model: Any) -> None:
+    model.set_attn_implementation(ATTN_IMPLEMENTATION)
+    if model.config.get_text_config(decoder=True)._attn_implementation != ATTN_IMPLEMENTATION:
+        raise UnsupportedModelError(NO_ATTENTION_INTERFACE)
+    tokens = torch.zeros((1, 1), dtype=torch.long)
+    call_numbers = itertools.count()
+    body = next(child for child in model.children() if isinstance(child, transformers.PreTrainedModel))
+    getattr(body, "decoder", body)(
+        input_ids=tokens,
+        position_ids=tokens,
+        use_cache=False,
+        surefoot_context=ForwardContext(None, None, call_numbers),
+    )
+    if next(call_numbers) == 0:
+        raise UnsupportedModelError(NO_ATTENTION_INTERFACE)
