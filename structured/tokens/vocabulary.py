@@ -12,6 +12,7 @@ from surefoot.structured.guard.token_classes import TokenClasses
 from surefoot.structured.matching.roles import role_masks
 from surefoot.structured.tokens.bitmask import Mask
 from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
+from surefoot.structured.tokens.spaced_tokens import SpacedTokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -23,11 +24,16 @@ _CACHED_MINIMAL_TOKENIZERS = 8
 class Vocabulary:
     """A model's tokens as bytes, with the tables that are derived from them on first use."""
 
-    def __init__(self, token_bytes: Sequence[bytes], special_ids: frozenset[int] = frozenset()) -> None:
+    def __init__(
+        self, token_bytes: Sequence[bytes], special_ids: frozenset[int] = frozenset(), adds_leading_space: bool = False
+    ) -> None:
+        """`adds_leading_space` is for a tokenizer that puts a space before a text, as SentencePiece does."""
         self.size = len(token_bytes)
         self.token_bytes = token_bytes
         self.special_ids = special_ids
-        self._with_special_ids = functools.lru_cache(_CACHED_VARIANTS)(functools.partial(Vocabulary, token_bytes))
+        self.adds_leading_space = adds_leading_space
+        variant = functools.partial(Vocabulary, token_bytes, adds_leading_space=adds_leading_space)
+        self._with_special_ids = functools.lru_cache(_CACHED_VARIANTS)(variant)
         self._minimal_tokenizers: dict[tuple[frozenset[int], frozenset[int] | None], MinimalTokenizer] = {}
 
     @classmethod
@@ -45,7 +51,7 @@ class Vocabulary:
                 token_bytes[token] = added.content.encode()
             if added.special:
                 special_ids.add(token)
-        return cls(token_bytes, frozenset(special_ids))
+        return cls(token_bytes, frozenset(special_ids), _adds_leading_space(tokenizer, token_bytes))
 
     @classmethod
     def of_single_bytes(cls) -> Self:
@@ -87,6 +93,11 @@ class Vocabulary:
     def _token_ids(self) -> dict[bytes, int]:
         return {raw: token for token, raw in enumerate(self.grammar_bytes) if raw}
 
+    @cached_property
+    def spaced_tokens(self) -> SpacedTokens:
+        """The tokens that start with a space."""
+        return SpacedTokens.of(self.grammar_bytes, self._token_ids)
+
     def minimal_tokenizer(
         self, banned: frozenset[int] = frozenset(), allowed: frozenset[int] | None = None
     ) -> MinimalTokenizer:
@@ -98,6 +109,17 @@ class Vocabulary:
             tokenizer = MinimalTokenizer(self._token_ids, banned, allowed)
             self._minimal_tokenizers[banned, allowed] = tokenizer
         return tokenizer
+
+
+def _adds_leading_space(tokenizer: "PreTrainedTokenizerBase", token_bytes: Sequence[bytes]) -> bool:
+    """Whether the tokenizer puts a space before a text as it encodes, or takes one off as it decodes."""
+    for text in ("a", " a"):
+        tokens = tokenizer.encode(text, add_special_tokens=False)
+        spelt = b"".join(token_bytes[token] for token in tokens if token < len(token_bytes))
+        decoded = str(tokenizer.decode(tokens))
+        if spelt.startswith(b" ") and not (text.startswith(" ") and decoded.startswith(" ")):
+            return True
+    return False
 
 
 def _decoded_bytes(tokenizer: "PreTrainedTokenizerBase", token: int) -> bytes:
