@@ -12,7 +12,7 @@ _MISSING_LOGIT = -1e4
 
 
 class WidenedModel:
-    """A draft model with the target's vocabulary size. It reads an id that it lacks as its last, and gives it no weight.
+    """A draft model with the target's vocabulary size. An id that it lacks is read as its last, and gets no weight.
 
     That changes only what is drafted. The verifier is given the same probabilities, so the output stays exact.
     """
