@@ -83,8 +83,11 @@ def compile_grammar(
 
 def compiler_for(tokenizer: "PreTrainedTokenizerBase | None") -> GrammarCompiler:
     """The compiler for a tokenizer. It is kept for as long as the tokenizer lives and gains no tokens."""
-    if tokenizer is not None and not hasattr(tokenizer, "added_tokens_decoder"):
-        raise OptionError(f"tokenizer is a {type(tokenizer).__name__}; give one from AutoTokenizer.from_pretrained")
+    if tokenizer is not None and not isinstance(getattr(tokenizer, "added_tokens_decoder", None), Mapping):
+        raise OptionError(
+            f"tokenizer is a {type(tokenizer).__name__}; give one from AutoTokenizer.from_pretrained, "
+            "with mistral_format=False for a Mistral model"
+        )
     key = _BYTE_VOCABULARY if tokenizer is None else tokenizer  # None cannot be a weak key
     num_added_tokens = 0 if tokenizer is None else len(tokenizer.added_tokens_decoder)
     if key not in _COMPILERS or _COMPILERS[key].num_added_tokens != num_added_tokens:
