@@ -9,6 +9,7 @@ from surefoot.structured.guard.guard import Guard
 from surefoot.structured.matching.budget import TokenBudget
 from surefoot.structured.matching.grammar_matcher import GrammarMatcher, TokenMask
 from surefoot.structured.matching.hints import DraftHints
+from surefoot.structured.matching.leading_space import LeadingSpaceMatcher
 from surefoot.structured.matching.reasoning import ReasoningMatcher
 from surefoot.structured.matching.role_tracker import RoleTracker
 from surefoot.structured.matching.roles import JsonScanner, Role
@@ -51,6 +52,7 @@ class Matcher:
         guard: Guard | None,
         options: MatcherOptions,
         hints: DraftHints = _NO_HINTS,
+        spaced_starts: Mask | None = None,
     ) -> None:
         self.vocabulary = vocabulary
         self.options = options
@@ -70,15 +72,26 @@ class Matcher:
                 options.max_reasoning_tokens,
                 self._budget,
             )
-        self._outermost = self._reasoning or self._grammar
+        self._leading_space = None
+        if vocabulary.adds_leading_space and recognizer is not None and self._reasoning is None:
+            self._leading_space = LeadingSpaceMatcher(self._grammar, spaced_starts, self._budget is not None)
+        self._outermost = self._reasoning or self._leading_space or self._grammar
         self._roles = None
         if options.exempts_structure:
             self._roles = RoleTracker(JsonScanner() if self._calls is None else self._calls.reader)
-        self.batch_recognizer: BatchRecognizer | None = None
-        """The recognizer, if it alone decides the masks and its library can compute them in batches."""
+        self._batch_recognizer: BatchRecognizer | None = None
         if isinstance(recognizer, BatchRecognizer) and not (guard or self._reasoning or self._roles):
-            self.batch_recognizer = recognizer
+            self._batch_recognizer = recognizer
         self._stop_ids_with_text = [token for token in options.stop_ids if vocabulary.grammar_bytes[token]]
+
+    @property
+    def batch_recognizer(self) -> BatchRecognizer | None:
+        """The recognizer, if it alone decides the masks from here and its library can compute them in batches."""
+        return None if self._leading_space and self._leading_space.is_at_start else self._batch_recognizer
+
+    def drops_space_of(self, token: int) -> bool:
+        """Whether the next token's leading space is only the tokenizer's, and not part of the reply."""
+        return self._leading_space is not None and self._leading_space.drops_space_of(token)
 
     def begin(self, continued_text: str) -> str:
         """Consumes the start of the reply, which the prompt ends with, and returns the part that is not reasoning.
@@ -155,7 +168,8 @@ class Matcher:
 
     def answer_part(self, token: int) -> bytes:
         """The bytes of the next token that are not reasoning or its end marker."""
-        return self._answer_in(self.vocabulary.token_bytes[token])
+        data = self.vocabulary.token_bytes[token]
+        return data[1:] if self.drops_space_of(token) else self._answer_in(data)
 
     def _answer_in(self, data: bytes) -> bytes:
         return data if self._reasoning is None else self._reasoning.answer_in(data)

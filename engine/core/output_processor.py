@@ -55,6 +55,8 @@ def _append_token(seq: SequenceState, token: int) -> None:
         if matcher.is_reasoning and seq.text.reasoning is not None:
             _append_reasoning(seq, token)
             token_bytes = matcher.answer_part(token)
+        elif matcher.drops_space_of(token):
+            token_bytes = token_bytes[1:]
         _advance_grammar(seq, matcher, token)
         if seq.is_finished:
             return

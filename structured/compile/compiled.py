@@ -7,6 +7,7 @@ from surefoot.structured.json_schema.validator import SchemaValidator
 from surefoot.structured.matcher import Matcher, MatcherOptions
 from surefoot.structured.matching.grammar_matcher import GrammarMatcher
 from surefoot.structured.matching.hints import DraftHints
+from surefoot.structured.matching.leading_space import find_spaced_starts
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
 
@@ -21,10 +22,13 @@ class CompiledGrammar:
         self.validator = None if result.schema is None else SchemaValidator(*result.schema)
         self._guard = None if result.shapes is None else Guard(result.shapes, vocabulary)
         self._new_recognizer = backend.load(result.compiled)
+        # Found here, off the engine's thread, as a wide pattern has thousands.
+        self._spaced_starts = find_spaced_starts(self.grammar_matcher()) if vocabulary.adds_leading_space else None
 
     def matcher(self, options: MatcherOptions) -> Matcher:
         """A new matcher for one sequence."""
-        return Matcher(self.vocabulary, self._new_recognizer(), self._guard, options, DraftHints(self.schema_summary))
+        hints = DraftHints(self.schema_summary)
+        return Matcher(self.vocabulary, self._new_recognizer(), self._guard, options, hints, self._spaced_starts)
 
     def grammar_matcher(self) -> GrammarMatcher:
         """A new matcher for a text that is only part of a reply, such as a tool call's arguments."""
