@@ -1,8 +1,10 @@
 """`surefoot train-head`, from prompts to drafts in the engine."""
 
+import errno
 import json
 import random
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -111,3 +113,23 @@ def test_bad_input_is_refused_and_other_files_are_left_alone(learnable_target, p
         assert train(learnable_target, *arguments) == 2
         assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("filename", ["progress.partial", "config.json"], ids=["first write", "last write"])
+def test_a_run_resumes_after_the_disk_was_full(learnable_target, tmp_path, monkeypatch, capsys, filename):
+    write_text = Path.write_text
+
+    def write_to_a_full_disk(path, text):
+        if path.name != filename:
+            return write_text(path, text)
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    command = ["train-head", learnable_target, "--output", str(tmp_path), "--generated", "4", "--max-tokens", "4"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_text", write_to_a_full_disk)
+        assert main([*command, "--epochs", "1"]) == 2
+    assert "free some space, and repeat the command" in capsys.readouterr().err
+    assert main([*command, "--epochs", "1"]) == 0
+    LLM(learnable_target, speculative_config={"model": tmp_path})
