@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 
 from surefoot.engine.models.support import cannot_run_error, check_names_no_weights_file
 from surefoot.engine.models.transformers_backend.attention import (
@@ -19,6 +20,15 @@ from surefoot.engine.models.transformers_backend.loading import transformers_sil
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 
 
+class _ConditionsHold(TorchFunctionMode):
+    """Takes a tensor with no value as true. transformers asks whether the tokens are one sequence, which they are."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.__bool__ and args[0].is_meta:
+            return True
+        return function(*args, **(kwargs or {}))
+
+
 def dry_run(checkpoint: Checkpoint) -> None:
     """Refuses a model whose attention the paged kernels lack. It is built on the meta device, which holds no values.
 
@@ -27,7 +37,9 @@ def dry_run(checkpoint: Checkpoint) -> None:
     check_names_no_weights_file(checkpoint.name, checkpoint.raw_config)
     try:
         with transformers_silenced(), torch.device("meta"), torch.no_grad():
-            _call_attention(_build(checkpoint))
+            model = _build(checkpoint)
+            with _ConditionsHold():
+                _call_attention(model)
     except UnsupportedModelError as error:
         raise cannot_run_error(checkpoint.name, checkpoint.raw_config, str(error)) from error
     except Exception:  # code that reads values, as a router of experts does, cannot go on without them

@@ -101,11 +101,12 @@ def test_stop_ids_that_are_not_numbers_are_refused(hub):
         pytest.param("gemma2", "caps its attention scores", marks=pytest.mark.slow),
         ("gpt_oss", "has attention sinks"),
         ("gpt_neo", "does not use transformers' attention interface"),
-        ("falcon", "does not use transformers' attention interface"),
+        ("stablelm", "do not pass their arguments on"),
     ],
 )
 @pytest.mark.parametrize("is_drafter", [False, True], ids=["target", "drafter"])
 def test_an_architecture_is_refused_before_the_download(hub, target, family, reason, is_drafter):
+    (hub.folder / "model.safetensors").unlink()  # or a failure here would build the model at its full size
     transformers.AutoConfig.for_model(family, num_hidden_layers=24 if family == "gpt_neo" else 2).save_pretrained(
         hub.folder
     )
