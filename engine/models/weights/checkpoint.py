@@ -192,5 +192,13 @@ class Checkpoint(ModelFiles):
             name = tied_name
         return self.weights.matrix(name, self.dims.vocab_size, self.dims.hidden_size)
 
+    def check_all_read(self) -> None:
+        """Also refuses a bias that only some layers have. A layer without one would load, and give wrong logits."""
+        super().check_all_read()
+        biases = [name for name in self.weights.names if name.startswith("model.layers.") and name.endswith(".bias")]
+        for suffix in sorted({name.split(".", 3)[3] for name in biases}):
+            for layer in range(self.dims.num_layers):
+                self.weights.require(f"model.layers.{layer}.{suffix}")
+
     def _may_be_unused(self, name: str) -> bool:
         return super()._may_be_unused(name) or not name.startswith("model.layers.")

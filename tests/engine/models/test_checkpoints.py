@@ -94,3 +94,10 @@ def test_a_missing_tensor_is_named(tmp_path, target, name, is_drafter):
     model, options = (target, {"speculative_config": tiny.drafting(folder)}) if is_drafter else (folder, {})
     with pytest.raises(ModelError, match=f"lacks the tensor '{name}.weight'"):
         LLM(model, **options)
+
+
+def test_a_missing_bias_is_named(tmp_path, tokenizer):
+    model = tiny.random_model(len(tokenizer), "qwen2")
+    model.model.layers[1].self_attn.k_proj.bias = None
+    with pytest.raises(ModelError, match=r"lacks the tensor 'model\.layers\.1\.self_attn\.k_proj\.bias'"):
+        LLM(tiny.save(tmp_path, model, tokenizer))

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from surefoot import LLM, ModelError, SamplingParams
+from surefoot import LLM, ModelError, OptionError, SamplingParams
 from surefoot.engine.cli.main import main
 from surefoot.spec_decode.training import trainer
+from surefoot.spec_decode.training.examples import Example
 from surefoot.workloads import read_workload
 from tests.helpers import tiny
 
@@ -133,3 +134,9 @@ def test_a_run_resumes_after_the_disk_was_full(learnable_target, tmp_path, monke
     assert "free some space, and repeat the command" in capsys.readouterr().err
     assert main([*command, "--epochs", "1"]) == 0
     LLM(learnable_target, speculative_config={"model": tmp_path})
+
+
+def test_an_example_that_lacks_a_tensor_is_named(tmp_path):
+    save_file({"tokens": torch.zeros(2)}, tmp_path / "example.safetensors")
+    with pytest.raises(OptionError, match=r"example\.safetensors' lacks the tensor 'features'; delete it"):
+        Example.load(tmp_path / "example.safetensors")
