@@ -109,7 +109,7 @@ class ControlTokens:
         return token_ids
 
     @cached_property
-    def _aliased_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
+    def _aliased_tokenizer(self) -> tuple[Tokenizer, dict[int | None, int]]:
         """A tokenizer that knows each control token only by an alias, and the real id of each of its added tokens.
 
         It shares the real tokenizer's model, so it is cheap to make, and it treats all other text alike.

@@ -63,4 +63,4 @@ class GeneratedCheckpoint(Checkpoint):
         self._device = device
 
     def _open_weights(self) -> WeightSource:
-        return _RandomSource(self.name, weight_shapes(self._config), self._device)
+        return _RandomSource(self.name, weight_shapes(self.config), self._device)

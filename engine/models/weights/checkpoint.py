@@ -69,9 +69,9 @@ class Checkpoint(ModelFiles):
 
     def _convert_tekken(self, path: Path, chat_template: str | None) -> PreTrainedTokenizerBase:
         """Reads Mistral's own format. `AutoTokenizer` would leave out its start token, end token and template."""
-        from transformers.integrations.mistral import convert_tekken_tokenizer
+        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
-        tokenizer = convert_tekken_tokenizer(str(path), chat_template)
+        tokenizer: PreTrainedTokenizerBase = convert_tekken_tokenizer(str(path), chat_template)
         tokenizer.add_bos_token = True
         return tokenizer
 
