@@ -51,7 +51,7 @@ class LeadingSpaceMatcher:
             return self._grammar.compute_mask()
         starts = self._spaced_starts().copy()
         token_mask = self._grammar.compute_mask()
-        if self._grammar.failure is not None:
+        if not token_mask.mask.any():  # the library gave no answer, so the other tokens are unknown
             return token_mask
         for token in self._grammar.stop_ids:
             set_bit(starts, token, False)
