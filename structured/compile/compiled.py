@@ -8,6 +8,7 @@ from surefoot.structured.matcher import Matcher, MatcherOptions
 from surefoot.structured.matching.background import LateMask
 from surefoot.structured.matching.grammar_matcher import GrammarMatcher
 from surefoot.structured.matching.hints import DraftHints
+from surefoot.structured.matching.leading_space import find_spaced_starts
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
 
@@ -23,11 +24,14 @@ class CompiledGrammar:
         self.validator = None if result.schema is None else SchemaValidator(*result.schema)
         self._guard = None if result.shapes is None else Guard(result.shapes, vocabulary)
         self._new_recognizer = backend.load(result.compiled)
+        # Found here, off the engine's thread, as a wide pattern has thousands.
+        self._spaced_starts = find_spaced_starts(self.grammar_matcher()) if vocabulary.adds_leading_space else None
 
     def matcher(self, options: MatcherOptions) -> Matcher:
         """A new matcher for one sequence."""
         hints = DraftHints(self.schema_summary)
-        return Matcher(self.vocabulary, self._new_recognizer(), self._guard, options, hints, self._late_mask)
+        recognizer = self._new_recognizer()
+        return Matcher(self.vocabulary, recognizer, self._guard, options, hints, self._late_mask, self._spaced_starts)
 
     def grammar_matcher(self) -> GrammarMatcher:
         """A new matcher for a text that is only part of a reply, such as a tool call's arguments."""

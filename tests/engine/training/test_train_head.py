@@ -1,16 +1,19 @@
 """`surefoot train-head`, from prompts to drafts in the engine."""
 
+import errno
 import json
 import random
 import re
+from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from surefoot import LLM, ModelError, SamplingParams
+from surefoot import LLM, ModelError, OptionError, SamplingParams
 from surefoot.engine.cli.main import main
 from surefoot.spec_decode.training import trainer
+from surefoot.spec_decode.training.examples import Example
 from surefoot.workloads import read_workload
 from tests.helpers import tiny
 
@@ -111,3 +114,29 @@ def test_bad_input_is_refused_and_other_files_are_left_alone(learnable_target, p
         assert train(learnable_target, *arguments) == 2
         assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("filename", ["progress.partial", "config.json"], ids=["first write", "last write"])
+def test_a_run_resumes_after_the_disk_was_full(learnable_target, tmp_path, monkeypatch, capsys, filename):
+    write_text = Path.write_text
+
+    def write_to_a_full_disk(path, text):
+        if path.name != filename:
+            return write_text(path, text)
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    command = ["train-head", learnable_target, "--output", str(tmp_path), "--generated", "4", "--max-tokens", "4"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_text", write_to_a_full_disk)
+        assert main([*command, "--epochs", "1"]) == 2
+    assert "free some space, and repeat the command" in capsys.readouterr().err
+    assert main([*command, "--epochs", "1"]) == 0
+    LLM(learnable_target, speculative_config={"model": tmp_path})
+
+
+def test_an_example_that_lacks_a_tensor_is_named(tmp_path):
+    save_file({"tokens": torch.zeros(2)}, tmp_path / "example.safetensors")
+    with pytest.raises(OptionError, match=r"example\.safetensors' lacks the tensor 'features'; delete it"):
+        Example.load(tmp_path / "example.safetensors")
