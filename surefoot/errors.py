@@ -29,6 +29,10 @@ class StoppedError(GenerationError):
     """The engine has died or been closed."""
 
 
+class WorkerLostError(GenerationError):
+    """A compile worker was killed, or could not start. The request is not at fault, and may be sent again."""
+
+
 def one_line(error: BaseException | str, limit: int = 300) -> str:
     """Folds a message into one line and cuts it at `limit` characters, so that another error can quote it."""
     text = " ".join(str(error).split()) or type(error).__name__

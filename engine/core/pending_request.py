@@ -27,6 +27,11 @@ class PendingRequest:
     def is_ready(self) -> bool:
         return self.grammar is None or self.grammar.done()
 
+    def cancel(self) -> None:
+        """Stops waiting for the grammar. Its compile is dropped, unless another request waits for it too."""
+        if self.grammar is not None:
+            self.grammar.cancel()
+
     def attach_matchers(self) -> list[SequenceState]:
         """Gives each unfinished sequence its matcher, or fails them all if the grammar was refused. Returns them."""
         seqs = [seq for seq in self.seqs if not seq.is_finished]

@@ -6,14 +6,15 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from surefoot.errors import GrammarError, one_line
+from surefoot.errors import GrammarError, WorkerLostError, one_line
 from surefoot.structured.backends.interface import Backend
 from surefoot.structured.backends.select import make_backend
 from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.compile.pipeline import CompileResult
+from surefoot.structured.compile.shared_work import SharedWork
 from surefoot.structured.compile.worker import WorkerPool
 from surefoot.structured.constraint import BackendName, CompileJob
 from surefoot.structured.tokens.vocabulary import Vocabulary
@@ -32,7 +33,10 @@ Result = TypeVar("Result")
 
 
 class GrammarCompiler:
-    """Compiles constraints for one vocabulary, with an LRU cache. Any thread may submit."""
+    """Compiles constraints for one vocabulary, with an LRU cache. Any thread may submit.
+
+    Each caller gets a future of its own. Once all the futures of a compile have been cancelled, it is dropped.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.on_compiled: list[Callable[[float], None]] = []
@@ -44,7 +48,7 @@ class GrammarCompiler:
         self._threads = ThreadPoolExecutor(_MAX_CONCURRENT_COMPILES, "surefoot-grammar")
         self._tool_threads = ThreadPoolExecutor(_MAX_CONCURRENT_TOOL_SETS, "surefoot-tools")
         self._boundary_tokens = functools.lru_cache(_CACHED_BOUNDARY_TOKENS)(BoundaryTokens)
-        self._cache: OrderedDict[CompileJob, Future[CompiledGrammar]] = OrderedDict()
+        self._cache: OrderedDict[CompileJob, SharedWork[CompiledGrammar]] = OrderedDict()
         self._entry_bytes: dict[CompileJob, int] = {}
         self._cache_lock = threading.Lock()
         self._backends: dict[tuple[BackendName, bytes], Backend] = {}  # by name and vocabulary digest
@@ -53,15 +57,20 @@ class GrammarCompiler:
     def submit(self, job: CompileJob, seconds: float) -> Future[CompiledGrammar]:
         """Starts a compile with a time limit. The future may raise `GrammarError`.
 
-        Equal jobs share one future, but a job that has failed is tried again.
+        Equal jobs share one compile, but a job that has failed or been dropped is tried again.
         """
         with self._cache_lock:
-            future = self._cache.get(job)
-            if future is None or (future.done() and future.exception()):
-                future = self._track(self._threads.submit(self._compile, job, seconds))
-                self._cache[job] = future
+            work = self._cache.get(job)
+            if work is not None and not work.has_failed:
+                future = work.join()
+                if not future.cancelled():
+                    self._cache.move_to_end(job)
+                    return future
+            self._forget_failures()
+            work = self._start(self._threads, functools.partial(self._compile, job, seconds))
+            self._cache[job] = work
             self._cache.move_to_end(job)
-            return future
+            return work.join()
 
     def submit_tools(self, tools: ToolSet, answer: CompileJob | None, seconds: float) -> Future[CompiledTools]:
         """Starts compiling a request's tools. `answer` constrains a reply that calls no tool.
@@ -69,31 +78,42 @@ class GrammarCompiler:
         The schemas are submitted one after another, so a request with many tools does not hold up the others.
         """
 
-        def compile_all() -> CompiledTools:
+        def compile_all(abandoned: Future[None]) -> CompiledTools:
+            def compile_one(job: CompileJob) -> CompiledGrammar:
+                future = self.submit(job, seconds)
+                abandoned.add_done_callback(lambda _: future.cancel())
+                return future.result()
+
             vocabulary = self._vocabulary.with_special_tokens_in(tools.fixed_text(answer))
             boundary_tokens = self._boundary_tokens(vocabulary, (tools.call_format.trigger or "").encode())
-            return CompiledTools(tools, answer, boundary_tokens, lambda job: self.submit(job, seconds).result())
+            return CompiledTools(tools, answer, boundary_tokens, compile_one)
 
-        return self._track(self._tool_threads.submit(compile_all))
+        return self._start(self._tool_threads, compile_all).join()
 
-    def _track(self, future: Future[Result]) -> Future[Result]:
-        """Keeps the future in `pending` until it is done."""
-        self.pending.add(future)
-        future.add_done_callback(self.pending.discard)
-        return future
+    def _start(self, threads: ThreadPoolExecutor, function: Callable[[Future[None]], Result]) -> SharedWork[Result]:
+        """Queues the work, and keeps it in `pending` until it is done."""
+        work = SharedWork(threads, function)
+        self.pending.add(work.outcome)
+        work.outcome.add_done_callback(self.pending.discard)
+        return work
 
-    def _compile(self, job: CompileJob, seconds: float) -> CompiledGrammar:
+    def _forget_failures(self) -> None:
+        """Keeps failed and dropped compiles from pushing grammars out of the cache. The caller holds its lock."""
+        for job in [job for job, work in self._cache.items() if work.has_failed]:
+            del self._cache[job]
+            self._entry_bytes.pop(job, None)
+
+    def _compile(self, job: CompileJob, seconds: float, abandoned: Future[None]) -> CompiledGrammar:
         vocabulary = self._vocabulary
         if job.kind == "structural_tag":
             vocabulary = vocabulary.with_special_tokens_in(job.text)
         pickled = b""
         started = time.perf_counter()
         try:
-            with self._workers.acquire() as worker:
-                pickled = worker.compile(job, vocabulary, seconds)
+            pickled = self._workers.compile(job, vocabulary, seconds, abandoned.done)
             result: CompileResult = pickle.loads(pickled)
             return CompiledGrammar(result, vocabulary, self._get_backend(result.backend, vocabulary))
-        except GrammarError:
+        except (GrammarError, WorkerLostError, CancelledError):
             raise
         except Exception as error:
             raise GrammarError(f"the constraint could not be loaded ({one_line(error)}); simplify it") from error

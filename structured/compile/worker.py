@@ -13,10 +13,12 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from multiprocessing import connection
 from typing import IO, Any, ClassVar
 
-from surefoot.errors import GrammarError, one_line
+from surefoot.errors import GrammarError, WorkerLostError, one_line
 from surefoot.structured.backends.interface import Backend
 from surefoot.structured.backends.select import make_backend
 from surefoot.structured.compile.pipeline import compile_constraint
@@ -26,6 +28,10 @@ from surefoot.structured.tokens.vocabulary import Vocabulary
 MEMORY_LIMIT = 4 << 30  # bytes, for each worker
 _RECURSION_LIMIT = 5000
 _GC_THRESHOLD = 50_000  # allocations; most compiles then end before a collection
+# How often a running compile is checked for waiters. Most end sooner, which spares starting another worker.
+_ABANDON_POLL_SECONDS = 0.2
+# A process brings these on itself. Any other signal came from outside, as from an operator or the OOM killer.
+_CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from surefoot.structured.compile.worker import serve; serve()"
 
 
@@ -46,12 +52,17 @@ class CompileWorker:
     """The engine's handle on one worker process, which is killed when the handle is collected."""
 
     def __init__(self) -> None:
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", _BOOTSTRAP, *sys.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        )
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, *sys.path],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+            )
+        except OSError as error:
+            raise WorkerLostError(
+                f"the grammar compiler could not start ({one_line(error)}); free some resources, and try again"
+            ) from None
         self._parent_pid = os.getpid()
         self._vocabulary_digest = b""  # of the vocabulary that the worker has
         weakref.finalize(self, _kill, self.process, self._parent_pid)
@@ -60,20 +71,34 @@ class CompileWorker:
     def is_usable(self) -> bool:
         return self._parent_pid == os.getpid() and self.process.poll() is None
 
-    def compile(self, job: CompileJob, vocabulary: Vocabulary, seconds: float) -> bytes:
-        """Waits for the worker to compile the job. Returns a pickled `CompileResult`, or raises `GrammarError`."""
+    def compile(
+        self, job: CompileJob, vocabulary: Vocabulary, seconds: float, is_abandoned: Callable[[], bool]
+    ) -> bytes:
+        """Waits for the worker to compile the job, and returns a pickled `CompileResult`.
+
+        Raises `GrammarError` if the job is at fault, and `WorkerLostError` if the worker was killed from outside.
+        Once the job is abandoned, it kills the worker and raises `CancelledError`.
+        """
         assert self.process.stdin is not None
         assert self.process.stdout is not None
         token_bytes = None if vocabulary.digest == self._vocabulary_digest else vocabulary.grammar_bytes
         self._vocabulary_digest = vocabulary.digest
         try:
             _send(self.process.stdin, (job, token_bytes, seconds))
+            while not connection.wait([self.process.stdout.fileno()], _ABANDON_POLL_SECONDS):
+                if is_abandoned():
+                    _kill(self.process, self._parent_pid)
+                    raise CancelledError
             response: bytes | str = pickle.load(self.process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             status = self.process.wait()
             if status == -signal.SIGALRM:
                 raise GrammarError(
                     f"the constraint did not compile within {seconds:g} s; simplify it, or raise max_compile_seconds"
+                ) from None
+            if status < 0 and -status not in _CRASH_SIGNALS:
+                raise WorkerLostError(
+                    f"the grammar compiler was killed by signal {-status}; check the free memory, and try again"
                 ) from None
             raise GrammarError(f"the grammar compiler crashed (status {status}); simplify the constraint") from None
         if isinstance(response, str):
@@ -94,6 +119,15 @@ class WorkerPool:
     def shared(cls) -> "WorkerPool":
         """The pool for every compiler in this process. It is held weakly, so its workers end with the last compiler."""
         return cls._shared.setdefault(None, cls())
+
+    def compile(
+        self, job: CompileJob, vocabulary: Vocabulary, seconds: float, is_abandoned: Callable[[], bool]
+    ) -> bytes:
+        """Runs `CompileWorker.compile` on a worker, and once more on another if that one is lost."""
+        with contextlib.suppress(WorkerLostError), self.acquire() as worker:
+            return worker.compile(job, vocabulary, seconds, is_abandoned)
+        with self.acquire() as worker:
+            return worker.compile(job, vocabulary, seconds, is_abandoned)
 
     @contextlib.contextmanager
     def acquire(self) -> Iterator[CompileWorker]:
