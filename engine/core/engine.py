@@ -79,6 +79,9 @@ class Engine:
             self.scheduler.remove(seq)
             if not seq.is_finished:
                 seq.finish("abort")
+        for request in self._pending:
+            if request.seqs[0].request.finished:
+                request.cancel()
         self._pending = [request for request in self._pending if not request.seqs[0].request.finished]
 
     def step(self) -> list[SequenceState]:
@@ -130,6 +133,8 @@ class Engine:
         if self._is_closed:
             return
         self._is_closed = True
+        for request in self._pending:
+            request.cancel()
         if self.ranks is not None:
             self.ranks.close()
         self._in_flight.clear()
