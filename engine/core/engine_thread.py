@@ -61,6 +61,8 @@ class EngineThread:
         self._num_sent_seqs = 0  # written under the lock
         self._num_received_seqs = 0  # written by the engine thread
         self._open_seqs: dict[SequenceState, _OpenSequence] = {}
+        self._read_streams: set[OutputStream] = set()  # whose readers are inside `submit`; written under the lock
+        self._step_start_time: float | None = None  # None while the thread waits for a command
 
         self._streams_to_wake: set[OutputStream] = set()
         self._stream_interval = stream_interval
@@ -78,32 +80,62 @@ class EngineThread:
         """Sequences that have been submitted and have not finished, those still in the command queue included."""
         return self._num_sent_seqs - self._num_received_seqs + len(self._open_seqs)
 
+    def check_health(self, max_step_seconds: float) -> None:
+        """Raises `StoppedError` if the engine has stopped, or if its current step has taken longer than this."""
+        if self.stop_message is not None:
+            raise StoppedError(self.stop_message)
+        start_time = self._step_start_time
+        if start_time is not None and time.monotonic() - start_time > max_step_seconds:
+            raise StoppedError(
+                f"the engine has been stuck in one step for over {max_step_seconds:g} s; "
+                "restart it, or raise max_step_seconds if its steps are that slow"
+            )
+
     @contextlib.contextmanager
     def submit(self, requests: Sequence[PendingRequest], is_streamed: bool) -> Iterator[OutputStream]:
         """Queues the requests and yields one stream for them all. Leaving the block aborts what has not finished."""
         stream = OutputStream([seq for request in requests for seq in request.seqs], is_streamed)
-        was_queued = self._send(partial(self._add, stream, requests), len(stream.seqs))
-        if not was_queued:
-            raise StoppedError(self.stop_message)
+        with self._send_lock:
+            self._read_streams.add(stream)
         try:
+            was_queued = self._send(partial(self._add, stream, requests), len(stream.seqs))
+            if not was_queued:
+                raise StoppedError(self.stop_message)
             yield stream
         finally:
+            with self._send_lock:
+                self._read_streams.remove(stream)
             if stream.num_unfinished:
                 self.abort(stream)
+            if self.stop_message is not None:  # no abort is run any more
+                for request in requests:
+                    request.cancel()
 
     def abort(self, stream: OutputStream) -> None:
         """Ends the stream's sequences with the finish reason "abort"."""
         self._send(partial(self._abort, stream))
 
     def stop(self, message: str) -> None:
-        """Stops the engine after the current step. Open streams raise a `StoppedError` with the message."""
-        self._send(partial(self._stop, message))
+        """Stops the engine after the current step. Open streams raise a `StoppedError` with the message.
 
-    def close(self, message: str) -> None:
-        """Stops the engine, and waits until the thread has closed it."""
+        They raise it at once, as the step may never end.
+        """
+        with self._send_lock:
+            if self.stop_message is not None:
+                return
+            self._commands.put(partial(self._stop, message))  # which also wakes an idle engine
+            self.stop_message = message
+            streams = list(self._read_streams)
+        for stream in streams:
+            stream.error = stream.error or StoppedError(message)
+        _wake(streams)
+
+    def close(self, message: str, timeout: float | None = None) -> bool:
+        """Stops the engine, and waits until the thread has closed it. Returns False if it has not, in `timeout` s."""
         self.stop(message)
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._thread.join(timeout)
+        return not self._thread.is_alive()
 
     def _send(self, command: Callable[[], None], num_seqs: int = 0) -> bool:
         """Queues a command for the engine thread. Returns False if the engine has stopped."""
@@ -137,16 +169,19 @@ class EngineThread:
             logger.error("the engine died of %s\n%s", type(error).__name__, stack)
             cause = one_line(error) if isinstance(error, SurefootError) else type(error).__name__
             self._stop(f"the engine died ({cause}); restart it")
-        self._run_commands(self._commands.qsize())  # no more can be queued
+        with self._send_lock:
+            num_commands = self._commands.qsize()  # no more can be queued
+        self._run_commands(num_commands)
         self._wake_readers()
         self.engine.close()
 
     def _run_once(self) -> None:
         """Runs the queued commands and one step, and wakes readers if that is due."""
-        num_commands = self._commands.qsize()
-        if num_commands == 0 and not self.engine.is_busy:
-            num_commands = 1  # an idle engine blocks until one comes
-        self._run_commands(num_commands)
+        if self._commands.empty() and not self.engine.is_busy:
+            self._step_start_time = None
+            self._run_commands(1)  # blocks until one comes
+        self._step_start_time = time.monotonic()
+        self._run_commands(self._commands.qsize())
 
         if self.stop_message is None and self.engine.is_busy:
             self._post_outputs(self.engine.step())
@@ -223,14 +258,18 @@ class EngineThread:
         self._streams_to_wake.add(stream)
 
     def _wake_readers(self) -> None:
-        """Wakes the readers that have new output, with one call into each event loop."""
-        streams_by_loop: defaultdict[AbstractEventLoop, list[OutputStream]] = defaultdict(list)
-        for stream in self._streams_to_wake:
-            streams_by_loop[stream.loop].append(stream)
+        _wake(self._streams_to_wake)
         self._streams_to_wake.clear()
-        for loop, streams in streams_by_loop.items():
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(_set_wakeups, streams)
+
+
+def _wake(streams: Iterable[OutputStream]) -> None:
+    """Wakes the streams' readers, with one call into each event loop."""
+    streams_by_loop: defaultdict[AbstractEventLoop, list[OutputStream]] = defaultdict(list)
+    for stream in streams:
+        streams_by_loop[stream.loop].append(stream)
+    for loop, its_streams in streams_by_loop.items():
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(_set_wakeups, its_streams)
 
 
 def _set_wakeups(streams: Iterable[OutputStream]) -> None:

@@ -33,7 +33,7 @@ class OutputStream:
         self._is_streamed = is_streamed
         self._deltas: deque[Delta] = deque()
 
-        # Written by the engine thread.
+        # Written by the engine thread, and `error` also by a thread that stops the engine.
         self.error: SurefootError | None = None
         self.num_unfinished = len(seqs)
         self._num_posted_tokens = [0] * len(seqs)
