@@ -1,7 +1,7 @@
 """The sampling options of a request. Names, meanings and ranges follow vLLM."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
@@ -18,6 +18,8 @@ class SamplingParams(Options):
 
     An unknown option or a value out of range raises `OptionError`, both here and on assignment.
     """
+
+    _may_repeat_replies: ClassVar[bool] = False
 
     n: int = Field(default=1, ge=1, le=16384)
     """How many replies to generate. They share the prompt's KV cache."""
@@ -100,7 +102,7 @@ class SamplingParams(Options):
             raise OptionError(
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}); lower min_tokens"
             )
-        if self.n > 1 and self.temperature == 0:
+        if self.n > 1 and self.temperature == 0 and not self._may_repeat_replies:
             raise OptionError(f"n={self.n} at temperature 0 would repeat one reply; raise the temperature or set n=1")
         if not all(word.strip() for word in self.bad_words):
             raise OptionError("bad_words has a blank word; remove it, or ban whitespace tokens with logit_bias")
