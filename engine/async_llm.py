@@ -14,6 +14,8 @@ from transformers import PreTrainedTokenizerBase
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.core.engine_thread import EngineThread
 from surefoot.engine.core.output_stream import Delta, OutputStream
+from surefoot.engine.core.pending_request import PendingRequest
+from surefoot.engine.core.preparing import wait_or_cancel
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.inputs.chat import Chat, encode_chat
 from surefoot.engine.inputs.prompts import Prompt, PromptEncoder, encode_prompt
@@ -114,8 +116,13 @@ class AsyncLLM:
         submitted: asyncio.Future[OutputStream] = asyncio.get_running_loop().create_future()
         if request_id is not None:
             self._streams_by_id[request_id] = submitted
+
+        def prepare() -> PendingRequest:
+            return processor.process(encode(tokenizer, prompt, params, max_model_len=processor.max_model_len), params)
+
         try:
-            request = await asyncio.to_thread(lambda: processor.process(encode(tokenizer, prompt, params), params))
+            preparing = asyncio.get_running_loop().run_in_executor(None, prepare)
+            request = await wait_or_cancel(preparing)
             with engine_thread.submit([request], is_streamed=True) as stream:
                 submitted.set_result(stream)
                 snapshots = _SnapshotBuilder(stream.seqs, deltas_only)

@@ -178,7 +178,7 @@ def submit(
     A request that is refused does not raise: its result has the error, and it has no sequences.
     """
     try:
-        seqs = engine.add(encode(engine.tokenizer, prompt, params), params)
+        seqs = engine.add(encode(engine.tokenizer, prompt, params, max_model_len=engine.max_model_len), params)
     except SurefootError as error:
         refused = RequestOutput(
             prompt=prompt if isinstance(prompt, str) else None,

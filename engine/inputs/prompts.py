@@ -4,12 +4,13 @@ import contextlib
 import json
 import operator
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from surefoot.engine.inputs.text_length import check_text_length, prompt_too_long
 from surefoot.errors import PromptError
 from surefoot.sampling.params import SamplingParams
 from surefoot.structured.constraint import Constraint
@@ -29,27 +30,40 @@ class EncodedPrompt:
     tool_set: ToolSet | None = None  # the tools that the reply may call
 
 
-PromptEncoder = Callable[[PreTrainedTokenizerBase, Any, Any], EncodedPrompt]
-"""`encode_prompt` or `encode_chat`: takes the tokenizer, what the user gave, and the sampling params."""
+PromptEncoder = Callable[..., EncodedPrompt]
+"""`encode_prompt` or `encode_chat`: takes the tokenizer, what the user gave, the params, and `max_model_len` by name."""
 
 
 def encode_prompt(
-    tokenizer: PreTrainedTokenizerBase, prompt: Any, params: Any, *, add_special_tokens: bool = True
+    tokenizer: PreTrainedTokenizerBase,
+    prompt: Any,
+    params: Any,
+    *,
+    add_special_tokens: bool = True,
+    max_model_len: int | None = None,
 ) -> EncodedPrompt:
-    """Checks and tokenizes a `Prompt`. `params` is read only for `show_schema`, and is checked later."""
+    """Checks and tokenizes a `Prompt`. `params` is read only for `show_schema`, and is checked later.
+
+    With `max_model_len`, a prompt that is far too long is refused before it has been read whole.
+    """
     if isinstance(prompt, Mapping) and list(prompt) in (["prompt"], ["prompt_token_ids"]):
         [prompt] = prompt.values()
     if isinstance(prompt, str):
-        return encode_text(tokenizer, with_schema(prompt, params), add_special_tokens)
+        return encode_text(tokenizer, with_schema(prompt, params), add_special_tokens, max_model_len)
     if _schema_to_show(params) is not None:
         raise PromptError("show_schema cannot add to a prompt of token ids; give text, or put the schema in yourself")
     if not isinstance(prompt, bytes | Mapping):
         with contextlib.suppress(TypeError):
+            if max_model_len is not None and isinstance(prompt, Sized) and len(prompt) > max_model_len:
+                raise prompt_too_long(f"{len(prompt)} tokens", max_model_len)
             return EncodedPrompt(None, [operator.index(token) for token in prompt])
     raise PromptError(f"{reprlib.repr(prompt)} is not a prompt; give text or token ids, or pass messages to chat")
 
 
-def encode_text(tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool) -> EncodedPrompt:
+def encode_text(
+    tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool, max_model_len: int | None = None
+) -> EncodedPrompt:
+    check_text_length(tokenizer, text, max_model_len)
     try:
         text.encode()
     except UnicodeEncodeError as error:

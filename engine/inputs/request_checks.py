@@ -1,15 +1,21 @@
 """Checks a request's prompt and sampling parameters against the loaded model, and resolves them to token ids."""
 
 from collections.abc import Collection
+from typing import ClassVar
 
 from transformers import LogitsProcessor, PreTrainedTokenizerBase
 
 from surefoot.engine.config import EngineConfig
+from surefoot.engine.inputs.text_length import is_clearly_longer, prompt_too_long
 from surefoot.errors import GrammarError, OptionError, PromptError
 from surefoot.sampling.params import SamplingParams
 from surefoot.sampling.slot_state import MAX_BAD_PHRASE_LEN, MAX_BAD_PHRASES, MAX_STOP_IDS
 
-_MAX_CHARS_PER_TOKEN = 32  # a prediction that is longer than this allows is refused without being tokenized whole
+
+class RepeatableParams(SamplingParams):
+    """Params whose `n` may be above 1 at temperature 0, as OpenAI's API allows. The replies are then all the same."""
+
+    _may_repeat_replies: ClassVar[bool] = True
 
 
 def resolve_params(given: SamplingParams, config: EngineConfig, vocab_size: int) -> SamplingParams:
@@ -24,7 +30,8 @@ def resolve_params(given: SamplingParams, config: EngineConfig, vocab_size: int)
         options[name] = _resolve_num_logprobs(name, options[name], config.max_logprobs, vocab_size)
     if given.allowed_token_ids:
         options["allowed_token_ids"] = list(dict.fromkeys(given.allowed_token_ids))
-    params = SamplingParams(**options)
+    params_class = RepeatableParams if isinstance(given, RepeatableParams) else SamplingParams
+    params = params_class(**options)
     for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
         highest = max(getattr(params, name) or [0])
         if highest >= vocab_size:
@@ -47,10 +54,7 @@ def check_prompt(tokens: list[int], min_tokens: int, max_model_len: int, vocab_s
         raise PromptError("the prompt is empty; give it at least one token")
     room = max_model_len - len(tokens)
     if room < 1:
-        raise PromptError(
-            f"the prompt has {len(tokens)} tokens, but the context (max_model_len) holds {max_model_len} "
-            "with the reply; shorten the prompt"
-        )
+        raise prompt_too_long(f"{len(tokens)} tokens", max_model_len)
     if room < min_tokens:
         raise PromptError(f"the prompt leaves {room} tokens of the context, below min_tokens; shorten one of them")
     for token in (min(tokens), max(tokens)):
@@ -59,8 +63,8 @@ def check_prompt(tokens: list[int], min_tokens: int, max_model_len: int, vocab_s
 
 
 def check_prediction(prediction: str, tokenizer: PreTrainedTokenizerBase, max_model_len: int) -> None:
-    text = prediction[: _MAX_CHARS_PER_TOKEN * max_model_len].encode(errors="replace").decode()
-    if len(text) < len(prediction) or len(tokenizer.encode(text, verbose=False)) > max_model_len:
+    text = prediction.encode(errors="replace").decode()
+    if is_clearly_longer(tokenizer, text, max_model_len) or len(tokenizer.encode(text, verbose=False)) > max_model_len:
         raise OptionError(f"prediction is longer than the context of {max_model_len} tokens; shorten it")
 
 
