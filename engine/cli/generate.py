@@ -78,9 +78,11 @@ def _generate(args: argparse.Namespace, text: str, config: EngineConfig, params:
         engine = start_engine(args.model, config)
         gc.freeze()  # which also spares the collections at exit
     if args.raw:
-        prompt = encode_prompt(engine.tokenizer, text, params)
+        prompt = encode_prompt(engine.tokenizer, text, params, max_model_len=engine.max_model_len)
     else:
-        prompt = encode_chat(engine.tokenizer, [{"role": "user", "content": text}], params)
+        prompt = encode_chat(
+            engine.tokenizer, [{"role": "user", "content": text}], params, max_model_len=engine.max_model_len
+        )
     seq = engine.add(prompt, params)[0]
     while engine.is_busy:
         engine.step()

@@ -12,6 +12,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.inputs.prompts import EncodedPrompt, encode_text, with_schema
+from surefoot.engine.inputs.text_length import check_text_length
 from surefoot.engine.inputs.tool_prompt import Message, ToolOptions, build_tool_set, prompt_for_tools
 from surefoot.errors import OptionError, PromptError, one_line
 
@@ -28,6 +29,7 @@ def encode_chat(
     continue_final_message: bool = False,
     add_generation_prompt: bool | None = None,
     tools: ToolOptions | None = None,
+    max_model_len: int | None = None,
 ) -> EncodedPrompt:
     """Checks a `Chat`, renders it with the chat template and tokenizes it. `params` is read only for `show_schema`.
 
@@ -72,6 +74,7 @@ def encode_chat(
     except Exception as error:  # a template is a program, and may fail in any way
         raise PromptError(f"the model's chat template refused the messages ({one_line(error)}); change them") from None
     text = str(rendered)
+    check_text_length(tokenizer, text, max_model_len)
     if not text.endswith(reply_start):  # some templates trim each message
         reply_start = reply_start.strip()
     encoded = encode_text(tokenizer, text, add_special_tokens=False)  # the template has put them in

@@ -19,7 +19,9 @@ class ChatRequestEncoder:
         self._tool_format = detect_tool_format(tokenizer)
         self._reserved_kwargs = reserved_template_kwargs(tokenizer)
 
-    def encode(self, body: ChatFields, params: SamplingParams | None) -> EncodedPrompt:
+    def encode(
+        self, body: ChatFields, params: SamplingParams | None, max_model_len: int | None = None
+    ) -> EncodedPrompt:
         reserved = self._reserved_kwargs.intersection(body.chat_template_kwargs)
         if reserved:
             raise OptionError(f"chat_template_kwargs cannot set {min(reserved)!r}; leave it out")
@@ -37,6 +39,7 @@ class ChatRequestEncoder:
             continue_final_message=body.continue_final_message,
             add_generation_prompt=body.add_generation_prompt,
             tools=tools,
+            max_model_len=max_model_len,
         )
 
 
