@@ -6,10 +6,19 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from surefoot.kernels.paging import BLOCK_SIZE
+
 
 def hash_block(parent_hash: bytes, tokens: Sequence[int]) -> bytes:
     """Hashes a block with all before it. A collision would give one request another's text, hence SHA-256."""
     return hashlib.sha256(parent_hash + array("q", tokens).tobytes()).digest()
+
+
+def extend_hashes(hashes: list[bytes], tokens: Sequence[int], scope: bytes, lookahead: int, num_blocks: int) -> None:
+    """Appends to a sequence's block hashes until it has `num_blocks`. Each covers `lookahead` tokens past its block."""
+    while len(hashes) < num_blocks:
+        start = len(hashes) * BLOCK_SIZE
+        hashes.append(hash_block(hashes[-1] if hashes else scope, tokens[start : start + BLOCK_SIZE + lookahead]))
 
 
 @dataclass(eq=False, slots=True)

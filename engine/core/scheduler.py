@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, TypeVar
 
-from surefoot.engine.core.block_pool import Block, BlockPool, hash_block
+from surefoot.engine.core.block_pool import Block, BlockPool, extend_hashes
 from surefoot.kernels.paging import BLOCK_SIZE, blocks_for
 
 
@@ -169,10 +169,8 @@ class Scheduler(Generic[Seq]):
 
     def _block_hash(self, seq: Seq, index: int) -> bytes:
         hashes = seq.block_hashes
-        while len(hashes) <= index:
-            start = len(hashes) * BLOCK_SIZE
-            parent = hashes[-1] if hashes else seq.cache_scope or b""
-            hashes.append(hash_block(parent, seq.tokens[start : start + BLOCK_SIZE + self._limits.hash_lookahead]))
+        if len(hashes) <= index:
+            extend_hashes(hashes, seq.tokens, seq.cache_scope or b"", self._limits.hash_lookahead, index + 1)
         return hashes[index]
 
     def _cached_prefix(self, seq: Seq) -> list[Block] | None:

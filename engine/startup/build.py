@@ -128,13 +128,14 @@ def assemble_engine(
             runner.warm_up(_shape_buckets(config, state.context_length))
     proposer = runner.proposer
     lookup_factory = None if proposer is None else proposer.lookup_factory
+    hash_lookahead = 0 if proposer is None else proposer.drafter.lookahead
     processor = InputProcessor(
-        config, tokenizer, vocabulary, eos_ids, max_model_len, state.max_draft_len, lookup_factory
+        config, tokenizer, vocabulary, eos_ids, max_model_len, state.max_draft_len, lookup_factory, hash_lookahead
     )
     limits = SchedulerLimits(
         num_slots=config.max_num_seqs,
         token_budget=config.max_num_batched_tokens,
-        hash_lookahead=0 if proposer is None else proposer.drafter.lookahead,
+        hash_lookahead=hash_lookahead,
         draft_share=_GPU_DRAFT_SHARE if state.timeline.overlaps_host else 0,
     )
     return Engine(
