@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.config import EngineConfig
+from surefoot.engine.core.block_pool import extend_hashes
 from surefoot.engine.core.detokenizer import Detokenizer
 from surefoot.engine.core.pending_request import PendingRequest
 from surefoot.engine.core.sequence import ReplyText, SequenceState
@@ -19,6 +20,7 @@ from surefoot.engine.inputs import request_checks
 from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from surefoot.errors import OptionError
+from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.kernels.types import Rule
 from surefoot.sampling.metadata import SamplingMetadata
 from surefoot.sampling.noise import sample_seed
@@ -32,6 +34,7 @@ from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.tools.compiled import CompiledTools
 
 _DEFAULT_REASONING_END = "</think>"
+_MAX_REASONING_END_CHARS = 1024
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class InputProcessor:
     max_model_len: int
     max_draft_len: int  # 0 with speculation off
     lookup_factory: LookupFactory | None = None
+    hash_lookahead: int = 0  # the scheduler's
 
     @cached_property
     def compiler(self) -> GrammarCompiler:
@@ -99,6 +103,10 @@ class InputProcessor:
         prompt_index = None
         if self.lookup_factory is not None and params.speculation:
             prompt_index = self.lookup_factory.index_prompt(prompt, samplings[0])
+        block_hashes: list[bytes] = []
+        if cache_scope is not None and params.n > 1:  # or the scheduler would hash the prompt for each, in one step
+            num_blocks = (len(prompt) - self.hash_lookahead) // BLOCK_SIZE
+            extend_hashes(block_hashes, prompt, cache_scope, self.hash_lookahead, num_blocks)
         seqs = []
         for index, sampling in enumerate(samplings):
             output = CompletionOutput(index, logprobs=None if params.logprobs is None else [])
@@ -109,6 +117,7 @@ class InputProcessor:
                 max_draft_len=self.max_draft_len if params.speculation else 0,
                 needs_host_sync=bool(params.logits_processors),
                 cache_scope=cache_scope,
+                block_hashes=list(block_hashes),
                 keeps_cache=self.config.enable_prefix_caching,
                 request=request,
                 output=output,
@@ -160,6 +169,8 @@ class InputProcessor:
         if params.reasoning_end is None and params.thinking_token_budget is None:
             return None
         text = params.reasoning_end or _DEFAULT_REASONING_END
+        if len(text) > _MAX_REASONING_END_CHARS:
+            raise OptionError(f"reasoning_end has {len(text)} characters; give at most {_MAX_REASONING_END_CHARS}")
         marker = text.encode(errors="surrogatepass")
         before_reply = self._bytes_of(prompt.token_ids).removesuffix(prompt.continued.encode())
         if before_reply.rstrip().endswith(marker.rstrip() or marker):  # the chat template has closed the reasoning
