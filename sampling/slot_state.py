@@ -51,6 +51,7 @@ class SlotState:
         self.stop_ids = table(torch.int64, MAX_STOP_IDS)  # padded by repeating the first
         self.bad_phrases = table(torch.int64, MAX_BAD_PHRASES, MAX_BAD_PHRASE_LEN)  # each with its last token first
 
+        self._last_bias: tuple[SamplingMetadata | None, Tensor] = (None, self.bias[self.pad_slot])
         self.admit(self.pad_slot, [0], SamplingMetadata(SamplingParams(temperature=0), seed=0, prompt_length=1))
 
     def admit(
@@ -106,13 +107,20 @@ class SlotState:
         self.has_bias[slot].fill_(sampling.has_bias)
         if not sampling.has_bias:
             return
+        last, bias = self._last_bias  # the sequences of a request share their params, and so one vector
+        if last is None or last.params is not sampling.params or last.bad_words is not sampling.bad_words:
+            bias = self._make_bias(sampling)
+            self._last_bias = (sampling, bias)
+        self.bias[slot] = bias
+
+    def _make_bias(self, sampling: SamplingMetadata) -> Tensor:
         allowed = sampling.params.allowed_token_ids or []
         logit_bias = sampling.params.logit_bias or {}
         bias = torch.full((self.vocab_size,), -math.inf if allowed else 0.0, dtype=torch.float32)
         bias[allowed] = 0
         bias[list(logit_bias)] += torch.tensor(list(logit_bias.values()), dtype=torch.float32)  # -inf stays -inf
         bias[sampling.banned_ids] = -math.inf
-        self.bias[slot] = upload(bias, self.device)
+        return upload(bias, self.device)
 
     def _set_min_tokens(self, slot: int, sampling: SamplingMetadata) -> None:
         if not sampling.min_tokens:
