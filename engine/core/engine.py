@@ -108,10 +108,11 @@ class Engine:
         refused = []
         still_pending = []
         for request in self._pending:
-            if not request.is_ready:
+            seqs = request.attach_matchers() if request.is_ready else None
+            if seqs is None:
                 still_pending.append(request)
                 continue
-            for seq in request.attach_matchers():
+            for seq in seqs:
                 if seq.is_finished:
                     refused.append(seq)
                 else:

@@ -1,5 +1,6 @@
 """A request between its checks and the scheduler's queue, while its grammar compiles."""
 
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -11,6 +12,9 @@ from surefoot.structured.constraint import Constraint
 from surefoot.structured.matcher import Matcher, MatcherOptions
 from surefoot.structured.reasoning_end import ReasoningEnd
 from surefoot.structured.tools.compiled import CompiledTools
+
+# A matcher may have a long message to consume first, and a request may have many replies.
+_ATTACH_SECONDS_PER_STEP = 0.01
 
 
 @dataclass(frozen=True)
@@ -32,14 +36,20 @@ class PendingRequest:
         if self.grammar is not None:
             self.grammar.cancel()
 
-    def attach_matchers(self) -> list[SequenceState]:
-        """Gives each unfinished sequence its matcher, or fails them all if the grammar was refused. Returns them."""
+    def attach_matchers(self) -> list[SequenceState] | None:
+        """Gives each unfinished sequence its matcher, or fails them all if the grammar was refused. Returns them.
+
+        If that takes long it returns None, and goes on at the next call.
+        """
         seqs = [seq for seq in self.seqs if not seq.is_finished]
         if self.grammar is None and self.reasoning_end is None:
             return seqs
+        deadline = time.thread_time() + _ATTACH_SECONDS_PER_STEP
         try:
             compiled = None if self.grammar is None else self.grammar.result()
-            for seq in seqs:
+            for index, seq in enumerate([seq for seq in seqs if seq.matcher is None]):
+                if index > 0 and time.thread_time() > deadline:
+                    return None
                 self._attach_matcher(seq, compiled)
         except Exception as error:  # whatever it is, it must fail this request alone
             for seq in seqs:
