@@ -2,7 +2,7 @@
 
 import difflib
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +10,21 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from surefoot.errors import OptionError, SurefootError
 
+_MAX_NAME_LENGTH = 200  # in an error
+
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """Returns advice for an unknown name: the closest known name, or else all of them."""
     choices = sorted(known)
     close = difflib.get_close_matches(name, choices, n=1)
     return f"did you mean {close[0]!r}?" if close else f"the choices are {', '.join(choices)}"
+
+
+def without_later_unknowns(model: type[BaseModel], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out every unknown name but the first. Only that is reported, and pydantic would make an error for each."""
+    known = {field.alias or name for name, field in model.model_fields.items()}
+    first_unknown = next((name for name in given if name not in known), None)
+    return {name: value for name, value in given.items() if name in known or name == first_unknown}
 
 
 class Options(BaseModel):
@@ -29,7 +38,7 @@ class Options(BaseModel):
 
         def __init__(self, /, **options: Any) -> None:
             with self._raising_option_errors():
-                super().__init__(**options)
+                super().__init__(**without_later_unknowns(type(self), options))
 
         def __setattr__(self, name: str, value: Any) -> None:
             with self._raising_option_errors():
@@ -46,7 +55,7 @@ class Options(BaseModel):
             cause = problem.get("ctx", {}).get("error")
             if isinstance(cause, SurefootError):
                 raise cause from None
-            name = str(problem["loc"][0]) if problem["loc"] else "a name"
+            name = str(problem["loc"][0])[:_MAX_NAME_LENGTH] if problem["loc"] else "a name"
             if problem["type"] in ("extra_forbidden", "no_such_attribute"):
                 known = [field.alias or key for key, field in cls.model_fields.items()]
                 raise OptionError(f"unknown option {name!r}; {suggest(name, known)}") from None
