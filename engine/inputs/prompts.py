@@ -31,7 +31,7 @@ class EncodedPrompt:
 
 
 PromptEncoder = Callable[..., EncodedPrompt]
-"""`encode_prompt` or `encode_chat`: takes the tokenizer, what the user gave, the params, and `max_model_len` by name."""
+"""`encode_prompt` or `encode_chat`: takes the tokenizer, what the user gave, the params, and `max_model_len=`."""
 
 
 def encode_prompt(

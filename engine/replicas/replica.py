@@ -15,6 +15,7 @@ from surefoot.engine.server.config import ServerConfig
 from surefoot.engine.startup.gc_pause import collector_paused
 
 REPLICA_HEADER = b"x-surefoot-replica"
+_ENGINE_CLOSE_SECONDS = 10
 
 
 class ReplicaConfig(NamedTuple):
@@ -32,6 +33,7 @@ class Replica:
 
     def __init__(self, config: ReplicaConfig, aggregator: Any) -> None:
         self._aggregator = aggregator
+        self._max_step_seconds = config.server.max_step_seconds
         if config.num_local_replicas:
             keep_replica_on_loopback()
         with collector_paused():
@@ -56,12 +58,11 @@ class Replica:
     def __del__(self) -> None:
         """Closes the engine, or its other ranks' exit would be logged as a crash. Serve calls this on shutdown."""
         if hasattr(self, "_engine_thread"):
-            self._engine_thread.close("the replica is shutting down")
+            self._engine_thread.close("the replica is shutting down", _ENGINE_CLOSE_SECONDS)
 
     async def check_health(self) -> None:
-        """Raises if the engine has stopped, so that Ray replaces the replica. Each call also reports the metrics."""
-        if self._engine_thread.stop_message is not None:
-            raise RuntimeError(self._engine_thread.stop_message)
+        """Raises if the engine has stopped or is stuck, so that Ray replaces the replica. It also reports metrics."""
+        self._engine_thread.check_health(self._max_step_seconds)
         await asyncio.to_thread(self._report_metrics)
 
     def _report_metrics(self) -> None:

@@ -18,7 +18,9 @@ from surefoot.engine.server.admission import AdmissionControl
 from surefoot.engine.server.config import PUBLIC_PATHS, ServerConfig
 from surefoot.engine.server.errors import ApiError, json_response, to_api_error
 from surefoot.engine.server.generation import GenerationResponse
+from surefoot.engine.server.large_bodies import LargeBodyRoute
 from surefoot.engine.server.metrics import Metrics
+from surefoot.engine.server.pacing import Pacer
 from surefoot.engine.server.protocol import (
     ChatRequest,
     CompletionRequest,
@@ -29,7 +31,7 @@ from surefoot.engine.server.protocol import (
 )
 from surefoot.engine.server.request_limits import RequestLimitsMiddleware
 from surefoot.engine.server.service import PreparedRequest, Service
-from surefoot.errors import StoppedError, SurefootError
+from surefoot.errors import SurefootError
 from surefoot.packages import package_version
 
 _PLAYGROUND_FILES = {
@@ -43,9 +45,15 @@ _PLAYGROUND_HEADERS = {
 }
 _ERROR_RESPONSES: dict[int | str, Json] = {"4XX": {"description": "OpenAI's error object."}}
 
+
+def _kind_to_tokenize(body: Any) -> str:
+    is_chat = isinstance(body, TokenizeChat) or (isinstance(body, dict) and "messages" in body)
+    return "Chat" if is_chat else "Text"
+
+
 Tokenize = Annotated[
     Annotated[TokenizeText, Tag("Text")] | Annotated[TokenizeChat, Tag("Chat")],
-    Discriminator(lambda body: "Chat" if isinstance(body, dict) and "messages" in body else "Text"),
+    Discriminator(_kind_to_tokenize),
 ]
 
 
@@ -62,10 +70,12 @@ def make_app(
         redoc_url=None,
         responses=_ERROR_RESPONSES,
     )
-    service = Service(engine_thread.engine, model_name, defaults)
-    admission = AdmissionControl(engine_thread, metrics, config.max_queued_requests)
-    _add_model_routes(app, service, admission, partial(GenerationResponse, engine_thread, admission, metrics))
-    _add_monitoring_routes(app, engine_thread, metrics)
+    app.router.route_class = LargeBodyRoute
+    service = Service(engine_thread.engine, model_name, defaults, config.max_response_logprobs)
+    admission = AdmissionControl(engine_thread, metrics, config)
+    pacer = Pacer(lambda: engine_thread.num_open_sequences > 0)
+    _add_model_routes(app, service, admission, partial(GenerationResponse, engine_thread, admission, metrics, pacer))
+    _add_monitoring_routes(app, engine_thread, metrics, config.max_step_seconds)
     for path, (file_name, media_type) in _PLAYGROUND_FILES.items():
         app.add_api_route(path, _static_route(file_name, media_type), include_in_schema=False)
     for error_type in (ApiError, SurefootError, RequestValidationError, HTTPException):
@@ -115,19 +125,20 @@ def _add_model_routes(
     @app.post("/tokenize")
     async def tokenize(body: Tokenize, request: Request) -> Response:
         check_model(body.model)
-        return json_response(await admission.admit(request.scope, 1, partial(service.tokenize, body)))
+        return json_response(await admission.run(request.scope, partial(service.tokenize, body)))
 
     @app.post("/detokenize")
     async def detokenize(body: Detokenize, request: Request) -> Response:
         check_model(body.model)
-        return json_response(await admission.admit(request.scope, 1, partial(service.detokenize, body)))
+        return json_response(await admission.run(request.scope, partial(service.detokenize, body)))
 
 
-def _add_monitoring_routes(app: FastAPI, engine_thread: EngineThread, metrics: Metrics) -> None:
+def _add_monitoring_routes(
+    app: FastAPI, engine_thread: EngineThread, metrics: Metrics, max_step_seconds: float
+) -> None:
     @app.get("/health")
     async def health() -> Response:
-        if engine_thread.stop_message is not None:
-            raise StoppedError(engine_thread.stop_message)
+        engine_thread.check_health(max_step_seconds)
         return Response()
 
     @app.get("/metrics")

@@ -3,18 +3,14 @@
 A response that is not streamed is written as a single delta, so that the two forms cannot differ.
 """
 
-import codecs
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 
 from surefoot.engine.core.output_stream import Delta
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.inputs.reply_parser import ParsedDelta, ReplyParser, ToolCallDelta
-from surefoot.engine.outputs import Logprob, RequestOutput
+from surefoot.engine.server.json_encoding import LazyList
+from surefoot.engine.server.logprob_formats import LegacyLogprobs, PromptLogprobs, chat_logprobs, utf8_decoder
 from surefoot.engine.server.protocol import CompletionRequest, GenerationRequest, Json
-
-_MIN_LOGPROB = -9999.0  # stands for minus infinity, as it does at OpenAI
-_LogprobTable = dict[int, Logprob]  # one position's entries, by token id
 
 
 class ChoiceWriter(ABC):
@@ -28,14 +24,17 @@ class ChoiceWriter(ABC):
         self._is_first = True
         self._parser = ReplyParser(seq)
         self._token_bytes = seq.text.vocabulary.token_bytes
-        self._source_decoder = _utf8_decoder()
+        self._source_decoder = utf8_decoder()
 
     @abstractmethod
     def _content_fields(self, delta: Delta, parsed: ParsedDelta) -> tuple[Json, bool]:
         """Returns the fields that are particular to the route, and whether they hold any new content."""
 
     def write(self, delta: Delta) -> Json | None:
-        """The choice for this delta, or None if it has nothing to send yet."""
+        """The choice for this delta, or None if it has nothing to send yet.
+
+        Its long lists are `LazyList`s, which must be written before the next call.
+        """
         output = self._seq.output
         token_ids = output.token_ids[delta.tokens]
         self.num_written_tokens += len(token_ids)
@@ -46,10 +45,10 @@ class ChoiceWriter(ABC):
         if self._body.return_token_ids:
             choice["token_ids"] = token_ids
         if self._body.return_token_sources:
-            choice["token_sources"] = [
+            choice["token_sources"] = LazyList(
                 {"text": self._decode_next(token), "source": source}
                 for token, source in zip(token_ids, self._seq.token_sources[delta.tokens], strict=True)
-            ]
+            )
         if delta.is_last:
             choice["finish_reason"] = self._finish_reason()
             choice["stop_reason"] = output.stop_reason
@@ -88,41 +87,26 @@ class ChatChoiceWriter(ChoiceWriter):
         message |= _reasoning_fields(parsed.reasoning)
         if parsed.tool_calls:
             message["tool_calls"] = [_tool_call(call, is_streamed) for call in parsed.tool_calls]
-        fields = {"delta" if is_streamed else "message": message, "logprobs": self._logprobs(delta)}
+        logprobs = None if self._seq.output.logprobs is None else chat_logprobs(self._seq, delta.tokens)
+        fields = {"delta" if is_streamed else "message": message, "logprobs": logprobs}
         return fields, bool(message)
 
     def _finish_reason(self) -> str:
         reason = super()._finish_reason()
         return "tool_calls" if reason == "stop" and self._parser.has_called_tools else reason
 
-    def _logprobs(self, delta: Delta) -> Json | None:
-        output = self._seq.output
-        if output.logprobs is None:
-            return None
-        num_top = self._seq.sampling.params.logprobs
-        content = []
-        for token, table in zip(output.token_ids[delta.tokens], output.logprobs[delta.tokens], strict=True):
-            top = [self._logprob_entry(other, entry) for other, entry in _by_rank(table)[:num_top]]
-            content.append({**self._logprob_entry(token, table[token]), "top_logprobs": top})
-        return {"content": content}
-
-    def _logprob_entry(self, token: int, entry: Logprob) -> Json:
-        return {
-            "token": entry.decoded_token,
-            "logprob": _finite(entry.logprob),
-            "bytes": list(self._token_bytes[token]),
-        }
-
 
 class CompletionChoiceWriter(ChoiceWriter):
     """Writes a choice of /v1/completions. `echo` is the prompt's text, if it is to come before the reply."""
 
-    def __init__(self, index: int, seq: SequenceState, body: CompletionRequest, echo: str | None) -> None:
+    def __init__(
+        self, index: int, seq: SequenceState, body: CompletionRequest, echo: str | None, prompt_logprobs: PromptLogprobs
+    ) -> None:
         super().__init__(index, seq, body)
         self._echo = echo
         self._hides_reply = body.max_tokens == 0  # the engine generates one token even so
-        self._text_offset = 0
-        self._offset_decoder = _utf8_decoder()
+        self._prompt_logprobs = prompt_logprobs
+        self._logprobs = LegacyLogprobs(seq)
 
     def write(self, delta: Delta) -> Json | None:
         if self._hides_reply:
@@ -138,42 +122,12 @@ class CompletionChoiceWriter(ChoiceWriter):
         echo = self._echo if self._is_first else None
         fields: Json = {"text": (echo or "") + parsed.content, **_reasoning_fields(parsed.reasoning)}
         if output.logprobs is not None:
-            token_ids = output.token_ids[delta.tokens]
-            tables: Sequence[_LogprobTable | None] = output.logprobs[delta.tokens]
-            if echo is not None:
-                token_ids = request.prompt_token_ids + token_ids
-                tables = [*(request.prompt_logprobs or ()), *tables]
-            fields["logprobs"] = self._logprobs(token_ids, tables)
+            fields["logprobs"] = self._logprobs.write(delta.tokens, None if echo is None else self._prompt_logprobs)
         if self._is_first and self._body.return_token_ids:
             fields["prompt_token_ids"] = request.prompt_token_ids
         if self._is_first and "prompt_logprobs" in self._body.model_fields_set:
-            fields["prompt_logprobs"] = prompt_logprobs(request)
+            fields["prompt_logprobs"] = self._prompt_logprobs.in_vllm_shape()
         return fields, bool(parsed.content or parsed.reasoning)
-
-    def _logprobs(self, token_ids: Sequence[int], tables: Sequence[_LogprobTable | None]) -> Json:
-        """OpenAI's legacy form, with a list for each field. The prompt's first token has no table."""
-        offsets = []
-        for token in token_ids:
-            offsets.append(self._text_offset)
-            self._text_offset += len(self._offset_decoder.decode(self._token_bytes[token]))
-        return {
-            "tokens": [self._token_bytes[token].decode(errors="replace") for token in token_ids],
-            "token_logprobs": [
-                _finite(table[token].logprob) if table else None for token, table in zip(token_ids, tables, strict=True)
-            ],
-            "top_logprobs": [_logprobs_by_text(table) if table else None for table in tables],
-            "text_offset": offsets,
-        }
-
-
-def prompt_logprobs(request: RequestOutput) -> list[Json | None]:
-    """The prompt's logprobs in vLLM's shape."""
-    return [
-        {str(token): vars(entry) | {"logprob": _finite(entry.logprob)} for token, entry in table.items()}
-        if table
-        else None
-        for table in request.prompt_logprobs or ()
-    ]
 
 
 def _reasoning_fields(reasoning: str) -> Json:
@@ -186,21 +140,3 @@ def _tool_call(call: ToolCallDelta, is_streamed: bool) -> Json:
     if call.name is None:
         return fields | {"function": {"arguments": call.arguments}}
     return fields | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-
-
-def _logprobs_by_text(table: _LogprobTable) -> dict[str, float]:
-    # Tokens that are parts of characters decode to the same text. The likeliest is written last, and so is kept.
-    rising = {entry.decoded_token: _finite(entry.logprob) for _, entry in reversed(_by_rank(table))}
-    return dict(reversed(rising.items()))
-
-
-def _by_rank(table: _LogprobTable) -> list[tuple[int, Logprob]]:
-    return sorted(table.items(), key=lambda item: item[1].rank)
-
-
-def _finite(logprob: float) -> float:
-    return logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB
-
-
-def _utf8_decoder() -> codecs.IncrementalDecoder:
-    return codecs.getincrementaldecoder("utf-8")(errors="replace")

@@ -12,10 +12,24 @@ from starlette.exceptions import HTTPException
 
 from surefoot.engine.server.json_encoding import DONE_EVENT, data_event, to_json
 from surefoot.engine.server.protocol import ChatRequest, CompletionRequest, Json, UnsupportedError
-from surefoot.errors import GenerationError, GrammarError, PromptError, StoppedError, SurefootError, one_line
+from surefoot.errors import (
+    GenerationError,
+    GrammarError,
+    PromptError,
+    StoppedError,
+    SurefootError,
+    WorkerLostError,
+    one_line,
+)
 from surefoot.options import suggest
 
-_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 422: "generation_error", 429: "rate_limit_error"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    422: "generation_error",
+    429: "rate_limit_error",
+}
 _KNOWN_FIELDS = sorted({*ChatRequest.model_fields, *CompletionRequest.model_fields})
 _MAX_MESSAGE_LENGTH = 2000
 _MAX_FIELD_NAME_LENGTH = 200
@@ -56,6 +70,14 @@ class ApiError(Exception):
         return data_event(to_json(self.body)) + DONE_EVENT
 
 
+class InvalidBodyError(HTTPException):
+    """Carries pydantic's problems out of `Request.json`, where FastAPI would hide an exception of any other class."""
+
+    def __init__(self, problems: Sequence[_Problem]) -> None:
+        super().__init__(400)
+        self.problems = problems
+
+
 def queue_full() -> ApiError:
     return ApiError(429, "the queue is full; try again shortly", code="queue_full", headers={"Retry-After": "1"})
 
@@ -71,10 +93,14 @@ def to_api_error(error: Exception) -> ApiError:
             return error
         case RequestValidationError():
             return _validation_error(error.errors())
+        case InvalidBodyError():
+            return _validation_error(error.problems)
         case HTTPException():
             return ApiError(error.status_code, str(error.detail), headers=error.headers)
         case StoppedError():
             return ApiError(503, str(error), code="engine_stopped")
+        case WorkerLostError():
+            return ApiError(503, str(error), code="compiler_lost", headers={"Retry-After": "1"})
         case GenerationError():  # not a 5xx, as sending it again would fail again
             return ApiError(422, str(error), code="generation_failed")
         case GrammarError():

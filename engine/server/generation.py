@@ -1,7 +1,7 @@
 """Runs one request through admission and the engine, for as long as its client stays connected."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -12,10 +12,12 @@ from surefoot.engine.server.admission import AdmissionControl
 from surefoot.engine.server.errors import to_api_error
 from surefoot.engine.server.json_encoding import DONE_EVENT
 from surefoot.engine.server.metrics import Metrics
+from surefoot.engine.server.pacing import BLOCK_CHARS, Pacer
 from surefoot.engine.server.response_writer import ResponseWriter
 from surefoot.engine.server.service import PreparedRequest
 from surefoot.errors import GrammarError
 
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -34,6 +36,7 @@ class GenerationResponse(Response):
         engine_thread: EngineThread,
         admission: AdmissionControl,
         metrics: Metrics,
+        pacer: Pacer,
         num_seqs: int,
         prepare: Callable[[], PreparedRequest],
     ) -> None:
@@ -41,6 +44,7 @@ class GenerationResponse(Response):
         self._engine_thread = engine_thread
         self._admission = admission
         self._metrics = metrics
+        self._pacer = pacer
         self._num_seqs = num_seqs
         self._prepare = prepare
         self._has_sent_status = False
@@ -62,28 +66,41 @@ class GenerationResponse(Response):
             with self._engine_thread.submit(prepared.requests, prepared.wants_deltas) as stream:
                 if prepared.stream:
                     await self._send_events(prepared.writer, stream, send)
-                    last_events = DONE_EVENT
                 else:
-                    deltas = await anext(stream)
-                    response = Response(await prepared.writer.write_whole(deltas), media_type="application/json")
+                    await self._send_whole(prepared.writer.write_whole(await anext(stream)), send)
         except TimeoutError:  # the client has stopped reading
             raise
         except Exception as error:
             if isinstance(error, GrammarError):
                 self._metrics.grammar_refusals.inc()
             api_error = to_api_error(error)
-            response = api_error.response()
-            last_events = api_error.last_events()
-        if self._has_sent_status:
-            await send({"type": "http.response.body", "body": last_events.encode()})
-        else:
-            await response(scope, receive, send)
+            if self._has_sent_status:
+                await _send_body(send, api_error.last_events().encode(), is_last=True)
+            else:
+                await api_error.response()(scope, receive, send)
+
+    async def _send_whole(self, pieces: Iterator[str], send: Send) -> None:
+        """Sends a body of one block with its length, and a longer one in chunks as it is made."""
+        async for block in self._pacer.blocks(pieces):
+            is_last = len(block) < BLOCK_CHARS
+            if not self._has_sent_status:
+                length = [(b"content-length", b"%d" % len(block))] if is_last else []
+                await self._send_status(_JSON_HEADERS + length, send)
+            await _send_body(send, block, is_last)
 
     async def _send_events(self, writer: ResponseWriter, stream: OutputStream, send: Send) -> None:
         async for deltas in stream:
             if not self._has_sent_status:
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                self._has_sent_status = True
-            events = await writer.write_events(deltas)
-            if events:
-                await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
+                await self._send_status(_STREAM_HEADERS, send)
+            async for block in self._pacer.blocks(writer.write_events(deltas)):
+                if block:
+                    await _send_body(send, block, is_last=False)
+        await _send_body(send, DONE_EVENT.encode(), is_last=True)
+
+    async def _send_status(self, headers: list[tuple[bytes, bytes]], send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._has_sent_status = True
+
+
+async def _send_body(send: Send, body: bytes, is_last: bool) -> None:
+    await send({"type": "http.response.body", "body": body, "more_body": not is_last})

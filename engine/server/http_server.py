@@ -12,6 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from surefoot.engine.server.config import ServerConfig
+from surefoot.engine.server.origins import with_origin_check
 
 SHUTTING_DOWN = "the server is shutting down; try again"
 _KEEP_ALIVE_SECONDS = 75  # above clients' and proxies' own, or one may send on a connection as it is closed
@@ -39,8 +40,9 @@ class _DrainingServer(uvicorn.Server):
 
 def run_app(app: ASGIApp, config: ServerConfig, listener: socket.socket, stop: Callable[[str], None]) -> None:
     """Serves on `listener`. `stop` must fail the requests that are still open when the drain ends."""
+    host, port = listener.getsockname()[:2]
     settings = uvicorn.Config(
-        app,
+        with_origin_check(app, config, host),
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -54,7 +56,6 @@ def run_app(app: ASGIApp, config: ServerConfig, listener: socket.socket, stop: C
     )
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
     gc.freeze()  # or each full collection, which stops every stream, would walk all that has been imported
-    host, port = listener.getsockname()[:2]
     url_host = f"[{host}]" if ":" in host else host
     print(f"surefoot: serving at http://{url_host}:{port}", file=sys.stderr, flush=True)
     _DrainingServer(settings, stop, config.drain_seconds).run([listener])

@@ -1,5 +1,7 @@
 """Loads the model and serves it from this process."""
 
+import logging
+import os
 import socket
 from collections.abc import Mapping
 from functools import partial
@@ -11,11 +13,15 @@ from surefoot.engine.core.engine_thread import EngineThread
 from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.server.app import make_app
 from surefoot.engine.server.config import ServerConfig
+from surefoot.engine.server.exit_deadline import kill_after_signal
 from surefoot.engine.server.http_server import SHUTTING_DOWN, run_app
 from surefoot.engine.server.metrics import Metrics
 from surefoot.engine.startup.build import start_engine
 from surefoot.sampling.params import SamplingParams
 from surefoot.structured.constraint import MAX_COMPILE_SECONDS, Constraint
+
+_ENGINE_CLOSE_SECONDS = 10
+_EXIT_SECONDS = 20  # after the drain: for errors to reach their clients, the engine to close, and Python to exit
 
 
 def serve(
@@ -27,9 +33,13 @@ def serve(
         warm_up(engine_thread.engine, defaults)
         model_name = config.served_model_name or model
         app = make_app(engine_thread, Metrics(engine_thread.engine, model_name), model_name, defaults, config)
+        kill_after_signal(config.drain_seconds, _EXIT_SECONDS)
         run_app(app, config, listener, engine_thread.stop)
     finally:
-        engine_thread.close(SHUTTING_DOWN)
+        has_closed = engine_thread.close(SHUTTING_DOWN, _ENGINE_CLOSE_SECONDS)
+        if not has_closed:
+            logging.getLogger("surefoot").error("the engine is stuck in a step; exiting without it")
+            os._exit(1)  # an ordinary exit would wait for any pool of threads that the step is stuck in
 
 
 def warm_up(engine: Engine, defaults: Mapping[str, Any]) -> None:

@@ -2,12 +2,25 @@
 
 import json
 from collections.abc import Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, create_model, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    StrictInt,
+    TypeAdapter,
+    ValidationError,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from surefoot.engine.server import config
 from surefoot.errors import OptionError
+from surefoot.options import without_later_unknowns
 from surefoot.sampling.params import SamplingParams
 
 Item = TypeVar("Item")
@@ -18,6 +31,7 @@ TokenIds = FailFastList[Annotated[StrictInt, Field(ge=0)]]
 _ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 _Stop = Annotated[str, Field(min_length=1, max_length=config.MAX_STOP_LENGTH)]
 _BadWord = Annotated[str, Field(min_length=1, max_length=config.MAX_BAD_WORD_LENGTH)]
+_FEW_FIELDS = 8  # an error for each of so few costs little
 
 
 class Body(BaseModel):
@@ -37,7 +51,8 @@ class Body(BaseModel):
             if body.get(name) is not None and body[name] not in accepted:
                 alternative = f", or set it to {json.dumps(accepted[0])}" if accepted else ""
                 raise UnsupportedError(f"{name} is not supported; leave it out{alternative}", name)
-        return {name: value for name, value in body.items() if value is not None and name not in cls.unsupported}
+        given = {name: value for name, value in body.items() if value is not None and name not in cls.unsupported}
+        return given if len(given) <= _FEW_FIELDS else without_later_unknowns(cls, given)
 
 
 class UnsupportedError(OptionError):
@@ -171,6 +186,8 @@ SHARED_SAMPLING_FIELDS = {
     name: field for name, field in SamplingParams.model_fields.items() if name not in _DIFFERENT_IN_HTTP
 }
 """The fields of `SamplingParams` that a request takes under the same name and passes on as they are."""
+_LOGIT_BIAS: TypeAdapter[Any] = TypeAdapter(SHARED_SAMPLING_FIELDS["logit_bias"].annotation)
+_BIASES_AT_ONCE = 1000
 
 if TYPE_CHECKING:
     _SamplingFields = ModelRequest
@@ -202,6 +219,12 @@ class GenerationRequest(_SamplingFields):
     """Accepted only if it is the same as n."""
     stop: _Stop | Annotated[FailFastList[_Stop], Field(max_length=config.MAX_STOPS)] | None = None
     bad_words: FailFastList[_BadWord] | None = Field(default=None, max_length=config.MAX_BAD_WORDS)
+    stop_token_ids: FailFastList[NonNegativeInt] = Field(
+        default_factory=list, description=SHARED_SAMPLING_FIELDS["stop_token_ids"].description
+    )
+    allowed_token_ids: FailFastList[NonNegativeInt] | None = Field(
+        default=None, min_length=1, description=SHARED_SAMPLING_FIELDS["allowed_token_ids"].description
+    )
     prediction: Prediction | str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -224,6 +247,19 @@ class GenerationRequest(_SamplingFields):
     prompt_cache_key: str | None = None
     """A hint for routing. Any shared prefix is reused."""
     metadata: Json | None = None
+
+    @field_validator("logit_bias", mode="before", check_fields=False)
+    @classmethod
+    def _keep_first_bad_biases(cls, biases: Any) -> Any:
+        """Cuts a long mapping down to its first part that has an error, or it could cost an error for each entry."""
+        if isinstance(biases, dict):
+            entries = iter(biases.items())
+            while part := dict(islice(entries, _BIASES_AT_ONCE)):
+                try:
+                    _LOGIT_BIAS.validate_python(part)
+                except ValidationError:
+                    return part
+        return biases
 
 
 class ChatFields(ModelRequest):
@@ -269,6 +305,13 @@ class CompletionRequest(GenerationRequest):
     logprobs: int | None = Field(default=None, ge=-1)
     echo: bool = False
     add_special_tokens: bool = True
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _count_prompts(cls, prompt: Any) -> Any:
+        if isinstance(prompt, list) and len(prompt) > config.MAX_SEQUENCES and isinstance(prompt[0], str | list):
+            raise OptionError(f"there are {len(prompt)} prompts; send at most {config.MAX_SEQUENCES}")
+        return prompt
 
     @property
     def prompts(self) -> Sequence[Any]:

@@ -8,10 +8,13 @@ from collections.abc import Collection
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from surefoot.engine.server.config import ServerConfig
+from surefoot.engine.server.config import MAX_SEQUENCES, ServerConfig
 from surefoot.engine.server.errors import ApiError
 
 BODY_BYTES_KEY = "surefoot.body_bytes"  # where the ASGI scope holds the size of the body
+# Parsing an array or object costs far more than its two bytes. A message or a part of one takes over 20.
+_MIN_BYTES_PER_CONTAINER = 16
+_ALWAYS_ALLOWED_CONTAINERS = 1 << 16
 
 
 class RequestLimitsMiddleware:
@@ -28,6 +31,7 @@ class RequestLimitsMiddleware:
             if scope["path"] not in self._public_paths:
                 self._check_key(headers)
             body = await self._read_body(headers, receive)
+            self._check_containers(body or b"")
         except ApiError as error:
             await error.response()(scope, receive, send)
             return
@@ -79,3 +83,21 @@ class RequestLimitsMiddleware:
         limit = self._config.max_body_bytes
         if num_bytes > limit:
             raise ApiError(413, f"the body is above max_body_bytes ({limit}); send less, or raise that limit")
+
+    def _check_containers(self, body: bytes) -> None:
+        """Refuses a body of very many arrays and objects without parsing it."""
+        limit = max(_ALWAYS_ALLOWED_CONTAINERS, self._config.max_body_bytes // _MIN_BYTES_PER_CONTAINER)
+        if _count_openings(body) <= limit:
+            return
+        without_escapes = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+        count = _count_openings(b"".join(without_escapes.split(b'"')[::2]))  # those outside strings
+        if count > limit:
+            raise ApiError(
+                400,
+                f"the body has {count} arrays and objects, above the limit of {limit}; "
+                f"send at most {MAX_SEQUENCES} prompts, simplify the schemas, or raise max_body_bytes",
+            )
+
+
+def _count_openings(text: bytes) -> int:
+    return text.count(b"[") + text.count(b"{")

@@ -1,30 +1,44 @@
 """Writes the JSON of a response, or of its chunks, around the choices."""
 
-import asyncio
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from surefoot.engine.core.output_stream import Delta
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.outputs import SpeculationStats
-from surefoot.engine.server.choices import ChoiceWriter, prompt_logprobs
-from surefoot.engine.server.json_encoding import data_event, to_json, to_json_in_pieces
+from surefoot.engine.server.choices import ChoiceWriter
+from surefoot.engine.server.config import MAX_WARNINGS
+from surefoot.engine.server.json_encoding import data_event, json_pieces, object_pieces, to_json
+from surefoot.engine.server.logprob_formats import PromptLogprobs
 from surefoot.engine.server.protocol import ChatRequest, GenerationRequest, Json
-
-_MAX_ENTRIES_ON_EVENT_LOOP = 4000  # tokens and logprobs; this many take about 30 ms to write
 
 
 class ResponseWriter:
-    """Writes one chat or text completion. `seqs` has `n` sequences for each prompt, and `choices` a writer for each."""
+    """Writes one chat or text completion. `seqs` has `n` sequences for each prompt, and `choices` a writer for each.
+
+    `lowered_max_tokens` is the replies' length, if the limit on logprobs has set it. The text comes in pieces, each of
+    which is made only when it is asked for.
+    """
 
     def __init__(
-        self, body: GenerationRequest, model_name: str, seqs: Sequence[SequenceState], choices: Sequence[ChoiceWriter]
+        self,
+        body: GenerationRequest,
+        model_name: str,
+        seqs: Sequence[SequenceState],
+        choices: Sequence[ChoiceWriter],
+        lowered_max_tokens: int | None,
     ) -> None:
         self._body = body
         self._seqs = seqs
         self._choices = choices
+        self._lowered_max_tokens = lowered_max_tokens
         self._num_finished = 0
+        self._has_written_a_chunk = False
+        params = seqs[0].sampling.params
+        has_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
+        self._has_lazy_lists = has_logprobs or body.return_token_sources
         is_chat = isinstance(body, ChatRequest)
         self._owes_prompt_fields = is_chat  # a text completion has them in each choice
         if is_chat:
@@ -40,39 +54,27 @@ class ResponseWriter:
             "model": model_name,
         }
 
-    async def write_whole(self, deltas: Sequence[Delta]) -> str:
+    def write_whole(self, deltas: Sequence[Delta]) -> Iterator[str]:
         """The body of a response that is not streamed, from the one delta of each sequence."""
-        if self._would_block(deltas):
-            return await asyncio.to_thread(lambda: to_json_in_pieces(self._whole(deltas)))
-        return to_json(self._whole(deltas))
+        return object_pieces(self._whole_fields(deltas))
 
-    async def write_events(self, deltas: Sequence[Delta]) -> str:
+    def write_events(self, deltas: Sequence[Delta]) -> Iterator[str]:
         """The server-sent events for these deltas. There may be none."""
-        chunks = self._chunks(deltas)  # lazy, so the work is done wherever it is consumed
-        if self._would_block(deltas):
-            return await asyncio.to_thread(lambda: "".join(data_event(to_json_in_pieces(chunk)) for chunk in chunks))
-        return "".join(data_event(to_json(chunk)) for chunk in chunks)
+        for chunk in self._chunks(deltas):
+            if self._has_lazy_lists:
+                yield "data: "
+                yield from json_pieces(chunk | {"choices": iter(chunk["choices"])})
+                yield "\n\n"
+            else:
+                yield data_event(to_json(chunk))
 
-    def _would_block(self, deltas: Sequence[Delta]) -> bool:
-        """Whether writing the deltas would hold up the event loop for too long."""
-        num_entries = 0
-        for delta in deltas:
-            sampling = self._seqs[delta.seq_idx].sampling
-            num_tokens = delta.tokens.stop - delta.tokens.start
-            num_entries += num_tokens * (1 + (sampling.params.logprobs or 0))
-            if sampling.params.prompt_logprobs is not None:
-                num_entries += sampling.prompt_length * (1 + sampling.params.prompt_logprobs)
-        return num_entries > _MAX_ENTRIES_ON_EVENT_LOOP
-
-    def _whole(self, deltas: Sequence[Delta]) -> Json:
+    def _whole_fields(self, deltas: Sequence[Delta]) -> Iterator[tuple[str, Any]]:
         in_order = sorted(deltas, key=lambda delta: delta.seq_idx)
-        return {
-            **self._common_fields,
-            "choices": [self._choices[delta.seq_idx].write(delta) for delta in in_order],
-            "usage": self._usage(),
-            **self._take_prompt_fields(),
-            **self._final_fields(),
-        }
+        yield from self._common_fields.items()
+        yield "choices", (self._choices[delta.seq_idx].write(delta) for delta in in_order)
+        yield "usage", self._usage()  # which counts the tokens that the choices have written
+        yield from self._take_prompt_fields().items()
+        yield from self._final_fields().items()
 
     def _chunks(self, deltas: Sequence[Delta]) -> Iterator[Json]:
         options = self._body.stream_options
@@ -81,6 +83,9 @@ class ResponseWriter:
             if choice is None:
                 continue
             chunk = {**self._common_fields, "choices": [choice], **self._take_prompt_fields()}
+            if not self._has_written_a_chunk:  # so that a client knows of them even if the stream breaks off
+                self._has_written_a_chunk = True
+                chunk |= self._warnings_field()
             if options.continuous_usage_stats:
                 chunk["usage"] = self._token_counts()
             elif options.include_usage:
@@ -104,17 +109,29 @@ class ResponseWriter:
         if self._body.return_token_ids:
             fields["prompt_token_ids"] = request.prompt_token_ids
         if request.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = prompt_logprobs(request)
+            fields["prompt_logprobs"] = PromptLogprobs(self._seqs[0]).in_vllm_shape()
         return fields
 
     def _final_fields(self) -> Json:
-        """Surefoot's own fields: the speculation statistics, and any rules of the schema that were dropped."""
+        """Surefoot's own fields: the speculation statistics, and any warnings."""
         stats = self._speculation_stats()
-        fields: Json = {"speculation": vars(stats) | {"mean_acceptance_length": stats.mean_acceptance_length}}
-        dropped = [str(note) for note in self._seqs[0].request.schema_notes if note.kind == "dropped"]
-        if dropped:
-            fields["warnings"] = dropped
-        return fields
+        speculation = vars(stats) | {"mean_acceptance_length": stats.mean_acceptance_length}
+        return {"speculation": speculation, **self._warnings_field()}
+
+    def _warnings_field(self) -> Json:
+        """The notes on the constraint, with dropped rules first, and any cut by the limit on logprobs."""
+        # The prompts share one constraint, but some may not have been given its notes yet.
+        notes = max((seq.request.schema_notes for seq in self._first_seq_of_each_prompt()), key=len)
+        in_order = sorted(dict.fromkeys(notes), key=lambda note: note.kind != "dropped")
+        warnings = [str(note) for note in in_order[:MAX_WARNINGS]]
+        if len(in_order) > MAX_WARNINGS:
+            warnings.append(f"{len(in_order) - MAX_WARNINGS} more notes; `surefoot check-schema` lists them all")
+        if self._lowered_max_tokens and any(seq.output.finish_reason == "length" for seq in self._seqs):
+            warnings.append(
+                f"replies were held to {self._lowered_max_tokens} tokens by max_response_logprobs; "
+                "lower n or the number of logprobs, or raise that limit"
+            )
+        return {"warnings": warnings} if warnings else {}
 
     def _token_counts(self) -> Json:
         prompt = sum(seq.sampling.prompt_length for seq in self._first_seq_of_each_prompt())

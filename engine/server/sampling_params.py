@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from surefoot.engine.inputs.request_checks import RepeatableParams
 from surefoot.engine.server.protocol import (
     SHARED_SAMPLING_FIELDS,
     ChatRequest,
@@ -30,8 +31,8 @@ _KIND_BY_FIELD = {
 }
 
 
-def chat_params(body: ChatRequest, defaults: Mapping[str, Any]) -> list[SamplingParams]:
-    """The params of each engine request that the chat needs."""
+def chat_params(body: ChatRequest, defaults: Mapping[str, Any]) -> SamplingParams:
+    """The params of a chat completion."""
     options = _requested_options(body, defaults)
     if body.max_completion_tokens is not None:
         if options.get("max_tokens") not in (None, body.max_completion_tokens):
@@ -40,11 +41,11 @@ def chat_params(body: ChatRequest, defaults: Mapping[str, Any]) -> list[Sampling
     if body.top_logprobs and not body.logprobs:
         raise OptionError("top_logprobs needs logprobs; set that to true")
     options["logprobs"] = body.top_logprobs if body.logprobs else None
-    return _split_if_greedy({**defaults, **options})
+    return RepeatableParams(**{**defaults, **options})
 
 
-def completion_params(body: CompletionRequest, defaults: Mapping[str, Any]) -> list[SamplingParams]:
-    """The params of each engine request that one of the prompts needs."""
+def completion_params(body: CompletionRequest, defaults: Mapping[str, Any]) -> SamplingParams:
+    """The params of each prompt of a text completion."""
     options = {
         "max_tokens": _DEFAULT_COMPLETION_TOKENS,
         **{name: value for name, value in defaults.items() if name not in _CHAT_ONLY_DEFAULTS},
@@ -57,15 +58,7 @@ def completion_params(body: CompletionRequest, defaults: Mapping[str, Any]) -> l
         options["max_tokens"] = 1  # the engine's minimum; the token is left out of the response
     if body.echo and body.logprobs is not None:
         options.setdefault("prompt_logprobs", body.logprobs)
-    return _split_if_greedy(options)
-
-
-def _split_if_greedy(options: Json) -> list[SamplingParams]:
-    """Makes `n` requests of one sequence at temperature 0, where OpenAI allows `n` above 1 and the library does not."""
-    if options.get("temperature") == 0:
-        single: Json = {**options, "n": 1}
-        return [SamplingParams(**single)] * int(options["n"])
-    return [SamplingParams(**options)]
+    return RepeatableParams(**options)
 
 
 def _requested_options(body: GenerationRequest, defaults: Mapping[str, Any]) -> Json:

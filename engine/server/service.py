@@ -1,8 +1,8 @@
 """What the routes do with the model, apart from HTTP: tokenizing, and preparing requests for the engine."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from surefoot.engine.core.engine import Engine
@@ -11,6 +11,8 @@ from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.inputs.prompts import EncodedPrompt, encode_prompt, encode_text
 from surefoot.engine.server.chat_encoder import ChatRequestEncoder
 from surefoot.engine.server.choices import ChatChoiceWriter, ChoiceWriter, CompletionChoiceWriter
+from surefoot.engine.server.logprob_formats import PromptLogprobs
+from surefoot.engine.server.logprobs import limit_logprobs, pack_logprobs
 from surefoot.engine.server.protocol import (
     ChatRequest,
     CompletionRequest,
@@ -30,10 +32,14 @@ from surefoot.sampling.params import SamplingParams
 class PreparedRequest:
     """An HTTP request that is ready for the engine."""
 
-    requests: Sequence[PendingRequest]  # one for each prompt, or `n` for each if decoding is greedy
+    requests: Sequence[PendingRequest]  # one for each prompt
     writer: ResponseWriter
     stream: bool  # the client asked for server-sent events
     wants_deltas: bool  # the engine should post output as it comes, rather than at the end
+
+    def cancel(self) -> None:
+        for request in self.requests:
+            request.cancel()
 
 
 class Service:
@@ -42,33 +48,46 @@ class Service:
     `defaults` are sampling options, for requests that leave them out.
     """
 
-    def __init__(self, engine: Engine, model_name: str, defaults: Mapping[str, Any]) -> None:
+    def __init__(
+        self, engine: Engine, model_name: str, defaults: Mapping[str, Any], max_response_logprobs: int
+    ) -> None:
         self.model_name = model_name
         self.max_model_len = engine.max_model_len
         self._defaults = defaults
+        self._max_response_logprobs = max_response_logprobs
         self._processor = engine.processor
         self._tokenizer = engine.tokenizer
         self._chat_encoder = ChatRequestEncoder(engine.tokenizer)
 
     def prepare_chat(self, body: ChatRequest) -> PreparedRequest:
-        all_params = chat_params(body, self._defaults)
-        prompt = self._chat_encoder.encode(body, all_params[0])
-        return self._prepare(body, [prompt], all_params, partial(ChatChoiceWriter, body=body))
+        params = chat_params(body, self._defaults)
+        prompt = self._chat_encoder.encode(body, params, self._max_prompt_tokens(body))
+
+        def make_choices(first_index: int, seqs: Sequence[SequenceState]) -> list[ChoiceWriter]:
+            return [ChatChoiceWriter(index, seq, body) for index, seq in enumerate(seqs, first_index)]
+
+        return self._prepare(body, [prompt], params, make_choices)
 
     def prepare_completion(self, body: CompletionRequest) -> PreparedRequest:
-        all_params = completion_params(body, self._defaults)
-        prompts = [
-            encode_prompt(self._tokenizer, prompt, all_params[0], add_special_tokens=body.add_special_tokens)
+        params = completion_params(body, self._defaults)
+        limit = self._max_prompt_tokens(body)
+        prompts = (  # lazy, so that none is tokenized after one has been refused
+            encode_prompt(
+                self._tokenizer, prompt, params, add_special_tokens=body.add_special_tokens, max_model_len=limit
+            )
             for prompt in body.prompts
-        ]
+        )
 
-        def make_choice(index: int, seq: SequenceState) -> ChoiceWriter:
-            echo = None
-            if body.echo:
-                echo = seq.request.prompt or self._decode(seq.request.prompt_token_ids)
-            return CompletionChoiceWriter(index, seq, body, echo)
+        def make_choices(first_index: int, seqs: Sequence[SequenceState]) -> list[ChoiceWriter]:
+            request = seqs[0].request
+            echo = (request.prompt or self._decode(request.prompt_token_ids)) if body.echo else None
+            prompt_logprobs = PromptLogprobs(seqs[0])
+            return [
+                CompletionChoiceWriter(index, seq, body, echo, prompt_logprobs)
+                for index, seq in enumerate(seqs, first_index)
+            ]
 
-        return self._prepare(body, prompts, all_params, make_choice)
+        return self._prepare(body, prompts, params, make_choices)
 
     def tokenize(self, body: TokenizeText | TokenizeChat) -> Json:
         if isinstance(body, TokenizeText):
@@ -92,22 +111,32 @@ class Service:
     def _prepare(
         self,
         body: GenerationRequest,
-        prompts: Sequence[EncodedPrompt],
-        all_params: Sequence[SamplingParams],
-        make_choice: Callable[[int, SequenceState], ChoiceWriter],
+        prompts: Iterable[EncodedPrompt],
+        params: SamplingParams,
+        make_choices: Callable[[int, Sequence[SequenceState]], list[ChoiceWriter]],
     ) -> PreparedRequest:
-        requests = [
-            self._processor.process(self._truncated(prompt, body.truncate_prompt_tokens, params), params)
-            for prompt in prompts
-            for params in all_params
-        ]
-        seqs = [seq for request in requests for seq in request.seqs]
-        choices = [make_choice(index, seq) for index, seq in enumerate(seqs)]
+        """`make_choices` takes the index of a prompt's first choice, and the prompt's sequences."""
+        requests = []
+        choices: list[ChoiceWriter] = []
+        with contextlib.ExitStack() as on_failure:
+            for prompt in prompts:
+                request = self._processor.process(self._truncated(prompt, body.truncate_prompt_tokens, params), params)
+                on_failure.callback(request.cancel)
+                requests.append(request)
+                choices += make_choices(len(choices), request.seqs)
+            seqs = [seq for request in requests for seq in request.seqs]
+            lowered_max_tokens = limit_logprobs(seqs, isinstance(body, CompletionRequest), self._max_response_logprobs)
+            on_failure.pop_all()
+        pack_logprobs(seqs)
+        writer = ResponseWriter(body, self.model_name, seqs, choices, lowered_max_tokens)
         # The prompt's logprobs go in the first chunk, and may not be complete until the sequences have finished.
-        wants_deltas = body.stream and all_params[0].prompt_logprobs is None
-        return PreparedRequest(
-            requests, ResponseWriter(body, self.model_name, seqs, choices), body.stream, wants_deltas
-        )
+        wants_deltas = body.stream and params.prompt_logprobs is None
+        return PreparedRequest(requests, writer, body.stream, wants_deltas)
+
+    def _max_prompt_tokens(self, body: GenerationRequest) -> int | None:
+        """None if a prompt of any length will do, as it is to be truncated."""
+        num_kept = body.truncate_prompt_tokens
+        return None if num_kept and num_kept < self.max_model_len else self.max_model_len
 
     def _truncated(self, prompt: EncodedPrompt, num_kept: int | None, params: SamplingParams) -> EncodedPrompt:
         """The prompt's last `num_kept` tokens. -1 keeps as many as leave room for `max_tokens`."""

@@ -1,11 +1,13 @@
 """The `surefoot` command, with a model that tests can steer through `cache_salt`.
 
 "say:TEXT" makes it write TEXT and stop, as far as the grammar lets it. "slow" slows each step, "nan" spoils the
-request's logits after three tokens, and "die" breaks the engine there.
+request's logits after three tokens, "die" breaks the engine there, and "hang:FILE" holds a step there until
+the file exists.
 """
 
 import sys
 import time
+from pathlib import Path
 
 from surefoot.engine.cli.main import main
 from surefoot.engine.core import output_processor
@@ -34,6 +36,9 @@ def steered_append_outputs(seq, *arguments):
     salt = seq.sampling.params.cache_salt
     if salt == "die" and len(seq.output.token_ids) >= 3:
         raise RuntimeError(seq.request.prompt)
+    if salt and salt.startswith("hang:") and len(seq.output.token_ids) >= 3:
+        while not Path(salt.removeprefix("hang:")).exists():
+            time.sleep(0.02)
     if salt == "slow":
         time.sleep(0.02)
     append_outputs(seq, *arguments)

@@ -76,6 +76,7 @@ async function generate(pane, request, speculation) {
   let rate;
   let stats;
   for await (const chunk of chunksOf(response)) {
+    if (chunk.warnings) $("#warnings").replaceChildren(...chunk.warnings.map((text) => element("li", "", text)));
     const [choice] = chunk.choices;
     const now = performance.now();
     for (const { text, source } of choice.token_sources) {
@@ -125,9 +126,8 @@ function setRunning(controller) {
 }
 
 function clearResults() {
-  for (const old of document.querySelectorAll(".reply, #on .figures, #off .figures, #chart, #verdict, #legend b")) {
-    old.replaceChildren();
-  }
+  const results = ".reply, #on .figures, #off .figures, #chart, #verdict, #warnings, #legend b";
+  for (const old of document.querySelectorAll(results)) old.replaceChildren();
   $("#error").hidden = true;
 }
 

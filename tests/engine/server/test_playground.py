@@ -80,6 +80,18 @@ def test_markup_in_a_reply_or_an_error_stays_text(page):
     assert (page.locator(".reply img, .reply b").count(), page.title()) == (0, "Surefoot playground")
 
 
+def test_the_notes_on_a_schema_are_shown_until_the_next_run(page):
+    page.fill("#schema", json.dumps({"type": "object", "properties": {MARKUP: {"type": "integer", "minimun": 10}}}))
+    page.fill("#max-tokens", "2")
+    page.click("#run")
+    expect(page.locator("#verdict")).to_contain_text("Same text")
+    expect(page.locator("#warnings li")).to_contain_text(["did you mean 'minimum'"])
+    assert page.locator("#warnings img").count() == 0
+    page.fill("#schema", "")
+    page.click("#run")
+    expect(page.locator("#warnings")).to_be_hidden()
+
+
 def test_stop_aborts_the_request(page, server):
     steer(page, "slow")
     page.fill("#schema", "")
