@@ -1,0 +1,172 @@
+"""A compile that nobody waits for is dropped, and one whose worker is killed is tried again."""
+
+import asyncio
+import gc
+import queue
+import threading
+import weakref
+from concurrent import futures
+
+import pytest
+
+from surefoot import LLM, AsyncLLM, SamplingParams
+from surefoot.engine.inputs.processor import InputProcessor
+from surefoot.engine.inputs.prompts import EncodedPrompt
+from surefoot.engine.inputs.tool_format import detect_tool_format
+from surefoot.engine.inputs.tool_prompt import ToolOptions, build_tool_set
+from surefoot.engine.server.errors import to_api_error
+from surefoot.errors import WorkerLostError
+from surefoot.structured.compile import compiler as compiler_module
+from surefoot.structured.compile import worker
+from surefoot.structured.compile.compiler import GrammarCompiler
+from surefoot.structured.constraint import Constraint
+from surefoot.structured.tokens.vocabulary import Vocabulary
+from tests.helpers import internals, tiny
+from tests.helpers.serving import tool
+
+NO_LIMIT = 3600
+WAIT = 120
+YES_OR_NO = Constraint(choice=["yes", "no"]).job
+
+
+def slow(variant):
+    return {**tiny.endless(), "max_whitespace": variant}
+
+
+@pytest.fixture
+def compiler():
+    return GrammarCompiler(Vocabulary.of_single_bytes())
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """A queue of the worker processes that have been given a slow schema."""
+    processes = queue.Queue()
+    real_compile = worker.CompileWorker.compile
+
+    def watched(self, job, *args):
+        if "d12" in job.text:
+            processes.put(self.process)
+        return real_compile(self, job, *args)
+
+    monkeypatch.setattr(worker.CompileWorker, "compile", watched)
+    return processes
+
+
+def has_ended(process):
+    return process.wait(WAIT) is not None
+
+
+@pytest.mark.slow
+def test_aborted_requests_leave_no_compile_behind(target, started):
+    llm = LLM(target, max_compile_seconds=NO_LIMIT)
+    engine = internals.engine(llm)
+    prompt = EncodedPrompt(None, [5])
+    seqs = [seq for index in range(12) for seq in engine.add(prompt, SamplingParams(structured_outputs=slow(index)))]
+    running = [started.get(timeout=WAIT) for _ in range(4)]
+    engine.abort(seqs)
+    reply = tiny.reply_of(llm.generate("hi", SamplingParams(structured_outputs={"choice": ["yes", "no"]})))
+    assert reply.text in ("yes", "no")
+    assert all(map(has_ended, running))
+    assert started.empty()  # the other eight never began
+
+
+def test_a_shared_compile_goes_on_while_anyone_waits(compiler, monkeypatch):
+    may_start = threading.Event()
+    jobs = []
+    real_compile = worker.WorkerPool.compile
+
+    def held(self, job, vocabulary, seconds, is_abandoned):
+        may_start.wait(WAIT)
+        jobs.append((job, is_abandoned()))
+        return real_compile(self, job, vocabulary, seconds, is_abandoned)
+
+    monkeypatch.setattr(worker.WorkerPool, "compile", held)
+    leaving, staying = (compiler.submit(YES_OR_NO, NO_LIMIT) for _ in range(2))
+    assert leaving.cancel()
+    may_start.set()
+    assert staying.result(WAIT) is compiler.submit(YES_OR_NO, NO_LIMIT).result(WAIT)
+    assert jobs == [(YES_OR_NO, False)]
+
+
+def test_a_dropped_compile_starts_again_for_the_next_request(compiler):
+    compiler.submit(YES_OR_NO, NO_LIMIT).cancel()
+    assert compiler.submit(YES_OR_NO, NO_LIMIT).result(WAIT).grammar_matcher().consume_bytes(b"yes")
+
+
+def test_an_evicted_grammar_is_freed_without_the_collector(compiler, monkeypatch):
+    monkeypatch.setattr(compiler_module, "CACHE_ENTRIES", 1)
+    freed = threading.Event()
+    gc.disable()
+    try:
+        weakref.finalize(compiler.submit(YES_OR_NO, NO_LIMIT).result(WAIT), freed.set)
+        compiler.submit(Constraint(regex="a").job, NO_LIMIT).result(WAIT)
+        assert freed.wait(10)
+    finally:
+        gc.enable()
+
+
+def test_abandoned_tools_drop_their_schemas(compiler, tokenizer, started):
+    tools = [tool(name, {**tiny.endless()["json"], "title": name}) for name in ("first", "second")]
+    future = compiler.submit_tools(build_tool_set(ToolOptions(detect_tool_format(tokenizer), tools)), None, NO_LIMIT)
+    process = started.get(timeout=WAIT)
+    ended = threading.Semaphore(0)
+    pending = list(compiler.pending)
+    for each in pending:
+        each.add_done_callback(lambda _: ended.release())
+    future.cancel()
+    assert has_ended(process)
+    assert all(ended.acquire(timeout=WAIT) for _ in pending)
+    assert started.empty()
+
+
+@pytest.mark.parametrize("is_preparing", [False, True])
+def test_cancelling_a_task_drops_its_compile(target, started, monkeypatch, is_preparing):
+    may_return = threading.Event()
+    real_process = InputProcessor.process
+
+    def held(*args):
+        request = real_process(*args)
+        if is_preparing:
+            may_return.wait(WAIT)
+        return request
+
+    monkeypatch.setattr(InputProcessor, "process", held)
+
+    async def run():
+        async with AsyncLLM(target, max_compile_seconds=NO_LIMIT) as llm:
+            task = asyncio.ensure_future(anext(llm.generate("hi", SamplingParams(structured_outputs=slow(0)))))
+            process = await asyncio.to_thread(started.get, timeout=WAIT)
+            task.cancel()
+            await asyncio.wait([task])
+            may_return.set()
+            return await asyncio.to_thread(has_ended, process)
+
+    assert asyncio.run(run())
+
+
+@pytest.mark.parametrize("signal_name", ["kill", "terminate"])
+def test_a_killed_worker_is_replaced(compiler, monkeypatch, signal_name):
+    killed = []
+    real_compile = worker.CompileWorker.compile
+
+    def killed_once(self, *args):
+        if not killed:
+            killed.append(self.process)
+            getattr(self.process, signal_name)()
+        return real_compile(self, *args)
+
+    monkeypatch.setattr(worker.CompileWorker, "compile", killed_once)
+    assert compiler.submit(YES_OR_NO, NO_LIMIT).result(WAIT).grammar_matcher().consume_bytes(b"no")
+    assert killed[0].returncode < 0
+
+
+def test_a_worker_that_is_killed_twice_is_a_503(compiler, started):
+    future = compiler.submit(Constraint(**slow(0)).job, NO_LIMIT)
+    for _ in range(2):
+        started.get(timeout=WAIT).kill()
+    assert futures.wait([future], WAIT).done
+    assert isinstance(future.exception(), WorkerLostError)
+    error = to_api_error(future.exception())
+    assert (error.status, error.headers["Retry-After"]) == (503, "1")
+    assert "simplify" not in error.body["error"]["message"]
