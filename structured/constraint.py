@@ -50,7 +50,7 @@ class Constraint(Options):
     json_schema: Any = Field(default=None, alias="json")
     json_object: Literal[True] | None = None
     regex: str | None = None
-    choice: list[str] | None = Field(default=None, min_length=1)
+    choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
     grammar: str | None = None
     structural_tag: Any = None
 
