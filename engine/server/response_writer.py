@@ -14,6 +14,8 @@ from surefoot.engine.server.json_encoding import data_event, json_pieces, object
 from surefoot.engine.server.logprob_formats import PromptLogprobs
 from surefoot.engine.server.protocol import ChatRequest, GenerationRequest, Json
 
+_NOTE_ORDER = {"dropped": 0, "annotation": 1, "narrowed": 2}
+
 
 class ResponseWriter:
     """Writes one chat or text completion. `seqs` has `n` sequences for each prompt, and `choices` a writer for each.
@@ -119,10 +121,10 @@ class ResponseWriter:
         return {"speculation": speculation, **self._warnings_field()}
 
     def _warnings_field(self) -> Json:
-        """The notes on the constraint, with dropped rules first, and any cut by the limit on logprobs."""
+        """The notes on the constraint, the gravest first, and any cut by the limit on logprobs."""
         # The prompts share one constraint, but some may not have been given its notes yet.
         notes = max((seq.request.schema_notes for seq in self._first_seq_of_each_prompt()), key=len)
-        in_order = sorted(dict.fromkeys(notes), key=lambda note: note.kind != "dropped")
+        in_order = sorted(dict.fromkeys(notes), key=lambda note: _NOTE_ORDER.get(note.kind, 1))
         warnings = [str(note) for note in in_order[:MAX_WARNINGS]]
         if len(in_order) > MAX_WARNINGS:
             warnings.append(f"{len(in_order) - MAX_WARNINGS} more notes; `surefoot check-schema` lists them all")

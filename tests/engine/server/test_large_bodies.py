@@ -38,9 +38,12 @@ def test_many_faults_make_few_errors(model, body):
     assert refusal.value.error_count() <= 1000
 
 
-def test_many_unknown_options_make_one_error():
-    with pytest.raises(OptionError, match="unknown option 'k0'") as refusal:
-        Constraint(regex="a", **UNKNOWN)
+@pytest.mark.parametrize(
+    ("options", "named"), [({"regex": "a", **UNKNOWN}, "unknown option 'k0'"), ({"choice": [1] * 300_000}, "choice")]
+)
+def test_many_faults_in_a_constraints_options_make_one_error(options, named):
+    with pytest.raises(OptionError, match=named) as refusal:
+        Constraint(**options)
     assert refusal.value.__context__.error_count() == 1
 
 

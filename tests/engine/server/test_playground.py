@@ -81,11 +81,11 @@ def test_markup_in_a_reply_or_an_error_stays_text(page):
 
 
 def test_the_notes_on_a_schema_are_shown_until_the_next_run(page):
-    page.fill("#schema", json.dumps({"type": "object", "properties": {MARKUP: {"type": "integer", "minimun": 10}}}))
+    page.fill("#schema", json.dumps({"type": "object", "properties": {MARKUP: {"type": "integer", "multiple_of": 10}}}))
     page.fill("#max-tokens", "2")
     page.click("#run")
     expect(page.locator("#verdict")).to_contain_text("Same text")
-    expect(page.locator("#warnings li")).to_contain_text(["did you mean 'minimum'"])
+    expect(page.locator("#warnings li")).to_contain_text(["did you mean 'multipleOf'"])
     assert page.locator("#warnings img").count() == 0
     page.fill("#schema", "")
     page.click("#run")

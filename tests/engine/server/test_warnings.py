@@ -9,7 +9,7 @@ from surefoot.bench.common.http_client import parse_stream
 from tests.helpers import tiny
 from tests.helpers.serving import CHAT, COMPLETIONS, HELLO, schema_format, tool
 
-MISSPELT = {"type": "object", "properties": {"age": {"type": "integer", "minimun": 10}}}
+MISSPELT = {"type": "object", "properties": {"age": {"type": "integer", "minimun": 10, "multiple_of": 2}}}
 
 
 @pytest.mark.parametrize(
@@ -23,11 +23,12 @@ MISSPELT = {"type": "object", "properties": {"age": {"type": "integer", "minimun
 )
 def test_a_misspelt_keyword_is_a_warning_whole_or_streamed(server, path, fields):
     expected = [str(note) for note in compile_grammar({"json": MISSPELT}).notes]
-    assert "did you mean 'minimum'" in expected[0]
+    assert any("did you mean 'multipleOf'" in note for note in expected)
     body = fields | {"max_tokens": 3}
     chunks = parse_stream(server.call(path, body | {"stream": True})[1])
     for response in (json.loads(server.call(path, body)[1]), chunks[0], chunks[-1]):
-        assert response["warnings"] == expected
+        assert sorted(response["warnings"]) == sorted(expected)
+        assert "did you mean" in response["warnings"][0]
 
 
 def test_a_schema_with_no_notes_gives_no_warnings(server):
@@ -35,7 +36,7 @@ def test_a_schema_with_no_notes_gives_no_warnings(server):
 
 
 def test_very_many_notes_are_counted_rather_than_listed(server):
-    schema = {"type": "object", "properties": {f"p{index}": {"type": "null", "minimun": 1} for index in range(103)}}
+    schema = {"type": "object", "properties": {f"p{index}": {"type": "null", "min_items": 1} for index in range(102)}}
     warnings = json.loads(server.call(CHAT, HELLO | {"max_tokens": 1, "guided_json": schema})[1])["warnings"]
     assert len(warnings) == 101
-    assert warnings[-1].startswith("3 more notes")
+    assert warnings[-1].startswith("3 more notes")  # one is on additionalProperties
