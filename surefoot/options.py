@@ -2,8 +2,9 @@
 
 import difflib
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -20,11 +21,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"did you mean {close[0]!r}?" if close else f"the choices are {', '.join(choices)}"
 
 
-def without_later_unknowns(model: type[BaseModel], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Leaves out every unknown name but the first. Only that is reported, and pydantic would make an error for each."""
-    known = {field.alias or name for name, field in model.model_fields.items()}
-    first_unknown = next((name for name in given if name not in known), None)
-    return {name: value for name, value in given.items() if name in known or name == first_unknown}
+def without_later_unknowns(
+    model: type[BaseModel], given: Mapping[str, Any], is_ignored: Callable[[str], bool] = lambda _: False
+) -> dict[str, Any]:
+    """Keeps the model's fields and the first unknown name. Only that is reported, and each would cost an error."""
+    known = {field.alias or name: None for name, field in model.model_fields.items()}
+    unknown = (name for name in given if name not in known and not is_ignored(name))
+    return {name: given[name] for name in (*known, *islice(unknown, 1)) if name in given}
 
 
 class Options(BaseModel):

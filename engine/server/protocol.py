@@ -51,8 +51,12 @@ class Body(BaseModel):
             if body.get(name) is not None and body[name] not in accepted:
                 alternative = f", or set it to {json.dumps(accepted[0])}" if accepted else ""
                 raise UnsupportedError(f"{name} is not supported; leave it out{alternative}", name)
-        given = {name: value for name, value in body.items() if value is not None and name not in cls.unsupported}
-        return given if len(given) <= _FEW_FIELDS else without_later_unknowns(cls, given)
+
+        def is_ignored(name: str) -> bool:
+            return body[name] is None or name in cls.unsupported
+
+        given = body if len(body) <= _FEW_FIELDS else without_later_unknowns(cls, body, is_ignored)
+        return {name: value for name, value in given.items() if not is_ignored(name)}
 
 
 class UnsupportedError(OptionError):

@@ -40,6 +40,14 @@ def _send(stream: IO[bytes], message: object) -> None:
     stream.flush()
 
 
+def _wait_for_message(stream: IO[bytes], is_abandoned: Callable[[], bool]) -> bool:
+    """Waits until the stream has a message or has closed. Returns False if the job is abandoned first."""
+    while not connection.wait([stream.fileno()], _ABANDON_POLL_SECONDS):
+        if is_abandoned():
+            return False
+    return True
+
+
 def _kill(process: subprocess.Popen[bytes], parent_pid: int) -> None:
     """Ends a worker, unless this is a fork of the process that started it."""
     if parent_pid == os.getpid():
@@ -64,6 +72,7 @@ class CompileWorker:
                 f"the grammar compiler could not start ({one_line(error)}); free some resources, and try again"
             ) from None
         self._parent_pid = os.getpid()
+        self._has_started = False  # whether the worker has said that it is ready
         self._vocabulary_digest = b""  # of the vocabulary that the worker has
         weakref.finalize(self, _kill, self.process, self._parent_pid)
 
@@ -77,18 +86,21 @@ class CompileWorker:
         """Waits for the worker to compile the job, and returns a pickled `CompileResult`.
 
         Raises `GrammarError` if the job is at fault, and `WorkerLostError` if the worker was killed from outside.
-        Once the job is abandoned, it kills the worker and raises `CancelledError`.
+        Once the job is abandoned it raises `CancelledError`, and kills the worker if that has begun the job.
         """
         assert self.process.stdin is not None
         assert self.process.stdout is not None
-        token_bytes = None if vocabulary.digest == self._vocabulary_digest else vocabulary.grammar_bytes
-        self._vocabulary_digest = vocabulary.digest
         try:
-            _send(self.process.stdin, (job, token_bytes, seconds))
-            while not connection.wait([self.process.stdout.fileno()], _ABANDON_POLL_SECONDS):
-                if is_abandoned():
-                    _kill(self.process, self._parent_pid)
+            if not self._has_started:
+                if not _wait_for_message(self.process.stdout, is_abandoned):
                     raise CancelledError
+                self._has_started = pickle.load(self.process.stdout)
+            token_bytes = None if vocabulary.digest == self._vocabulary_digest else vocabulary.grammar_bytes
+            self._vocabulary_digest = vocabulary.digest
+            _send(self.process.stdin, (job, token_bytes, seconds))
+            if not _wait_for_message(self.process.stdout, is_abandoned):
+                _kill(self.process, self._parent_pid)
+                raise CancelledError
             response: bytes | str = pickle.load(self.process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             status = self.process.wait()
@@ -197,11 +209,12 @@ def _set_up_process() -> None:
 
 
 def serve() -> None:
-    """The worker's main loop: handles requests until stdin closes."""
+    """The worker's main loop: says that it is ready, and handles requests until stdin closes."""
     responses = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must not mix with the responses
     _set_up_process()
     service = _CompileService()
+    _send(responses, True)
     with contextlib.suppress(EOFError):
         while True:
             request: Any = pickle.load(sys.stdin.buffer)

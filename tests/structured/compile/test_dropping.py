@@ -2,7 +2,9 @@
 
 import asyncio
 import gc
+import pickle
 import queue
+import signal
 import threading
 import weakref
 from concurrent import futures
@@ -42,14 +44,21 @@ def compiler():
 def started(monkeypatch):
     """A queue of the worker processes that have been given a slow schema."""
     processes = queue.Queue()
+    by_stdin = {}
     real_compile = worker.CompileWorker.compile
+    real_send = worker._send
 
-    def watched(self, job, *args):
-        if "d12" in job.text:
-            processes.put(self.process)
-        return real_compile(self, job, *args)
+    def compile_watched(self, *args):
+        by_stdin[self.process.stdin] = self.process
+        return real_compile(self, *args)
 
-    monkeypatch.setattr(worker.CompileWorker, "compile", watched)
+    def send_watched(stream, message):
+        real_send(stream, message)
+        if "d12" in message[0].text:
+            processes.put(by_stdin[stream])
+
+    monkeypatch.setattr(worker.CompileWorker, "compile", compile_watched)
+    monkeypatch.setattr(worker, "_send", send_watched)
     return processes
 
 
@@ -92,6 +101,17 @@ def test_a_shared_compile_goes_on_while_anyone_waits(compiler, monkeypatch):
 def test_a_dropped_compile_starts_again_for_the_next_request(compiler):
     compiler.submit(YES_OR_NO, NO_LIMIT).cancel()
     assert compiler.submit(YES_OR_NO, NO_LIMIT).result(WAIT).grammar_matcher().consume_bytes(b"yes")
+
+
+def test_a_worker_that_is_still_starting_is_kept_for_the_next_job(monkeypatch):
+    monkeypatch.setattr(worker, "_ABANDON_POLL_SECONDS", 0.01)
+    vocabulary = Vocabulary.of_single_bytes()
+    starting = worker.CompileWorker()
+    starting.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(futures.CancelledError):
+        starting.compile(Constraint(**slow(0)).job, vocabulary, NO_LIMIT, lambda: True)
+    starting.process.send_signal(signal.SIGCONT)
+    assert pickle.loads(starting.compile(YES_OR_NO, vocabulary, NO_LIMIT, lambda: False)).backend
 
 
 def test_an_evicted_grammar_is_freed_without_the_collector(compiler, monkeypatch):
