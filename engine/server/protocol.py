@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar, cast
 
 from pydantic import (
     BaseModel,
@@ -190,7 +190,7 @@ SHARED_SAMPLING_FIELDS = {
     name: field for name, field in SamplingParams.model_fields.items() if name not in _DIFFERENT_IN_HTTP
 }
 """The fields of `SamplingParams` that a request takes under the same name and passes on as they are."""
-_LOGIT_BIAS: TypeAdapter[Any] = TypeAdapter(SHARED_SAMPLING_FIELDS["logit_bias"].annotation)
+_LOGIT_BIAS: TypeAdapter[Any] = TypeAdapter(cast(Any, SHARED_SAMPLING_FIELDS["logit_bias"].annotation))
 _BIASES_AT_ONCE = 1000
 
 if TYPE_CHECKING:
