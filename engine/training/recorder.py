@@ -108,7 +108,9 @@ class Recorder:
         """Yields the grammar's bitmask before each token of the reply, by replaying it through a new matcher."""
         processor = self._engine.processor
         prompt = EncodedPrompt(None, seq.request.prompt_token_ids)
-        [replayed] = processor.process(prompt, seq.sampling.params).attach_matchers()
+        request = processor.process(prompt, seq.sampling.params)
+        request.attach_matchers()
+        [replayed] = request.seqs
         matcher = replayed.matcher
         if matcher is None:
             allow_all = np.full(mask_words(processor.vocabulary.size), -1, np.int32).tobytes()
