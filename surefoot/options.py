@@ -2,13 +2,16 @@
 
 import difflib
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from surefoot.errors import OptionError, SurefootError
+
+_MAX_NAME_LENGTH = 200  # in an error
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -16,6 +19,15 @@ def suggest(name: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     close = difflib.get_close_matches(name, choices, n=1)
     return f"did you mean {close[0]!r}?" if close else f"the choices are {', '.join(choices)}"
+
+
+def without_later_unknowns(
+    model: type[BaseModel], given: Mapping[str, Any], is_ignored: Callable[[str], bool] = lambda _: False
+) -> dict[str, Any]:
+    """Keeps the model's fields and the first unknown name. Only that is reported, and each would cost an error."""
+    known = {field.alias or name: None for name, field in model.model_fields.items()}
+    unknown = (name for name in given if name not in known and not is_ignored(name))
+    return {name: given[name] for name in (*known, *islice(unknown, 1)) if name in given}
 
 
 class Options(BaseModel):
@@ -29,7 +41,7 @@ class Options(BaseModel):
 
         def __init__(self, /, **options: Any) -> None:
             with self._raising_option_errors():
-                super().__init__(**options)
+                super().__init__(**without_later_unknowns(type(self), options))
 
         def __setattr__(self, name: str, value: Any) -> None:
             with self._raising_option_errors():
@@ -46,7 +58,7 @@ class Options(BaseModel):
             cause = problem.get("ctx", {}).get("error")
             if isinstance(cause, SurefootError):
                 raise cause from None
-            name = str(problem["loc"][0]) if problem["loc"] else "a name"
+            name = str(problem["loc"][0])[:_MAX_NAME_LENGTH] if problem["loc"] else "a name"
             if problem["type"] in ("extra_forbidden", "no_such_attribute"):
                 known = [field.alias or key for key, field in cls.model_fields.items()]
                 raise OptionError(f"unknown option {name!r}; {suggest(name, known)}") from None

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent import futures
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -82,6 +82,9 @@ class Engine:
             self.scheduler.remove(seq)
             if not seq.is_finished:
                 seq.finish("abort")
+        for request in self._pending:
+            if request.seqs[0].request.finished:
+                request.cancel()
         self._pending = [request for request in self._pending if not request.seqs[0].request.finished]
 
     def step(self) -> list[SequenceState]:
@@ -110,10 +113,11 @@ class Engine:
         refused = []
         still_pending = []
         for request in self._pending:
-            if not request.is_ready:
+            seqs = request.attach_matchers(self.config.max_mask_seconds) if request.is_ready else None
+            if seqs is None:
                 still_pending.append(request)
                 continue
-            for seq in request.attach_matchers(self.config.max_mask_seconds):
+            for seq in seqs:
                 if seq.is_finished:
                     refused.append(seq)
                 else:
@@ -135,6 +139,8 @@ class Engine:
         if self._is_closed:
             return
         self._is_closed = True
+        for request in self._pending:
+            request.cancel()
         if self.ranks is not None:
             self.ranks.close()
         self._in_flight.clear()
@@ -147,9 +153,9 @@ class Engine:
         """Keeps the loop from spinning while compiling is all that there is to do."""
         if self.scheduler.waiting or self.scheduler.running or self._pacer.held:
             return
-        grammars: list[futures.Future[Any]] = [request.grammar for request in self._pending if request.grammar]
-        if len(grammars) == len(self._pending):
-            futures.wait(grammars, _GRAMMAR_WAIT_SECONDS, futures.FIRST_COMPLETED)
+        jobs = [job for request in self._pending if (job := request.awaited)]
+        if len(jobs) == len(self._pending):
+            futures.wait(jobs, _GRAMMAR_WAIT_SECONDS, futures.FIRST_COMPLETED)
 
     def _most_seqs_need_host_sync(self) -> bool:
         """Whether most sequences would sit out a step that is scheduled while another is in flight."""

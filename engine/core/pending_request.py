@@ -1,16 +1,22 @@
 """A request between its checks and the scheduler's queue, while its grammar compiles."""
 
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.errors import GrammarError, OptionError, SurefootError, one_line
 from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.constraint import Constraint
 from surefoot.structured.matcher import Matcher, MatcherOptions
+from surefoot.structured.matching.background import THREADS
 from surefoot.structured.reasoning_end import ReasoningEnd
 from surefoot.structured.tools.compiled import CompiledTools
+
+# A matcher may have a long message to consume first, and a request may have many replies.
+_ATTACH_SECONDS_PER_STEP = 0.01
 
 
 @dataclass(frozen=True)
@@ -22,20 +28,39 @@ class PendingRequest:
     grammar: Future[CompiledGrammar] | Future[CompiledTools] | None
     reasoning_end: ReasoningEnd | None
     continued_text: str  # the start of the reply, if the prompt ends with it
+    _reading: dict[SequenceState, Future[str]] = field(default_factory=dict, init=False)  # that text; one at a time
+
+    @property
+    def awaited(self) -> Future[Any] | None:
+        """The work in other threads that it waits for, or last waited for."""
+        return next(iter(self._reading.values()), None) or self.grammar
 
     @property
     def is_ready(self) -> bool:
         return self.grammar is None or self.grammar.done()
 
-    def attach_matchers(self, max_mask_seconds: float) -> list[SequenceState]:
-        """Gives each unfinished sequence its matcher, or fails them all if the grammar was refused. Returns them."""
+    def cancel(self) -> None:
+        """Stops waiting for the grammar. Its compile is dropped, unless another request waits for it too."""
+        if self.grammar is not None:
+            self.grammar.cancel()
+
+    def attach_matchers(self, max_mask_seconds: float) -> list[SequenceState] | None:
+        """Gives each unfinished sequence its matcher, or fails them all if the grammar was refused. Returns them.
+
+        If that takes long it returns None, and goes on at the next call.
+        """
         seqs = [seq for seq in self.seqs if not seq.is_finished]
         if self.grammar is None and self.reasoning_end is None:
             return seqs
+        deadline = time.thread_time() + _ATTACH_SECONDS_PER_STEP
         try:
             compiled = None if self.grammar is None else self.grammar.result()
-            for seq in seqs:
+            for index, seq in enumerate([seq for seq in seqs if seq.matcher is None]):
+                if (index > 0 and time.thread_time() > deadline) or not self._has_read_continued_text():
+                    return None
                 self._attach_matcher(seq, compiled, max_mask_seconds)
+            if not self._has_read_continued_text():
+                return None
         except Exception as error:  # whatever it is, it must fail this request alone
             for seq in seqs:
                 seq.request.error = _request_error(error)
@@ -53,7 +78,17 @@ class PendingRequest:
         options = self._matcher_options(seq, has_tools=isinstance(compiled, CompiledTools))
         options = replace(options, max_mask_seconds=max_mask_seconds)
         seq.matcher = compiled.matcher(options) if compiled else Matcher(seq.text.vocabulary, None, None, options)
-        seq.constraint.answer_prefix = seq.matcher.begin(self.continued_text)
+        if self.continued_text and seq.matcher.background is not None:
+            self._reading[seq] = THREADS.submit(seq.matcher.begin, self.continued_text)
+        else:
+            seq.constraint.answer_prefix = seq.matcher.begin(self.continued_text)
+
+    def _has_read_continued_text(self) -> bool:
+        """Takes the result of a matcher that is reading the text in the background, if it is done."""
+        for seq, job in list(self._reading.items()):
+            if job.done():
+                seq.constraint.answer_prefix = self._reading.pop(seq).result()
+        return not self._reading
 
     def _matcher_options(self, seq: SequenceState, has_tools: bool) -> MatcherOptions:
         sampling = seq.sampling

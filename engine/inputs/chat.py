@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.inputs.control_tokens import ControlTokens, control_tokens_of, unescape
 from surefoot.engine.inputs.prompts import EncodedPrompt, encode_text, with_schema
+from surefoot.engine.inputs.text_length import check_text_length
 from surefoot.engine.inputs.tool_prompt import (
     Message,
     ToolOptions,
@@ -36,6 +37,7 @@ def encode_chat(
     add_generation_prompt: bool | None = None,
     tools: ToolOptions | None = None,
     allow_control_tokens: bool = False,
+    max_model_len: int | None = None,
 ) -> EncodedPrompt:
     """Checks a `Chat`, renders it with the chat template and tokenizes it. `params` is read only for `show_schema`.
 
@@ -91,6 +93,7 @@ def encode_chat(
         cause = one_line(unescape(str(error)) or error)
         raise PromptError(f"the model's chat template refused the messages ({cause}); change them") from None
     text = unescape(str(rendered))
+    check_text_length(tokenizer, text, max_model_len)
     if not text.endswith(reply_start):  # some templates trim each message
         reply_start = reply_start.strip()
     encoded = encode_text(tokenizer, text, add_special_tokens=False)  # the template has put them in

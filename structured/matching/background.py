@@ -16,7 +16,7 @@ MAX_WAIT_SECONDS = 0.1
 """How long a step waits for a mask."""
 _SLOW_SECONDS = 0.015  # after a mask this slow, the next is computed before its step
 
-_threads = futures.ThreadPoolExecutor(256, "surefoot-slow-masks")  # each is started only when all others are busy
+THREADS = futures.ThreadPoolExecutor(256, "surefoot-slow-masks")  # each is started only when all others are busy
 
 
 @dataclass
@@ -69,7 +69,7 @@ class BackgroundRecognizer:
         self._has_moved = False
         self._consuming_seconds = 0.0
         self.job_start_time = time.monotonic()
-        self.job = _threads.submit(self._compute, *self._take_moves())
+        self.job = THREADS.submit(self._compute, *self._take_moves())
 
     def compute_mask(self) -> Mask:
         # While another sequence of this grammar is late, this one probably would be too.

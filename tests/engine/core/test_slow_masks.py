@@ -128,3 +128,34 @@ def test_masks_that_cost_more_than_a_step_get_only_their_share_of_the_time(targe
     for _ in range(10):  # alone, it takes every step
         engine.step()
     assert len(slow.output.token_ids) == num_tokens + 10
+
+
+def continuing(engine, text):
+    prompt = EncodedPrompt(None, [5, 6])._replace(continued=text)
+    return engine.add(prompt, SamplingParams(seed=0, n=2, max_tokens=40, structured_outputs=ON_XGRAMMAR))
+
+
+def test_others_go_on_while_a_message_to_continue_is_read(target, monkeypatch):
+    may_read = threading.Event()
+    consume_token = xgrammar._Recognizer.consume_token
+    monkeypatch.setattr(xgrammar._Recognizer, "consume_token", lambda *args: may_read.wait(60) and consume_token(*args))
+    engine = internals.engine(LLM(target))
+    seqs = continuing(engine, "ab " * 8)
+    while seqs[0].matcher is None:
+        engine.step()
+    [free] = add(engine, FREE)
+    while not free.is_finished:
+        engine.step()
+    assert not any(seq.output.token_ids for seq in seqs)
+    may_read.set()
+    run(engine)
+    assert [(len(seq.output.text), seq.output.finish_reason) for seq in seqs] == [(3, "stop")] * 2
+
+
+def test_a_message_that_takes_too_long_to_read_fails_its_request(target, monkeypatch):
+    ticks = iter(range(10**6))
+    monkeypatch.setattr(background, "time", SimpleNamespace(thread_time=lambda: next(ticks)))  # a second a token
+    engine = internals.engine(LLM(target))
+    seqs = continuing(engine, "ab " * 8)
+    run(engine)
+    assert "max_mask_seconds=5" in str(seqs[0].request.error)
