@@ -131,7 +131,7 @@ def test_masks_that_cost_more_than_a_step_get_only_their_share_of_the_time(targe
 
 
 def continuing(engine, text):
-    prompt = EncodedPrompt(None, [5, 6])._replace(continued=text)
+    prompt = EncodedPrompt(None, [5, 6], continued=text)
     return engine.add(prompt, SamplingParams(seed=0, n=2, max_tokens=40, structured_outputs=ON_XGRAMMAR))
 
 
