@@ -12,9 +12,10 @@ class SchemaNote:
     - `narrowed`: some valid values cannot be generated.
     - `dropped`: the keyword is not enforced, because `strict` is false.
     - `annotation`: the keyword looks like a rule, but JSON Schema gives it no force.
+    - `openapi`: the keyword is OpenAPI's, and is enforced as there. A JSON Schema validator may disagree.
     """
 
-    kind: Literal["narrowed", "dropped", "annotation"]
+    kind: Literal["narrowed", "dropped", "annotation", "openapi"]
     keyword: str
     pointer: str
     reason: str

@@ -13,14 +13,19 @@ import referencing.jsonschema
 from referencing.exceptions import Unresolvable
 
 from surefoot.errors import GrammarError, one_line
+from surefoot.structured.json_schema.discriminator import BASE_KEY, apply_discriminators
 from surefoot.structured.json_schema.drafts import (
     DRAFTS,
     declared_draft,
     draft_has_keyword,
     is_before_2019,
     metaschema_error,
+    specification_of,
 )
+from surefoot.structured.json_schema.loose_syntax import drop_null_keywords, loose_syntax_notes
+from surefoot.structured.json_schema.pointers import json_pointer
 from surefoot.structured.json_schema.sources import MAX_DEPTH, too_deep_error
+from surefoot.structured.notes import SchemaNote
 
 
 class UnenforceableError(GrammarError):
@@ -34,11 +39,6 @@ class UnenforceableError(GrammarError):
         self.subschema = subschema
         self.keyword = keyword
         self.reason = reason
-
-
-def json_pointer(base: str, *steps: object) -> str:
-    """Appends keys and indices to a JSON pointer."""
-    return base + "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in steps)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -93,9 +93,9 @@ class SchemaDocument:
     def __init__(self, contents: Any, draft: str) -> None:
         self.contents = contents
         self.draft = draft
-        validator_class = DRAFTS[draft]
-        metaschema_id = validator_class.ID_OF(validator_class.META_SCHEMA)
-        self._specification = referencing.jsonschema.specification_with(metaschema_id)
+        self.notes: list[SchemaNote] = []
+        """How `parse` read what is not JSON Schema."""
+        self._specification = specification_of(draft)
         self._subschemas: dict[object, Subschema] = {}
 
     @classmethod
@@ -106,11 +106,15 @@ class SchemaDocument:
             raise too_deep_error()
         if isinstance(contents, dict) and re.search("draft-0[0-3]", str(contents.get("$schema", ""))):
             raise GrammarError("the schema is in draft 3 or older, which is not supported; write it in a later draft")
+        drop_null_keywords(contents)
         declared = declared_draft(contents)
         candidates = [declared] if declared else list(DRAFTS)
         for draft in candidates:
             if metaschema_error(contents, draft) is None:
-                return cls(contents, draft)
+                document = cls(contents, draft)
+                document.notes += loose_syntax_notes(contents)
+                document.notes += apply_discriminators(contents)
+                return document
         raise _malformed_error(contents, "#", candidates[0])
 
     @cached_property
@@ -158,6 +162,7 @@ class SchemaDocument:
         """Follows a reference, and checks that its target is a well-formed schema."""
         resolved = _look_up(source, keyword)
         pointer = self._pointers_by_id.get(id(resolved.contents), source.contents[keyword])
+        pointer = pointer.replace(f"/{BASE_KEY}", "")  # the user knows only the original
         num_known = len(self._subschemas)
         target = self.subschema(resolved.contents, pointer, resolved.resolver, source.draft)
         is_new = len(self._subschemas) > num_known

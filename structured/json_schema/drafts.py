@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jsonschema
+import referencing.jsonschema
 from jsonschema.exceptions import best_match
 from jsonschema_specifications import REGISTRY as SPECIFICATIONS
 
@@ -45,7 +46,18 @@ def metaschema_error(schema: Any, draft: str) -> Any:
 
 def is_keyword_in_any_draft(key: str) -> bool:
     """Annotations such as `title` count as keywords."""
-    return any(key in _metaschema_validator(draft).schema["properties"] for draft in DRAFTS)
+    return key in all_keywords()
+
+
+@functools.cache
+def all_keywords() -> frozenset[str]:
+    return frozenset(key for draft in DRAFTS for key in _metaschema_validator(draft).schema["properties"])
+
+
+def specification_of(draft: str) -> Any:
+    """How the `referencing` library finds the draft's ids, anchors and subschemas."""
+    validator_class = DRAFTS[draft]
+    return referencing.jsonschema.specification_with(validator_class.ID_OF(validator_class.META_SCHEMA))
 
 
 def is_well_formed_in_any_draft(schema: Any) -> bool:

@@ -48,8 +48,6 @@ KEYWORDS_FOR_ANY_TYPE = {"type", "enum", "const", "allOf", "anyOf", "oneOf", "no
 CONSTRAINING_KEYWORDS = KEYWORDS_FOR_ANY_TYPE.union(*KEYWORDS_BY_TYPE.values())
 """The assertions and applicators. A keyword that only modifies another, such as `then`, is read with that other."""
 
-_DRAFT_3_KEYWORDS = {"divisibleBy", "extends", "disallow"}
-_KEYWORDS_BY_LOWERCASE = {keyword.lower(): keyword for keyword in CONSTRAINING_KEYWORDS if keyword.lower() != keyword}
 _JSON_TYPES_BY_CLASS: dict[type, JsonType] = {
     dict: "object",
     list: "array",
@@ -77,15 +75,10 @@ def keywords_in_force(subschema: Subschema, as_intended: bool) -> list[str]:
 
 
 def annotation_notes(subschema: Subschema) -> Iterator[SchemaNote]:
-    """Notes for keys that look like constraints, but that JSON Schema treats as annotations."""
-    for key, argument in subschema.contents.items():
-        intended = _KEYWORDS_BY_LOWERCASE.get(key.lower().replace("_", ""), key)
-        if key == "format" and str(argument) not in STANDARD_FORMATS:
-            yield SchemaNote("annotation", key, subschema.pointer, f"{argument!r} is not a standard format")
-        elif intended != key:
-            yield SchemaNote("annotation", key, subschema.pointer, f"it is not a keyword; did you mean {intended!r}?")
-        elif key in _DRAFT_3_KEYWORDS:
-            yield SchemaNote("annotation", key, subschema.pointer, "it was removed after draft 3")
+    """A note if the subschema has a format that JSON Schema gives no force."""
+    name = subschema.contents.get("format")
+    if name is not None and str(name) not in STANDARD_FORMATS:
+        yield SchemaNote("annotation", "format", subschema.pointer, f"{name!r} is not a standard format")
 
 
 def _type_names(schema: dict[str, Any]) -> list[str]:

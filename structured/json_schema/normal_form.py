@@ -13,6 +13,7 @@ from itertools import combinations, count
 from typing import NamedTuple
 
 from surefoot.structured.json_schema.conjunction import Conjunction
+from surefoot.structured.json_schema.cycles import CycleCheck
 from surefoot.structured.json_schema.document import Subschema
 from surefoot.structured.json_schema.goals import DETACHED, Goal, branch_alternatives, conditional_alternatives
 from surefoot.structured.json_schema.keywords import (
@@ -28,6 +29,7 @@ from surefoot.structured.json_schema.keywords import (
     predicates_of,
     schema_for_constant,
 )
+from surefoot.structured.json_schema.loose_syntax import is_nullable
 from surefoot.structured.json_schema.predicates import (
     CONTAINER_TYPES,
     JSON_TYPES,
@@ -76,11 +78,13 @@ class Normalizer:
         self._keywords_cache: dict[tuple[Subschema, bool], list[str]] = {}
         self._notes: list[SchemaNote] = []  # of the innermost computation in progress
         self._detached_ids = count()
+        self._cycles = CycleCheck()
 
     def simplify(self, requirements: Iterable[Requirement]) -> Requirements:
         """Follows bare references and drops vacuous requirements, so that equivalent lists share one normal form."""
         kept = []
         for subschema, polarity in requirements:
+            self._cycles.check(subschema)
             subschema = self._follow_bare_refs(subschema, polarity)
             contents = subschema.contents
             if isinstance(contents, dict) and "type" in contents and contents.keys() <= _TYPE_AND_ANNOTATIONS:
@@ -113,16 +117,16 @@ class Normalizer:
         return not conjunctions and not notes
 
     def _follow_bare_refs(self, subschema: Subschema, polarity: Polarity) -> Subschema:
-        """It recurses so that a cycle of references raises `RecursionError`, which `compile_schema` reports."""
-        if self._keywords(subschema, polarity) == ["$ref"]:
-            return self._follow_bare_refs(subschema.resolve("$ref"), polarity)
+        while self._keywords(subschema, polarity) == ["$ref"] and not is_nullable(subschema.contents):
+            subschema = subschema.resolve("$ref")
         return subschema
 
     def _candidate_types(self, requirements: Requirements) -> Sequence[JsonType]:
         """The types worth trying. Most schemas state a single type."""
         for subschema, polarity in requirements:
             if polarity is not Polarity.INVALID and "type" in self._keywords(subschema, polarity):
-                return allowed_types(subschema.contents)
+                types = allowed_types(subschema.contents)
+                return [*types, "null"] if is_nullable(subschema.contents) and "null" not in types else types
         return JSON_TYPES
 
     def _keywords(self, subschema: Subschema, polarity: Polarity) -> list[str]:
@@ -132,6 +136,8 @@ class Normalizer:
         return self._keywords_cache[key]
 
     def _keywords_for_type(self, subschema: Subschema, polarity: Polarity, json_type: JsonType) -> list[str]:
+        if json_type == "null" and is_nullable(subschema.contents):
+            return []
         return [
             keyword
             for keyword in self._keywords(subschema, polarity)
@@ -191,7 +197,7 @@ class Normalizer:
             return True
         if isinstance(subschema.contents, bool):
             return subschema.contents
-        keywords = self._keywords(subschema, goal.polarity)
+        keywords = self._keywords_for_type(subschema, goal.polarity, json_type)
         if "type" in keywords and json_type not in allowed_types(subschema.contents):
             return False
         for keyword in keywords:

@@ -194,8 +194,8 @@ def lacks_property(key: str, subschema: Subschema) -> PropertyValue:
 
 def _pattern_matches(pattern: str, string: str, subschema: Subschema) -> bool:
     try:
-        return patterns.python_pattern(pattern).search(string) is not None
-    except patterns.InvalidPatternError as error:
+        return patterns.searches(pattern, string)
+    except (patterns.InvalidPatternError, patterns.UnsupportedPatternError) as error:
         raise pattern_error(pattern, subschema, error) from None
 
 

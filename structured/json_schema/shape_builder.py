@@ -13,6 +13,7 @@ from surefoot.structured.constraint import JsonStyle
 from surefoot.structured.json_schema.conjunction import Conjunction
 from surefoot.structured.json_schema.document import Subschema, UnenforceableError
 from surefoot.structured.json_schema.keywords import KEYWORDS_BY_TYPE, annotation_notes
+from surefoot.structured.json_schema.loose_syntax import is_nullable
 from surefoot.structured.json_schema.normal_form import Normalizer
 from surefoot.structured.json_schema.predicates import (
     AppliedSubschema,
@@ -125,6 +126,7 @@ class ShapeBuilder:
             if not conjunction.has_keyword("type", "enum", "const")
             and conjunction.has_keyword(*_TYPE_IMPLYING_KEYWORDS)
             and not conjunction.has_keyword(*KEYWORDS_BY_TYPE[conjunction.json_type])
+            and not (conjunction.json_type == "null" and any(is_nullable(s.contents) for s in conjunction.subschemas))
         ]
         if unintended:
             self._note_narrowed(unintended[0].subschemas[0], "type", "it is missing, so the other keywords decide it")
@@ -142,7 +144,8 @@ class ShapeBuilder:
         return (
             self._style.declared_only
             and not conjunction.has_keyword("additionalProperties", "unevaluatedProperties")
-            and len(_declared_keys(conjunction)) >= max(1, conjunction.size.minimum)
+            and conjunction.has_keyword("properties")
+            and len(_declared_keys(conjunction)) >= conjunction.size.minimum
         )
 
     # Scalars.
@@ -231,7 +234,7 @@ class ShapeBuilder:
                 if matched_patterns.isdisjoint(group.patterns) == group.is_inverted
             ]
             if is_closed and not matched_patterns:
-                subschema = next(each for each in conjunction.subschemas if each.contents.get("properties"))
+                subschema = next(each for each in conjunction.subschemas if "properties" in each.contents)
                 reason = "it is missing, so only declared keys are generated"
                 self._note_narrowed(subschema, "additionalProperties", reason)
             elif any(requirement.subschema.contents is False for requirement in requirements):

@@ -1,91 +1,105 @@
 """Validates a finished reply with `jsonschema`, as a last check that is independent of the grammar."""
 
-import functools
 import json
-import time
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import jsonschema
 import referencing
-import regex
 from jsonschema.exceptions import best_match
 
 from surefoot.errors import one_line
-from surefoot.structured.json_schema.document import json_pointer
-from surefoot.structured.json_schema.drafts import DRAFTS
-from surefoot.structured.regex import patterns
-from surefoot.structured.regex.formats import STANDARD_FORMATS, format_regex
+from surefoot.structured.json_schema.check_budget import CheckBudget
+from surefoot.structured.json_schema.check_keywords import BoundedKeywords
+from surefoot.structured.json_schema.drafts import DRAFTS, declared_draft, specification_of
+from surefoot.structured.json_schema.loose_syntax import is_nullable
+from surefoot.structured.json_schema.pointers import json_pointer
 
-_TIME_LIMIT_SECONDS = 0.2  # it runs in the engine's loop
+
+class BoundedValidators:
+    """Makes jsonschema's validators, in classes that spend from one budget in every keyword and every subschema."""
+
+    def __init__(self, budget: CheckBudget) -> None:
+        self.budget = budget
+        self._keywords = BoundedKeywords(budget).by_name
+        self._classes: dict[str, Any] = {}
+
+    def make(self, draft: str, schema: Any, resolver: Any) -> Any:
+        if draft not in self._classes:
+            self._classes[draft] = self._make_class(draft)
+        return self._classes[draft](schema, _resolver=resolver)
+
+    def _make_class(self, draft: str) -> Any:
+        standard = DRAFTS[draft]
+        keywords = {name: self._bounded(self._keywords.get(name, check)) for name, check in standard.VALIDATORS.items()}
+        extended = jsonschema.validators.extend(standard, keywords)  # type: ignore[no-untyped-call]
+
+        def evolve(validator: Any, schema: Any, _resolver: Any = None) -> Any:
+            # At a `$schema`, jsonschema's own method would switch to one of its own classes, which have no limit.
+            return self.make(declared_draft(schema) or draft, schema, _resolver or validator._resolver)
+
+        # The schemas `true` and `false` have no keyword that would take a step.
+        extended.descend = self._after_a_step(extended.descend)
+        extended.iter_errors = self._after_a_step(extended.iter_errors)
+        extended.evolve = evolve
+        return extended
+
+    def _after_a_step(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def stepping(*arguments: Any, **options: Any) -> Any:
+            self.budget.step()
+            return method(*arguments, **options)
+
+        return stepping
+
+    def _bounded(self, check: Callable[..., Any]) -> Callable[..., Any]:
+        def bounded(validator: Any, argument: Any, instance: Any, schema: Any) -> Iterator[Exception]:
+            self.budget.step()
+            if instance is None and is_nullable(schema):
+                return
+            for error in check(validator, argument, instance, schema) or ():
+                self.budget.step()
+                yield error
+
+        return bounded
+
+
+class _PerThread(threading.local):
+    """Checks on one thread hold up the same streams, so they share a budget."""
+
+    def __init__(self) -> None:
+        self.validators = BoundedValidators(CheckBudget())
+
+
+_PER_THREAD = _PerThread()
 
 
 class SchemaValidator:
     def __init__(self, schema: Any, draft: str) -> None:
-        if isinstance(schema, dict):
-            # With `$schema`, a reference to the root would switch back to jsonschema's own class, with no time limit.
-            schema = {keyword: argument for keyword, argument in schema.items() if keyword != "$schema"}
         self._schema = schema
         self._draft = draft
-        self._deadline = 0.0
+        self._resolver = _root_resolver(schema, draft)
 
-    def validate(self, text: str) -> str | None:
-        """Why `text` does not fit the schema. None if it fits, or if jsonschema cannot decide within the time limit."""
-        self._deadline = time.monotonic() + _TIME_LIMIT_SECONDS
+    def validate(self, text: str, validators: BoundedValidators | None = None) -> str | None:
+        """Why `text` does not fit the schema. None if it fits, or if that cannot be decided within the time limit."""
+        validators = validators or _PER_THREAD.validators
         try:
-            error = best_match(self._validator.iter_errors(json.loads(text)))
+            with validators.budget.spending():
+                errors = validators.make(self._draft, self._schema, self._resolver).iter_errors(json.loads(text))
+                error = best_match(islice(errors, 1))
         except json.JSONDecodeError as error:
             return one_line(error)
         except Exception:
             return None  # the grammar has accepted the text, and that stands
         return None if error is None else f"{one_line(error.message)} at {json_pointer('#', *error.absolute_path)}"
 
-    @functools.cached_property
-    def _validator(self) -> Any:
-        """The draft's validator, with a deadline in the keywords that can take long."""
-        standard = DRAFTS[self._draft]
 
-        def timed_ref(*arguments: Any) -> Any:
-            self._check_deadline()  # recursion through a oneOf takes exponential time
-            return standard.VALIDATORS["$ref"](*arguments)
-
-        def timed_pattern(_validator: Any, pattern: str, instance: Any, _schema: Any) -> Iterator[Exception]:
-            if isinstance(instance, str):
-                python_syntax = patterns.python_pattern(pattern).pattern
-                seconds_left = self._check_deadline()
-                if not regex.search(python_syntax, instance, timeout=seconds_left):
-                    yield jsonschema.ValidationError(f"{instance!r} does not match {pattern!r}")
-
-        overrides: dict[str, Any] = {"$ref": timed_ref, "pattern": timed_pattern}
-        if self._draft == "2019-09":  # there, jsonschema does not see that additionalProperties has evaluated a key
-            overrides["unevaluatedProperties"] = _give_up
-        extended = jsonschema.validators.extend(standard, overrides)  # type: ignore[no-untyped-call]
-        return extended(self._schema, registry=referencing.Registry(), format_checker=_format_checker())
-
-    def _check_deadline(self) -> float:
-        """Returns the seconds that are left, or raises `TimeoutError`."""
-        seconds_left = self._deadline - time.monotonic()
-        if seconds_left <= 0:
-            raise TimeoutError
-        return seconds_left
-
-
-def _give_up(*_: Any) -> None:
-    """Stands in for a keyword that jsonschema gets wrong, so that `validate` does not decide."""
-    raise LookupError
-
-
-@functools.cache
-def _format_checker() -> jsonschema.FormatChecker:
-    """jsonschema's checks of the standard formats, with our wide patterns for those that it has no package for.
-
-    By itself it would pass any string for such a format, so that a `oneOf` of two of them would always fail.
-    """
-    checker = jsonschema.FormatChecker(STANDARD_FORMATS & jsonschema.FormatChecker.checkers.keys())
-    for name in STANDARD_FORMATS - checker.checkers.keys():
-        checker.checks(name)(functools.partial(_may_be_in_format, name))
-    return checker
-
-
-def _may_be_in_format(name: str, instance: object) -> bool:
-    return not isinstance(instance, str) or format_regex(name, wide=True).matches(instance)
+def _root_resolver(schema: Any, draft: str) -> Any:
+    """A resolver that has found the schema's ids and anchors. Otherwise each reference to one would search anew."""
+    resource = specification_of(draft).create_resource(schema)
+    try:
+        uri = resource.id() or ""
+        return referencing.Registry().with_resource(uri, resource).crawl().resolver(uri)
+    except (AttributeError, TypeError, ValueError):  # the search trips on some schemas; pointers still work
+        return referencing.Registry().resolver_with_root(referencing.Specification.OPAQUE.create_resource(schema))

@@ -60,3 +60,7 @@ def subtract(ranges: Ranges, removed: Iterable[tuple[int, int]]) -> Ranges:
         if start <= end:
             kept.append((start, end))
     return tuple(kept)
+
+
+def intersect(ranges: Ranges, other: Ranges) -> Ranges:
+    return subtract(ranges, subtract(ranges, other))

@@ -79,7 +79,7 @@ _FORMATS = {
     "duration": (_DURATION, "^[+-]?[Pp]"),
     "email": (_EMAIL, "@"),
     "idn-email": (_EMAIL, "@"),
-    "hostname": (_HOSTNAME, r"^[\w.-]+$"),
+    "hostname": (_HOSTNAME, r"^[\w.\x80-\U0010ffff-]+$"),
     "idn-hostname": (_HOSTNAME, "^[^ /:@]+$"),
     "ipv4": (_IPV4, r"^\d+\.\d+\.\d+\.\d+$"),
     "ipv6": (_IPV6, "^[0-9a-fA-F]*:[0-9a-fA-F]*:"),
@@ -98,5 +98,9 @@ STANDARD_FORMATS = frozenset(_FORMATS)
 
 @functools.cache
 def format_regex(name: str, wide: bool) -> Regex:
-    narrow_pattern, wide_pattern = _FORMATS[name]
-    return patterns.search_regex(wide_pattern, wide=True) if wide else patterns.fullmatch_regex(narrow_pattern)
+    return patterns.search_regex(wide_pattern(name), wide=True) if wide else patterns.fullmatch_regex(_FORMATS[name][0])
+
+
+def wide_pattern(name: str) -> str:
+    """A pattern that is found in every string of the format."""
+    return _FORMATS[name][1]

@@ -1,24 +1,32 @@
-r"""Translates a user's pattern into a `Regex`, by way of Python's own parser.
+"""Translates a user's pattern into a `Regex`.
 
 The grammar libraries drop or misread parts of some patterns, so no backend ever sees the user's text.
-
-Python and JavaScript differ on \d, \w, \s, `.` and `$`, so a pattern has two translations. The narrow one matches only
-what both dialects match, and serves where the pattern must match. The wide one matches all that either dialect matches,
-and serves where the pattern must not match.
 """
 
 import functools
-import importlib
-import re
-import string
-import sys
-import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
+from itertools import chain, groupby
 
-import regex as unicode_regex
-
-from surefoot.structured.regex.char_ranges import ALPHABET, Ranges, merge, subtract
+from surefoot.structured.regex.char_ranges import ALPHABET, Ranges, merge
+from surefoot.structured.regex.edges import ending_with, starting_with
+from surefoot.structured.regex.elimination import checked, too_complex_error
+from surefoot.structured.regex.pattern_loops import Tails, translate_loop
+from surefoot.structured.regex.pattern_parser import parse_pattern, python_pattern
+from surefoot.structured.regex.pattern_reading import START, Reading, contexts_of
+from surefoot.structured.regex.pattern_search import is_found
+from surefoot.structured.regex.pattern_tree import (
+    Anchor,
+    CharSet,
+    Choice,
+    InvalidPatternError,
+    LookAhead,
+    Node,
+    Repeat,
+    Series,
+    UnsupportedPatternError,
+    anchors_and_look_aheads,
+    fixed_width,
+)
 from surefoot.structured.regex.regex import (
     ANY_CHAR,
     ANY_STRING,
@@ -30,218 +38,197 @@ from surefoot.structured.regex.regex import (
     concat,
     intersection,
     literal,
-    optional,
     repeat,
     union,
 )
 
-_re_parser: Any = importlib.import_module("re._parser")
-_ParsedItems = Sequence[tuple[Any, Any]]
-"""The parser's output: a list of (opcode, argument)."""
+__all__ = ["InvalidPatternError", "UnsupportedPatternError", "fullmatch_regex", "search_regex", "searches"]
 
-_ASCII_CATEGORIES: dict[str, Ranges] = {
-    "DIGIT": ((0x30, 0x39),),
-    "WORD": ((0x30, 0x39), (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A)),
-    "SPACE": ((0x09, 0x0D), (0x20, 0x20)),
-}
-_NON_ASCII = (0x80, sys.maxunicode)
-_PYTHON_LINE_BREAKS = ((0x0A, 0x0A),)
-_JAVASCRIPT_LINE_BREAKS = ((0x0A, 0x0A), (0x0D, 0x0D), (0x2028, 0x2029))
-_CATEGORY_ESCAPES = {rf"\{letter}" for letter in "dDwWsS"}
-# A Unicode property, another escape, the start of a JavaScript named group, the start of a class, or one character.
-_LEXEME = re.compile(r"\\[pP]\{[\w= ]+\}|\\.|\(\?<(?=\w+>)|\[\^?\]?|.", re.DOTALL)
-_UNSUPPORTED_OPCODES = {
-    "AT": "a word boundary",
-    "GROUPREF": "a back-reference",
-    "GROUPREF_EXISTS": "a conditional group",
-    "ASSERT": "a look-behind",
-    "ASSERT_NOT": "a look-behind",
-}
-
-
-class InvalidPatternError(ValueError):
-    """The text is not a regular expression."""
-
-
-class UnsupportedPatternError(ValueError):
-    """The pattern has a feature that is not regular, or is not handled. The message is the feature's name."""
+MAX_SHORTEST_MATCH = 1 << 20  # characters; a reply could never hold more
+_MAX_UNROLLED_TURNS = 256
+_FEW_TURNS = 8
 
 
 @functools.lru_cache(1024)
 def fullmatch_regex(pattern: str) -> Regex:
-    """The strings that the pattern matches from end to end, in its narrow translation."""
-    items = _parse(pattern)
-    return _Translator(wide=False, flags=items.state.flags).translate(items, EPSILON, at_start=True)
+    r"""The strings that Python matches with the pattern from end to end. Without `(?u)`, \d, \w and \s are ASCII."""
+    return _translate(parse_pattern(pattern, is_schema=False), EPSILON, Reading(is_schema=False, is_wide=False))
 
 
 @functools.lru_cache(1024)
 def search_regex(pattern: str, wide: bool = False) -> Regex:
-    """The strings in which the pattern matches somewhere, which is what JSON Schema's `pattern` asks for."""
-    items = _parse(pattern)
-    translator = _Translator(wide, items.state.flags)
-    from_start = translator.translate(items, ANY_STRING, at_start=True)
-    from_later = translator.translate(items, ANY_STRING, at_start=False)
-    if from_start is from_later:
-        return concat(ANY_STRING, from_start)
-    return union(from_start, concat(repeat(ANY_CHAR, 1), from_later))
+    """The strings in which the pattern matches somewhere, which is what JSON Schema's `pattern` asks for.
+
+    They are those in which both Python and JavaScript find it, or with `wide` those in which either does.
+    """
+    anywhere = Series((Repeat(CharSet(ALPHABET), 0, None), parse_pattern(pattern)))
+    return _translate(anywhere, ANY_STRING, Reading(is_schema=True, is_wide=wide))
 
 
-@functools.lru_cache(1024)
-def python_pattern(pattern: str) -> re.Pattern[str]:
-    """Compiles the pattern with Python's `re`, after rewriting the JavaScript syntax that `re` lacks."""
+def searches(pattern: str, text: str) -> bool:
+    """Whether Python finds a schema's pattern in one text. It takes patterns that have no `Regex`, too."""
     try:
-        rewritten = _to_python_syntax(pattern)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            return re.compile(rewritten)
-    except (re.error, unicode_regex.error, OverflowError) as error:
-        raise InvalidPatternError(str(error)) from None
+        return is_found(parse_pattern(pattern), text)
+    except UnsupportedPatternError:
+        return python_pattern(pattern).search(text) is not None
 
 
-def _to_python_syntax(pattern: str) -> str:
-    r"""Rewrites \p{...}, JavaScript's named groups, and a hyphen beside a category in a class, as in [\w-.]."""
-    lexemes: list[str] = []
-    in_class = False
-    for lexeme in _LEXEME.findall(pattern):
-        in_class = lexeme.startswith("[") or (in_class and lexeme != "]")
-        if lexeme.startswith((r"\p{", r"\P{")):
-            members = "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in _unicode_ranges(lexeme))
-            lexeme = members if in_class else f"[{members}]"
-        elif not in_class and lexeme == "(?<":
-            lexeme = "(?P<"
-        elif in_class and lexeme == "-" and lexemes[-1] in _CATEGORY_ESCAPES:
-            lexeme = r"\-"
-        elif in_class and lexeme in _CATEGORY_ESCAPES and lexemes[-1] == "-":
-            lexemes[-1] = r"\-"
-        lexemes.append(lexeme)
-    return "".join(lexemes)
+def _translate(pattern: Node, tail: Regex, reading: Reading) -> Regex:
+    translator = _Translator(reading, contexts_of(pattern))
+    regex = translator.translate(pattern, translator.everywhere(tail))[START]
+    if _longest_forced_run(regex) > MAX_SHORTEST_MATCH:
+        raise UnsupportedPatternError(f"a part that needs over {MAX_SHORTEST_MATCH:,} characters")
+    return regex
 
 
-def _parse(pattern: str) -> Any:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)
-        return _re_parser.parse(python_pattern(pattern).pattern)
-
-
-@functools.lru_cache(256)
-def _unicode_ranges(class_syntax: str) -> Ranges:
-    r"""The code points in a class such as \p{Lu}, according to the `regex` package."""
-    all_chars = "".join(map(chr, range(sys.maxunicode + 1)))
-    return tuple((run.start(), run.end() - 1) for run in unicode_regex.finditer(f"{class_syntax}+", all_chars))
-
-
-def _category_ranges(category: str, wide: bool) -> Ranges:
-    if not wide:
-        return _ASCII_CATEGORIES[category]
-    if category == "WORD":
-        return *_ASCII_CATEGORIES[category], _NON_ASCII
-    return _unicode_ranges(r"\d" if category == "DIGIT" else r"[\s\x1c-\x1f\ufeff]")
-
-
-def _has_assertion(items: _ParsedItems) -> bool:
-    """Whether the items have an anchor or a look-around, whose meaning depends on the text around them."""
-    return any(
-        opcode.name in ("AT", "ASSERT", "ASSERT_NOT")
-        or (opcode.name == "BRANCH" and any(map(_has_assertion, argument[1])))
-        or (opcode.name in ("SUBPATTERN", "MAX_REPEAT", "MIN_REPEAT") and _has_assertion(argument[-1]))
-        for opcode, argument in items
-    )
-
-
-def _case_variants(ranges: Sequence[tuple[int, int]], wide: bool) -> list[tuple[int, int]]:
-    """What the ignore-case flag adds to a class. The narrow translation folds only ASCII letters."""
-    # A character beyond ASCII may fold to an ASCII letter: the Kelvin sign is a K.
-    adds_every_letter = wide and any(high >= _NON_ASCII[0] for _, high in ranges)
-    variants = [
-        (ord(letter.swapcase()), ord(letter.swapcase()))
-        for letter in string.ascii_letters
-        if adds_every_letter or any(low <= ord(letter) <= high for low, high in ranges)
-    ]
-    return [*variants, _NON_ASCII] if wide else variants
+@functools.lru_cache(4096)
+def _longest_forced_run(regex: Regex) -> int:
+    """The greatest `min_length` of the regex and its parts at any depth."""
+    return max([regex.min_length, *map(_longest_forced_run, regex.parts)])
 
 
 class _Translator:
-    """Translates parsed items from right to left, so that each one knows `tail`, the regex for all the text after it.
+    """Translates a tree from right to left, so that each node knows `tails`, the regexes for all the text after it.
 
-    An end anchor or a look-ahead is then an intersection with the tail. `at_start` says whether a start anchor holds.
+    An end anchor or a look-ahead is then an intersection with the tail. A start anchor or a word boundary also depends
+    on what came before, which is why there is one tail for each context.
     """
 
-    def __init__(self, wide: bool, flags: int) -> None:
-        if flags & (re.MULTILINE | re.LOCALE):
-            raise UnsupportedPatternError("the multi-line flag")
-        self._wide = wide
-        self._flags = flags
+    def __init__(self, reading: Reading, contexts: tuple[Ranges, ...]) -> None:
+        self._reading = reading
+        self._contexts = contexts
+        self._plain: dict[Node, Regex | None] = {}
+        self._conditions: dict[Node, Tails] = {}
 
-    def translate(self, items: Any, tail: Regex, at_start: bool) -> Regex:
-        """The regex for `items` followed by `tail`."""
-        for index in reversed(range(len(items))):
-            opcode, argument = items[index]
-            is_first = at_start and _has_assertion([items[index]]) and self._counts_as_empty(items[:index])
-            tail = self._translate_item(opcode.name, argument, tail, is_first)
-        return tail
+    def everywhere(self, tail: Regex) -> Tails:
+        return dict.fromkeys(self._contexts, tail)
 
-    def _counts_as_empty(self, items: Any) -> bool:
-        """Items that may or may not match the empty string count as empty only in the wide translation."""
-        min_width, max_width = items.getwidth()
-        return not (min_width if self._wide else max_width)
+    def plain(self, node: Node) -> Regex | None:
+        """The node's own regex, or None if it has an anchor or a look-ahead."""
+        if node not in self._plain:
+            self._plain[node] = self._compute_plain(node)
+        return self._plain[node]
 
-    def _translate_item(self, opcode: str, argument: Any, tail: Regex, at_start: bool) -> Regex:
-        match opcode:
-            case "LITERAL" | "NOT_LITERAL":
-                return concat(self._char_class([(_re_parser.LITERAL, argument)], negated=opcode != "LITERAL"), tail)
-            case "IN":
-                negated = argument[0][0].name == "NEGATE"
-                return concat(self._char_class(argument[1:] if negated else argument, negated), tail)
-            case "ANY":
-                return concat(self._dot(), tail)
-            case "BRANCH":
-                _, branches = argument
-                if any(map(_has_assertion, branches)):
-                    return union(*(self.translate(branch, tail, at_start) for branch in branches))
-                return concat(union(*(self.translate(branch, EPSILON, at_start=False) for branch in branches)), tail)
-            case "SUBPATTERN":
-                _, added_flags, removed_flags, items = argument
-                inner = _Translator(self._wide, (self._flags | added_flags) & ~removed_flags)
-                return inner.translate(items, tail, at_start)
-            case "MAX_REPEAT" | "MIN_REPEAT":
-                return self._translate_repeat(argument, tail, at_start)
-            case "AT" if "BEGINNING" in argument.name:
-                return tail if at_start else NOTHING
-            case "AT" if "END" in argument.name:  # Python's `$` also matches before a final newline
-                return intersection(tail, optional(literal("\n")) if self._wide else EPSILON)
-            case "ASSERT" if argument[0] > 0:  # the direction, which is positive for a look-ahead
-                return intersection(tail, self.translate(argument[1], ANY_STRING, at_start))
-            case "ASSERT_NOT" if argument[0] > 0:
-                opposite = _Translator(not self._wide, self._flags)
-                return intersection(tail, complement(opposite.translate(argument[1], ANY_STRING, at_start)))
-            case "FAILURE":
-                return NOTHING
-        raise UnsupportedPatternError(_UNSUPPORTED_OPCODES.get(opcode, "an atomic group"))
+    def _compute_plain(self, node: Node) -> Regex | None:
+        match node:
+            case CharSet():
+                return char_class(self._reading.ranges(node))
+            case Repeat(body, min_count, max_count):
+                regex = self.plain(body)
+                return None if regex is None else repeat(regex, min_count, max_count)
+            case Series(parts) | Choice(parts):
+                regexes = [regex for part in parts if (regex := self.plain(part)) is not None]
+                if len(regexes) == len(parts):
+                    return concat(*regexes) if isinstance(node, Series) else union(*regexes)
+        return None
 
-    def _translate_repeat(self, argument: Any, tail: Regex, at_start: bool) -> Regex:
-        min_count, max_count, items = argument
-        if not _has_assertion(items):
-            body = self.translate(items, EPSILON, at_start=False)
-            return concat(repeat(body, min_count, None if max_count == _re_parser.MAXREPEAT else max_count), tail)
-        if max_count != 1:
-            raise UnsupportedPatternError("an anchor or a look-ahead inside a repeat")
-        return union(self.translate(items, tail, at_start), NOTHING if min_count else tail)
-
-    def _dot(self) -> Regex:
-        if self._flags & re.DOTALL:
-            return ANY_CHAR
-        return char_class(subtract(ALPHABET, _PYTHON_LINE_BREAKS if self._wide else _JAVASCRIPT_LINE_BREAKS))
-
-    def _char_class(self, items: Iterable[tuple[Any, Any]], negated: bool) -> Regex:
-        wide = self._wide != negated  # the complement of a wide set is narrow, and the reverse
-        ranges: list[tuple[int, int]] = []
-        for opcode, argument in items:
-            if opcode.name == "CATEGORY":  # such as CATEGORY_DIGIT or CATEGORY_NOT_DIGIT
-                is_complement = "_NOT_" in argument.name
-                category = _category_ranges(argument.name.rpartition("_")[2], wide != is_complement)
-                ranges += subtract(ALPHABET, category) if is_complement else category
+    def condition(self, node: Anchor | LookAhead) -> Tails:
+        """What the rest of the text must match for the node to hold."""
+        if node not in self._conditions:
+            anything = self.everywhere(ANY_STRING)
+            if isinstance(node, Anchor):
+                self._conditions[node] = self._anchor(node, anything)
+            elif node.is_negated:
+                found = _Translator(self._reading.opposite(), self._contexts).translate(node.body, anything)
+                self._conditions[node] = {context: complement(regex) for context, regex in found.items()}
             else:
-                ranges.append(argument if opcode.name == "RANGE" else (argument, argument))
-        if self._flags & re.IGNORECASE:
-            ranges += _case_variants(ranges, wide)
-        return char_class(subtract(ALPHABET, merge(ranges)) if negated else ranges)
+                self._conditions[node] = self.translate(node.body, anything)
+        return self._conditions[node]
+
+    def translate(self, node: Node, tails: Tails) -> Tails:
+        """The regexes for `node` followed by `tails`."""
+        plain = self.plain(node)
+        if plain is not None:
+            return self._prepend(plain, tails)
+        match node:
+            case Series(parts):
+                return self._series(parts, tails)
+            case Choice(parts):
+                plain_branches = union(*(regex for part in parts if (regex := self.plain(part)) is not None))
+                others = [self.translate(part, tails) for part in parts if self.plain(part) is None]
+                return self._union([self._prepend(plain_branches, tails), *others])
+            case Repeat():
+                return self._repeat(node, tails)
+            case Anchor():
+                return self._anchor(node, tails)
+        assert isinstance(node, LookAhead)
+        condition = self.condition(node)
+        return {context: checked(intersection(tail, condition[context])) for context, tail in tails.items()}
+
+    def _union(self, alternatives: list[Tails]) -> Tails:
+        return {context: checked(union(*(tails[context] for tails in alternatives))) for context in self._contexts}
+
+    def _series(self, parts: Iterable[Node], tails: Tails) -> Tails:
+        runs = [(is_plain, list(run)) for is_plain, run in groupby(parts, lambda part: self.plain(part) is not None)]
+        for is_plain, run in reversed(runs):
+            for part in [Series(tuple(run))] if is_plain else reversed(run):
+                tails = self.translate(part, tails)
+        return tails
+
+    def _prepend(self, regex: Regex, tails: Tails) -> Tails:
+        """The regexes for a plain one followed by `tails`. Its last character decides which tail comes next."""
+        if len(set(tails.values())) == 1:
+            return self.everywhere(concat(regex, tails[START]))
+        contexts_by_tail: dict[Regex, list[Ranges]] = {}
+        for context, tail in tails.items():
+            if context != START and tail is not NOTHING:
+                contexts_by_tail.setdefault(tail, []).append(context)
+        non_empty = union(
+            *(concat(ending_with(regex, merge(chain(*contexts))), tail) for tail, contexts in contexts_by_tail.items())
+        )
+        return self._union([tails, self.everywhere(non_empty)] if regex.is_nullable else [self.everywhere(non_empty)])
+
+    def _anchor(self, anchor: Anchor, tails: Tails) -> Tails:
+        if anchor.kind == "start":
+            return {**self.everywhere(NOTHING), START: tails[START]}
+        if anchor.kind in ("end", "dollar"):
+            endings = ["", "\n"] if self._reading.allows_final_newline(anchor) else [""]
+            return {
+                context: union(*(literal(ending) for ending in endings if tail.matches(ending)))
+                for context, tail in tails.items()
+            }
+        return {context: checked(self._boundary(anchor, context, tail)) for context, tail in tails.items()}
+
+    def _boundary(self, anchor: Anchor, before: Ranges, tail: Regex) -> Regex:
+        allowed = [after for after in self._contexts if self._reading.boundary_holds(anchor, before, after)]
+        may_end = tail.is_nullable and START in allowed
+        return union(starting_with(tail, merge(chain(*allowed))), EPSILON if may_end else NOTHING)
+
+    def _repeat(self, node: Repeat, tails: Tails) -> Tails:
+        body, min_count, max_count = node.body, node.min_count, node.max_count
+        width = fixed_width(body)
+        if width == 0:  # a second turn tests the same place again
+            return self.translate(body, tails) if min_count else tails
+        ends_text = all(tail is EPSILON for tail in tails.values())
+        if ends_text and width is not None and (max_count or min_count) > _FEW_TURNS:
+            length = repeat(ANY_CHAR, min_count * width, None if max_count is None else max_count * width)
+            loop = self._repeat(Repeat(body, 0, None), tails)
+            return {context: intersection(regex, length) for context, regex in loop.items()}
+        if ends_text and max_count is None and min_count <= 1 and (avoiding := self._avoiding(node)) is not None:
+            return self.everywhere(avoiding)
+        if (max_count or min_count) > _MAX_UNROLLED_TURNS:
+            raise too_complex_error()
+
+        if max_count is None:
+            result = translate_loop(Repeat(body, min(min_count, 1), None), tails, self)
+            min_count -= 1
+        else:
+            result = tails
+            for _ in range(max_count - min_count):
+                result = self._union([self.translate(body, result), tails])
+        for _ in range(min_count):
+            result = self.translate(body, result)
+        return result
+
+    def _avoiding(self, node: Repeat) -> Regex | None:
+        """The regex for `((?!words).)*` at the end of the text, or None if the repeat has another form.
+
+        It says that the words are found nowhere, and so stays small where the repeat's automaton would not.
+        """
+        match node.body:
+            case Series((LookAhead(words, is_negated=True) as look_ahead, CharSet() as chars)):
+                allowed = self.condition(look_ahead)[START]
+                if not anchors_and_look_aheads(words) and allowed.is_nullable:
+                    text = repeat(char_class(self._reading.ranges(chars)), node.min_count)
+                    return intersection(text, complement(concat(ANY_STRING, complement(allowed))))
+        return None

@@ -1,0 +1,125 @@
+"""Translates a repeat with no upper limit whose body has an anchor or a look-ahead, such as `(?:(?!--)[a-z-])+`.
+
+A look-ahead may reach into later turns of the repeat, so the body has no regex of its own. The repeat is explored as an
+automaton whose states also hold what the look-aheads so far still demand, and that is turned back into a regex.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from surefoot.structured.regex.char_ranges import Ranges, intersect
+from surefoot.structured.regex.edges import ending_with
+from surefoot.structured.regex.elimination import Automaton, checked, too_complex_error
+from surefoot.structured.regex.pattern_tree import Anchor, Choice, LookAhead, Node, Repeat, Series
+from surefoot.structured.regex.regex import (
+    ANY_STRING,
+    EPSILON,
+    NOTHING,
+    Regex,
+    char_class,
+    concat,
+    intersection,
+    partition_alphabet,
+    union,
+)
+
+Tails = dict[Ranges, Regex]
+"""The regex for the rest of the text, in each context. A context says what came just before; see `pattern_reading`."""
+
+_MAX_STATES = 1500
+
+
+class NodeTranslator(Protocol):
+    def plain(self, node: Node) -> Regex | None:
+        """The node's own regex, or None if it has an anchor or a look-ahead."""
+
+    def condition(self, node: Anchor | LookAhead) -> Tails:
+        """What the rest of the text must match for the node to hold."""
+
+
+class _Turns(NamedTuple):
+    """The turns that a repeat has left. Unlike a `Repeat`, it compares by value."""
+
+    body: Node
+    min_count: int
+    max_count: int | None
+
+
+class _State(NamedTuple):
+    todo: tuple[Node | _Turns | Regex, ...]  # what is left to match, in order
+    context: Ranges
+    demand: Regex  # on the rest of the text, from the anchors and look-aheads that were passed
+
+
+def translate_loop(loop: Repeat, tails: Tails, translator: NodeTranslator) -> Tails:
+    """The regexes for the repeat followed by `tails`."""
+    # Paths lead from a context, through states, to the regex for the text after the repeat.
+    automaton = Automaton()
+    states = [_State((loop,), context, ANY_STRING) for context in tails]
+    for state in states:
+        automaton.add_edge(state.context, EPSILON, state)
+    known = set(states)
+    for state in states:  # the list grows during the loop
+        if not state.todo:
+            automaton.add_edge(state, EPSILON, intersection(tails[state.context], state.demand))
+            continue
+        for label, target in _moves(state, [context for context in tails if context], translator):
+            if label is NOTHING or target.demand is NOTHING:
+                continue
+            automaton.add_edge(state, label, target)
+            if target not in known:
+                known.add(target)
+                states.append(target)
+        if len(states) > _MAX_STATES:
+            raise too_complex_error()
+    automaton.eliminate(states)
+
+    def paths_from(context: Ranges) -> Iterator[Regex]:
+        for rest, path in automaton.edges_from[context].items():
+            assert isinstance(rest, Regex)
+            yield concat(path, rest)
+
+    return {context: checked(union(*paths_from(context))) for context in tails}
+
+
+def _moves(state: _State, char_contexts: list[Ranges], translator: NodeTranslator) -> Iterator[tuple[Regex, _State]]:
+    """The edges that leave a state, each as the text that it takes and the state that it leads to."""
+    head, *rest = state.todo
+
+    def go_on_with(*todo: Node | _Turns | Regex, demand: Regex = state.demand) -> tuple[Regex, _State]:
+        return EPSILON, _State((*todo, *rest), state.context, demand)
+
+    if isinstance(head, Regex):
+        yield from _moves_over_text(state, head, char_contexts)
+    elif not isinstance(head, _Turns) and (plain := translator.plain(head)) is not None:
+        yield go_on_with(plain)
+    elif isinstance(head, Series):
+        yield go_on_with(*head.parts)
+    elif isinstance(head, Choice):
+        yield from map(go_on_with, head.parts)
+    elif isinstance(head, Anchor | LookAhead):
+        yield go_on_with(demand=intersection(state.demand, translator.condition(head)[state.context]))
+    elif isinstance(head, Repeat | _Turns):
+        if head.min_count == 0:
+            yield go_on_with()
+        if head.max_count != 0:
+            max_left = None if head.max_count is None else head.max_count - 1
+            yield go_on_with(head.body, _Turns(head.body, max(0, head.min_count - 1), max_left))
+
+
+def _moves_over_text(state: _State, regex: Regex, char_contexts: list[Ranges]) -> Iterator[tuple[Regex, _State]]:
+    """The edges of a state that has `regex` to match next."""
+    rest = state.todo[1:]
+    if regex.is_nullable:
+        yield EPSILON, state._replace(todo=rest)
+    if state.demand is ANY_STRING:  # one edge takes the whole match, so a count such as {1,255} needs no states
+        for context in char_contexts:
+            yield ending_with(regex, context), _State(rest, context, ANY_STRING)
+        return
+    for ranges in partition_alphabet(regex.first_classes | state.demand.first_classes):
+        char = chr(ranges[0][0])
+        left = regex.derivative(char)
+        if left is not NOTHING:
+            todo = rest if left is EPSILON else (left, *rest)
+            for context in char_contexts:
+                yield char_class(intersect(ranges, context)), _State(todo, context, state.demand.derivative(char))
