@@ -38,11 +38,12 @@ def compile_schema(
     document = SchemaDocument.parse(text)
     if style.declared_only:
         _check_is_meant_as_schema(document)
+    reading_notes = document.notes
     dropped: list[SchemaNote] = []
     while True:
         try:
             compiled = _compile_document(document, style, build, has_guard)
-            return compiled._replace(notes=[*dropped, *compiled.notes])
+            return compiled._replace(notes=[*reading_notes, *dropped, *compiled.notes])
         except UnenforceableError as error:
             if strict or error.keyword not in error.subschema.contents:
                 raise
