@@ -1,7 +1,7 @@
 """Rewrites OpenAPI's `discriminator` as plain JSON Schema, which the grammar and the last check then both read.
 
 A discriminator names a property, the tag, whose value picks one branch of a `oneOf` or an `anyOf`. The rewrite makes
-each branch require its own values of the tag. That keeps the branches apart, where children of one parent would overlap.
+each branch require its own values of the tag. That keeps apart the children of one parent, which would overlap.
 """
 
 import json
@@ -23,7 +23,7 @@ _NOT_INHERITED = {*_UNIONS, "$id", "id", "$anchor", "$dynamicAnchor", "$defs", "
 
 
 def apply_discriminators(root: Any) -> list[SchemaNote]:
-    """Rewrites a well-formed document in place, and returns a note for each discriminator that changed or did nothing."""
+    """Rewrites a well-formed document in place, and returns notes on how its discriminators were read."""
     subschemas = list(walk(root))
     if not any(_discriminator_of(schema) for _, schema in subschemas):
         return []
@@ -151,7 +151,7 @@ class _Rewriter:
                 self._tags.append((branch, tag, values))
         if len(self._tags) == num_edits:  # the branches say it all themselves, as pydantic's do
             return []
-        reason = f"it is not JSON Schema; {tag!r} is required and picks the branch, as in OpenAPI"
+        reason = f"{tag!r} is required and picks the branch, as in OpenAPI"
         return [SchemaNote("openapi", "discriminator", pointer, reason)]
 
     def _tag_values(self, branches: list[Any], discriminator: Schema) -> list[list[Any]] | None:

@@ -97,6 +97,7 @@ class SchemaDocument:
         """How `parse` read what is not JSON Schema."""
         self._specification = specification_of(draft)
         self._subschemas: dict[object, Subschema] = {}
+        self._well_formed: set[int] = set()  # the ids of the references' targets that were checked
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -163,12 +164,11 @@ class SchemaDocument:
         resolved = _look_up(source, keyword)
         pointer = self._pointers_by_id.get(id(resolved.contents), source.contents[keyword])
         pointer = pointer.replace(f"/{BASE_KEY}", "")  # the user knows only the original
-        num_known = len(self._subschemas)
-        target = self.subschema(resolved.contents, pointer, resolved.resolver, source.draft)
-        is_new = len(self._subschemas) > num_known
-        if is_new and not self._was_checked(pointer) and metaschema_error(resolved.contents, self.draft):
-            raise _malformed_error(resolved.contents, pointer, self.draft)
-        return target
+        if id(resolved.contents) not in self._well_formed and not self._was_checked(pointer):
+            if metaschema_error(resolved.contents, self.draft):
+                raise _malformed_error(resolved.contents, pointer, self.draft)
+            self._well_formed.add(id(resolved.contents))
+        return self.subschema(resolved.contents, pointer, resolved.resolver, source.draft)
 
     def _was_checked(self, pointer: str) -> bool:
         """Whether this is the root, or is where the draft keeps definitions. The metaschema has looked at those."""

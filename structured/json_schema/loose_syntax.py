@@ -72,7 +72,7 @@ def walk(root: Any) -> Iterator[tuple[Steps, dict[str, Any]]]:
 
 
 def follow_pointer(root: Any, reference: Any) -> tuple[Steps, Any]:
-    """The place and the contents of what a reference such as "#/a/0" points at. For any other, the contents are None."""
+    """The place and the contents of what a reference such as "#/a/0" points at. Any other has no contents."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return (), None
     steps: list[str | int] = []
@@ -103,9 +103,7 @@ def loose_syntax_notes(root: Any) -> list[SchemaNote]:
     """The notes on `nullable` and on unknown keys."""
     subschemas = list(walk(root))
     notes = [
-        SchemaNote(
-            "openapi", keyword, json_pointer("#", *steps), "it is not JSON Schema; null is allowed, as in OpenAPI"
-        )
+        SchemaNote("openapi", keyword, json_pointer("#", *steps), "it allows null, as in OpenAPI")
         for steps, schema in subschemas
         for keyword in _NULLABLE
         if schema.get(keyword) is True

@@ -1,7 +1,7 @@
-"""Turns an automaton into regexes by eliminating its states, and keeps generated regexes to a size that backends take."""
+"""Turns an automaton into regexes by eliminating its states, and keeps regexes to a size that backends take."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -51,15 +51,16 @@ class Automaton:
         merged = checked(union(self.edges_from[source].get(target, NOTHING), label))
         self.edges_from[source][target] = self._edges_to[target][source] = merged
 
-    def eliminate(self, states: Iterable[Hashable]) -> None:
+    def eliminate(self, states: Sequence[Hashable]) -> None:
         """Removes the states, and adds an edge for every path that led through them. The cheapest goes first."""
-        growth = {state: self._growth(state) for state in states}
-        while growth:
-            state = min(growth, key=growth.__getitem__)
-            del growth[state]
-            for neighbour in self._remove(state):
-                if neighbour in growth:
-                    growth[neighbour] = self._growth(neighbour)
+        indices = {state: index for index, state in enumerate(states)}
+        remaining = {index: self._growth(state) for index, state in enumerate(states)}
+        while remaining:
+            index = min(remaining, key=remaining.__getitem__)
+            del remaining[index]
+            for neighbour in self._remove(states[index]):
+                if indices.get(neighbour) in remaining:
+                    remaining[indices[neighbour]] = self._growth(neighbour)
 
     def _growth(self, state: Hashable) -> int:
         """How much longer all labels together become if the state is removed."""

@@ -4,6 +4,7 @@ A look-ahead may reach into later turns of the repeat, so the body has no regex 
 automaton whose states also hold what the look-aheads so far still demand, and that is turned back into a regex.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
@@ -50,6 +51,9 @@ class _State(NamedTuple):
     context: Ranges
     demand: Regex  # on the rest of the text, from the anchors and look-aheads that were passed
 
+    def __hash__(self) -> int:
+        return hash((self.todo, self.context[:1], self.demand))  # a context may have hundreds of ranges
+
 
 def translate_loop(loop: Repeat, tails: Tails, translator: NodeTranslator) -> Tails:
     """The regexes for the repeat followed by `tails`."""
@@ -89,7 +93,9 @@ def _moves(state: _State, char_contexts: list[Ranges], translator: NodeTranslato
     def go_on_with(*todo: Node | _Turns | Regex, demand: Regex = state.demand) -> tuple[Regex, _State]:
         return EPSILON, _State((*todo, *rest), state.context, demand)
 
-    if isinstance(head, Regex):
+    if isinstance(head, Regex) and not head.is_nullable and state.context != char_contexts[0]:
+        yield EPSILON, state._replace(context=char_contexts[0])  # before more text, one context serves for all
+    elif isinstance(head, Regex):
         yield from _moves_over_text(state, head, char_contexts)
     elif not isinstance(head, _Turns) and (plain := translator.plain(head)) is not None:
         yield go_on_with(plain)
@@ -122,4 +128,10 @@ def _moves_over_text(state: _State, regex: Regex, char_contexts: list[Ranges]) -
         if left is not NOTHING:
             todo = rest if left is EPSILON else (left, *rest)
             for context in char_contexts:
-                yield char_class(intersect(ranges, context)), _State(todo, context, state.demand.derivative(char))
+                next_context = context if left.is_nullable else char_contexts[0]
+                yield _class_within(ranges, context), _State(todo, next_context, state.demand.derivative(char))
+
+
+@functools.lru_cache(1024)
+def _class_within(ranges: Ranges, context: Ranges) -> Regex:
+    return char_class(intersect(ranges, context))

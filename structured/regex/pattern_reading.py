@@ -1,7 +1,7 @@
 r"""What the leaves of a pattern's tree mean, given that dialects differ on \d, \w, \s, \b, `.`, `$` and case.
 
-A narrow reading matches only what every dialect matches, and serves where the pattern must match. A wide one matches all
-that any dialect matches, and serves where the pattern must not match.
+A narrow reading matches only what every dialect matches, and serves where the pattern must match. A wide one matches
+all that any dialect matches, and serves where the pattern must not match.
 """
 
 import functools

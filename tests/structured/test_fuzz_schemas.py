@@ -9,7 +9,7 @@ import re
 import time
 import warnings
 from collections import Counter
-from itertools import count
+from itertools import chain, count
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
@@ -156,7 +156,7 @@ def schemas_around(inner):
         ),
     )
     return st.builds(
-        lambda *lists: dict(sum(lists, [])),
+        lambda *lists: dict(chain(*lists)),
         st.lists(applicators, min_size=1, max_size=2),
         st.lists(ASSERTIONS, max_size=2),
     )

@@ -178,7 +178,7 @@ def tagged(schema):
             {"json": {"patternProperties": {"(?<=a)b": {}}}},
             "'patternProperties' at # cannot be enforced (it has a look-b",
         ),
-        (string(pattern=r"\ba"), "a word boundary"),
+        (string(pattern=r"(?>a)"), "an atomic group"),
         (string(pattern="^(ab$"), "missing ), unterminated subpattern"),
         (string(pattern="a^b"), "no value fits"),
         ({**string(pattern="^a+$", maxLength=3), "backend": "outlines"}, "'pattern' at # cannot be enforced (outlines"),
