@@ -1,12 +1,13 @@
-"""Translates a repeat with no upper limit whose body has an anchor or a look-ahead, such as `(?:(?!--)[a-z-])+`.
+"""Translates a repeat of many turns whose body has an anchor or a look-ahead, such as `(?:(?!--)[a-z-])+`.
 
 A look-ahead may reach into later turns of the repeat, so the body has no regex of its own. The repeat is explored as an
 automaton whose states also hold what the look-aheads so far still demand, and that is turned back into a regex.
 """
 
 import functools
-from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple, Protocol, cast
 
 from surefoot.structured.regex.char_ranges import Ranges, intersect
 from surefoot.structured.regex.edges import ending_with
@@ -21,6 +22,7 @@ from surefoot.structured.regex.regex import (
     concat,
     intersection,
     partition_alphabet,
+    repeat,
     union,
 )
 
@@ -28,6 +30,7 @@ Tails = dict[Ranges, Regex]
 """The regex for the rest of the text, in each context. A context says what came just before; see `pattern_reading`."""
 
 _MAX_STATES = 1500
+_MAX_STATES_BETWEEN_TURNS = 12
 
 
 class NodeTranslator(Protocol):
@@ -55,35 +58,81 @@ class _State(NamedTuple):
         return hash((self.todo, self.context[:1], self.demand))  # a context may have hundreds of ranges
 
 
-def translate_loop(loop: Repeat, tails: Tails, translator: NodeTranslator) -> Tails:
-    """The regexes for the repeat followed by `tails`."""
-    # Paths lead from a context, through states, to the regex for the text after the repeat.
+_Paths = dict[_State, Regex]
+"""Each state in which a node can end, with the texts that lead there."""
+
+
+def translate_loop(loop: Repeat, tails: Tails, translator: NodeTranslator, length: Regex = ANY_STRING) -> Tails:
+    """The regexes for a repeat with no upper limit, followed by `tails`. The repeat's own text must match `length`."""
+    starts = [_State((), context, ANY_STRING) for context in tails]
+    result = {}
+    for start, paths in _explore(loop, starts, tails, translator).items():
+        limited = {end: intersection(path, length) for end, path in paths.items()}
+        result[start.context] = checked(_followed_by(limited, tails))
+    return result
+
+
+def translate_counted(loop: Repeat, tails: Tails, translator: NodeTranslator) -> Tails | None:
+    r"""The regexes for a repeat followed by `tails`, with its counts kept as counts. None if its turns are not alike.
+
+    They are alike if the same texts can follow each turn that is not the last, as in `(?:\w+\b\W*){10,100}`.
+    """
+    starts = [_State((), context, ANY_STRING) for context in tails]
+    first_turns = _explore(loop.body, starts, tails, translator)
+    later_turns: dict[_State, _Paths] = {}
+    newest = first_turns
+    while ends := [end for end in dict.fromkeys(chain(*newest.values())) if end not in later_turns]:
+        newest = _explore(loop.body, ends, tails, translator)
+        later_turns |= newest
+        if len(later_turns) > _MAX_STATES_BETWEEN_TURNS:
+            return None
+    next_turn = next(filter(None, later_turns.values()), {})
+    if any(paths and paths != next_turn for paths in later_turns.values()):
+        return None
+
+    def going_on(paths: _Paths) -> Regex:
+        return union(*(path for end, path in paths.items() if later_turns[end]))
+
+    max_middle = None if loop.max_count is None else loop.max_count - 2
+    middle = repeat(going_on(next_turn), max(0, loop.min_count - 2), max_middle)
+    last = _followed_by(next_turn, tails)
+    result = {}
+    for start, first in first_turns.items():
+        no_turn = tails[start.context] if loop.min_count == 0 else NOTHING
+        one_turn = _followed_by(first, tails) if loop.min_count <= 1 else NOTHING
+        result[start.context] = checked(union(no_turn, one_turn, concat(going_on(first), middle, last)))
+    return result
+
+
+def _followed_by(paths: _Paths, tails: Tails) -> Regex:
+    paths_by_rest: dict[Regex, list[Regex]] = {}
+    for end, path in paths.items():
+        paths_by_rest.setdefault(intersection(tails[end.context], end.demand), []).append(path)
+    return union(*(concat(union(*leading), rest) for rest, leading in paths_by_rest.items()))
+
+
+def _explore(
+    node: Node, starts: list[_State], contexts: Iterable[Ranges], translator: NodeTranslator
+) -> dict[_State, _Paths]:
+    """The paths through the node, from each of some states that have nothing else to match."""
     automaton = Automaton()
-    states = [_State((loop,), context, ANY_STRING) for context in tails]
-    for state in states:
-        automaton.add_edge(state.context, EPSILON, state)
+    char_contexts = [context for context in contexts if context]
+    states = [start._replace(todo=(node,)) for start in starts]
+    for index, state in enumerate(states):
+        automaton.add_edge(index, EPSILON, state)
     known = set(states)
     for state in states:  # the list grows during the loop
-        if not state.todo:
-            automaton.add_edge(state, EPSILON, intersection(tails[state.context], state.demand))
-            continue
-        for label, target in _moves(state, [context for context in tails if context], translator):
+        for label, target in _moves(state, char_contexts, translator):
             if label is NOTHING or target.demand is NOTHING:
                 continue
             automaton.add_edge(state, label, target)
-            if target not in known:
+            if target.todo and target not in known:
                 known.add(target)
                 states.append(target)
         if len(states) > _MAX_STATES:
             raise too_complex_error()
     automaton.eliminate(states)
-
-    def paths_from(context: Ranges) -> Iterator[Regex]:
-        for rest, path in automaton.edges_from[context].items():
-            assert isinstance(rest, Regex)
-            yield concat(path, rest)
-
-    return {context: checked(union(*paths_from(context))) for context in tails}
+    return {start: cast(_Paths, automaton.edges_from[index]) for index, start in enumerate(starts)}
 
 
 def _moves(state: _State, char_contexts: list[Ranges], translator: NodeTranslator) -> Iterator[tuple[Regex, _State]]:

@@ -3,6 +3,7 @@
 The grammar libraries drop or misread parts of some patterns, so no backend ever sees the user's text.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterable
 from itertools import chain, groupby
@@ -10,7 +11,7 @@ from itertools import chain, groupby
 from surefoot.structured.regex.char_ranges import ALPHABET, Ranges, merge
 from surefoot.structured.regex.edges import ending_with, starting_with
 from surefoot.structured.regex.elimination import checked, too_complex_error
-from surefoot.structured.regex.pattern_loops import Tails, translate_loop
+from surefoot.structured.regex.pattern_loops import Tails, translate_counted, translate_loop
 from surefoot.structured.regex.pattern_parser import parse_pattern, python_pattern
 from surefoot.structured.regex.pattern_reading import START, Reading, contexts_of
 from surefoot.structured.regex.pattern_search import is_found
@@ -199,16 +200,27 @@ class _Translator:
         width = fixed_width(body)
         if width == 0:  # a second turn tests the same place again
             return self.translate(body, tails) if min_count else tails
-        ends_text = all(tail is EPSILON for tail in tails.values())
-        if ends_text and width is not None and (max_count or min_count) > _FEW_TURNS:
+        length = ANY_STRING
+        has_many_turns = (max_count or min_count) > _FEW_TURNS
+        if has_many_turns and width is not None:
             length = repeat(ANY_CHAR, min_count * width, None if max_count is None else max_count * width)
-            loop = self._repeat(Repeat(body, 0, None), tails)
-            return {context: intersection(regex, length) for context, regex in loop.items()}
-        if ends_text and max_count is None and min_count <= 1 and (avoiding := self._avoiding(node)) is not None:
-            return self.everywhere(avoiding)
+            node = Repeat(body, 0, None)
+        if node.max_count is None and all(tail is EPSILON for tail in tails.values()):
+            avoiding = self._avoiding(node)
+            if avoiding is not None:
+                return self.everywhere(intersection(avoiding, length))
+        if has_many_turns:
+            with contextlib.suppress(UnsupportedPatternError):  # writing the turns out may still be small enough
+                if width is not None:
+                    return translate_loop(node, tails, self, length)
+                if (counted := translate_counted(node, tails, self)) is not None:
+                    return counted
+        return self._unroll(body, min_count, max_count, tails)
+
+    def _unroll(self, body: Node, min_count: int, max_count: int | None, tails: Tails) -> Tails:
+        """Translates a repeat by writing its turns out, but for those that have no upper limit."""
         if (max_count or min_count) > _MAX_UNROLLED_TURNS:
             raise too_complex_error()
-
         if max_count is None:
             result = translate_loop(Repeat(body, min(min_count, 1), None), tails, self)
             min_count -= 1

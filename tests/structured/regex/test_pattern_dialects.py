@@ -26,6 +26,9 @@ SCHEMA_CASES = [
     (r"\bcat\b", ["cat", "a cat.", "。cat。"], ["cats", "bobcat", "écat"]),
     (r"^(?:\b\w+\b[ ,]*){2,3}$", ["ab cd", "a, b c "], ["abcd", "a b c d"]),
     (r"^(\b[A-Z]\w*\b\s*)+$", ["Ab Cd Ef"], ["Ab cd"]),
+    (r"^\W*(?:\w+\b\W*){10,100}$", ["ab, " * 10, "a " * 99 + "a"], ["abc " * 9, "a " * 100 + "a"]),
+    (r"^(?:\S+(?:\s+|$)){1,200}$", ["a", "a " * 199 + "b"], ["", "a " * 200 + "b"]),
+    (r"^((?!\.\.)[a-z.]){1,64}@x$", ["a.b@x", "a" * 64 + "@x"], ["a..b@x", "a" * 65 + "@x"]),
     (r"\Bat", ["cat"], ["at", "a at"]),
     (r"^((?!password|secret|token|credential).)*$", ["pass word", ""], ["my secret!"]),
     (r"^(?:(?!--)[a-z-]){1,255}$", ["a-b", "a" * 255], ["a--b", "", "a" * 256]),
@@ -105,7 +108,7 @@ def test_case_is_folded_as_python_does():
 
 ATOMS = [*"aabé.-", r"\w", r"\W", r"\d", r"\s", r"\S", "[^a]", r"[^\W\d]", "[a-cÉ]", " "]
 ANCHORS = ["^", "$", r"\b", r"\b", r"\B"]
-QUANTIFIERS = ["", "", "", "?", "*", "+", "{2}", "{0,2}", "{2,}", "+?", "{1,9}"]
+QUANTIFIERS = ["", "", "", "?", "*", "+", "{2}", "{0,2}", "{2,}", "+?", "{1,9}", "{3,9}"]
 PORTABLE_TEXTS = ["".join(chars) for size in (1, 2, 3) for chars in itertools.product("ab -", repeat=size)]
 TRICKY_CHARS = "aab -1éÉ٣。\n\r\u00a0\ufeff"
 
@@ -119,7 +122,7 @@ def random_pattern(rng, depth=2):
             return f"(?{rng.choice('=!')}{random_pattern(rng, depth - 1)})"
         if depth and draw < 0.6:
             branches = "|".join(random_pattern(rng, depth - 1) for _ in range(rng.choice([1, 1, 2])))
-            return f"(?:{branches}){rng.choice(QUANTIFIERS[:-1])}"
+            return f"(?:{branches}){rng.choice(QUANTIFIERS)}"
         return rng.choice(ATOMS) + rng.choice(QUANTIFIERS)
 
     return "".join(term() for _ in range(rng.randint(1, 3)))
