@@ -63,6 +63,8 @@ class Subschema:
             for step in steps:
                 contents = contents[step]
             pointer = json_pointer(self.pointer, *steps)
+            if not isinstance(contents, dict | bool):  # under another draft's keyword, the metaschema may not see it
+                raise GrammarError(f"the schema is broken at {pointer}: it is not a schema; correct it")
             resolver = self.document.resolver_inside(contents, self.resolver)
             self._related[steps] = self.document.subschema(contents, pointer, resolver, self.draft)
         return self._related[steps]

@@ -60,8 +60,9 @@ def specification_of(draft: str) -> Any:
     return referencing.jsonschema.specification_with(validator_class.ID_OF(validator_class.META_SCHEMA))
 
 
-def is_well_formed_in_any_draft(schema: Any) -> bool:
-    return any(metaschema_error(schema, draft) is None for draft in DRAFTS)
+def is_well_formed_in_a_draft_with(keyword: str, schema: Any) -> bool:
+    """A draft that lacks the keyword would pass any argument for it."""
+    return any(draft_has_keyword(draft, keyword) and metaschema_error(schema, draft) is None for draft in DRAFTS)
 
 
 @functools.cache

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from surefoot.structured.json_schema.document import Subschema
-from surefoot.structured.json_schema.drafts import is_before_2019, is_well_formed_in_any_draft
+from surefoot.structured.json_schema.document import Subschema, UnenforceableError
+from surefoot.structured.json_schema.drafts import draft_has_keyword, is_before_2019, is_well_formed_in_a_draft_with
 from surefoot.structured.json_schema.predicates import (
     BOUNDS,
     CONTAINER_TYPES,
@@ -60,18 +60,21 @@ _JSON_TYPES_BY_CLASS: dict[type, JsonType] = {
 def keywords_in_force(subschema: Subschema, as_intended: bool) -> list[str]:
     """The subschema's constraining keywords that its draft applies, in reading order.
 
-    With `as_intended`, also the well-formed ones that its draft ignores.
+    With `as_intended`, also those that its draft ignores.
     """
     schema = subschema.contents if isinstance(subschema.contents, dict) else {}
     ref_hides_siblings = "$ref" in schema and is_before_2019(subschema.draft)
 
     def is_in_force(keyword: str) -> bool:
-        if keyword == "$ref" or (subschema.draft_has(keyword) and not ref_hides_siblings):
-            return True
-        group = ("if", "then", "else") if keyword == "if" else (keyword,)
-        return as_intended and is_well_formed_in_any_draft({key: schema[key] for key in group if key in schema})
+        return as_intended or keyword == "$ref" or (subschema.draft_has(keyword) and not ref_hides_siblings)
 
-    return [keyword for keyword in schema if keyword in CONSTRAINING_KEYWORDS and is_in_force(keyword)]
+    keywords = [keyword for keyword in schema if keyword in CONSTRAINING_KEYWORDS and is_in_force(keyword)]
+    for keyword in keywords:
+        if not draft_has_keyword(subschema.document.draft, keyword):  # so the metaschema has not looked at it
+            group = ("if", "then", "else") if keyword == "if" else (keyword,)
+            if not is_well_formed_in_a_draft_with(keyword, {key: schema[key] for key in group if key in schema}):
+                raise UnenforceableError(subschema, keyword, "it is malformed")
+    return keywords
 
 
 def annotation_notes(subschema: Subschema) -> Iterator[SchemaNote]:

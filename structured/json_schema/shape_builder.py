@@ -15,6 +15,7 @@ from surefoot.structured.json_schema.document import Subschema, UnenforceableErr
 from surefoot.structured.json_schema.keywords import KEYWORDS_BY_TYPE, annotation_notes
 from surefoot.structured.json_schema.loose_syntax import is_nullable
 from surefoot.structured.json_schema.normal_form import Normalizer
+from surefoot.structured.json_schema.oversized import TOO_LARGE, oversized_keyword
 from surefoot.structured.json_schema.predicates import (
     AppliedSubschema,
     ContainsCount,
@@ -100,7 +101,14 @@ class ShapeBuilder:
         self.notes.update(dict.fromkeys(notes))
         for subschema in dict.fromkeys(each for conjunction in conjunctions for each in conjunction.subschemas):
             self.notes.update(dict.fromkeys(annotation_notes(subschema)))
-        return conjunctions
+        return [conjunction for conjunction in conjunctions if not self._is_too_large(conjunction, requirements)]
+
+    def _is_too_large(self, conjunction: Conjunction, requirements: Requirements) -> bool:
+        keyword = oversized_keyword(conjunction)
+        if keyword is not None:
+            culprits = [each for each in conjunction.subschemas if keyword in each.contents]
+            self._note_narrowed((culprits or [requirements[0].subschema])[0], keyword, TOO_LARGE)
+        return keyword is not None
 
     def _shapes(self, requirements: Requirements) -> list[Shape]:
         conjunctions = self._normalize(requirements)

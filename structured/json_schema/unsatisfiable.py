@@ -7,6 +7,7 @@ from surefoot.errors import GrammarError
 from surefoot.structured.constraint import JsonStyle
 from surefoot.structured.json_schema.document import Subschema
 from surefoot.structured.json_schema.keywords import CONSTRAINING_KEYWORDS
+from surefoot.structured.json_schema.oversized import MAX_MINIMUMS
 from surefoot.structured.json_schema.predicates import Polarity
 from surefoot.structured.json_schema.pruning import prune
 from surefoot.structured.json_schema.shape_builder import ShapeBuilder
@@ -67,6 +68,9 @@ def _needed_parts(subschema: Subschema) -> list[Subschema]:
 
 
 def _likely_reason(schema: dict[str, Any]) -> str:
+    for keyword, limit in MAX_MINIMUMS.items():
+        if isinstance(schema.get(keyword), int | float) and schema[keyword] > limit:
+            return f"its {keyword!r} is above the limit of {limit:,}"
     undeclared = [key for key in schema.get("required", ()) if key not in schema.get("properties", {})]
     if undeclared and schema.get("additionalProperties") is False and "patternProperties" not in schema:
         return f"it both requires and forbids {undeclared[0]!r}"

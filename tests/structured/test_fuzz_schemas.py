@@ -7,7 +7,6 @@ with further seeds for that long.
 import os
 import re
 import time
-import warnings
 from collections import Counter
 from itertools import chain, count
 
@@ -188,10 +187,10 @@ def outcome_of(constraint):
         message = str(error)
     else:
         return "compiled"
-    assert not BUG.search(message), message
-    if AT_A_CAP.search(message):
-        warnings.warn(f"{message}: {constraint!a}", stacklevel=1)
-        return "stopped at a cap"
+    for outcome, sign in (("bug", BUG), ("stopped at a cap", AT_A_CAP)):
+        if sign.search(message):
+            print(f"{outcome}: {message}: {constraint!a}", flush=True)
+            return outcome
     return "refused"
 
 
@@ -217,5 +216,20 @@ def test_every_input_compiles_or_is_refused(constraints):
         if time.monotonic() > deadline:
             break
     print(dict(outcomes))
+    assert outcomes["bug"] == 0, outcomes
     assert min(outcomes["compiled"], outcomes["refused"]) > outcomes.total() / 10, outcomes
     assert outcomes["stopped at a cap"] < outcomes.total() / 20, outcomes
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"if": [{}], "else": {}}, "'if' at # cannot be enforced (it is malformed)"),
+        ({"type": "string", "minLength": 10**9}, "its 'minLength' is above the limit of 1,000,000"),
+        ({"type": "object", "minProperties": 1e30}, "its 'minProperties' is above the limit"),
+        ({"type": "number", "minimum": 10**400}, "its 'minimum' is above the limit"),
+    ],
+)
+def test_what_fuzzing_found_is_refused_with_its_cause(schema, message):
+    with pytest.raises(GrammarError, match=re.escape(message)):
+        compile_grammar({"json": schema})
