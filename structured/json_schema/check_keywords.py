@@ -3,7 +3,7 @@
 Its own call `re`, which cannot be interrupted, or compare every pair of items.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jsonschema
@@ -30,7 +30,7 @@ class BoundedKeywords:
 
     def __init__(self, budget: CheckBudget) -> None:
         self._step = budget.step
-        self.by_name = {
+        self.by_name: dict[str, Callable[..., Errors]] = {
             "pattern": self._pattern,
             "format": self._format,
             "patternProperties": self._pattern_properties,

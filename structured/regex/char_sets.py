@@ -32,7 +32,7 @@ def dialects_in(mode: Mode, default: tuple[Dialect, ...]) -> tuple[Dialect, ...]
     return ("ascii",) if mode == "ascii" else ("python",)
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(1024)
 def ranges_in(chars: CharSet, dialect: Dialect) -> Ranges:
     """The characters of the set, as one dialect reads it."""
     members = merge([*chars.ranges, *(span for name in chars.properties for span in property_ranges(name))])

@@ -49,7 +49,7 @@ _UNSUPPORTED_OPCODES = {
 }
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(256)
 def parse_pattern(pattern: str, is_schema: bool = True) -> Node:
     """The pattern's tree. Raises `InvalidPatternError` or `UnsupportedPatternError`."""
     builder = _TreeBuilder()
@@ -78,7 +78,8 @@ def _reading() -> Iterator[None]:
     except (InvalidPatternError, UnsupportedPatternError):
         raise
     except (re.error, unicode_regex.error) as error:
-        raise InvalidPatternError(error.msg) from None  # its position would be one in the rewritten text
+        reason = str(error).partition(" at position ")[0]  # that would be a position in the rewritten text
+        raise InvalidPatternError(reason) from None
     except (OverflowError, ValueError) as error:
         raise InvalidPatternError(str(error)) from None
     except RecursionError:

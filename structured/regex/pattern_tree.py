@@ -20,7 +20,7 @@ class UnsupportedPatternError(ValueError):
     """The pattern has a feature that is not regular, or is not handled. The message is the feature's name."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class CharSet:
     """One character, from a set that `char_sets` turns into ranges."""
 
@@ -32,7 +32,7 @@ class CharSet:
     mode: Mode = "default"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Anchor:
     kind: Literal["start", "end", "dollar", "boundary", "non_boundary"]
     mode: Mode
@@ -41,24 +41,24 @@ class Anchor:
 # The nodes with children compare by identity, which keeps hashing a deep tree cheap.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Series:
     parts: tuple["Node", ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Choice:
     parts: tuple["Node", ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Repeat:
     body: "Node"
     min_count: int
     max_count: int | None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class LookAhead:
     body: "Node"
     is_negated: bool

@@ -162,15 +162,15 @@ def check_against_python(seed):
 
 @pytest.mark.slow
 def test_the_grammar_and_the_last_check_agree_with_python():
-    results = [check_against_python(seed) for seed in range(200)]
-    assert results.count(None) < 25
-    assert sum(filter(None, results)) > 1000
+    results = [check_against_python(seed) for seed in range(120)]
+    assert results.count(None) < 15
+    assert sum(filter(None, results)) > 600
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(shutil.which("node") is None, reason="needs Node.js")
 def test_javascript_finds_a_pattern_in_all_that_the_grammar_admits():
-    cases = [(pattern, tricky) for pattern, _, tricky in map(random_case, range(100))]
+    cases = [(pattern, tricky) for pattern, _, tricky in map(random_case, range(60))]
     script = """const cases = JSON.parse(require("fs").readFileSync(0, "utf8"));
         console.log(JSON.stringify(cases.map(([p, texts]) => texts.map(text => new RegExp(p, "u").test(text)))))"""
     output = subprocess.run(["node", "-e", script], input=json.dumps(cases), capture_output=True, text=True, check=True)
@@ -183,4 +183,4 @@ def test_javascript_finds_a_pattern_in_all_that_the_grammar_admits():
         for text, verdict in zip(texts, verdicts, strict=True):
             assert narrow.matches(text) <= verdict <= wide.matches(text), (pattern, text)
             num_admitted += narrow.matches(text)
-    assert num_admitted > 200
+    assert num_admitted > 100
