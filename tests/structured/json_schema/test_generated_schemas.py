@@ -7,6 +7,10 @@ import pytest
 from pydantic import BaseModel, Field
 
 from surefoot import GrammarError, compile_grammar
+from surefoot.engine.inputs.tool_format import HERMES_FORMAT
+from surefoot.structured.grammar import compiler_for
+from surefoot.structured.matcher import MatcherOptions
+from surefoot.structured.tools.tool_set import ToolSet
 
 INTEGER = {"type": "integer"}
 BIKE = {"kind": "bike", "gears": 3}
@@ -132,6 +136,15 @@ def test_empty_properties_give_an_empty_object():
     assert compile_grammar({"json": empty | {"additionalProperties": True}}).admits('{"a":1}')
     assert compile_grammar({"json": empty | {"minProperties": 1}}).admits('{"a":1}')
     assert compile_grammar({"json": empty, "disable_additional_properties": False}).admits('{"a":1}')
+
+
+@pytest.mark.parametrize(("arguments", "is_allowed"), [("{}", True), ('{"a":1}', False)])
+def test_a_tool_with_empty_properties_takes_no_arguments(arguments, is_allowed):
+    tools = ToolSet(HERMES_FORMAT, {"now": {"type": "object", "properties": {}}}, is_required=True, is_parallel=False)
+    compiled = compiler_for(None).submit_tools(tools, None, seconds=60).result()
+    matcher = compiled.matcher(MatcherOptions([0], compiled.vocabulary.minimal_tokenizer()))
+    call = f"{HERMES_FORMAT.opening}now{HERMES_FORMAT.middle}{arguments}"
+    assert all(map(matcher.consume_token, call.encode())) == is_allowed
 
 
 def test_a_null_keyword_is_absent():

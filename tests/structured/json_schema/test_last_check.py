@@ -8,6 +8,7 @@ import sys
 import jsonschema
 import pytest
 
+from surefoot import compile_grammar
 from surefoot.structured.json_schema.check_budget import MAX_SECONDS, CheckBudget
 from surefoot.structured.json_schema.validator import BoundedValidators, SchemaValidator
 from tests.helpers import random_schemas
@@ -83,6 +84,17 @@ def test_what_was_slow_is_decided_within_the_limit(schema, valid, invalid):
     verdicts, num_calls = check_counting(schema, valid, invalid)
     assert [verdict is None for verdict in verdicts] == [True, False]
     assert num_calls < CALLS_IN_THE_LIMIT
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        (BY_PATTERN | {"properties": {SLOW_KEY: {}}, "required": [SLOW_KEY]}, {SLOW_KEY: 7}),
+        (nested("allOf", 20, unevaluatedProperties=False), {"a": 1}),
+    ],
+)
+def test_those_schemas_compile_too(schema, value):
+    assert compile_grammar({"json": schema}).admits(json.dumps(value))
 
 
 ENDLESS = [
