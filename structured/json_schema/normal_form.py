@@ -84,7 +84,7 @@ class Normalizer:
         """Follows bare references and drops vacuous requirements, so that equivalent lists share one normal form."""
         kept = []
         for subschema, polarity in requirements:
-            self._cycles.check(subschema)
+            self._cycles.check(Requirement(subschema, polarity))
             subschema = self._follow_bare_refs(subschema, polarity)
             contents = subschema.contents
             if isinstance(contents, dict) and "type" in contents and contents.keys() <= _TYPE_AND_ANNOTATIONS:

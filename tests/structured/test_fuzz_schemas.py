@@ -225,6 +225,7 @@ def test_every_input_compiles_or_is_refused(constraints):
     ("schema", "message"),
     [
         ({"if": [{}], "else": {}}, "'if' at # cannot be enforced (it is malformed)"),
+        ({"$recursiveRef": "#"}, "reference at # leads back to itself"),
         ({"type": "string", "minLength": 10**9}, "its 'minLength' is above the limit of 1,000,000"),
         ({"type": "object", "minProperties": 1e30}, "its 'minProperties' is above the limit"),
         ({"type": "number", "minimum": 10**400}, "its 'minimum' is above the limit"),

@@ -89,7 +89,7 @@ def test_a_regex_constraint_has_pythons_flags(pattern, admitted, rejected):
         (r"(?<a>x)\k<a>", "a back-reference"),
         ("(" * 3000 + ")" * 3000, "nested over 100 deep"),
         ("(a{60000}){60000}", "needs over 1,048,576 characters"),
-        (r"(?:(?!ab).+,){1,999}x", "combine in too many ways"),
+        (r"(?:(?!.,a).?,){1,999}x", "combine in too many ways"),
     ],
     ids=lambda text: text[:20],
 )
