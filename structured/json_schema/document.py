@@ -13,14 +13,19 @@ import referencing.jsonschema
 from referencing.exceptions import Unresolvable
 
 from surefoot.errors import GrammarError, one_line
+from surefoot.structured.json_schema.discriminator import BASE_KEY, apply_discriminators
 from surefoot.structured.json_schema.drafts import (
     DRAFTS,
     declared_draft,
     draft_has_keyword,
     is_before_2019,
     metaschema_error,
+    specification_of,
 )
+from surefoot.structured.json_schema.loose_syntax import drop_null_keywords, loose_syntax_notes
+from surefoot.structured.json_schema.pointers import json_pointer
 from surefoot.structured.json_schema.sources import MAX_DEPTH, too_deep_error
+from surefoot.structured.notes import SchemaNote
 
 
 class UnenforceableError(GrammarError):
@@ -34,11 +39,6 @@ class UnenforceableError(GrammarError):
         self.subschema = subschema
         self.keyword = keyword
         self.reason = reason
-
-
-def json_pointer(base: str, *steps: object) -> str:
-    """Appends keys and indices to a JSON pointer."""
-    return base + "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in steps)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,6 +63,8 @@ class Subschema:
             for step in steps:
                 contents = contents[step]
             pointer = json_pointer(self.pointer, *steps)
+            if not isinstance(contents, dict | bool):  # under another draft's keyword, the metaschema may not see it
+                raise GrammarError(f"the schema is broken at {pointer}: it is not a schema; correct it")
             resolver = self.document.resolver_inside(contents, self.resolver)
             self._related[steps] = self.document.subschema(contents, pointer, resolver, self.draft)
         return self._related[steps]
@@ -93,10 +95,11 @@ class SchemaDocument:
     def __init__(self, contents: Any, draft: str) -> None:
         self.contents = contents
         self.draft = draft
-        validator_class = DRAFTS[draft]
-        metaschema_id = validator_class.ID_OF(validator_class.META_SCHEMA)
-        self._specification = referencing.jsonschema.specification_with(metaschema_id)
+        self.notes: list[SchemaNote] = []
+        """How `parse` read what is not JSON Schema."""
+        self._specification = specification_of(draft)
         self._subschemas: dict[object, Subschema] = {}
+        self._well_formed: set[int] = set()  # the ids of the references' targets that were checked
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -106,11 +109,15 @@ class SchemaDocument:
             raise too_deep_error()
         if isinstance(contents, dict) and re.search("draft-0[0-3]", str(contents.get("$schema", ""))):
             raise GrammarError("the schema is in draft 3 or older, which is not supported; write it in a later draft")
+        drop_null_keywords(contents)
         declared = declared_draft(contents)
         candidates = [declared] if declared else list(DRAFTS)
         for draft in candidates:
             if metaschema_error(contents, draft) is None:
-                return cls(contents, draft)
+                document = cls(contents, draft)
+                document.notes += loose_syntax_notes(contents)
+                document.notes += apply_discriminators(contents)
+                return document
         raise _malformed_error(contents, "#", candidates[0])
 
     @cached_property
@@ -158,12 +165,12 @@ class SchemaDocument:
         """Follows a reference, and checks that its target is a well-formed schema."""
         resolved = _look_up(source, keyword)
         pointer = self._pointers_by_id.get(id(resolved.contents), source.contents[keyword])
-        num_known = len(self._subschemas)
-        target = self.subschema(resolved.contents, pointer, resolved.resolver, source.draft)
-        is_new = len(self._subschemas) > num_known
-        if is_new and not self._was_checked(pointer) and metaschema_error(resolved.contents, self.draft):
-            raise _malformed_error(resolved.contents, pointer, self.draft)
-        return target
+        pointer = pointer.replace(f"/{BASE_KEY}", "")  # the user knows only the original
+        if id(resolved.contents) not in self._well_formed and not self._was_checked(pointer):
+            if metaschema_error(resolved.contents, self.draft):
+                raise _malformed_error(resolved.contents, pointer, self.draft)
+            self._well_formed.add(id(resolved.contents))
+        return self.subschema(resolved.contents, pointer, resolved.resolver, source.draft)
 
     def _was_checked(self, pointer: str) -> bool:
         """Whether this is the root, or is where the draft keeps definitions. The metaschema has looked at those."""

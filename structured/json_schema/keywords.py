@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from surefoot.structured.json_schema.document import Subschema
-from surefoot.structured.json_schema.drafts import is_before_2019, is_well_formed_in_any_draft
+from surefoot.structured.json_schema.document import Subschema, UnenforceableError
+from surefoot.structured.json_schema.drafts import draft_has_keyword, is_before_2019, is_well_formed_in_a_draft_with
 from surefoot.structured.json_schema.predicates import (
     BOUNDS,
     CONTAINER_TYPES,
@@ -48,8 +48,6 @@ KEYWORDS_FOR_ANY_TYPE = {"type", "enum", "const", "allOf", "anyOf", "oneOf", "no
 CONSTRAINING_KEYWORDS = KEYWORDS_FOR_ANY_TYPE.union(*KEYWORDS_BY_TYPE.values())
 """The assertions and applicators. A keyword that only modifies another, such as `then`, is read with that other."""
 
-_DRAFT_3_KEYWORDS = {"divisibleBy", "extends", "disallow"}
-_KEYWORDS_BY_LOWERCASE = {keyword.lower(): keyword for keyword in CONSTRAINING_KEYWORDS if keyword.lower() != keyword}
 _JSON_TYPES_BY_CLASS: dict[type, JsonType] = {
     dict: "object",
     list: "array",
@@ -62,30 +60,28 @@ _JSON_TYPES_BY_CLASS: dict[type, JsonType] = {
 def keywords_in_force(subschema: Subschema, as_intended: bool) -> list[str]:
     """The subschema's constraining keywords that its draft applies, in reading order.
 
-    With `as_intended`, also the well-formed ones that its draft ignores.
+    With `as_intended`, also those that its draft ignores.
     """
     schema = subschema.contents if isinstance(subschema.contents, dict) else {}
     ref_hides_siblings = "$ref" in schema and is_before_2019(subschema.draft)
 
     def is_in_force(keyword: str) -> bool:
-        if keyword == "$ref" or (subschema.draft_has(keyword) and not ref_hides_siblings):
-            return True
-        group = ("if", "then", "else") if keyword == "if" else (keyword,)
-        return as_intended and is_well_formed_in_any_draft({key: schema[key] for key in group if key in schema})
+        return as_intended or keyword == "$ref" or (subschema.draft_has(keyword) and not ref_hides_siblings)
 
-    return [keyword for keyword in schema if keyword in CONSTRAINING_KEYWORDS and is_in_force(keyword)]
+    keywords = [keyword for keyword in schema if keyword in CONSTRAINING_KEYWORDS and is_in_force(keyword)]
+    for keyword in keywords:
+        if not draft_has_keyword(subschema.document.draft, keyword):  # so the metaschema has not looked at it
+            group = ("if", "then", "else") if keyword == "if" else (keyword,)
+            if not is_well_formed_in_a_draft_with(keyword, {key: schema[key] for key in group if key in schema}):
+                raise UnenforceableError(subschema, keyword, "it is malformed")
+    return keywords
 
 
 def annotation_notes(subschema: Subschema) -> Iterator[SchemaNote]:
-    """Notes for keys that look like constraints, but that JSON Schema treats as annotations."""
-    for key, argument in subschema.contents.items():
-        intended = _KEYWORDS_BY_LOWERCASE.get(key.lower().replace("_", ""), key)
-        if key == "format" and str(argument) not in STANDARD_FORMATS:
-            yield SchemaNote("annotation", key, subschema.pointer, f"{argument!r} is not a standard format")
-        elif intended != key:
-            yield SchemaNote("annotation", key, subschema.pointer, f"it is not a keyword; did you mean {intended!r}?")
-        elif key in _DRAFT_3_KEYWORDS:
-            yield SchemaNote("annotation", key, subschema.pointer, "it was removed after draft 3")
+    """A note if the subschema has a format that JSON Schema gives no force."""
+    name = subschema.contents.get("format")
+    if name is not None and str(name) not in STANDARD_FORMATS:
+        yield SchemaNote("annotation", "format", subschema.pointer, f"{name!r} is not a standard format")
 
 
 def _type_names(schema: dict[str, Any]) -> list[str]:
