@@ -17,11 +17,11 @@ BackendName = Literal["guidance", "xgrammar", "outlines"]
 ConstraintKind = Literal["json", "regex", "choice", "ebnf", "lark", "structural_tag"]
 
 _CONSTRAINT_FIELDS = ("json_schema", "json_object", "regex", "choice", "grammar", "structural_tag")
-# These also apply to the schemas inside a structural tag.
+# These also apply to the schemas inside a structural tag or a Lark grammar.
 _SCHEMA_OPTIONS = ("strict", "disable_additional_properties", "max_whitespace", "max_digits")
 _JSON_ONLY_OPTIONS = ("on_length", "key_order", "show_schema", "penalize_structure")
 _BACKEND_OF_PACKAGE = {"llguidance": "guidance", "outlines-core": "outlines"}
-_EBNF_RULE = re.compile(r"^\s*[\w.-]+\s*::=", re.MULTILINE)
+_EBNF_RULE = re.compile(r"(?<![^\r\n])[ \t]*+[\w.-]++\s*+::=")
 
 
 class JsonStyle(NamedTuple):
@@ -85,7 +85,8 @@ class Constraint(Options):
     def _inapplicable_options(self) -> tuple[str, ...]:
         if self.is_json:
             return ()
-        return _JSON_ONLY_OPTIONS if self.structural_tag else _JSON_ONLY_OPTIONS + _SCHEMA_OPTIONS
+        holds_schemas = self.structural_tag or "%json" in (self.grammar or "")
+        return _JSON_ONLY_OPTIONS if holds_schemas else _JSON_ONLY_OPTIONS + _SCHEMA_OPTIONS
 
     @property
     def is_json(self) -> bool:

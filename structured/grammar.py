@@ -8,6 +8,7 @@ from surefoot.errors import GrammarError, OptionError
 from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.compile.compiler import GrammarCompiler
 from surefoot.structured.constraint import MAX_COMPILE_SECONDS, read_constraint
+from surefoot.structured.gbnf.tokens import admits_some_tokens
 from surefoot.structured.matching.grammar_matcher import GrammarMatcher
 from surefoot.structured.notes import SchemaNote
 from surefoot.structured.tokens.bitmask import allows
@@ -37,7 +38,10 @@ class Grammar:
 
     def admits(self, text: str) -> bool:
         """Whether the engine could generate exactly this text and stop, given enough tokens."""
-        tokens = self._compiled.vocabulary.minimal_tokenizer().encode(text.encode(errors="surrogatepass"))
+        data = text.encode(errors="surrogatepass")
+        if self._compiled.token_choices:
+            return admits_some_tokens(self._compiled.recognizer(), data, self._compiled.vocabulary.grammar_bytes)
+        tokens = self._compiled.vocabulary.minimal_tokenizer().encode(data)
         if tokens is None:
             return False
         matcher = self._compiled.grammar_matcher()

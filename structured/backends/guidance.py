@@ -10,12 +10,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import llguidance
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from surefoot.structured.backends.guidance_recognizer import GuidanceRecognizer, error_message
-from surefoot.structured.backends.interface import ROOT, DeclinedError, Ebnf, GrammarSource, Lark, Recognizer, Rules
+from surefoot.structured.backends.interface import (
+    EBNF_ROOT,
+    ROOT,
+    DeclinedError,
+    Ebnf,
+    GrammarSource,
+    Lark,
+    Recognizer,
+    Rules,
+    StructuralTag,
+    one_terminal,
+)
 from surefoot.structured.backends.notation import render, render_rust, rust_leaf
-from surefoot.structured.regex.regex import EPSILON, Regex, rule_ref
+from surefoot.structured.regex.regex import EPSILON, Regex, concat, literal, rule_ref
+from surefoot.structured.rule_analysis import map_parts
 
 # Forcing would allow only one tokenization of a text that has many, and so change the distribution.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
@@ -60,15 +71,20 @@ class GuidanceBackend:
         An `LLMatcher` cannot be pickled, so `load` has to build it again. A small grammar with no user's patterns
         needs no dry run.
         """
-        if not isinstance(source, Rules):
-            grammar = llguidance.LLMatcher.grammar_from_lark(f"{_user_grammar_to_lark(source)}\n{_NO_FORCING}")
+        if isinstance(source, StructuralTag):
+            raise DeclinedError("it does not take structural tags")
+        if isinstance(source, Ebnf):
+            source = _character_rules(source) if source.regex is None else one_terminal(source.regex)
+        if isinstance(source, Lark):
+            pieces = (piece if isinstance(piece, str) else self._nested_grammar(piece) for piece in source.pieces)
+            grammar = llguidance.LLMatcher.grammar_from_lark(f"{''.join(pieces)}\n{_NO_FORCING}")
             self._dry_run(grammar)
             return grammar
         grammar = _rules_to_lark(source)
         # The lexer is lazy, so an intersection that is too costly would otherwise fail in the middle of a reply.
         for terminal in source.terminals.values():
             if _has_costly_intersection(terminal):
-                self._dry_run(_rules_to_lark(Rules({ROOT: rule_ref("TEXT")}, {"TEXT": terminal})), terminal)
+                self._dry_run(_rules_to_lark(one_terminal(terminal)), terminal)
         if source.has_patterns or len(grammar) > _SMALL_GRAMMAR_CHARS:
             self._dry_run(grammar)
         return grammar
@@ -78,6 +94,10 @@ class GuidanceBackend:
         if initial.is_error():
             raise RuntimeError(error_message(initial))
         return functools.partial(GuidanceRecognizer, initial, self._tokenizer.eos_token)
+
+    def _nested_grammar(self, rules: Rules) -> str:
+        """Renders rules as a grammar within a user's, whose names and `%ignore` do not reach into it."""
+        return f"%lark {{\n{self.compile(rules)}\n}}"
 
     def _dry_run(self, grammar: str, terminal: Regex | None = None) -> None:
         """Loads the grammar and computes its first mask, or raises `DeclinedError`.
@@ -107,15 +127,24 @@ def _has_costly_intersection(regex: Regex) -> bool:
     return any(map(_has_costly_intersection, regex.parts))
 
 
-def _user_grammar_to_lark(source: GrammarSource) -> str:
-    if isinstance(source, Lark):
-        return source.text
-    if not isinstance(source, Ebnf):
-        raise DeclinedError("it does not take structural tags")
-    try:
-        return gbnf_to_lark(source.text)
-    except Exception as error:
-        raise DeclinedError(error) from None
+def _character_rules(grammar: Ebnf) -> Rules:
+    """The grammar with a terminal for each character, which leaves the greedy lexer nothing to decide."""
+    if grammar.leaves or grammar.attributes:
+        raise DeclinedError("it does not take GBNF with tokens, macros or rule attributes")
+    labels = {name: f"rule_{index}" for index, name in enumerate(grammar.rules)} | {EBNF_ROOT: ROOT}
+    terminals: dict[Regex, str] = {}
+
+    def convert(node: Regex) -> Regex:
+        if node.kind == "rule_ref":
+            return rule_ref(labels[node.args[0]])
+        if node.kind == "literal" and len(node.args[0]) != 1:
+            return concat(*(convert(literal(char)) for char in node.args[0]))
+        if node.parts:
+            return map_parts(node, convert)
+        return rule_ref(terminals.setdefault(node, f"T{len(terminals)}"))
+
+    rules = {labels[name]: convert(body) for name, body in grammar.rules.items()}
+    return Rules(rules, {label: regex for regex, label in terminals.items()})
 
 
 def _rules_to_lark(grammar: Rules) -> str:

@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from surefoot.structured.regex.regex import Regex
+from surefoot.structured.regex.regex import EPSILON, Regex, rule_ref
 from surefoot.structured.tokens.bitmask import Mask
 
 ROOT = "start"
+EBNF_ROOT = "root"
 
 
 class Rules(NamedTuple):
@@ -18,25 +19,56 @@ class Rules(NamedTuple):
     has_patterns: bool = True  # whether a user's regular expressions are among the terminals
 
 
-class Ebnf(NamedTuple):
-    """A user's grammar in EBNF (GBNF) notation."""
+class TokenChoice(NamedTuple):
+    """One whole token: one of `tokens`, which are ids or texts, or if `is_negated` any other."""
 
-    text: str
+    tokens: tuple[int | str, ...]
+    is_negated: bool
+
+
+class Macro(NamedTuple):
+    """A call of one of xgrammar's macros, as pieces of its notation and references to rules."""
+
+    pieces: tuple[str | Regex, ...]
+
+
+class Ebnf(NamedTuple):
+    """The rules of a GBNF grammar, which starts at `EBNF_ROOT`.
+
+    Unlike `Rules` it has no terminals, so no lexer may decide where one part of the text ends. A body is made of
+    characters, and of the names of rules and leaves. The names may be any text.
+    """
+
+    rules: dict[str, Regex]
+    leaves: dict[str, TokenChoice | Macro]
+    attributes: dict[str, str]  # xgrammar's, such as `[lazy]`, by the rule's name
+    regex: Regex | None  # the whole grammar, if it is regular
+
+    @property
+    def tokens(self) -> tuple[TokenChoice, ...]:
+        return tuple(leaf for leaf in self.leaves.values() if isinstance(leaf, TokenChoice))
 
 
 class Lark(NamedTuple):
-    """A user's grammar in llguidance's Lark notation."""
+    """A user's grammar in llguidance's Lark notation, with `Rules` in place of each schema."""
 
-    text: str
+    pieces: list[str | Rules]
 
 
 class StructuralTag(NamedTuple):
-    """xgrammar's structural tag format, with `Rules` in place of each schema and pattern."""
+    """xgrammar's structural tag format, with `Rules` for each schema and pattern, and `Ebnf` for each grammar."""
 
     format: Any
 
 
 GrammarSource = Rules | Ebnf | Lark | StructuralTag
+
+
+def one_terminal(regex: Regex) -> Rules:
+    """The grammar that admits what the regex matches."""
+    if regex is EPSILON:
+        return Rules({ROOT: EPSILON}, {})
+    return Rules({ROOT: rule_ref("TEXT")}, {"TEXT": regex})
 
 
 class DeclinedError(Exception):

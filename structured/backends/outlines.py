@@ -9,7 +9,15 @@ from typing import Any
 
 import outlines_core
 
-from surefoot.structured.backends.interface import ROOT, DeclinedError, GrammarSource, Recognizer, Rules
+from surefoot.structured.backends.interface import (
+    ROOT,
+    DeclinedError,
+    Ebnf,
+    GrammarSource,
+    Recognizer,
+    Rules,
+    one_terminal,
+)
 from surefoot.structured.backends.notation import render_rust, rust_leaf
 from surefoot.structured.regex.regex import Regex
 from surefoot.structured.tokens.bitmask import Mask, empty_mask, mask_words
@@ -53,6 +61,8 @@ class OutlinesBackend:
         return outlines_core.Vocabulary(self._end_token, token_ids)
 
     def compile(self, source: GrammarSource) -> Any:
+        if isinstance(source, Ebnf) and source.regex is not None:
+            source = one_terminal(source.regex)
         if not isinstance(source, Rules):
             raise DeclinedError("it takes only what a regular expression can express")
         try:

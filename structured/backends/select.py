@@ -9,8 +9,9 @@ from surefoot.structured.constraint import BackendName
 
 _CLASS_NAMES = {"guidance": "GuidanceBackend", "xgrammar": "XGrammarBackend", "outlines": "OutlinesBackend"}
 
-# llguidance compiles by far the fastest, and its masks cost the same as the others'. But its lexer is greedy, which
-# would narrow an EBNF grammar. outlines-core is never the cheapest over a whole reply, so it runs only when asked for.
+# llguidance compiles by far the fastest, and its masks cost the same as the others'. But its lexer is greedy, so it is
+# exact on a recursive GBNF grammar only with a lexeme for each character, which is slow. outlines-core is never the
+# cheapest over a whole reply, so it runs only when asked for.
 _BEST_FIRST: dict[type, tuple[BackendName, ...]] = {
     Rules: ("guidance", "xgrammar"),
     Ebnf: ("xgrammar",),
@@ -20,7 +21,10 @@ _BEST_FIRST: dict[type, tuple[BackendName, ...]] = {
 
 
 def backends_to_try(source: GrammarSource, requested: BackendName | Literal["auto"]) -> tuple[BackendName, ...]:
-    return _BEST_FIRST[type(source)] if requested == "auto" else (requested,)
+    if requested != "auto":
+        return (requested,)
+    is_regular = isinstance(source, Ebnf) and source.regex is not None
+    return _BEST_FIRST[Rules if is_regular else type(source)]
 
 
 def make_backend(name: BackendName, token_bytes: Sequence[bytes]) -> Backend:

@@ -1,12 +1,14 @@
 """A compiled constraint, loaded in the engine's process."""
 
-from surefoot.structured.backends.interface import Backend
+from surefoot.structured.backends.interface import Backend, Recognizer
 from surefoot.structured.compile.pipeline import CompileResult
+from surefoot.structured.gbnf.tokens import StopTokenRecognizer
 from surefoot.structured.guard.guard import Guard
 from surefoot.structured.json_schema.validator import SchemaValidator
 from surefoot.structured.matcher import Matcher, MatcherOptions
 from surefoot.structured.matching.grammar_matcher import GrammarMatcher
 from surefoot.structured.matching.hints import DraftHints
+from surefoot.structured.tags.recognizer import TagGuard, TagRecognizer
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
 
@@ -20,12 +22,28 @@ class CompiledGrammar:
         self.vocabulary = vocabulary
         self.validator = None if result.schema is None else SchemaValidator(*result.schema)
         self._guard = None if result.shapes is None else Guard(result.shapes, vocabulary)
-        self._new_recognizer = backend.load(result.compiled)
+        self._tag_guard = None if result.tag_layout is None else TagGuard(result.tag_layout, vocabulary)
+        self._new_backend_recognizer = backend.load(result.compiled)
+        self.token_choices = result.tokens
+        self.named_tokens = {
+            vocabulary.grammar_bytes.index(token.encode()) if isinstance(token, str) else token
+            for choice in result.tokens
+            if not choice.is_negated
+            for token in choice.tokens
+        }
 
     def matcher(self, options: MatcherOptions) -> Matcher:
         """A new matcher for one sequence."""
-        return Matcher(self.vocabulary, self._new_recognizer(), self._guard, options, DraftHints(self.schema_summary))
+        recognizer = self.recognizer()
+        if named_stop_ids := self.named_tokens.intersection(options.stop_ids):
+            recognizer = StopTokenRecognizer(recognizer, named_stop_ids, self.vocabulary.size)
+        return Matcher(self.vocabulary, recognizer, self._guard, options, DraftHints(self.schema_summary))
 
     def grammar_matcher(self) -> GrammarMatcher:
         """A new matcher for a text that is only part of a reply, such as a tool call's arguments."""
-        return GrammarMatcher(self.vocabulary, self._new_recognizer(), self._guard)
+        return GrammarMatcher(self.vocabulary, self.recognizer(), self._guard)
+
+    def recognizer(self) -> Recognizer:
+        """A new recognizer. For a JSON Schema it admits too much, unless the guard is put behind it."""
+        recognizer = self._new_backend_recognizer()
+        return recognizer if self._tag_guard is None else TagRecognizer(recognizer, self._tag_guard)

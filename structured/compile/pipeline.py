@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from surefoot.errors import GrammarError, one_line
 from surefoot.structured.backends.interface import (
-    ROOT,
     Backend,
     DeclinedError,
     Ebnf,
@@ -15,16 +14,21 @@ from surefoot.structured.backends.interface import (
     Lark,
     Rules,
     StructuralTag,
+    TokenChoice,
 )
 from surefoot.structured.backends.select import backends_to_try
+from surefoot.structured.compile.regex_rules import pattern_to_rules, regex_to_rules
 from surefoot.structured.constraint import BackendName, CompileJob
+from surefoot.structured.gbnf.translate import translate_gbnf
 from surefoot.structured.json_schema.compile_schema import compile_schema
 from surefoot.structured.json_schema.shapes import ShapeGraph
-from surefoot.structured.json_schema.sources import schema_text
 from surefoot.structured.json_schema.summary import SchemaSummary, summarize
+from surefoot.structured.lark.checks import check_lark
+from surefoot.structured.lark.source import InlineSchema, split_source
 from surefoot.structured.notes import SchemaNote
-from surefoot.structured.regex import patterns
-from surefoot.structured.regex.regex import EPSILON, Regex, literal, rule_ref, union
+from surefoot.structured.regex.regex import literal, union
+from surefoot.structured.tags.format import TagFormat
+from surefoot.structured.tags.layout import TagLayout, find_layout
 
 GetBackend = Callable[[BackendName], Backend]
 
@@ -38,15 +42,22 @@ class CompileResult(NamedTuple):
     schema: tuple[Any, str] | None = None  # for the validator: the schema as enforced, and its JSON Schema version
     shapes: ShapeGraph | None = None  # for the guard, if one is needed
     schema_summary: SchemaSummary | None = None  # for lookup drafters
+    tag_layout: TagLayout | None = None  # for a structural tag whose schemas need the guard
+    tokens: tuple[TokenChoice, ...] = ()  # the whole tokens that a GBNF grammar asks for
 
 
 def compile_constraint(job: CompileJob, get_backend: GetBackend) -> CompileResult:
     try:
         if job.kind == "json":
             return _compile_schema(job, get_backend)
+        if job.kind == "lark":
+            return _compile_lark(job, get_backend)
+        if job.kind == "structural_tag":
+            return _compile_tag(job, get_backend)
         notes: list[SchemaNote] = []
-        backend, compiled = _compile_source(job, get_backend, _grammar_source(job, notes))
-        return CompileResult(backend, compiled, notes)
+        source = _grammar_source(job, notes)
+        backend, compiled = _compile_source(job, get_backend, source)
+        return CompileResult(backend, compiled, notes, tokens=source.tokens if isinstance(source, Ebnf) else ())
     except DeclinedError as error:
         if job.backend == "auto":
             raise GrammarError(f"the constraint does not compile ({error}); correct it") from None
@@ -79,86 +90,41 @@ def _compile_source(job: CompileJob, get_backend: GetBackend, source: GrammarSou
 
 
 def _grammar_source(job: CompileJob, notes: list[SchemaNote]) -> GrammarSource:
-    """The source for any constraint but a JSON Schema. The schemas inside a structural tag add to `notes`."""
-    match job.kind:
-        case "ebnf":
-            return Ebnf(job.text)
-        case "lark":
-            return Lark(job.text)
-        case "regex":
-            return _pattern_to_rules(job.text)
-        case "choice":
-            return _regex_to_rules(union(*map(literal, json.loads(job.text))), "the choices")
-    return StructuralTag(_schemas_to_rules(_tag_format(json.loads(job.text)), job, notes))
+    """The source for a GBNF grammar, a regex or a choice. A grammar may add to `notes`."""
+    if job.kind == "ebnf":
+        return translate_gbnf(job.text, notes)
+    if job.kind == "regex":
+        return pattern_to_rules(job.text)
+    return regex_to_rules(union(*map(literal, json.loads(job.text))), "the choices")
 
 
-def _pattern_to_rules(pattern: str) -> Rules:
+def _compile_lark(job: CompileJob, get_backend: GetBackend) -> CompileResult:
+    notes: list[SchemaNote] = []
+    source = split_source(job.text, job.style, notes)
+    schema = source.only_schema
+    if schema is not None:  # the whole reply is its value, so the guard and the last check can run
+        return _compile_schema(job._replace(kind="json", text=schema.text, style=schema.style), get_backend)
+    pieces = [piece if isinstance(piece, str) else _inline_rules(piece, job, notes) for piece in source.pieces]
+    backend, compiled = _compile_source(job, get_backend, Lark(pieces))
+    check_lark(source.outline, notes)
+    return CompileResult(backend, compiled, notes)
+
+
+def _inline_rules(schema: InlineSchema, job: CompileJob, notes: list[SchemaNote]) -> Rules:
     try:
-        return _regex_to_rules(patterns.fullmatch_regex(pattern), "the regex")
-    except patterns.InvalidPatternError as error:
-        raise GrammarError(f"the regex cannot be read ({error}); correct it") from None
-    except patterns.UnsupportedPatternError as error:
-        raise GrammarError(f"the regex has {error}, which cannot be enforced; rewrite it without that") from None
+        compiled = compile_schema(schema.text, schema.style, job.strict, lambda rules: rules, has_guard=False)
+    except GrammarError as error:
+        raise GrammarError(f"%json on line {schema.line} is refused: {error}") from None
+    notes += compiled.notes
+    return compiled.built
 
 
-def _regex_to_rules(regex: Regex, description: str) -> Rules:
-    """A grammar of one terminal. `description` names the constraint in an error."""
-    if regex.shortest_match is None:
-        raise GrammarError(f"no text matches {description}; correct it")
-    if regex is EPSILON:
-        return Rules({ROOT: EPSILON}, {})
-    return Rules({ROOT: rule_ref("TEXT")}, {"TEXT": regex})
-
-
-def _tag_format(tag: Any) -> Any:
-    """A structural tag's `format`, as xgrammar defines it. The older `structures` and `triggers` are converted."""
-    keys = tag.keys() - {"type"} if isinstance(tag, dict) else set()
-    if keys == {"format"}:
-        return tag["format"]
-    if keys == {"structures", "triggers"} and _are_structures(tag["structures"]):
-        tags = [
-            {
-                "begin": structure["begin"],
-                "end": structure["end"],
-                "content": {"type": "json_schema", "json_schema": structure["schema"]},
-            }
-            for structure in tag["structures"]
-        ]
-        return {"type": "triggered_tags", "triggers": tag["triggers"], "tags": tags}
-    raise GrammarError(
-        "the structural tag is malformed; give 'format', or 'triggers' and 'structures' of begin, schema and end"
-    )
-
-
-def _are_structures(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(item, dict) and item.keys() == {"begin", "schema", "end"} for item in value
-    )
-
-
-def _schemas_to_rules(node: Any, job: CompileJob, notes: list[SchemaNote]) -> Any:
-    """Copies a structural tag's format, with `Rules` in place of each schema and pattern."""
-    if isinstance(node, list):
-        return [_schemas_to_rules(child, job, notes) for child in node]
-    if not isinstance(node, dict):
-        return node
-    if "json_schema" in node:
-        if not _is_plain_json_node(node):
-            raise GrammarError(
-                "a schema in a structural tag can be enforced only as plain JSON; drop its style and options"
-            )
-        schema = schema_text(node["json_schema"])
-        analysis = compile_schema(schema, job.style, job.strict, lambda rules: rules, has_guard=False)
-        notes += analysis.notes
-        return analysis.built
-    if node.get("type") == "regex" and node.keys() == {"type", "pattern"} and isinstance(node["pattern"], str):
-        return _pattern_to_rules(node["pattern"])
-    return {key: _schemas_to_rules(child, job, notes) for key, child in node.items()}
-
-
-def _is_plain_json_node(node: dict[str, Any]) -> bool:
-    return (
-        node.keys() - {"style"} == {"type", "json_schema"}
-        and node["type"] == "json_schema"
-        and node.get("style", "json") == "json"
-    )
+def _compile_tag(job: CompileJob, get_backend: GetBackend, has_guard: bool = True) -> CompileResult:
+    tag = TagFormat(json.loads(job.text), job, has_guard)
+    backend, compiled = _compile_source(job, get_backend, StructuralTag(tag.format))
+    if not (has_guard and tag.needs_guard):
+        return CompileResult(backend, compiled, tag.notes)
+    layout = find_layout(tag.format, tag.schemas)
+    if layout is None:
+        return _compile_tag(job, get_backend, has_guard=False)
+    return CompileResult(backend, compiled, tag.notes, tag_layout=layout)

@@ -1,10 +1,11 @@
 """The tools of one request."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from surefoot.structured.compile.special_tokens import special_token_text
 from surefoot.structured.constraint import CompileJob
 from surefoot.structured.tools.syntax import CallFormat, CallSyntax
 
@@ -22,9 +23,7 @@ class ToolSet:
         answer_kind = None if answer is None else answer.kind
         return CallSyntax(self.call_format, list(self.schemas), self.is_required, self.is_parallel, answer_kind)
 
-    def fixed_text(self, answer: CompileJob | None) -> str:
+    def fixed_text(self, answer: CompileJob | None, token_bytes: Sequence[bytes]) -> str:
         """The text, JSON-escaped, whose special tokens the reply may generate."""
         text = json.dumps(self.call_format)
-        if answer is not None and answer.kind == "structural_tag":
-            text += answer.text
-        return text
+        return text if answer is None else text + special_token_text(answer, token_bytes)

@@ -1,0 +1,103 @@
+"""Renders grammars in xgrammar's EBNF."""
+
+import json
+from collections.abc import Sequence
+
+from surefoot.structured.backends.interface import EBNF_ROOT, ROOT, DeclinedError, Ebnf, Macro, Rules, TokenChoice
+from surefoot.structured.backends.notation import render
+from surefoot.structured.regex.char_ranges import Ranges
+from surefoot.structured.regex.regex import EPSILON, Regex
+
+_MAX_AUTOMATON_STATES = 1000
+
+
+def render_ebnf(grammar: Rules | Ebnf, token_bytes: Sequence[bytes]) -> str:
+    """The grammar's text, or `DeclinedError`. `token_bytes` gives the ids of the tokens that it names."""
+    if isinstance(grammar, Rules):
+        return _RulesWriter(grammar).text
+    labels = {name: f"rule_{index}" for index, name in enumerate(grammar.rules)} | {EBNF_ROOT: EBNF_ROOT}
+    for name, leaf in grammar.leaves.items():
+        if isinstance(leaf, Macro):
+            labels[name] = "".join(piece if isinstance(piece, str) else labels[piece.args[0]] for piece in leaf.pieces)
+        else:
+            labels[name] = _token_choice(leaf, token_bytes)
+
+    def render_leaf(regex: Regex) -> str | None:
+        return labels[regex.args[0]] if regex.kind == "rule_ref" else _text_leaf(regex)
+
+    return "\n".join(
+        f"{labels[name]}{grammar.attributes.get(name, '')} ::= {render(body, render_leaf)}"
+        for name, body in grammar.rules.items()
+    )
+
+
+def _token_choice(choice: TokenChoice, token_bytes: Sequence[bytes]) -> str:
+    ids = []
+    for token in choice.tokens:
+        if isinstance(token, str):
+            try:
+                token = token_bytes.index(token.encode())
+            except ValueError:
+                raise DeclinedError(f"the tokenizer has no token {token[:60]!r}") from None
+        if token >= len(token_bytes) or not (token_bytes[token] or choice.is_negated):
+            raise DeclinedError(f"the tokenizer has no token with the id {token}")
+        ids.append(str(token))
+    return f"{'ExcludeToken' if choice.is_negated else 'Token'}({', '.join(ids)})"
+
+
+def _char_class(ranges: Ranges) -> str:
+    return "[" + "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in ranges) + "]"
+
+
+def _text_leaf(regex: Regex) -> str | None:
+    if regex.kind == "char_class":
+        return _char_class(regex.args)
+    if regex.kind == "literal":
+        nul = _char_class(((0, 0),))
+        literals = (json.dumps(piece, ensure_ascii=False) for piece in regex.args[0].split("\0"))
+        return f" {nul} ".join(literals)
+    return None
+
+
+class _RulesWriter:
+    """Renders `Rules` as EBNF, into `text`."""
+
+    def __init__(self, grammar: Rules) -> None:
+        self._state_names: dict[Regex, str] = {}
+        self._lines = [f"root ::= {ROOT}"]
+        for name, body in (*grammar.rules.items(), *grammar.terminals.items()):
+            self._current_body = body  # to blame if there are too many states
+            self._lines.append(f"{name} ::= {render(body, self._render_leaf)}")
+        self.text = "\n".join(self._lines)
+
+    def _render_leaf(self, regex: Regex) -> str | None:
+        if regex.kind == "rule_ref":
+            return str(regex.args[0])
+        if regex.is_classical or regex.kind == "union":
+            return _text_leaf(regex)
+        return self._add_automaton(regex)
+
+    def _add_automaton(self, start: Regex) -> str:
+        """Adds a rule for each state of the expression's automaton, and returns the name of the first.
+
+        This is how intersections and complements are written, since EBNF has neither.
+        """
+        queue: list[Regex] = []
+
+        def name_of(state: Regex) -> str:
+            if state not in self._state_names:
+                self._state_names[state] = f"state_{len(self._state_names)}"
+                queue.append(state)
+            return self._state_names[state]
+
+        start_name = name_of(start)
+        for state in queue:  # `name_of` extends the queue
+            if len(self._state_names) > _MAX_AUTOMATON_STATES:
+                reason = f"combined rules on strings need over {_MAX_AUTOMATON_STATES} states"
+                raise DeclinedError(reason, self._current_body)
+            alternatives = [render(EPSILON, self._render_leaf)] if state.is_nullable else []
+            for next_state, ranges in state.transitions.items():
+                if next_state.shortest_match is not None:
+                    alternatives.append(f"{_char_class(ranges)} {name_of(next_state)}")
+            self._lines.append(f"{name_of(state)} ::= {' | '.join(alternatives)}")
+        return start_name

@@ -1,0 +1,100 @@
+"""Splits a Lark grammar's text into what llguidance reads and the schemas that we compile."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from surefoot.errors import GrammarError, one_line
+from surefoot.structured.constraint import JsonStyle
+from surefoot.structured.json_schema.sources import schema_text
+from surefoot.structured.notes import SchemaNote
+
+# The branches without a group skip what may look like one of the others: strings, comments, regexes and tokens.
+_LEXEME = re.compile(
+    r"""
+    "(?:[^"\\\n]++|\\.)*+"? | (?:\#|//)[^\n]* | /(?:[^/\\]++|\\.)*+/? | <[^<>\s]*+
+    | (?P<directive>%(?:json|regex|llguidance|int_ranges))\s*
+    | (?P<name>[\w-]++)(?P<priority>[ \t]*\.[ \t]*[+-]?[0-9]+(?=[ \t]*:))?
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_ONLY_SCHEMA = re.compile(r"(?:\s|(?:#|//).*|%llguidance)*+start[ \t]*:[ \t]*%json(?:\s|(?:#|//).*)*+")
+# These only let llguidance compile a schema that it cannot enforce. We enforce it or refuse it.
+_LENIENCY_OPTIONS = ("lenient", "coerce_one_of")
+_DEFAULT_SEPARATORS = {"item_separator": ",", "key_separator": ":"}
+
+
+class InlineSchema(NamedTuple):
+    """A `%json` schema."""
+
+    text: str
+    style: JsonStyle
+    line: int
+
+
+class LarkSource(NamedTuple):
+    pieces: list[str | InlineSchema]
+    outline: str
+    """The grammar for `parser`: a directive's JSON is replaced by as many form feeds as it had line breaks."""
+
+    @property
+    def only_schema(self) -> InlineSchema | None:
+        """The schema, if the grammar is nothing but `start: %json ...`."""
+        if not _ONLY_SCHEMA.fullmatch(self.outline):
+            return None
+        return next(piece for piece in self.pieces if isinstance(piece, InlineSchema))
+
+
+def split_source(text: str, style: JsonStyle, notes: list[SchemaNote]) -> LarkSource:
+    """Adds to `notes`. Raises `GrammarError` if a directive is not followed by JSON."""
+    pieces: list[str | InlineSchema] = []
+    outline = []
+    position = 0
+    num_copied = 0
+    line = 1
+    while match := _LEXEME.search(text, position):
+        position = match.end()
+        if not match["directive"] and not match["priority"]:
+            continue
+        before = text[num_copied : match.start()]
+        line += before.count("\n")
+        if match["priority"]:
+            reason = "its priority is left out, so any reading of a text is allowed"
+            notes.append(SchemaNote("annotation", match["name"], f"line {line}", reason))
+            pieces.append(before + match["name"])
+            outline.append(before + match["name"])
+        else:
+            value, position = _read_json(text, position, match["directive"], line)
+            source = text[match.start() : position]
+            pieces += [before, _inline_schema(value, style, line) if match["directive"] == "%json" else source]
+            outline.append(before + match["directive"] + " " + "\f" * source.count("\n"))
+            line += source.count("\n")
+        num_copied = position
+    rest = text[num_copied:]
+    return LarkSource([*pieces, rest], "".join(outline) + rest)
+
+
+def _read_json(text: str, start: int, directive: str, line: int) -> tuple[Any, int]:
+    """The JSON value at `start`, and where it ends."""
+    try:
+        return json.JSONDecoder().raw_decode(text, start)
+    except (ValueError, RecursionError) as error:
+        raise GrammarError(f"{directive} on line {line} is not followed by JSON ({one_line(error)}); fix it") from None
+
+
+def _inline_schema(schema: Any, style: JsonStyle, line: int) -> InlineSchema:
+    """Applies llguidance's own options, which it reads from `x-guidance`."""
+    if not isinstance(schema, dict | bool):
+        raise GrammarError(f"%json on line {line} is not followed by a schema; give an object")
+    options = schema.pop("x-guidance", {}) if isinstance(schema, dict) else {}
+    if not isinstance(options, dict):
+        raise GrammarError(f"x-guidance, in %json on line {line}, is not an object; remove it")
+    for option, value in options.items():
+        if option == "whitespace_flexible":
+            style = style if value else style._replace(max_whitespace=0)
+        elif option not in _LENIENCY_OPTIONS and value not in (None, _DEFAULT_SEPARATORS.get(option)):
+            raise GrammarError(
+                f"x-guidance's {option!r}, in %json on line {line}, cannot be enforced; "
+                "remove it, and limit whitespace with max_whitespace"
+            )
+    return InlineSchema(schema_text(schema), style, line)
