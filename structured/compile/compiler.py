@@ -14,6 +14,7 @@ from surefoot.structured.backends.interface import Backend
 from surefoot.structured.backends.select import make_backend
 from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.compile.pipeline import CompileResult
+from surefoot.structured.compile.special_tokens import extra_bytes, vocabulary_for
 from surefoot.structured.compile.worker import WorkerPool
 from surefoot.structured.constraint import BackendName, CompileJob
 from surefoot.structured.tokens.vocabulary import Vocabulary
@@ -70,7 +71,7 @@ class GrammarCompiler:
         """
 
         def compile_all() -> CompiledTools:
-            vocabulary = self._vocabulary.with_special_tokens_in(tools.fixed_text(answer))
+            vocabulary = self._vocabulary.with_special_tokens_in(tools.fixed_text(answer, self._vocabulary.token_bytes))
             boundary_tokens = self._boundary_tokens(vocabulary, (tools.call_format.trigger or "").encode())
             return CompiledTools(tools, answer, boundary_tokens, lambda job: self.submit(job, seconds).result())
 
@@ -83,9 +84,7 @@ class GrammarCompiler:
         return future
 
     def _compile(self, job: CompileJob, seconds: float) -> CompiledGrammar:
-        vocabulary = self._vocabulary
-        if job.kind == "structural_tag":
-            vocabulary = vocabulary.with_special_tokens_in(job.text)
+        vocabulary = vocabulary_for(job, self._vocabulary)
         pickled = b""
         started = time.perf_counter()
         try:
@@ -98,7 +97,7 @@ class GrammarCompiler:
         except Exception as error:
             raise GrammarError(f"the constraint could not be loaded ({one_line(error)}); simplify it") from error
         finally:
-            self._record_size_and_evict(job, len(job.text) + len(pickled))
+            self._record_size_and_evict(job, len(job.text) + len(pickled) + extra_bytes(vocabulary, self._vocabulary))
             for callback in self.on_compiled:
                 callback(time.perf_counter() - started)
 
