@@ -95,7 +95,8 @@ def _check_needs_no_guard(builder: ShapeBuilder) -> None:
         if keyword is not None:
             subschemas = builder.subschemas_of(node)
             culprit = next((subschema for subschema in subschemas if keyword in subschema.contents), subschemas[0])
-            raise UnenforceableError(culprit, keyword, "it needs the guard, which does not run inside a structural tag")
+            reason = "it needs the guard, which runs only where it is certain that this schema's value starts"
+            raise UnenforceableError(culprit, keyword, reason)
 
 
 def _drop_keyword(error: UnenforceableError) -> None:
