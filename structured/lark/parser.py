@@ -1,4 +1,4 @@
-"""Parses a Lark grammar into rules and terminals, for `checks`. llguidance reads the text itself, and reports errors."""
+"""Parses a Lark grammar into rules and terminals, for `checks`. llguidance has already accepted the text."""
 
 import functools
 import json
@@ -37,7 +37,8 @@ maybe: "[" choice "]"
 negation: "~" atom
 nested: "%lark" "{" start "}"
 
-HEAD.3: /[!?]{0,2}[\w-]++(?:::_)?[ \t]*+(?:\[(?:[^\]"\/\n]|"(?:[^"\\\n]|\\.)*+"|\/(?:[^\/\\]|\\.)++\/)*+\])?[ \t]*+:(?!:)/
+HEAD.3: /[!?]{0,2}[\w-]++(?:::_)?[ \t]*+/ ATTRIBUTES? /[ \t]*+:(?!:)/
+ATTRIBUTES: /\[(?:[^\]"\/\n]|"(?:[^"\\\n]|\\.)*+"|\/(?:[^\/\\]|\\.)++\/)*+\]/
 IMPORT: /%import[^\n#\/]*/
 ALIAS.2: /->[ \t]*[\w-]+/
 NAME: /[\w-]++(?:::(?:\w+(?:\([^()\n]*\))?))?/

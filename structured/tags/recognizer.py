@@ -40,7 +40,7 @@ class _Value(NamedTuple):
         return self.progress is None or not self.progress.completion
 
     def scan(self, data: bytes) -> tuple[JsonScanner, int, bool]:
-        """Returns the scanner after the part of `data` that is in the value, that part's length, and if it is the last."""
+        """Reads to the end of the value or of `data`. Returns the scanner, the bytes read, and whether it ended."""
         if self.first_byte in _KEYWORD_LENGTHS:
             num_missing = _KEYWORD_LENGTHS[self.first_byte] - self.length
             return self.scanner, min(num_missing, len(data)), num_missing <= len(data)

@@ -166,8 +166,9 @@ def test_another_backend_agrees_or_declines(tokenizer, backend, min_compiled):
     assert num_compiled >= min_compiled
 
 
-def tagged(schema):
-    return {"structural_tag": {"triggers": ["<"], "structures": [{"begin": "<f>", "schema": schema, "end": "</f>"}]}}
+def tagged(*schemas):
+    structures = [{"begin": "<f>", "schema": schema, "end": "</f>"} for schema in schemas]
+    return {"structural_tag": {"triggers": ["<"], "structures": structures}}
 
 
 @pytest.mark.parametrize(
@@ -187,7 +188,7 @@ def tagged(schema):
         ({"grammar": 'start: "a"', "backend": "xgrammar"}, "set backend to auto"),
         ({"regex": "(?m)^a"}, "the multi-line flag"),
         ({"choice": ["\ud800"]}, "no text matches"),
-        (tagged({"items": {"uniqueItems": True}}), "'uniqueItems' at #/items"),
+        (tagged({"items": {"uniqueItems": True}}, {"type": "array"}), "'uniqueItems' at #/items"),
         ({"structural_tag": {"structures": []}}, "is malformed"),
         ({"structural_tag": {"format": {"type": "const_string", "value": "a", "valeu": "b"}}}, "valeu"),
         ({"json": {"enum": [1], "$ref": "#/gone"}}, "points at nothing"),
