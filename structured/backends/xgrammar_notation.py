@@ -16,19 +16,20 @@ def render_ebnf(grammar: Rules | Ebnf, token_bytes: Sequence[bytes]) -> str:
     if isinstance(grammar, Rules):
         return _RulesWriter(grammar).text
     labels = {name: f"rule_{index}" for index, name in enumerate(grammar.rules)} | {EBNF_ROOT: EBNF_ROOT}
+    lines = []
     for name, leaf in grammar.leaves.items():
         if isinstance(leaf, Macro):
             labels[name] = "".join(piece if isinstance(piece, str) else labels[piece.args[0]] for piece in leaf.pieces)
         else:
-            labels[name] = _token_choice(leaf, token_bytes)
+            labels[name] = f"token_{len(lines)}"
+            lines.append(f"{labels[name]} ::= {_token_choice(leaf, token_bytes)}")
 
     def render_leaf(regex: Regex) -> str | None:
         return labels[regex.args[0]] if regex.kind == "rule_ref" else _text_leaf(regex)
 
-    return "\n".join(
-        f"{labels[name]}{grammar.attributes.get(name, '')} ::= {render(body, render_leaf)}"
-        for name, body in grammar.rules.items()
-    )
+    for name, body in grammar.rules.items():
+        lines.append(f"{labels[name]}{grammar.attributes.get(name, '')} ::= {render(body, render_leaf)}")
+    return "\n".join(lines)
 
 
 def _token_choice(choice: TokenChoice, token_bytes: Sequence[bytes]) -> str:
@@ -41,8 +42,11 @@ def _token_choice(choice: TokenChoice, token_bytes: Sequence[bytes]) -> str:
                 raise DeclinedError(f"the tokenizer has no token {token[:60]!r}") from None
         if token >= len(token_bytes) or not (token_bytes[token] or choice.is_negated):
             raise DeclinedError(f"the tokenizer has no token with the id {token}")
-        ids.append(str(token))
-    return f"{'ExcludeToken' if choice.is_negated else 'Token'}({', '.join(ids)})"
+        ids.append(token)
+    if choice.is_negated:
+        # xgrammar's ExcludeToken would also match the rest of a token that the text before it has begun.
+        ids = sorted({token for token, raw in enumerate(token_bytes) if raw}.difference(ids))
+    return f"Token({','.join(map(str, ids))})"
 
 
 def _char_class(ranges: Ranges) -> str:

@@ -5,6 +5,7 @@ letter. An automaton has one state however many readings there are. So whatever 
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ _MAX_AUTOMATON_STATES = 64
 
 def simplify(rules: Mapping[str, Regex], roots: list[str]) -> tuple[dict[str, Regex], Regex | None]:
     """Returns the rules that the roots need, and the first root as one regex if it is regular."""
+    with_text = _rules_with_text(rules)
+    rules = {name: body if name in with_text else EPSILON for name, body in rules.items()}
     rules = {name: _recursion_to_repeats(rule_ref(name), body) for name, body in rules.items()}
     order = reachable_rules(rules, roots)
     inliner = _Inliner()
@@ -32,6 +35,24 @@ def simplify(rules: Mapping[str, Regex], roots: list[str]) -> tuple[dict[str, Re
     needed = {name: rewritten[name] for name in reachable_rules(rewritten, roots)}
     root = inliner.inline(rule_ref(roots[0]))
     return needed, None if root is None else root.regex
+
+
+def _rules_with_text(rules: Mapping[str, Regex]) -> set[str]:
+    """The rules that admit more than the empty text. xgrammar crashes on some others, such as `a ::= a{0,2}`."""
+    users = defaultdict(list)
+    stack = []
+    for name, body in rules.items():
+        for node in nodes_of([body]):
+            if node.kind == "rule_ref" and node.args[0] in rules:
+                users[node.args[0]].append(name)
+            elif not node.parts and node is not EPSILON:
+                stack.append(name)
+    with_text = set()
+    while stack:
+        name = stack.pop()
+        with_text.add(name)
+        stack += users.pop(name, ())
+    return with_text
 
 
 def _recursion_to_repeats(rule: Regex, body: Regex) -> Regex:

@@ -30,6 +30,7 @@ LLAMA_CPP_CASES = [
     (r'root ::= [^a-c\n] [] "<[1]>"', "é<[1]>", "\n<[1]>"),
     ('root ::= "a"\nroot ::= "b"', "b", "a"),
     ('root ::= [a-z]+ "b" | "(" root ")" [a-z]* "b"', "(abb)bb", "(aba)b"),
+    ('root ::= ("(" root ")" | "a") e\ne ::= e{0,2}', "(a)", "()"),
     ('root ::= "n=" <[39]>', "n='", "n=a"),
     ('root ::= !<[97]>+ <[97]> "b"', "xyab", "aab"),
 ]

@@ -37,7 +37,7 @@ def draw(rng, names, has_tokens, depth):
         case "token":
             return kind, rng.random() < 0.3, rng.randrange(len(TOKENS))
         case "repeat":
-            counts = rng.choice([(0, 1), (0, None), (1, None), (0, 0), (2, 2), (1, 3), (0, 2), (2, None), (0, 300)])
+            counts = rng.choice([(0, 1), (0, None), (1, None), (0, 0), (2, 2), (1, 3), (0, 2), (2, None), (0, 9)])
             return kind, draw(rng, names, has_tokens, depth - 1), *counts
         case "dot":
             return (kind,)

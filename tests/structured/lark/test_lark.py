@@ -56,7 +56,7 @@ def test_a_terminal_that_cuts_off_some_texts_is_noted(text, line, admitted, swal
         ('start: "<note>" body\nbody[suffix="</note>"]: /.+/', "<note>a</note>"),
         ('start: body "!"\nbody[lazy]: /.+;/', "a;!"),
         ("start: CNAME CNAME\n%import common (CNAME, WS)\n%ignore WS", "a b"),
-        ('start: W sp "," sp "x" -> pair\n  // or\n  | "1"\n?sp: " "?\nW: /[a-z]+/', "a ,x"),
+        ('start: W sp "," sp "x" -> pair // or\n  | "1"\n?sp: " "?\nW: /[a-z]+/', "a ,x"),
         ('start: "%json {" /A.3: %json/ // %json', "%json {Ax3: %json"),
         ('start: p::0x0\np::_: "" %if is_ones([0:1])\n | "a" p::set_bit(0) %if bit_clear(0)', "a"),
     ],

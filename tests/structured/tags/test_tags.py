@@ -10,7 +10,7 @@ import pytest
 from surefoot import GrammarError, SamplingParams, compile_grammar
 from surefoot.structured.compile import compiler
 from surefoot.structured.constraint import Constraint
-from surefoot.structured.tokens.bitmask import allowed_tokens
+from surefoot.structured.tokens.bitmask import allows
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
 UNIQUE = {"type": "array", "items": {"enum": [1, 2, 3]}, "uniqueItems": True}
@@ -44,7 +44,7 @@ THINKING = {"type": "tag", "begin": "(", "content": {"type": "any_text"}, "end":
         (sequence(THINKING, CALLS), "(<u>[1,1];))<u>[1];", "())<u>[1,1];"),
         ({"type": "tags_with_separator", "tags": CALLS["tags"], "separator": ","}, "<7>7;,<u>[1];", "<7>7;,<7>8;"),
         (tag("", SEVENS, ""), "70", "71"),
-        (tag("=", {"anyOf": [UNIQUE, {"type": "boolean"}]}, ["e", "!"]) | {"end": "!"}, "=false!", "=[2,2]!"),
+        (tag("=", {"anyOf": [UNIQUE, {"type": "boolean"}]}, "!"), "=false!", "=[2,2]!"),
         ({"type": "dispatch", "rules": [["x=", tag("", UNIQUE)]]}, "xx=[1];y", "xx=[1,1];y"),
         ({"type": "grammar", "grammar": r"root ::= [\x30-\x39a-f]{5} | "}, "0123f", "Hello"),
     ],
@@ -100,7 +100,8 @@ def test_masks_are_right_for_tokens_that_cross_a_value_s_ends():
                 if matcher.consume_token(token):
                     matcher.rollback(1)
                     consumable.append(token)
-            assert allowed_tokens(matcher.compute_mask().mask) == consumable, text
+            mask = matcher.compute_mask().mask
+            assert [token for token in range(len(texts)) if allows(mask, token)] == consumable, text
             if not consumable:  # this vocabulary lacks some digits
                 break
             token = rng.choice(consumable)
