@@ -15,8 +15,9 @@ def render_ebnf(grammar: Rules | Ebnf, token_bytes: Sequence[bytes]) -> str:
     """The grammar's text, or `DeclinedError`. `token_bytes` gives the ids of the tokens that it names."""
     if isinstance(grammar, Rules):
         return _RulesWriter(grammar).text
-    labels = {name: f"rule_{index}" for index, name in enumerate(grammar.rules)} | {EBNF_ROOT: EBNF_ROOT}
-    lines = []
+    labels = {name: f"rule_{index}" for index, name in enumerate(grammar.rules)}
+    # xgrammar's masks assume that nothing follows its root, so no rule may refer to that.
+    lines = [f"root ::= {labels[EBNF_ROOT]}"]
     for name, leaf in grammar.leaves.items():
         if isinstance(leaf, Macro):
             labels[name] = "".join(piece if isinstance(piece, str) else labels[piece.args[0]] for piece in leaf.pieces)

@@ -8,7 +8,7 @@ from surefoot.structured.gbnf.parser import ParsedGbnf, parse_gbnf
 from surefoot.structured.gbnf.simplify import simplify
 from surefoot.structured.notes import SchemaNote
 from surefoot.structured.regex.regex import NOTHING, Regex
-from surefoot.structured.rule_analysis import finishing_nodes, listed, map_parts, reachable_rules
+from surefoot.structured.rule_analysis import finishing_nodes, listed, map_parts, reachable_rules, references
 
 _MAX_NOTES = 20
 
@@ -28,7 +28,8 @@ def translate_gbnf(text: str, notes: list[SchemaNote]) -> Ebnf:
     except RecursionError:
         raise GrammarError("the grammar's repeats are nested too deeply; simplify them") from None
     notes += grammar.notes[:_MAX_NOTES]
-    return Ebnf(rules, grammar.leaves, grammar.attributes, regex)
+    leaves = {name: grammar.leaves[name] for body in rules.values() for name in references(body) if name not in rules}
+    return Ebnf(rules, leaves, grammar.attributes, regex)
 
 
 def _without_endless_rules(grammar: ParsedGbnf, roots: list[str]) -> dict[str, Regex]:
