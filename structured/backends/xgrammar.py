@@ -66,7 +66,7 @@ class XGrammarBackend:
     def _with_grammars(self, node: Any) -> Any:
         """Copies a structural tag's format, with a grammar's text in place of each `Rules` and `Ebnf`."""
         if isinstance(node, Rules | Ebnf):
-            return {"type": "grammar", "grammar": render_ebnf(node, self._token_bytes)}
+            return {"type": "grammar", "grammar": render_ebnf(node, self._token_bytes, may_follow_text=True)}
         if isinstance(node, dict):
             return {key: self._with_grammars(child) for key, child in node.items()}
         if isinstance(node, list):

@@ -1,5 +1,6 @@
 """Renders grammars in xgrammar's EBNF."""
 
+import functools
 import json
 from collections.abc import Sequence
 
@@ -11,19 +12,23 @@ from surefoot.structured.regex.regex import EPSILON, Regex
 _MAX_AUTOMATON_STATES = 1000
 
 
-def render_ebnf(grammar: Rules | Ebnf, token_bytes: Sequence[bytes]) -> str:
-    """The grammar's text, or `DeclinedError`. `token_bytes` gives the ids of the tokens that it names."""
+def render_ebnf(grammar: Rules | Ebnf, token_bytes: Sequence[bytes], may_follow_text: bool = False) -> str:
+    """The grammar's text, or `DeclinedError`.
+
+    `token_bytes` gives the ids of the tokens that it names. `may_follow_text` is for one that is only part of a reply.
+    """
     if isinstance(grammar, Rules):
         return _RulesWriter(grammar).text
     labels = {name: f"rule_{index}" for index, name in enumerate(grammar.rules)}
     # xgrammar's masks assume that nothing follows its root, so no rule may refer to that.
     lines = [f"root ::= {labels[EBNF_ROOT]}"]
+    after_text = _leaves_after_text(grammar, may_follow_text)
     for name, leaf in grammar.leaves.items():
         if isinstance(leaf, Macro):
             labels[name] = "".join(piece if isinstance(piece, str) else labels[piece.args[0]] for piece in leaf.pieces)
         else:
             labels[name] = f"token_{len(lines)}"
-            lines.append(f"{labels[name]} ::= {_token_choice(leaf, token_bytes)}")
+            lines.append(f"{labels[name]} ::= {_token_choice(leaf, token_bytes, name in after_text)}")
 
     def render_leaf(regex: Regex) -> str | None:
         return labels[regex.args[0]] if regex.kind == "rule_ref" else _text_leaf(regex)
@@ -33,7 +38,43 @@ def render_ebnf(grammar: Rules | Ebnf, token_bytes: Sequence[bytes]) -> str:
     return "\n".join(lines)
 
 
-def _token_choice(choice: TokenChoice, token_bytes: Sequence[bytes]) -> str:
+def _leaves_after_text(grammar: Ebnf, may_follow_text: bool) -> set[str]:
+    """The leaves that may come straight after a character, and so in the middle of a token."""
+    if not grammar.leaves or any(isinstance(leaf, Macro) for leaf in grammar.leaves.values()):
+        return set(grammar.leaves)
+    leaves = set()
+    ends_with_text = {(EBNF_ROOT, may_follow_text): False}  # by rule, and by whether it starts after text
+
+    @functools.cache
+    def walk(node: Regex, after_text: bool) -> bool:
+        """Whether what follows the node may come straight after a character."""
+        match node.kind:
+            case "rule_ref" if node.args[0] in grammar.rules:
+                return ends_with_text.setdefault((node.args[0], after_text), False)
+            case "rule_ref":
+                leaves.update(node.args if after_text else ())
+                return False
+            case "union":
+                return True in [walk(part, after_text) for part in node.parts]
+            case "concat":
+                for part in node.parts:
+                    after_text = walk(part, after_text)
+                return after_text
+            case "repeat":
+                after_one = walk(node.parts[0], after_text)
+                return walk(node.parts[0], after_one) or after_one or after_text
+        return after_text or node is not EPSILON
+
+    previous = None
+    while ends_with_text != previous:
+        previous = dict(ends_with_text)
+        walk.cache_clear()
+        for name, after_text in previous:
+            ends_with_text[name, after_text] |= walk(grammar.rules[name], after_text)
+    return leaves
+
+
+def _token_choice(choice: TokenChoice, token_bytes: Sequence[bytes], may_follow_text: bool) -> str:
     ids = []
     for token in choice.tokens:
         if isinstance(token, str):
@@ -44,10 +85,15 @@ def _token_choice(choice: TokenChoice, token_bytes: Sequence[bytes]) -> str:
         if token >= len(token_bytes) or not (token_bytes[token] or choice.is_negated):
             raise DeclinedError(f"the tokenizer has no token with the id {token}")
         ids.append(token)
-    if choice.is_negated:
-        # xgrammar's ExcludeToken would also match the rest of a token that the text before it has begun.
+    macro = "Token"
+    if choice.is_negated and may_follow_text:
+        # ExcludeToken would also match the rest of a token that the text has begun. A list is exact, but is large.
         ids = sorted({token for token, raw in enumerate(token_bytes) if raw}.difference(ids))
-    return f"Token({','.join(map(str, ids))})"
+    elif choice.is_negated:
+        macro = "ExcludeToken"
+        # Otherwise it would allow the empty tokens, and the end token that lies just past the vocabulary.
+        ids += [token for token, raw in enumerate([*token_bytes, b""]) if not raw]
+    return f"{macro}({','.join(map(str, ids))})"
 
 
 def _char_class(ranges: Ranges) -> str:

@@ -28,6 +28,8 @@ def translate_gbnf(text: str, notes: list[SchemaNote]) -> Ebnf:
     except RecursionError:
         raise GrammarError("the grammar's repeats are nested too deeply; simplify them") from None
     notes += grammar.notes[:_MAX_NOTES]
+    if regex is not None:
+        rules = {name: rules[name] for name in reachable_rules(rules, [EBNF_ROOT])}  # no macro is in use
     leaves = {name: grammar.leaves[name] for body in rules.values() for name in references(body) if name not in rules}
     return Ebnf(rules, leaves, grammar.attributes, regex)
 
