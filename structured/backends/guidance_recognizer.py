@@ -26,6 +26,9 @@ class GuidanceRecognizer(BatchRecognizer):
     """Wraps an `LLMatcher`, and rebuilds it from the consumed tokens after an error.
 
     An `LLMatcher` never leaves its error state, but the error may lie past a draft token that will be rejected.
+
+    It also caches its last mask by the number of lexemes and the lexer's state, and a rollback does not clear that. On
+    another path it could return the mask of a rejected draft. So the cache is renewed where the two paths part.
     """
 
     def __init__(self, initial: llguidance.LLMatcher, end_token: int) -> None:
@@ -33,8 +36,11 @@ class GuidanceRecognizer(BatchRecognizer):
         self._end_token = end_token
         self._matcher = initial.deep_copy()
         self._tokens: list[int] = []
+        self._masked_length = 0  # the number of tokens after which the last mask was computed
+        self._masked_ahead: list[int] = []  # those of them that lie past the current position
 
     def compute_mask(self) -> Mask:
+        self._record_mask_after([])
         mask = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.uint32)
         if self._matcher.is_error():  # the mask then allows only the end token, which would pass for a normal stop
             message = error_message(self._matcher)
@@ -47,13 +53,20 @@ class GuidanceRecognizer(BatchRecognizer):
         return mask
 
     def consume_token(self, token: int) -> bool:
+        if self._masked_ahead and self._masked_ahead[0] != token:
+            self._record_mask_after([])
+            self._matcher.compute_bitmask()
+            self._recover_from_error()
         if self._matcher.try_consume_tokens([token]) != 1:
             return False
+        del self._masked_ahead[:1]
         self._tokens.append(token)
         return True
 
     def rollback(self, num_tokens: int) -> None:
-        del self._tokens[len(self._tokens) - num_tokens :]
+        length = len(self._tokens) - num_tokens
+        self._masked_ahead[:0] = self._tokens[length : self._masked_length]
+        del self._tokens[length:]
         rolled_back = self._matcher.rollback(num_tokens)
         if not rolled_back:  # some Lark options rule it out
             self._rebuild()
@@ -75,6 +88,7 @@ class GuidanceRecognizer(BatchRecognizer):
         with_draft = []
         without_draft = []
         for recognizer, job, start in zip(recognizers, jobs, starts, strict=False):
+            recognizer._record_mask_after(job.draft_tokens)
             if job.draft_tokens:
                 with_draft.append((recognizer._matcher, start, job.draft_tokens))
             else:
@@ -93,6 +107,10 @@ class GuidanceRecognizer(BatchRecognizer):
                 end = allows_end.index(1, start)
             results.append(masks[start:end])
         return results
+
+    def _record_mask_after(self, draft_tokens: list[int]) -> None:
+        self._masked_length = len(self._tokens) + len(draft_tokens)
+        self._masked_ahead = list(draft_tokens)
 
     def _recover_from_error(self) -> bool:
         """Rebuilds the matcher if it is in its error state, and returns whether it was."""

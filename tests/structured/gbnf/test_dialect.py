@@ -32,6 +32,7 @@ LLAMA_CPP_CASES = [
     ('root ::= [a-z]+ "b" | "(" root ")" [a-z]* "b"', "(abb)bb", "(aba)b"),
     ('root ::= ("(" root ")" | "a") e\ne ::= e{0,2}', "(a)", "()"),
     ('root ::= "a"\nunused ::= <think>', "a", "b"),
+    ("root ::= !<[97]>{2,200}", "xy", "x"),
     ('root ::= "n=" <[39]>', "n='", "n=a"),
     ('root ::= !<[97]>+ <[97]> "b"', "xyab", "aab"),
 ]

@@ -60,7 +60,7 @@ LARK = damaged('start: {}\na.2: {} | "x"\nB: /b+/\n%import common.INT', LARK_ATO
 
 def check(text, backend):
     try:
-        grammar = compile_grammar({"grammar": text, "backend": backend})
+        grammar = compile_grammar({"grammar": text, "backend": backend}, max_compile_seconds=60)
         for sample in ("aaa", "xb"):
             grammar.admits(sample)
     except GrammarError as error:
