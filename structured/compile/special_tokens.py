@@ -7,7 +7,8 @@ from surefoot.structured.constraint import CompileJob
 from surefoot.structured.gbnf.parser import named_tokens
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
-# A variant has its own copy of the backend's token tables, and of ours. This is what they were measured to take.
+# A variant has its own copy of the backend's token tables, and of ours. That is about 175 bytes a token,
+# and more with the guard's.
 _VARIANT_BYTES_PER_TOKEN = 256
 
 

@@ -47,6 +47,8 @@ class LarkSource(NamedTuple):
 
 def split_source(text: str, style: JsonStyle, notes: list[SchemaNote]) -> LarkSource:
     """Adds to `notes`. Raises `GrammarError` if a directive is not followed by JSON."""
+    if surrogate := re.search("[\ud800-\udfff]", text):
+        raise GrammarError(f"the grammar has the lone surrogate {surrogate[0]!r}, which is not text; remove it")
     pieces: list[str | InlineSchema] = []
     outline = []
     position = 0

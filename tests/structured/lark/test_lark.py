@@ -24,6 +24,7 @@ def noted(grammar):
         ('start: "a" %lark {\nstart: X "b"\nX: /b+/\n}', "the terminal 'X'"),
         ('start: "(" list\nlist: "a" list', "no text completes 'list', 'start'"),
         (f'start: "x"\n  | "y" %json {json.dumps(UNIQUE)}', "%json on line 2 is refused: the schema's 'uniqueItems'"),
+        pytest.param('start: "\ud800"', "lone surrogate", id="surrogate"),
         ('start: "x" %json {"type": ', "not followed by JSON"),
         ('start: %json {"x-guidance": {"item_separator": ";"}}', "'item_separator'"),
     ],
