@@ -130,7 +130,7 @@ class _Inliner:
 
 
 class _AutomatonWriter:
-    """Removes the ambiguity of repeats, for a grammar that is not regular as a whole."""
+    """Writes the costly repeats out as automata, for a grammar that is not regular as a whole."""
 
     def __init__(self, inliner: _Inliner) -> None:
         self.state_rules: dict[str, Regex] = {}
@@ -146,7 +146,28 @@ class _AutomatonWriter:
                 if automaton is not None:
                     return automaton
             node = repeat(union(*map(self._without_own_repeat, node.parts[0].alternatives)), node.args[1])
+        if node.kind == "concat":
+            node = concat(*self._with_closed_repeats(node.parts))
         return map_parts(node, self.rewrite)
+
+    def _with_closed_repeats(self, parts: tuple[Regex, ...]) -> list[Regex]:
+        """Makes one automaton of a repeat of alternatives and the text that closes it, as in `(char | escape)* "'"`.
+
+        As a rule of its own the repeat could end after any character, so xgrammar would try most tokens at each step.
+        """
+        result = [parts[0]]
+        for part in parts[1:]:
+            last = result[-1]
+            automaton = None
+            if last.kind == "repeat" and last.args[2] is None and part.kind == "literal":
+                inlined = self._inliner.inline(last)
+                if inlined is not None and inlined.size <= _MAX_AUTOMATON_SIZE and _repeats_a_choice(inlined.regex):
+                    automaton = self._add_automaton(concat(inlined.regex, part))
+            if automaton is None:
+                result.append(part)
+            else:
+                result[-1] = automaton
+        return result
 
     def _without_own_repeat(self, alternative: Regex) -> Regex:
         """`(x+ | y)+` admits the same as `(x | y)+`, which reads a run of `x` in only one way."""
@@ -172,6 +193,10 @@ class _AutomatonWriter:
             self.state_rules[name] = union(*steps, EPSILON if state.is_nullable else NOTHING)
         self._automata[start] = rule_ref(names[start])
         return self._automata[start]
+
+
+def _repeats_a_choice(regex: Regex) -> bool:
+    return regex.kind == "repeat" and regex.parts[0].kind == "union"
 
 
 def _may_split_anywhere(repeated: Regex) -> bool:

@@ -203,3 +203,8 @@ def test_every_grammar_of_llama_cpp_compiles(backend):
     for name, sample in LLAMA_CPP_SAMPLES.items():
         assert grammars[name].admits(sample), name
         assert not grammars[name].admits("\x01" + sample), name
+
+
+def test_a_string_is_one_automaton_up_to_its_closing_quote():
+    grammar = translate_gbnf(r'''root ::= "'" ([^'\\] | "\\" .)* "'" | "[" root "]"''', [])
+    assert not any(node.kind == "repeat" for node in nodes_of(grammar.rules.values()))
