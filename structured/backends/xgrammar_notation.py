@@ -42,7 +42,7 @@ def _leaves_after_text(grammar: Ebnf, may_follow_text: bool) -> set[str]:
     """The leaves that may come straight after a character, and so in the middle of a token."""
     if not grammar.leaves or any(isinstance(leaf, Macro) for leaf in grammar.leaves.values()):
         return set(grammar.leaves)
-    leaves = set()
+    leaves: set[str] = set()
     ends_with_text = {(EBNF_ROOT, may_follow_text): False}  # by rule, and by whether it starts after text
 
     @functools.cache
@@ -76,12 +76,11 @@ def _leaves_after_text(grammar: Ebnf, may_follow_text: bool) -> set[str]:
 
 def _token_choice(choice: TokenChoice, token_bytes: Sequence[bytes], may_follow_text: bool) -> str:
     ids = []
-    for token in choice.tokens:
-        if isinstance(token, str):
-            try:
-                token = token_bytes.index(token.encode())
-            except ValueError:
-                raise DeclinedError(f"the tokenizer has no token {token[:60]!r}") from None
+    for name in choice.tokens:
+        try:
+            token = token_bytes.index(name.encode()) if isinstance(name, str) else name
+        except ValueError:
+            raise DeclinedError(f"the tokenizer has no token {str(name)[:60]!r}") from None
         if token >= len(token_bytes) or not (token_bytes[token] or choice.is_negated):
             raise DeclinedError(f"the tokenizer has no token with the id {token}")
         ids.append(token)

@@ -212,7 +212,7 @@ class _RuleReader:
     def _macro(self, name: Token, arguments: Any) -> Regex:
         if name not in _TOKEN_MACROS:
             return self._leaf(Macro((str(name), *self._macro_pieces(arguments))))
-        values = [argument.children for argument in arguments.children if isinstance(argument, lark.Tree)]
+        values: list[Any] = [argument.children for argument in arguments.children if isinstance(argument, lark.Tree)]
         if not values or not all(len(value) == 1 and isinstance(value[0], Token) for value in values):
             raise _syntax_error(name, f"{name} takes token ids")
         return self._leaf(TokenChoice(tuple(_integer(value[0]) for value in values), name == "ExcludeToken"))

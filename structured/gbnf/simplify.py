@@ -140,6 +140,10 @@ class _AutomatonWriter:
 
     def _rewrite(self, node: Regex) -> Regex:
         if node.kind == "repeat" and node.args[2] is None:
+            item, min_count, _ = node.args
+            if item.kind == "char_class" and min_count <= _MAX_AUTOMATON_STATES:
+                # xgrammar makes `[a-z]+` a rule, after which its masks can allow too much, but keeps `[a-z]*` in place.
+                return concat(*[item] * min_count, repeat(item))
             inlined = self._inliner.inline(node)
             if inlined is not None and inlined.size <= _MAX_AUTOMATON_SIZE and _may_split_anywhere(inlined.regex):
                 automaton = self._add_automaton(inlined.regex)

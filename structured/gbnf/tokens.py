@@ -58,9 +58,9 @@ def admits_some_tokens(recognizer: Recognizer, text: bytes, token_bytes: Sequenc
         position, untried = path[-1]
         if position == len(text) and allows(recognizer.compute_mask(), len(token_bytes)):
             return True
-        token = next((token for token in untried if recognizer.consume_token(token)), None)
-        if token is not None:
-            end = position + len(token_bytes[token])
+        consumed = next((token for token in untried if recognizer.consume_token(token)), None)
+        if consumed is not None:
+            end = position + len(token_bytes[consumed])
             path.append((end, tokens_at(end)))
         elif len(path) == 1:
             return False

@@ -138,6 +138,12 @@ def admitted_sequences(recognizer, prefix=()):
             recognizer.rollback(1)
 
 
+def test_a_token_that_runs_on_past_a_repeat_is_checked_to_its_end():
+    job = Constraint(grammar='root ::= [^a]{2,} [^-a] "-"', backend="xgrammar").job
+    recognizer = get_backend("xgrammar").load(compile_constraint(job, get_backend).compiled)()
+    assert not allows(recognizer.compute_mask(), TOKENS.index("-éa"))
+
+
 @pytest.mark.parametrize(
     ("backend", "has_tokens"), [("auto", False), ("auto", True), ("xgrammar", False), ("guidance", False)]
 )
