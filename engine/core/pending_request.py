@@ -44,10 +44,10 @@ class PendingRequest:
         if self.grammar is not None:
             self.grammar.cancel()
 
-    def attach_matchers(self, max_mask_seconds: float) -> list[SequenceState] | None:
+    def attach_matchers(self, max_mask_seconds: float | None) -> list[SequenceState] | None:
         """Gives each unfinished sequence its matcher, or fails them all if the grammar was refused. Returns them.
 
-        If that takes long it returns None, and goes on at the next call.
+        If that takes long it returns None, and goes on at the next call. Without `max_mask_seconds`, no mask is late.
         """
         seqs = [seq for seq in self.seqs if not seq.is_finished]
         if self.grammar is None and self.reasoning_end is None:
@@ -68,7 +68,7 @@ class PendingRequest:
         return seqs
 
     def _attach_matcher(
-        self, seq: SequenceState, compiled: CompiledGrammar | CompiledTools | None, max_mask_seconds: float
+        self, seq: SequenceState, compiled: CompiledGrammar | CompiledTools | None, max_mask_seconds: float | None
     ) -> None:
         if compiled is not None:
             seq.text.vocabulary = compiled.vocabulary

@@ -109,7 +109,7 @@ class Recorder:
         processor = self._engine.processor
         prompt = EncodedPrompt(None, seq.request.prompt_token_ids)
         request = processor.process(prompt, seq.sampling.params)
-        request.attach_matchers()
+        request.attach_matchers(max_mask_seconds=None)
         [replayed] = request.seqs
         matcher = replayed.matcher
         if matcher is None:

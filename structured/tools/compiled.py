@@ -65,7 +65,8 @@ class CompiledTools:
 
 def _compile_tool(name: str, schema: Mapping[str, Any], compile_job: Compile) -> CompiledGrammar:
     try:
-        compiled = compile_job(Constraint(json={"type": "object", **schema}).job)
+        arguments = {keyword: value for keyword, value in schema.items() if keyword != "nullable"}  # never null
+        compiled = compile_job(Constraint(json={"type": "object", **arguments}).job)
         allows_object = compiled.grammar_matcher().consume_bytes(b"{")
         if not allows_object:
             raise GrammarError("they must be a JSON object; wrap them in one")
