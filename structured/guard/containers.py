@@ -5,15 +5,20 @@ import json
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
-from surefoot.structured.json_schema.shapes import ArrayShape, ObjectShape
-from surefoot.structured.regex.regex import Regex, complement, intersection, literal, union
+from surefoot.structured.guard.keys import AdditionalKeys, KeyTable
+from surefoot.structured.json_schema.shapes import ArrayShape
 
 NO_NODE = -1
+_MAX_CACHED_CHARS = 256
+
+
+def equality_key(json_text: str) -> Hashable:
+    """A key that is equal for JSON texts that `uniqueItems` calls equal: 1 and 1.0 are, and 1 and true are not."""
+    return _cached_key(json_text) if len(json_text) <= _MAX_CACHED_CHARS else _hashable(json.loads(json_text))
 
 
 @functools.lru_cache(4096)
-def equality_key(json_text: str) -> Hashable:
-    """A key that is equal for JSON texts that `uniqueItems` calls equal: 1 and 1.0 are, and 1 and true are not."""
+def _cached_key(json_text: str) -> Hashable:
     return _hashable(json.loads(json_text))
 
 
@@ -34,6 +39,7 @@ class ArrayState(NamedTuple):
     num_started: int = 0  # items
     seen_items: frozenset[Hashable] = frozenset()  # the finished items' equality keys, if they must be unique
     child_node: int = NO_NODE  # that the latest item is an instance of
+    longest_item: int = 0  # the length of the longest text among `seen_items`
 
     @property
     def may_close(self) -> bool:
@@ -47,9 +53,9 @@ class ArrayState(NamedTuple):
         shape = self.shape
         num_started = min(self.num_started + 1, max(len(shape.positions), shape.min_items, shape.max_items or 0))
         for option in shape.options_at(self.num_started):
-            counts = self._counts_after(option.contains_hits)
+            counts = self._counts_after(option.contains_hits) if shape.contains_bounds else ()
             if counts is not None:
-                yield self._replace(num_started=num_started, contains_counts=counts, child_node=option.node)
+                yield ArrayState(self.node, shape, counts, num_started, self.seen_items, option.node, self.longest_item)
 
     def _counts_after(self, hits: tuple[int, ...]) -> tuple[int, ...] | None:
         """`contains_counts` after one more item, or None if one would pass its maximum."""
@@ -65,68 +71,67 @@ class ArrayState(NamedTuple):
         if not self.shape.unique_items:
             return self
         key = equality_key(item_text)
-        return None if key in self.seen_items else self._replace(seen_items=self.seen_items | {key})
+        if key in self.seen_items:
+            return None
+        return self._replace(seen_items=self.seen_items | {key}, longest_item=max(self.longest_item, len(item_text)))
 
 
 class ObjectState(NamedTuple):
+    """Sets of named keys are ints, as in `keys`."""
+
     node: int  # that the object is an instance of
-    shape: ObjectShape
-    num_started: int = 0  # properties
-    used_bits: int = 0  # bit i is set if named property i has come, or was skipped in an ordered shape
-    additional_keys: frozenset[str] = frozenset()  # their JSON text so far; kept only if the shape needs the guard
+    keys: KeyTable
+    num_started: int = 0  # properties, up to `keys.max_count`
+    used_bits: int = 0  # the named keys that have come, or were skipped in an ordered shape
+    additional_keys: frozenset[str] = frozenset()  # those that have come; kept only if the shape needs the guard
     child_node: int = NO_NODE  # that the latest property's value is an instance of
-    in_additional: bool = False  # whether the latest property is an additional one
 
     @property
-    def unused_named(self) -> list[int]:
-        """The indices of the named properties that may still come."""
-        return [index for index in range(len(self.shape.named)) if not self.used_bits >> index & 1]
-
-    @property
-    def missing_required(self) -> list[int]:
-        """The indices of the named properties that must still come."""
-        named = enumerate(self.shape.named)
-        return [index for index, prop in named if prop.required and not self.used_bits >> index & 1]
+    def missing_bits(self) -> int:
+        """The named keys that must still come."""
+        return self.keys.required_bits & ~self.used_bits
 
     @property
     def may_close(self) -> bool:
-        return self.num_started >= self.shape.min_properties and not self.missing_required
+        return self.num_started >= self.keys.shape.min_properties and not self.missing_bits
 
-    def next_keys(self) -> Iterator[tuple["ObjectState", Regex]]:
-        """For each property that may come next, the state at its start and the regex for its key."""
-        shape = self.shape
-        if shape.max_properties is not None and self.num_started >= shape.max_properties:
-            return
-        num_started = self.num_started + 1
-        keys = self.additional_keys
-        for index, prop in enumerate(shape.named):
-            if self.used_bits >> index & 1:
-                continue
-            # In an ordered shape, a property uses up all those before it.
-            used_bits = (1 << (index + 1)) - 1 if shape.is_ordered else self.used_bits | 1 << index
-            yield ObjectState(self.node, shape, num_started, used_bits, keys, prop.node), prop.key
-            if prop.required and shape.is_ordered:  # nothing that comes after it may skip it
-                if shape.additional_last:
-                    return
-                break
+    @property
+    def next_named(self) -> int:
+        """The named keys that may come next, without putting the limits on the count out of reach."""
+        shape = self.keys.shape
+        missing = self.missing_bits
+        bits = self.keys.all_bits & ~self.used_bits if self._has_room_for_optional() else missing
+        if shape.is_ordered:
+            if missing:  # nothing may skip the first of them
+                bits &= missing ^ (missing - 1)
+            num_needed = shape.min_properties - self.num_started
+            if num_needed > 1 and not shape.additional:
+                bits &= self.keys.all_bits >> (num_needed - 1)
+        return bits
 
-        used_bits = (1 << len(shape.named)) - 1 if shape.additional_last else self.used_bits
-        for prop in shape.additional:
-            new_keys = intersection(prop.key, complement(union(*map(literal, sorted(keys)))))
-            yield ObjectState(self.node, shape, num_started, used_bits, keys, prop.node, in_additional=True), new_keys
+    @property
+    def next_additional(self) -> tuple[AdditionalKeys, ...]:
+        """The classes of additional keys that may come next."""
+        is_too_early = self.keys.shape.additional_last and self.missing_bits
+        return self.keys.additional if self._has_room_for_optional() and not is_too_early else ()
 
-    def after_key(self, key_text: str) -> "ObjectState":
-        """The state once the latest property's key has ended."""
-        if self.in_additional and self.shape.guarded_keyword:
-            return self._replace(additional_keys=self.additional_keys | {key_text})
-        return self
+    def _has_room_for_optional(self) -> bool:
+        maximum = self.keys.shape.max_properties
+        return maximum is None or self.num_started + self.missing_bits.bit_count() < maximum
+
+    def after_named(self, index: int) -> "ObjectState":
+        keys = self.keys
+        # In an ordered shape, a property uses up all those before it.
+        used_bits = (2 << index) - 1 if keys.shape.is_ordered else self.used_bits | 1 << index
+        num_started = min(self.num_started + 1, keys.max_count)
+        return ObjectState(self.node, keys, num_started, used_bits, self.additional_keys, keys.shape.named[index].node)
+
+    def after_additional(self, key: str, child_node: int) -> "ObjectState":
+        keys = self.keys
+        used_bits = keys.all_bits if keys.shape.additional_last else self.used_bits
+        additional_keys = self.additional_keys | {key} if keys.is_guarded else self.additional_keys
+        num_started = min(self.num_started + 1, keys.max_count)
+        return ObjectState(self.node, keys, num_started, used_bits, additional_keys, child_node)
 
 
 ContainerState = ArrayState | ObjectState
-
-
-def open_container(node: int, shape: ArrayShape | ObjectShape) -> ContainerState:
-    """The state just after the opening bracket."""
-    if isinstance(shape, ArrayShape):
-        return ArrayState(node, shape, contains_counts=(0,) * len(shape.contains_bounds))
-    return ObjectState(node, shape)

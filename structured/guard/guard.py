@@ -1,43 +1,87 @@
 """Removes from a grammar's mask the tokens after which the reply has no completion, or none within its budget."""
 
 import functools
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
+from surefoot.structured.guard.cache import BoundedCache
 from surefoot.structured.guard.completion import CompletionFinder
-from surefoot.structured.guard.parser import ParserState
-from surefoot.structured.guard.token_classes import ClassIds
+from surefoot.structured.guard.lexeme_bounds import COMMON_BYTES
+from surefoot.structured.guard.liveness import is_live
+from surefoot.structured.guard.reserve import Reserve
+from surefoot.structured.guard.state import ParserState
+from surefoot.structured.guard.suspects import Check, Suspects
+from surefoot.structured.guard.token_classes import Grouping
 from surefoot.structured.json_schema.shapes import ROOT_NODE, ShapeGraph
-from surefoot.structured.regex.json_text import without_max_length
-from surefoot.structured.tokens.bitmask import Mask, packed, unpacked
+from surefoot.structured.tokens.bitmask import Mask, allows, set_bit
 from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
-_MAX_TOKENS_TRIED_SINGLY = 48  # up to this many, each token is a class of its own
+_CACHED_STATES = 1024
+_CACHED_COSTS = 128
+_MAX_CACHED_TEXT = 256
 
-# The verdicts on a token.
-_INVALID = 0
-_OVER_BUDGET = 1
-_ALLOWED = 2
+Result = TypeVar("Result")
 
 
 class GuardState(NamedTuple):
     """The guard's state for one sequence."""
 
     parser_state: ParserState
-    completion: bytes
-    """One completion that is known to work. A token that follows it is always allowed, so there is never a dead end.
-    It is empty exactly if the reply is complete."""
+    finder: CompletionFinder
+    known_completion: bytes | None = None  # kept only near the end of a budget
+
+    @property
+    def completion(self) -> bytes | None:
+        """One text that completes the reply. It is empty exactly if the reply is complete.
+
+        Under a budget, a token that follows it is always allowed, so there is never a dead end. It is None only if
+        the search for it gives up.
+        """
+        if self.known_completion is not None:
+            return self.known_completion
+        return self.finder.shortest_completion(self.parser_state)
 
 
 class RemainingBudget(NamedTuple):
     minimal_tokenizer: MinimalTokenizer
     tokens: int  # how many are left after the one that is being chosen
 
-    def covers(self, text: bytes) -> bool:
-        return self.minimal_tokenizer.fits(text, self.tokens)
+    def covers(self, text: bytes | None) -> bool:
+        return text is not None and self.minimal_tokenizer.fits(text, self.tokens)
+
+    def covers_any_text(self, max_bytes: float) -> bool:
+        """Whether it covers every text of `COMMON_BYTES` up to this length, at one token for each byte."""
+        return max_bytes <= self.tokens and _has_common_bytes(self.minimal_tokenizer)
+
+
+class _Trials(NamedTuple, Generic[Result]):
+    """What came of trying one token of each class of a `Grouping`, and each token that was singled out."""
+
+    by_class: dict[int, Result]
+    by_token: dict[int, Result]
+
+
+class _Refusal(NamedTuple):
+    """The tokens to remove from a mask, as `TokenClasses.all_but` takes them."""
+
+    classes: tuple[int, ...]
+    tokens: tuple[int, ...]
+    spared: tuple[int, ...]
+
+
+class _Cost(NamedTuple):
+    """What must fit in the budget after a token."""
+
+    completion: bytes | None
+    extra_tokens: int
+
+
+class _Costs(NamedTuple):
+    trials: _Trials[_Cost]
+    distinct: set[_Cost]
+    max_bytes: float
 
 
 class Guard:
@@ -45,134 +89,158 @@ class Guard:
 
     def __init__(self, graph: ShapeGraph, vocabulary: Vocabulary) -> None:
         self._finder = CompletionFinder(graph)
+        self._parser = self._finder.parser
         self._token_bytes = vocabulary.grammar_bytes
         self._classes = vocabulary.classes
+        self._suspects = Suspects(self._classes, self._token_bytes)
+        self._reserve = Reserve(graph, self._finder, self._classes.max_brackets, self._classes.max_value_bytes)
+        self._is_grammar_exact = not graph.guarded_nodes
         # The instances that a completion may use to fill an array of unique items.
         self._filler_text = "".join(text for instances in graph.instances if len(instances) > 1 for text in instances)
-        self._lookahead = functools.lru_cache(2048)(self._compute_lookahead)
-        self.start = GuardState(self._finder.parser.start(), graph.instances[ROOT_NODE][0].encode())
+        self._cached_step = functools.lru_cache(_CACHED_STATES)(self._compute_step)
+        self._refusals = BoundedCache[_Refusal](_CACHED_STATES)
+        self._costs = BoundedCache[_Costs](_CACHED_COSTS)
+        self.start = GuardState(self._parser.start(), self._finder, graph.instances[ROOT_NODE][0].encode())
 
     def advance(self, state: GuardState, data: bytes, budget: RemainingBudget | None) -> GuardState | None:
-        """The state after `data`, or None if no completion follows it. A completion within the budget is preferred."""
-        parser_state, _ = self._lookahead(state.parser_state, data)
-        completions = self._completions_after(state, data)
-        if parser_state is None or not completions:
+        """The state after `data`, or None if no completion follows it. A completion within the budget is preferred.
+
+        What the grammar enforces may be left for the grammar to refuse.
+        """
+        before = state.parser_state
+        if budget is None or self._is_far(before, budget):
+            after = self._step(before, data)
+            return None if after is None else GuardState(after, self._finder)
+
+        after = self._parser.consume_bytes(before, data)
+        if after is None:
             return None
-        within_budget = (completion for completion in completions if budget is None or budget.covers(completion))
-        return GuardState(parser_state, next(within_budget, completions[0]))
+        completion = self._finder.shortest_completion(after)
+        if not budget.covers(completion):
+            known = state.completion
+            if known is not None and known.startswith(data):
+                completion = known[len(data) :]
+        return None if completion is None else GuardState(after, self._finder, completion)
 
     def filter_mask(self, state: GuardState, mask: Mask, budget: RemainingBudget | None) -> tuple[Mask, Mask]:
         """Returns the tokens of `mask` that keep the reply valid, and those of them that also keep it within budget.
 
-        If the budget removes no token, the two are one object.
+        `mask` must be the grammar's. If the budget removes no token, the two results are one object.
         """
-        parser_state = state.parser_state
-        to_check = mask
-        if budget is None and not parser_state.level.is_guarded:
-            # The grammar is exact here, so a token can be wrong only if it goes on into a guarded container.
-            to_check = mask & self._classes.entering_container(parser_state.in_quotes)
-            if not to_check.any():
-                return mask, mask
-        longest_first = self._classes.longest_first
-        tokens = longest_first[unpacked(to_check, len(self._token_bytes))[longest_first]]
-        verdicts = self._verdicts(state, tokens, budget)
+        valid = mask if self._is_grammar_exact else self._valid_tokens(state.parser_state, mask)
+        if budget is None or self._is_far(state.parser_state, budget):
+            return valid, valid
+        return valid, self._tokens_within_budget(state, valid, budget)
 
-        valid = mask
-        if (verdicts == _INVALID).any():
-            valid = self._without(mask, tokens[verdicts == _INVALID])
-        if (verdicts == _OVER_BUDGET).any():
-            return valid, self._without(mask, tokens[verdicts != _ALLOWED])
-        return valid, valid
+    def _is_far(self, state: ParserState, budget: RemainingBudget) -> bool:
+        """Whether the budget is sure to cover a completion after any token."""
+        return budget.covers_any_text(self._reserve.after_any_token(state.level))
 
-    def _without(self, mask: Mask, tokens: NDArray[np.intp]) -> Mask:
-        removed = np.zeros(len(self._token_bytes), np.bool_)
-        removed[tokens] = True
-        return mask & ~packed(removed)
+    def _step(self, state: ParserState, data: bytes) -> ParserState | None:
+        """The parser state after `data`, if it has a completion."""
+        return self._cached_step(state, data) if _may_recur(state) else self._compute_step(state, data)
 
-    def _compute_lookahead(self, parser_state: ParserState, data: bytes) -> tuple[ParserState | None, bytes | None]:
-        """The parser state after `data`, and a shortest completion from there."""
-        next_state = self._finder.parser.consume_bytes(parser_state, data)
-        if next_state is None:
-            return None, None
-        return next_state, self._finder.shortest_completion(next_state)
+    def _compute_step(self, state: ParserState, data: bytes) -> ParserState | None:
+        after = self._parser.consume_bytes(state, data)
+        return after if after is not None and is_live(self._finder, after) else None
 
-    def _completions_after(self, state: GuardState, data: bytes) -> list[bytes]:
-        """Up to two completions after `data`: one from a new search, and the rest of the known one if that fits."""
-        _, searched = self._lookahead(state.parser_state, data)
-        completions = [] if searched is None else [searched]
-        if state.completion.startswith(data):
-            completions.append(state.completion[len(data) :])
-        return completions
+    def _valid_tokens(self, state: ParserState, mask: Mask) -> Mask:
+        check = self._suspects.check_for_validity(state)
+        grouping = self._classes.group(mask, check.scope, check.regexes)
+        key = check.state, grouping.serial
+        refusal = self._refusals.get(key)
+        if refusal is None:
+            later_text = self._later_text(state) if state.level.traits.needs_search else ""
+            trials = self._try_tokens(check, grouping, later_text, self._is_valid)
+            refusal = _refusal(trials, bool)
+            if _may_recur(check.state):
+                self._refusals.put(key, refusal)
+        return mask & self._classes.all_but(grouping, *refusal) if refusal.classes or refusal.tokens else mask
 
-    def _verdicts(
-        self, state: GuardState, tokens: NDArray[np.intp], budget: RemainingBudget | None
-    ) -> NDArray[np.int8]:
-        """The verdict on each of `tokens`, which are sorted longest first. One token is tried for each class."""
-        class_ids = self._class_ids(state, tokens)
-        # The longest token represents its class, being the least likely to repeat an earlier item or key. Of several
-        # assignments to one index, the last one stays.
-        representatives = np.full(class_ids.max(initial=0) + 1, -1)
-        representatives[class_ids[::-1]] = tokens[::-1]
-        class_verdicts = np.full(len(representatives), _INVALID, np.int8)
-        for class_id in np.flatnonzero(representatives >= 0).tolist():
-            token = representatives.item(class_id)
-            completions = self._completions_after(state, self._token_bytes[token])
-            if completions:
-                is_within_budget = budget is None or self._is_within_budget(state, token, completions, budget)
-                class_verdicts[class_id] = _ALLOWED if is_within_budget else _OVER_BUDGET
-        return class_verdicts[class_ids]
+    def _is_valid(self, state: ParserState, token: int) -> bool:
+        return self._compute_step(state, self._token_bytes[token]) is not None
 
-    def _is_within_budget(
-        self, state: GuardState, token: int, completions: list[bytes], budget: RemainingBudget
-    ) -> bool:
-        """Whether the budget covers one of the completions, for every token in the class of `token`.
+    def _tokens_within_budget(self, state: GuardState, valid: Mask, budget: RemainingBudget) -> Mask:
+        check = self._suspects.check_of_all(state.parser_state)
+        grouping = self._classes.group(valid, check.scope, check.regexes)
+        costs = self._costs_of(check, grouping)
+        if budget.covers_any_text(costs.max_bytes):
+            return valid
+        covered = {
+            cost
+            for cost in costs.distinct
+            if RemainingBudget(budget.minimal_tokenizer, budget.tokens - cost.extra_tokens).covers(cost.completion)
+        }
+        if len(covered) == len(costs.distinct):
+            return valid
+
+        within_budget = valid & self._classes.all_but(grouping, *_refusal(costs.trials, covered.__contains__))
+        known = state.completion or b""
+        for token in self._classes.prefixes_of(known):
+            if allows(valid, token) and budget.covers(known[len(self._token_bytes[token]) :]):
+                set_bit(within_budget, token, True)
+        return valid if (within_budget == valid).all() else within_budget
+
+    def _costs_of(self, check: Check, grouping: Grouping) -> _Costs:
+        key = check.state, grouping.serial
+        costs = self._costs.get(key)
+        if costs is None:
+            trials = self._try_tokens(check, grouping, self._later_text(check.state), self._cost)
+            distinct = {*trials.by_class.values(), *trials.by_token.values()}
+            costs = _Costs(trials, distinct, max(map(_max_tokens, distinct), default=0))
+            if _may_recur(check.state):
+                self._costs.put(key, costs)
+        return costs
+
+    def _cost(self, state: ParserState, token: int) -> _Cost:
+        """The cost of every token in the class of `token`.
 
         Tokens that end in the middle of a character share a class, though some take more tokens than others to finish.
         So the class is charged one token for each byte that it lacks.
         """
-        if not state.completion.startswith(self._token_bytes[token]):
-            budget = budget._replace(tokens=budget.tokens - self._classes.missing_bytes.item(token))
-        return any(map(budget.covers, completions))
+        after = self._parser.consume_bytes(state, self._token_bytes[token])
+        completion = None if after is None else self._finder.shortest_completion(after)
+        return _Cost(completion, self._classes.missing_bytes[token])
 
-    def _class_ids(self, state: GuardState, tokens: NDArray[np.intp]) -> ClassIds:
-        """The class of each of `tokens` in this state."""
-        parser_state = state.parser_state
-        if len(tokens) <= _MAX_TOKENS_TRIED_SINGLY or parser_state.partial_char:
-            return np.arange(len(tokens), dtype=np.int32)
-        if not parser_state.in_quotes:
-            return self._classes.outside_quotes[tokens]
+    def _later_text(self, state: ParserState) -> str:
+        """Text with the keys and items that a completion from here may use."""
+        if not state.in_quotes or not state.text:
+            return ""
+        completion = self._finder.shortest_completion(state) or b""
+        return completion.decode(errors="ignore") + (self._filler_text if state.level.traits.keeps_text else "")
 
-        # A limit on length would make each position a new state, and each length of token a class. It can be left out
-        # where no token reaches it, or where the grammar's mask has already applied it.
-        is_applied_by_grammar = not parser_state.level.is_guarded and len(parser_state.candidates) <= 1
-        reach = 0 if is_applied_by_grammar else self._classes.max_stem_length
-        regexes = tuple(without_max_length(rest, above=reach) for _, rest in parser_state.candidates)
-        class_ids = self._classes.inside_quotes(regexes).copy()
-        singled_out = list(self._tokens_to_try_singly(state))
-        class_ids[singled_out] = class_ids.max() + 1 + np.arange(len(singled_out))
-        return class_ids[tokens]
+    def _try_tokens(
+        self, check: Check, grouping: Grouping, later_text: str, try_token: Callable[[ParserState, int], Result]
+    ) -> _Trials[Result]:
+        singled_out = self._suspects.singled_out(check, grouping, later_text)
+        by_class = {}
+        for index, tokens in enumerate(grouping.classes):
+            for token in tokens:
+                if token not in singled_out:
+                    by_class[index] = try_token(check.state, int(token))
+                    break
+        return _Trials(by_class, {token: try_token(check.state, token) for token in singled_out})
 
-    def _tokens_to_try_singly(self, state: GuardState) -> set[int]:
-        """Inside quotes, the tokens whose exact text matters, so that no other token can stand for them.
 
-        They either follow the known completion, or keep this string equal to one that it may have to differ from.
-        """
-        parser_state = state.parser_state
-        max_length = self._classes.max_stem_length
-        completion = state.completion.decode()
-        continuations = {completion}
-        lexeme = parser_state.text[parser_state.lexeme_start :]
-        if lexeme:
-            other_text = parser_state.text[: parser_state.lexeme_start] + completion + self._filler_text
-            start = other_text.find(lexeme)
-            while start >= 0:
-                end = start + len(lexeme)
-                continuations.add(other_text[end : end + max_length])
-                start = other_text.find(lexeme, start + 1)
+def _may_recur(state: ParserState) -> bool:
+    """Whether the state is worth caching. One that holds unique items or a long key is large, and is seen once."""
+    return not state.level.traits.keeps_text and len(state.text) <= _MAX_CACHED_TEXT
 
-        stems = {text.partition('"')[0][:max_length] for text in continuations}
-        by_stem = self._classes.tokens_by_stem
-        tokens = {token for stem in stems for end in range(len(stem) + 1) for token in by_stem.get(stem[:end], ())}
-        if not all(map(str.isascii, stems)):  # a token that ends in the middle of a character may follow one too
-            tokens.update(np.flatnonzero(self._classes.missing_bytes).tolist())
-        return tokens
+
+def _refusal(trials: _Trials[Result], is_allowed: Callable[[Result], bool]) -> _Refusal:
+    classes = tuple([index for index, result in trials.by_class.items() if not is_allowed(result)])
+    tokens = tuple([token for token, result in trials.by_token.items() if not is_allowed(result)])
+    spared = tuple(trials.by_token.keys() - tokens) if classes else ()
+    return _Refusal(classes, tokens, spared)
+
+
+def _max_tokens(cost: _Cost) -> float:
+    """The most tokens that the cost may take, if each of the `COMMON_BYTES` is one."""
+    if cost.completion is None or cost.completion.translate(None, COMMON_BYTES):
+        return math.inf
+    return len(cost.completion) + cost.extra_tokens
+
+
+@functools.lru_cache(16)
+def _has_common_bytes(tokenizer: MinimalTokenizer) -> bool:
+    return all(tokenizer.fits(bytes([byte]), 1) for byte in COMMON_BYTES)

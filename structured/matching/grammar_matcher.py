@@ -74,7 +74,7 @@ class GrammarMatcher:
 
     @property
     def closing_text(self) -> bytes | None:
-        """A text that is known to complete the value from here. None if there is no guard."""
+        """A text that is known to complete the value from here. None if there is no guard, or it finds none."""
         progress = self._states[-1].progress
         return None if progress is None else progress.completion
 
@@ -184,7 +184,7 @@ class GrammarMatcher:
         is_complete = allows(library_mask, self.vocabulary.size)
         valid = within_budget = library_mask[: self._num_words]
         if self._guard is not None and state.progress is not None:
-            is_complete = is_complete and not state.progress.completion
+            is_complete = is_complete and state.progress.completion == b""
             valid, within_budget = self._guard.filter_mask(state.progress, valid, self._guard_budget(state))
         for token in self.stop_ids:
             set_bit(valid, token, is_complete)

@@ -1,0 +1,180 @@
+"""Chooses the tokens that the guard must try in a parser state. For all others, the grammar's word is taken.
+
+The grammar knows each lexeme's regex, so it is seldom wrong about a token that stays inside one. The exceptions spell
+the start of a text that is taken: a key that has come, or a string in an earlier unique item.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from surefoot.structured.guard.keys import KeyTable, indices
+from surefoot.structured.guard.matches import ANY_STRING_REST, is_free_text, long_match
+from surefoot.structured.guard.state import ParserPhase, ParserState
+from surefoot.structured.guard.stem_runner import ProductState
+from surefoot.structured.guard.token_classes import Grouping, Scope, TokenClasses
+from surefoot.structured.regex.json_text import without_max_length
+from surefoot.structured.regex.regex import ANY_STRING, Regex
+
+_CACHED_KEY_PREFIXES = 128
+
+
+class Check(NamedTuple):
+    """How to check a mask."""
+
+    state: ParserState  # where to try the tokens; it may be simpler than the real one, so that it recurs
+    scope: Scope
+    regexes: ProductState = ()  # inside quotes, those that tell the classes of tokens apart
+    watches_prefixes: bool = False  # whether a token that stays inside quotes is tried if it starts a taken text
+
+
+class Suspects:
+    def __init__(self, classes: TokenClasses, token_bytes: list[bytes]) -> None:
+        self._classes = classes
+        self._token_bytes = token_bytes
+        self._named_prefixes = functools.lru_cache(_CACHED_KEY_PREFIXES)(self._compute_named_prefixes)
+
+    def check_for_validity(self, state: ParserState) -> Check:
+        """The check that finds the tokens that have no completion."""
+        level = state.level
+        traits = level.traits
+        if not traits.is_guarded:  # so a token can be wrong only if it goes on into a guarded container
+            return Check(state, Scope.ENTERING_FROM_INSIDE if state.in_quotes else Scope.ENTERING_FROM_OUTSIDE)
+        if traits.needs_search:
+            return self.check_of_all(state)
+        if state.in_quotes:
+            return self._check_inside_quotes(state)
+        if traits.is_ambiguous or traits.has_multiples or level.must_differ:
+            return Check(state, Scope.ALL_OUTSIDE)
+        if state.candidates and not traits.keeps_text:
+            state = ParserState(level, state.phase, ((state.candidates[0][0], ANY_STRING),))
+        return Check(state, Scope.PUNCTUATION)
+
+    def _check_inside_quotes(self, state: ParserState) -> Check:
+        level = state.level
+        is_exact = not level.traits.is_ambiguous
+        scope = Scope.WITH_QUOTE if state.after_backslash else Scope.CLOSING
+        if state.phase is ParserPhase.IN_STRING and is_exact and not level.must_differ:
+            if not (state.after_backslash or level.traits.keeps_text):
+                candidates = ((state.candidates[0][0], ANY_STRING_REST),)
+                state = ParserState(level, state.phase, candidates, partial_char=state.partial_char)
+            return Check(state, scope)
+        if state.partial_char:
+            return Check(state, Scope.EACH)
+
+        regexes = self._regexes(state)
+        if any(is_free_text(rest) for _, rest in state.candidates):
+            return Check(state, scope, regexes)
+        if state.phase is ParserPhase.IN_KEY:
+            owner = level.objects[0]
+            is_exact = is_exact and (owner.next_additional == owner.keys.additional or not owner.keys.is_guarded)
+        if is_exact:
+            return Check(state, scope, regexes if len(regexes) > 1 else (), watches_prefixes=True)
+        return self.check_of_all(state)
+
+    def check_of_all(self, state: ParserState) -> Check:
+        """The check that covers every token, with classes whose tokens have equally long completions."""
+        if state.partial_char:
+            return Check(state, Scope.EACH)
+        if not state.in_quotes:
+            return Check(state, Scope.ALL_OUTSIDE)
+        scope = Scope.ALL_AFTER_BACKSLASH if state.after_backslash else Scope.ALL_INSIDE
+        return Check(state, scope, self._regexes(state), watches_prefixes=True)
+
+    def _regexes(self, state: ParserState) -> ProductState:
+        """The regexes for the rest of a string or a key.
+
+        A limit on length would make each position a new state, and each length of token a class. It can be left out
+        where no token reaches it, or where the grammar's mask has already applied it.
+        """
+        level = state.level
+        is_applied = state.phase is ParserPhase.IN_STRING and not (level.traits.is_ambiguous or level.must_differ)
+        reach = 0 if is_applied else self._classes.max_stem_length
+        return tuple({without_max_length(rest, above=reach): None for _, rest in state.candidates})
+
+    def singled_out(self, check: Check, grouping: Grouping, later_text: str) -> set[int]:
+        """The tokens whose exact text matters, so that no other token can stand for them.
+
+        `later_text` has the keys and items that a completion might use, and that this one would then take from it.
+        """
+        state = check.state
+        is_key = state.phase is ParserPhase.IN_KEY
+        if not (is_key or state.level.traits.keeps_text) or check.scope < Scope.WITH_QUOTE or not state.in_quotes:
+            return set()
+        lexeme = state.lexeme
+        other_text = state.text[: state.lexeme_start] + later_text
+        if lexeme not in other_text:
+            other_text = ""
+        key_sets = _key_sets(state) if is_key else []
+
+        tokens: set[int] = set()
+        whole_texts = {f'{lexeme}{stem}"': closing for stem, closing in grouping.closing_by_stem.items()}
+        for key_set in key_sets:
+            tokens.update(*(closing for text, closing in whole_texts.items() if text in key_set))
+        if other_text:
+            tokens.update(*(closing for text, closing in whole_texts.items() if text in other_text))
+        if check.watches_prefixes:
+            tokens.update(self._prefixes_of_taken(check, other_text))
+            if is_key:
+                tokens.update(self._prefixes_of_named(check))
+        return tokens
+
+    def _prefixes_of_taken(self, check: Check, other_text: str) -> Iterator[int]:
+        """The tokens that keep the lexeme on the way to one in `other_text`, or to an additional key that is taken."""
+        state = check.state
+        lexeme = state.lexeme
+        endings = set(_endings_in(other_text, lexeme, self._classes.max_stem_length + 1))
+        if state.phase is ParserPhase.IN_KEY:
+            for (owner, keys), _ in state.candidates:
+                taken = keys.excluded.difference(owner.keys.index_of) | owner.additional_keys
+                endings.update(key[len(lexeme) : -1] for key in taken if key.startswith(lexeme))
+        tokens = {token for ending in endings for token in self._classes.prefixes_of(ending.encode())}
+        if check.scope is not Scope.CLOSING or state.phase is ParserPhase.IN_KEY:
+            return iter(tokens)
+        return (token for token in tokens if not self._has_new_ending(state, token, other_text))
+
+    def _has_new_ending(self, state: ParserState, token: int, other_text: str) -> bool:
+        """Whether, after the token, the string can clearly become one that is not in `other_text`."""
+        if self._classes.missing_bytes[token]:
+            return False
+        stem = self._token_bytes[token].decode()
+        ending = long_match(functools.reduce(Regex.derivative, stem, state.candidates[0][1]))
+        return ending is not None and state.lexeme + stem + ending not in other_text
+
+    def _prefixes_of_named(self, check: Check) -> Iterator[int]:
+        """The tokens that keep the key on the way to a named one, less those that are sure to be valid if all are."""
+        state = check.state
+        skips_valid = check.scope is Scope.CLOSING and not state.level.must_differ
+        for owner in state.level.objects:
+            if skips_valid and not owner.keys.is_guarded:
+                continue
+            valid_bits = owner.next_named if skips_valid else 0
+            for token, bits in self._named_prefixes(owner.keys, state.lexeme).items():
+                if not bits & valid_bits:
+                    yield token
+
+    def _compute_named_prefixes(self, keys: KeyTable, prefix: str) -> dict[int, int]:
+        """For each token that goes on from `prefix` towards some named keys, those keys."""
+        bits_by_token: dict[int, int] = {}
+        for index in indices(keys.with_prefix(prefix)):
+            for token in self._classes.prefixes_of(keys.texts[index][len(prefix) : -1].encode()):
+                bits_by_token[token] = bits_by_token.get(token, 0) | 1 << index
+        return bits_by_token
+
+
+def _key_sets(state: ParserState) -> list[frozenset[str] | dict[str, int]]:
+    """The sets of keys that the parser treats in a way of their own."""
+    key_sets: list[frozenset[str] | dict[str, int]] = [owner.keys.index_of for owner in state.level.objects]
+    for (owner, keys), _ in state.candidates:
+        key_sets += filter(None, (keys.excluded, owner.additional_keys))
+    return key_sets
+
+
+def _endings_in(text: str, lexeme: str, max_chars: int) -> Iterator[str]:
+    """What follows each occurrence of `lexeme` in `text`, up to a closing quote."""
+    start = text.find(lexeme)
+    while start >= 0:
+        end = start + len(lexeme)
+        following = text[end : end + max_chars]
+        yield following if "\\" in following or lexeme.endswith("\\") else following.partition('"')[0]
+        start = text.find(lexeme, start + 1)
