@@ -30,7 +30,7 @@ _CHARS_BETWEEN_LEXEMES = '"0123456789-tfn[]{},:'  # punctuation, and whatever st
 class _Completion(NamedTuple):
     """A candidate completion. The fields are in such an order that the better of two compares as the smaller."""
 
-    has_duplicate: bool  # it makes an unfinished item equal to an earlier one in an array of unique items
+    has_duplicate: bool  # it makes an unfinished item equal to another one in an array of unique items
     length: int
     text: str
 
@@ -239,13 +239,16 @@ class CompletionFinder:
             if completion is None:
                 continue
             has_duplicate = completion.has_duplicate
+            closing = None
             if isinstance(container, ArrayState) and container.shape.unique_items:
                 item = text_so_far[level.item_start :] + completion.text
                 if equality_key(item) in container.seen_items:
                     has_duplicate = True
                 elif not is_last and not container.may_close:
-                    container = container.after_item(item) or container
-            closing = "" if is_last else self.closer.closing_text(container)
+                    closing = self.closer.closing_text(container.after_item(item) or container)
+                    has_duplicate |= closing is None  # the item has taken a value that a later one needs
+            if closing is None:
+                closing = "" if is_last else self.closer.closing_text(container)
             if closing is not None:
                 _keep_better(best, container.node, completion.text + closing, has_duplicate)
         return best

@@ -150,12 +150,23 @@ class Guard:
         key = check.state, grouping.serial
         refusal = self._refusals.get(key)
         if refusal is None:
-            later_text = self._later_text(state) if state.level.traits.needs_search else ""
-            trials = self._try_tokens(check, grouping, later_text, self._is_valid)
-            refusal = _refusal(trials, bool)
+            refusal = self._compute_refusal(check, grouping)
             if _may_recur(check.state):
                 self._refusals.put(key, refusal)
         return mask & self._classes.all_but(grouping, *refusal) if refusal.classes or refusal.tokens else mask
+
+    def _compute_refusal(self, check: Check, grouping: Grouping) -> _Refusal:
+        later_text = self._later_text(check.state) if check.state.level.traits.needs_search else ""
+        singled_out = self._suspects.singled_out(check, grouping, later_text)
+        if check.class_state is None:
+            return _refusal(_try_tokens(check.state, grouping, singled_out, self._is_valid), bool)
+        key = check.class_state, grouping.serial
+        of_classes = self._refusals.get(key)
+        if of_classes is None:
+            of_classes = _refusal(_try_tokens(check.class_state, grouping, set(), self._is_valid), bool)
+            self._refusals.put(key, of_classes)
+        tokens = tuple([token for token in singled_out if not self._is_valid(check.state, token)])
+        return _Refusal(of_classes.classes, tokens, tuple(singled_out.difference(tokens)))
 
     def _is_valid(self, state: ParserState, token: int) -> bool:
         return self._compute_step(state, self._token_bytes[token]) is not None
@@ -185,7 +196,8 @@ class Guard:
         key = check.state, grouping.serial
         costs = self._costs.get(key)
         if costs is None:
-            trials = self._try_tokens(check, grouping, self._later_text(check.state), self._cost)
+            singled_out = self._suspects.singled_out(check, grouping, self._later_text(check.state))
+            trials = _try_tokens(check.state, grouping, singled_out, self._cost)
             distinct = {*trials.by_class.values(), *trials.by_token.values()}
             costs = _Costs(trials, distinct, max(map(_max_tokens, distinct), default=0))
             if _may_recur(check.state):
@@ -209,17 +221,17 @@ class Guard:
         completion = self._finder.shortest_completion(state) or b""
         return completion.decode(errors="ignore") + (self._filler_text if state.level.traits.keeps_text else "")
 
-    def _try_tokens(
-        self, check: Check, grouping: Grouping, later_text: str, try_token: Callable[[ParserState, int], Result]
-    ) -> _Trials[Result]:
-        singled_out = self._suspects.singled_out(check, grouping, later_text)
-        by_class = {}
-        for index, tokens in enumerate(grouping.classes):
-            for token in tokens:
-                if token not in singled_out:
-                    by_class[index] = try_token(check.state, int(token))
-                    break
-        return _Trials(by_class, {token: try_token(check.state, token) for token in singled_out})
+
+def _try_tokens(
+    state: ParserState, grouping: Grouping, singled_out: set[int], try_token: Callable[[ParserState, int], Result]
+) -> _Trials[Result]:
+    by_class = {}
+    for index, tokens in enumerate(grouping.classes):
+        for token in tokens:
+            if token not in singled_out:
+                by_class[index] = try_token(state, int(token))
+                break
+    return _Trials(by_class, {token: try_token(state, token) for token in singled_out})
 
 
 def _may_recur(state: ParserState) -> bool:

@@ -26,6 +26,7 @@ class AdditionalKeys(NamedTuple):
     rest: Regex
     excluded: frozenset[str]
     node: int
+    unnamed_excluded: frozenset[str]  # the excluded keys that the shape does not name
 
     def unused(self, prefix: str, rest: Regex, used: frozenset[str]) -> Iterator[str]:
         """The keys that start with `prefix` and are not in `used`, short ones first. `rest` is for what follows it."""
@@ -40,13 +41,24 @@ class KeyTable:
         self.index_of = {text: index for index, text in enumerate(self.texts) if text}
         self.all_bits = (1 << len(shape.named)) - 1
         self.required_bits = sum(1 << index for index, prop in enumerate(shape.named) if prop.required)
-        self.additional = tuple(map(_split_additional, shape.additional))
+        self.additional = tuple(self._split(prop) for prop in shape.additional)
         self.has_free_keys = any(is_free_text(keys.rest) for keys in self.additional)
         self.is_guarded = shape.guarded_keyword is not None
         self.max_count = max(1, shape.min_properties, shape.max_properties or 0)
         """Counting properties beyond this would change nothing."""
         self._sorted_texts = sorted(self.index_of)
         self._bits_before = [0, *accumulate((1 << self.index_of[text] for text in self._sorted_texts), or_)]
+
+    def _split(self, prop: PropertyShape) -> AdditionalKeys:
+        included = []
+        excluded: set[str] = set()
+        for part in prop.key.parts if prop.key.kind == "intersection" else (prop.key,):
+            if part.kind == "complement" and part.parts[0].is_literal_set:
+                excluded.update(literal.args[0] for literal in part.parts[0].alternatives)
+            else:
+                included.append(part)
+        rest = intersection(*included).derivative('"')
+        return AdditionalKeys(rest, frozenset(excluded), prop.node, frozenset(excluded.difference(self.index_of)))
 
     def with_prefix(self, prefix: str) -> int:
         """The named keys that start with `prefix`, which has no closing quote."""
@@ -61,14 +73,3 @@ def indices(bits: int) -> Iterator[int]:
         lowest = bits & -bits
         yield lowest.bit_length() - 1
         bits ^= lowest
-
-
-def _split_additional(prop: PropertyShape) -> AdditionalKeys:
-    included = []
-    excluded: set[str] = set()
-    for part in prop.key.parts if prop.key.kind == "intersection" else (prop.key,):
-        if part.kind == "complement" and part.parts[0].is_literal_set:
-            excluded.update(literal.args[0] for literal in part.parts[0].alternatives)
-        else:
-            included.append(part)
-    return AdditionalKeys(intersection(*included).derivative('"'), frozenset(excluded), prop.node)

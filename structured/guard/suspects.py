@@ -5,7 +5,7 @@ the start of a text that is taken: a key that has come, or a string in an earlie
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from surefoot.structured.guard.keys import KeyTable, indices
@@ -17,6 +17,7 @@ from surefoot.structured.regex.json_text import without_max_length
 from surefoot.structured.regex.regex import ANY_STRING, Regex
 
 _CACHED_KEY_PREFIXES = 128
+_NEUTRAL_KEY = '"\0'  # no key starts like this, as JSON escapes the character
 
 
 class Check(NamedTuple):
@@ -26,6 +27,7 @@ class Check(NamedTuple):
     scope: Scope
     regexes: ProductState = ()  # inside quotes, those that tell the classes of tokens apart
     watches_prefixes: bool = False  # whether a token that stays inside quotes is tried if it starts a taken text
+    class_state: ParserState | None = None  # if set, a state that recurs more often, and is as good for whole classes
 
 
 class Suspects:
@@ -48,7 +50,7 @@ class Suspects:
             return Check(state, Scope.ALL_OUTSIDE)
         if state.candidates and not traits.keeps_text:
             state = ParserState(level, state.phase, ((state.candidates[0][0], ANY_STRING),))
-        return Check(state, Scope.PUNCTUATION)
+        return Check(state, Scope.PUNCTUATION_BEFORE_TEXT if _may_start_any_string(state) else Scope.PUNCTUATION)
 
     def _check_inside_quotes(self, state: ParserState) -> Check:
         level = state.level
@@ -64,7 +66,10 @@ class Suspects:
 
         regexes = self._regexes(state)
         if any(is_free_text(rest) for _, rest in state.candidates):
-            return Check(state, scope, regexes)
+            if state.phase is ParserPhase.IN_STRING or level.traits.keeps_text or state.after_backslash:
+                return Check(state, scope, regexes)
+            in_neutral_key = ParserState(level, state.phase, state.candidates, _NEUTRAL_KEY)
+            return Check(state, scope, regexes, class_state=in_neutral_key)
         if state.phase is ParserPhase.IN_KEY:
             owner = level.objects[0]
             is_exact = is_exact and (owner.next_additional == owner.keys.additional or not owner.keys.is_guarded)
@@ -90,7 +95,8 @@ class Suspects:
         level = state.level
         is_applied = state.phase is ParserPhase.IN_STRING and not (level.traits.is_ambiguous or level.must_differ)
         reach = 0 if is_applied else self._classes.max_stem_length
-        return tuple({without_max_length(rest, above=reach): None for _, rest in state.candidates})
+        regexes = (rest for _, rest in state.candidates)
+        return tuple({rest if is_free_text(rest) else without_max_length(rest, reach): None for rest in regexes})
 
     def singled_out(self, check: Check, grouping: Grouping, later_text: str) -> set[int]:
         """The tokens whose exact text matters, so that no other token can stand for them.
@@ -105,14 +111,13 @@ class Suspects:
         other_text = state.text[: state.lexeme_start] + later_text
         if lexeme not in other_text:
             other_text = ""
-        key_sets = _key_sets(state) if is_key else []
-
-        tokens: set[int] = set()
-        whole_texts = {f'{lexeme}{stem}"': closing for stem, closing in grouping.closing_by_stem.items()}
-        for key_set in key_sets:
-            tokens.update(*(closing for text, closing in whole_texts.items() if text in key_set))
+        by_stem = grouping.closing_by_stem
+        stems = _stems_of_special_keys(state, by_stem) if is_key else []
         if other_text:
-            tokens.update(*(closing for text, closing in whole_texts.items() if text in other_text))
+            stems += [stem for stem in by_stem if f'{lexeme}{stem}"' in other_text]
+        tokens = {token for stem in stems for token in by_stem.get(stem, ())}
+        if check.class_state is not None:
+            tokens.update(self._classes.two_key_tokens)
         if check.watches_prefixes:
             tokens.update(self._prefixes_of_taken(check, other_text))
             if is_key:
@@ -126,7 +131,7 @@ class Suspects:
         endings = set(_endings_in(other_text, lexeme, self._classes.max_stem_length + 1))
         if state.phase is ParserPhase.IN_KEY:
             for (owner, keys), _ in state.candidates:
-                taken = keys.excluded.difference(owner.keys.index_of) | owner.additional_keys
+                taken = keys.unnamed_excluded | owner.additional_keys
                 endings.update(key[len(lexeme) : -1] for key in taken if key.startswith(lexeme))
         tokens = {token for ending in endings for token in self._classes.prefixes_of(ending.encode())}
         if check.scope is not Scope.CLOSING or state.phase is ParserPhase.IN_KEY:
@@ -162,12 +167,31 @@ class Suspects:
         return bits_by_token
 
 
-def _key_sets(state: ParserState) -> list[frozenset[str] | dict[str, int]]:
-    """The sets of keys that the parser treats in a way of their own."""
-    key_sets: list[frozenset[str] | dict[str, int]] = [owner.keys.index_of for owner in state.level.objects]
-    for (owner, keys), _ in state.candidates:
-        key_sets += filter(None, (keys.excluded, owner.additional_keys))
-    return key_sets
+def _may_start_any_string(state: ParserState) -> bool:
+    """Whether a string that starts next is valid whenever the grammar allows it. The level must have one reading."""
+    if state.phase is ParserPhase.BEFORE_VALUE or state.phase is ParserPhase.BEFORE_COLON:
+        return True
+    return any(is_free_text(keys.rest) for owner in state.level.objects for keys in owner.next_additional)
+
+
+def _stems_of_special_keys(state: ParserState, stems: Collection[str]) -> list[str]:
+    """At least those of `stems` that would make the key a named one, or one that is taken."""
+    lexeme = state.lexeme
+    found: list[str] = []
+    for owner in state.level.objects:
+        keys = owner.keys
+        bits = keys.with_prefix(lexeme)
+        if bits.bit_count() < len(stems):
+            found += [keys.texts[index][len(lexeme) : -1] for index in indices(bits)]
+        else:
+            found += [stem for stem in stems if f'{lexeme}{stem}"' in keys.index_of]
+    for (owner, additional), _ in state.candidates:
+        for taken in filter(None, (additional.unnamed_excluded, owner.additional_keys)):
+            if len(taken) < len(stems):
+                found += [key[len(lexeme) : -1] for key in taken if key.startswith(lexeme)]
+            else:
+                found += [stem for stem in stems if f'{lexeme}{stem}"' in taken]
+    return found
 
 
 def _endings_in(text: str, lexeme: str, max_chars: int) -> Iterator[str]:

@@ -41,6 +41,7 @@ class Scope(IntEnum):
     WITH_QUOTE = auto()
     ALL_AFTER_BACKSLASH = auto()  # here, only those with a quote are
     PUNCTUATION = auto()  # outside quotes, those with more than whitespace and part of a number or literal
+    PUNCTUATION_BEFORE_TEXT = auto()  # the same, less those that only start a string
     ALL_OUTSIDE = auto()
     CLOSING = auto()  # inside quotes, those that end the string or key
     ALL_INSIDE = auto()
@@ -79,11 +80,15 @@ class TokenClasses:
         )
         self._is_closing = np.array([suffix.startswith(b'"') for suffix in suffixes])
         self._has_quote = _matching(rb'"', token_bytes)
+        has_punctuation = _matching(rb'[",:\[\]{}]', token_bytes)
+        self.two_key_tokens = np.flatnonzero(_matching(rb'".*,\s*".*"', token_bytes)).tolist()
+        """The tokens that may end a key, and then write another one in full."""
         self._scope_masks = {
             Scope.ENTERING_FROM_OUTSIDE: packed(_matching(rb"[\[{]\s*\S", token_bytes)),
             Scope.ENTERING_FROM_INSIDE: packed(_matching(rb'".*[\[{]\s*\S', token_bytes)),
             Scope.WITH_QUOTE: packed(self._has_quote),
-            Scope.PUNCTUATION: packed(_matching(rb'[",:\[\]{}]', token_bytes)),
+            Scope.PUNCTUATION: packed(has_punctuation),
+            Scope.PUNCTUATION_BEFORE_TEXT: packed(has_punctuation & ~_matching(rb'^[\s:]*"[^"]*$', token_bytes)),
             # Free text may or may not take \u escapes, so those are checked too.
             Scope.CLOSING: packed(_matching(rb'"|\\u[0-9a-fA-F]', token_bytes)),
         }
