@@ -2,7 +2,7 @@
 
 A corpus has one JSON object a line: `id`, `schema`, and `tests`, each with `valid` and `data`. A schema passes if,
 within the time limit, it compiles, admits every valid instance and rejects every invalid one. Instances are fed token
-by token, and the time of a mask includes consuming the token. No schema is compiled twice.
+by token, and the time of a mask is CPU time, and includes consuming the token. No schema is compiled twice.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from transformers import AutoTokenizer
 
 from surefoot.bench.common.machine import describe_machine
 from surefoot.bench.common.tables import print_markdown_header, print_markdown_row
-from surefoot.bench.schemas.libraries import DEFAULT_LIBRARIES, LIBRARIES, LibraryMatcher, SchemaCompiler
+from surefoot.bench.schemas.libraries import DEFAULT_LIBRARIES, LIBRARIES, LibraryMatcher, Limits, SchemaCompiler
 from surefoot.errors import one_line
 from surefoot.structured.tokens.bitmask import allows
 
@@ -54,11 +54,11 @@ def _feed_instance(matcher: LibraryMatcher, tokens: list[int], eos_token: int) -
     """Returns whether the matcher admits the whole instance, and the seconds for each token up to a rejection."""
     token_seconds = []
     for token in tokens:
-        start = time.perf_counter()
+        start = time.thread_time()
         is_allowed = allows(matcher.compute_mask(), token)
         if is_allowed:
             matcher.consume_token(token)
-        token_seconds.append(time.perf_counter() - start)
+        token_seconds.append(time.thread_time() - start)
         if not is_allowed:
             return False, token_seconds
     return allows(matcher.compute_mask(), eos_token), token_seconds
@@ -88,26 +88,26 @@ def _check_schema(compile_schema: SchemaCompiler, tokenizer: Any, row: CorpusRow
     return SchemaResult(SchemaStatus.PASS, "", compile_seconds, mask_seconds)
 
 
-def _run_worker(library: str, tokenizer: Any, rows: list[CorpusRow], sender: Connection) -> None:
-    compile_schema = LIBRARIES[library](tokenizer)
+def _run_worker(library: str, tokenizer: Any, rows: list[CorpusRow], limits: Limits, sender: Connection) -> None:
+    compile_schema = LIBRARIES[library](tokenizer, limits)
     for row in [_WARM_UP_ROW, *rows]:
         sender.send(_check_schema(compile_schema, tokenizer, row))
 
 
-def _check_corpus(library: str, tokenizer: Any, rows: list[CorpusRow], max_seconds: float) -> Iterator[SchemaResult]:
+def _check_corpus(library: str, tokenizer: Any, rows: list[CorpusRow], limits: Limits) -> Iterator[SchemaResult]:
     """Yields each row's result. The work is done in a child process, which is replaced after a timeout or a crash."""
     context = multiprocessing.get_context("fork")
     next_row = 0
     while next_row < len(rows):
         receiver, sender = context.Pipe(duplex=False)
-        worker = context.Process(target=_run_worker, args=(library, tokenizer, rows[next_row:], sender))
+        worker = context.Process(target=_run_worker, args=(library, tokenizer, rows[next_row:], limits, sender))
         worker.start()
         sender.close()
         receiver.recv()  # the warm-up's result, which has no time limit
         try:
             while next_row < len(rows):
                 next_row += 1
-                if not receiver.poll(max_seconds):
+                if not receiver.poll(limits.seconds):
                     yield SchemaResult(SchemaStatus.TIMED_OUT)
                     break
                 yield receiver.recv()
@@ -142,6 +142,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=DEFAULT_LIBRARIES)
     parser.add_argument("--seconds", type=float, default=5, help="the time limit for each schema")
+    parser.add_argument("--budget", type=int, default=8192, help="max_tokens for surefoot-closing")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="use only every Nth schema")
     parser.add_argument("--failures", action="store_true", help="list the schemas that do not pass")
     args = parser.parse_args()
@@ -151,7 +152,7 @@ def main() -> None:
     for corpus in args.corpora:
         rows = [json.loads(line) for line in corpus.read_bytes().splitlines() if line.strip()][:: args.every]
         for library in args.libraries:
-            checks = _check_corpus(library, tokenizer, rows, args.seconds)
+            checks = _check_corpus(library, tokenizer, rows, Limits(args.seconds, args.budget))
             results = list(tqdm(checks, total=len(rows), leave=False, disable=None))
             print_markdown_row([f"{corpus.stem} ({len(rows)})", library, *_result_cells(results)])
             for row, result in zip(rows, results, strict=True):

@@ -17,8 +17,10 @@ from surefoot.structured.matcher import MatcherOptions
 from surefoot.structured.tokens.bitmask import Mask, mask_words
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
-_MAX_COMPILE_SECONDS = 5
-_CLOSING_BUDGET = 8192  # tokens, for `on_length: "close"`
+
+class Limits(NamedTuple):
+    seconds: float  # for each schema
+    closing_budget: int  # tokens, for `on_length: "close"`
 
 
 class LibraryMatcher(NamedTuple):
@@ -32,15 +34,15 @@ MatcherFactory = Callable[[], LibraryMatcher]
 SchemaCompiler = Callable[[Any], MatcherFactory]  # raises if the library refuses the schema
 
 
-def _surefoot(tokenizer: Any, **options: str) -> SchemaCompiler:
+def _surefoot(tokenizer: Any, limits: Limits, **options: str) -> SchemaCompiler:
     compiler = compiler_for(tokenizer)
 
     def compile_schema(schema: Any) -> MatcherFactory:
         job = Constraint(**{"json": schema, "disable_additional_properties": False, **options}).job
-        compiled = compiler.submit(job, seconds=_MAX_COMPILE_SECONDS).result()
+        compiled = compiler.submit(job, seconds=limits.seconds).result()
 
         def new_matcher() -> LibraryMatcher:
-            budget = _CLOSING_BUDGET if job.closes else None
+            budget = limits.closing_budget if job.closes else None
             matcher_options = MatcherOptions([tokenizer.eos_token_id], compiled.vocabulary.minimal_tokenizer(), budget)
             matcher = compiled.matcher(matcher_options)
             return LibraryMatcher(lambda: matcher.compute_mask().mask, matcher.consume_token)
@@ -50,7 +52,7 @@ def _surefoot(tokenizer: Any, **options: str) -> SchemaCompiler:
     return compile_schema
 
 
-def _xgrammar(tokenizer: Any) -> SchemaCompiler:
+def _xgrammar(tokenizer: Any, _: Limits) -> SchemaCompiler:
     info = xgrammar.TokenizerInfo.from_huggingface(tokenizer)
     compiler = xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
     bitmask = np.empty(mask_words(info.vocab_size), np.uint32)
@@ -72,7 +74,7 @@ def _xgrammar(tokenizer: Any) -> SchemaCompiler:
     return compile_schema
 
 
-def _llguidance(tokenizer: Any) -> SchemaCompiler:
+def _llguidance(tokenizer: Any, _: Limits) -> SchemaCompiler:
     ll_tokenizer = llguidance.hf.from_tokenizer(tokenizer)
 
     def compile_schema(schema: Any) -> MatcherFactory:
@@ -90,7 +92,7 @@ def _llguidance(tokenizer: Any) -> SchemaCompiler:
     return compile_schema
 
 
-def _outlines(tokenizer: Any) -> SchemaCompiler:
+def _outlines(tokenizer: Any, _: Limits) -> SchemaCompiler:
     tokens_by_bytes: dict[bytes, list[int]] = {}
     for token, token_bytes in enumerate(Vocabulary.of(tokenizer, len(tokenizer)).grammar_bytes):
         if token_bytes:
@@ -115,8 +117,8 @@ def _outlines(tokenizer: Any) -> SchemaCompiler:
     return compile_schema
 
 
-# Each takes a tokenizer.
-LIBRARIES: dict[str, Callable[[Any], SchemaCompiler]] = {
+# Each takes a tokenizer and the limits.
+LIBRARIES: dict[str, Callable[[Any, Limits], SchemaCompiler]] = {
     "surefoot": _surefoot,
     "xgrammar": _xgrammar,
     "llguidance": _llguidance,
@@ -126,4 +128,4 @@ LIBRARIES: dict[str, Callable[[Any], SchemaCompiler]] = {
     "surefoot-any-order": partial(_surefoot, key_order="any"),
     "surefoot-closing": partial(_surefoot, on_length="close"),
 }
-DEFAULT_LIBRARIES = ["surefoot", "xgrammar", "llguidance", "outlines-core"]
+DEFAULT_LIBRARIES = ["surefoot", "surefoot-closing", "surefoot-any-order", "xgrammar", "llguidance", "outlines-core"]

@@ -55,26 +55,31 @@ class ContainerCloser:
             if counts in visited:
                 continue
             visited.add(counts)
-            if _lacks_only_length(array):
-                padding = self._padding(array)
+            next_items = list(array.next_items())
+            if array.num_started >= len(array.shape.positions) - 1:
+                # From here on the order is free. So the items that a `contains` needs come first, then those that one
+                # limits, and then all the padding in one step.
+                lacking, limited = _unsettled_counts(array)
+                padding = None if lacking else self._padding(array, next_items, limited)
                 if padding is not None:
-                    length += sum(map(len, padding)) + len(padding)
-                    heapq.heappush(queue, (length, next(tiebreak), None, items + padding))
-                continue
-            for in_item in array.next_items():
+                    padded_length = length + sum(map(len, padding)) + len(padding)
+                    heapq.heappush(queue, (padded_length, next(tiebreak), None, items + padding))
+                next_items = [each for each in next_items if _adds_to(lacking or limited, array, each)]
+            for in_item in next_items:
                 item = next(self._unseen((in_item.child_node,), array), None)
                 if item is not None:
                     after_item = in_item.after_item(item)
                     heapq.heappush(queue, (length + len(item) + 1, next(tiebreak), after_item, [*items, item]))
         return None
 
-    def _padding(self, array: ArrayState) -> list[str] | None:
-        """The items that take the array to `min_items`, found in one pass."""
+    def _padding(self, array: ArrayState, next_items: list[ArrayState], limited: list[int]) -> list[str] | None:
+        """The items that take the array to `min_items`, and add to none of the `limited` counts."""
         shape = array.shape
         if shape.max_items is not None and shape.max_items < shape.min_items:
             return None
         num_needed = shape.min_items - array.num_started
-        unseen = self._unseen(tuple(option.node for option in shape.positions[-1]), array)
+        nodes = tuple(each.child_node for each in next_items if not _adds_to(limited, array, each))
+        unseen = self._unseen(nodes, array)
         items = list(islice(unseen, num_needed)) if shape.unique_items else list(islice(unseen, 1)) * num_needed
         return items if len(items) == num_needed else None
 
@@ -130,9 +135,12 @@ class ContainerCloser:
         return dict(sorted(members, key=lambda member: len(member[1])))
 
 
-def _lacks_only_length(array: ArrayState) -> bool:
-    """Whether all further positions are alike, and no `contains` cares what they hold."""
-    shape = array.shape
-    counts = zip(array.contains_counts, shape.contains_bounds, strict=True)
-    are_counts_settled = all(count >= minimum and maximum is None for count, (minimum, maximum) in counts)
-    return are_counts_settled and array.num_started >= len(shape.positions) - 1
+def _unsettled_counts(array: ArrayState) -> tuple[list[int], list[int]]:
+    """The indices of the `contains` that are below their minimum, and of those that have a maximum."""
+    bounds = list(enumerate(array.shape.contains_bounds))
+    lacking = [index for index, (minimum, _) in bounds if array.contains_counts[index] < minimum]
+    return lacking, [index for index, (_, maximum) in bounds if maximum is not None]
+
+
+def _adds_to(counts: list[int], before: ArrayState, after: ArrayState) -> bool:
+    return any(after.contains_counts[index] > before.contains_counts[index] for index in counts)

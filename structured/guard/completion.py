@@ -190,7 +190,7 @@ class CompletionFinder:
                     _keep_better(best, node, colon + self._instances[node][0])
         for (node, multiples), rest in candidates:
             if is_unique and multiples is None:
-                _keep_better(best, node, _complete_unseen(level.arrays[0], lexeme, rest))
+                _keep_better(best, node, complete_unseen(level.arrays[0], lexeme, rest))
             else:
                 _keep_better(best, node, complete_scalar(multiples, lexeme, rest))
         return best
@@ -264,7 +264,7 @@ def _complete_multiple(multiples: Multiples, prefix: str, rest: Regex) -> str | 
     return multiples.shortest_completion(prefix, rest)
 
 
-def _complete_unseen(array: ArrayState, prefix: str, rest: Regex) -> str | None:
+def complete_unseen(array: ArrayState, prefix: str, rest: Regex) -> str | None:
     """A shortest text that ends the scalar which starts with `prefix`, and makes it a new item of the array."""
     seen = array.seen_items
     endings = islice(short_matches(rest), _MAX_DUPLICATES_TRIED + _SPELLINGS_PER_ITEM * len(seen))

@@ -21,6 +21,7 @@ from surefoot.structured.tokens.vocabulary import Vocabulary
 _CACHED_STATES = 1024
 _CACHED_COSTS = 128
 _MAX_CACHED_TEXT = 256
+_HEAD_BYTES = 24
 
 Result = TypeVar("Result")
 
@@ -49,7 +50,15 @@ class RemainingBudget(NamedTuple):
     tokens: int  # how many are left after the one that is being chosen
 
     def covers(self, text: bytes | None) -> bool:
-        return text is not None and self.minimal_tokenizer.fits(text, self.tokens)
+        if text is None:
+            return False
+        # Completions differ mostly near their start. Counting that by bytes leaves a rest whose encoding is cached.
+        num_head_bytes = _HEAD_BYTES + len(text) % _HEAD_BYTES
+        if num_head_bytes < self.tokens < len(text) and _has_common_bytes(self.minimal_tokenizer):
+            is_head_common = not text[:num_head_bytes].translate(None, COMMON_BYTES)
+            if is_head_common and self.minimal_tokenizer.fits(text[num_head_bytes:], self.tokens - num_head_bytes):
+                return True
+        return self.minimal_tokenizer.fits(text, self.tokens)
 
     def covers_any_text(self, max_bytes: float) -> bool:
         """Whether it covers every text of `COMMON_BYTES` up to this length, at one token for each byte."""
@@ -92,7 +101,7 @@ class Guard:
         self._parser = self._finder.parser
         self._token_bytes = vocabulary.grammar_bytes
         self._classes = vocabulary.classes
-        self._suspects = Suspects(self._classes, self._token_bytes)
+        self._suspects = Suspects(self._parser, self._classes, self._token_bytes)
         self._reserve = Reserve(graph, self._finder, self._classes.max_brackets, self._classes.max_value_bytes)
         self._is_grammar_exact = not graph.guarded_nodes
         # The instances that a completion may use to fill an array of unique items.
@@ -172,7 +181,7 @@ class Guard:
         return self._compute_step(state, self._token_bytes[token]) is not None
 
     def _tokens_within_budget(self, state: GuardState, valid: Mask, budget: RemainingBudget) -> Mask:
-        check = self._suspects.check_of_all(state.parser_state)
+        check = self._suspects.check_of_all(state.parser_state, is_for_budget=True)
         grouping = self._classes.group(valid, check.scope, check.regexes)
         costs = self._costs_of(check, grouping)
         if budget.covers_any_text(costs.max_bytes):

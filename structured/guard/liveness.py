@@ -4,8 +4,8 @@ Pruning leaves no shape without an instance, and the parser starts no property t
 unless a level's traits say otherwise, a state has a completion if its current lexeme has one.
 """
 
-from surefoot.structured.guard.completion import CompletionFinder, complete_scalar
-from surefoot.structured.guard.matches import is_free_text, long_match
+from surefoot.structured.guard.completion import CompletionFinder, complete_scalar, complete_unseen
+from surefoot.structured.guard.matches import free_chars, long_match
 from surefoot.structured.guard.parser import starts_named_key
 from surefoot.structured.guard.state import ParserPhase, ParserState
 
@@ -21,7 +21,7 @@ def is_live(finder: CompletionFinder, state: ParserState) -> bool:
     if state.phase is ParserPhase.BEFORE_KEY:
         state = finder.parser.begin_key(state)
     for _, rest in state.candidates:
-        if is_free_text(rest):  # it has more endings than any reply has used
+        if free_chars(rest) > bool(state.partial_char):  # it has more endings than any reply has used
             return True
     if state.phase is ParserPhase.IN_STRING and not (traits.is_ambiguous or level.must_differ):
         return True
@@ -45,11 +45,15 @@ def _can_end_key(state: ParserState) -> bool:
 
 def _can_differ(finder: CompletionFinder, state: ParserState) -> bool:
     """Tries the shortest ending and a long one before it searches, as the search must get past every earlier item."""
+    level = state.level
+    candidates = state.candidates
+    is_item = level.is_array and level.parent is not None and not level.parent.must_differ
+    if is_item and len(level.containers) == len(candidates) == 1 and candidates[0][1].is_literal_set:
+        return complete_unseen(level.arrays[0], state.lexeme, candidates[0][1]) is not None
     if finder.can_differ(state, is_quick=True):
         return True
-    candidates = state.candidates
     if state.phase is ParserPhase.BEFORE_VALUE:
-        candidates = finder.parser.scalars_of(state.level.containers[0].child_node)
+        candidates = finder.parser.scalars_of(level.containers[0].child_node)
     for _, rest in candidates:
         ending = long_match(rest)
         ended = finder.parser.consume_text(state, ending) if ending else None

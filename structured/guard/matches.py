@@ -1,6 +1,7 @@
 """Lists the texts that a regex matches, to find a key or an item that has not been used yet."""
 
 import functools
+import math
 from collections.abc import Iterator
 from itertools import islice
 
@@ -18,17 +19,27 @@ ANY_STRING_CHARS = {json_string(ANY_STRING, canonical).parts[1].parts[0] for can
 """One character of a string, in each of the two encodings."""
 
 
-def is_free_text(rest: Regex) -> bool:
-    """Whether `rest`, the regex for the rest of a string, takes any characters and has no maximum length."""
+def free_chars(rest: Regex) -> float:
+    """If `rest`, the regex for the rest of a string, limits nothing but the length, the most characters. Else 0."""
     if rest.kind != "concat" or len(rest.parts) != 2:
-        return False
+        return 0
     body = rest.parts[0]
-    return body.kind == "repeat" and body.args[0] in ANY_STRING_CHARS and body.args[2] is None
+    if body.kind != "repeat" or body.args[0] not in ANY_STRING_CHARS:
+        return 0
+    return math.inf if body.args[2] is None else int(body.args[2])
+
+
+def is_free_text(rest: Regex) -> bool:
+    """Whether the rest of a string takes any characters, and has no maximum length."""
+    return free_chars(rest) == math.inf
 
 
 def short_matches(regex: Regex) -> Iterator[str]:
     """All the matches, shortest first, except that those with rare characters come after all the plain ones."""
     if regex.shortest_match is None:
+        return
+    if regex.is_literal_set:
+        yield from sorted(sorted(literal.args[0] for literal in regex.alternatives), key=len)
         return
     yield regex.shortest_match
     num_yielded = 1

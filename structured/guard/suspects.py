@@ -9,14 +9,16 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from surefoot.structured.guard.keys import KeyTable, indices
-from surefoot.structured.guard.matches import ANY_STRING_REST, is_free_text, long_match
+from surefoot.structured.guard.matches import ANY_STRING_REST, free_chars, is_free_text, long_match
+from surefoot.structured.guard.parser import ShapeParser
 from surefoot.structured.guard.state import ParserPhase, ParserState
 from surefoot.structured.guard.stem_runner import ProductState
 from surefoot.structured.guard.token_classes import Grouping, Scope, TokenClasses
 from surefoot.structured.regex.json_text import without_max_length
-from surefoot.structured.regex.regex import ANY_STRING, Regex
+from surefoot.structured.regex.regex import ANY_STRING, NOTHING, Regex
 
 _CACHED_KEY_PREFIXES = 128
+_BEFORE_VALUE = (ParserPhase.BEFORE_COLON, ParserPhase.BEFORE_VALUE)
 _NEUTRAL_KEY = '"\0'  # no key starts like this, as JSON escapes the character
 
 
@@ -27,11 +29,13 @@ class Check(NamedTuple):
     scope: Scope
     regexes: ProductState = ()  # inside quotes, those that tell the classes of tokens apart
     watches_prefixes: bool = False  # whether a token that stays inside quotes is tried if it starts a taken text
+    is_for_budget: bool = False  # whether the length of a completion matters, besides there being one
     class_state: ParserState | None = None  # if set, a state that recurs more often, and is as good for whole classes
 
 
 class Suspects:
-    def __init__(self, classes: TokenClasses, token_bytes: list[bytes]) -> None:
+    def __init__(self, parser: ShapeParser, classes: TokenClasses, token_bytes: list[bytes]) -> None:
+        self._parser = parser
         self._classes = classes
         self._token_bytes = token_bytes
         self._named_prefixes = functools.lru_cache(_CACHED_KEY_PREFIXES)(self._compute_named_prefixes)
@@ -47,10 +51,19 @@ class Suspects:
         if state.in_quotes:
             return self._check_inside_quotes(state)
         if traits.is_ambiguous or traits.has_multiples or level.must_differ:
-            return Check(state, Scope.ALL_OUTSIDE)
+            return Check(state, Scope.ALL_BEFORE_TEXT if self._is_free_text_next(state) else Scope.ALL_OUTSIDE)
         if state.candidates and not traits.keeps_text:
             state = ParserState(level, state.phase, ((state.candidates[0][0], ANY_STRING),))
-        return Check(state, Scope.PUNCTUATION_BEFORE_TEXT if _may_start_any_string(state) else Scope.PUNCTUATION)
+        is_trusted = state.phase in _BEFORE_VALUE or self._is_free_text_next(state)
+        return Check(state, Scope.PUNCTUATION_BEFORE_TEXT if is_trusted else Scope.PUNCTUATION)
+
+    def _is_free_text_next(self, state: ParserState) -> bool:
+        """Whether a string or a key that starts next may be any text."""
+        level = state.level
+        if state.phase not in _BEFORE_VALUE:
+            return any(is_free_text(keys.rest) for owner in level.objects for keys in owner.next_additional)
+        scalars = (scalar for each in level.containers for scalar in self._parser.scalars_of(each.child_node))
+        return any(free_chars(regex.derivative('"')) > self._classes.max_stem_length for _, regex in scalars)
 
     def _check_inside_quotes(self, state: ParserState) -> Check:
         level = state.level
@@ -77,14 +90,14 @@ class Suspects:
             return Check(state, scope, regexes if len(regexes) > 1 else (), watches_prefixes=True)
         return self.check_of_all(state)
 
-    def check_of_all(self, state: ParserState) -> Check:
+    def check_of_all(self, state: ParserState, is_for_budget: bool = False) -> Check:
         """The check that covers every token, with classes whose tokens have equally long completions."""
         if state.partial_char:
             return Check(state, Scope.EACH)
         if not state.in_quotes:
             return Check(state, Scope.ALL_OUTSIDE)
         scope = Scope.ALL_AFTER_BACKSLASH if state.after_backslash else Scope.ALL_INSIDE
-        return Check(state, scope, self._regexes(state), watches_prefixes=True)
+        return Check(state, scope, self._regexes(state), watches_prefixes=True, is_for_budget=is_for_budget)
 
     def _regexes(self, state: ParserState) -> ProductState:
         """The regexes for the rest of a string or a key.
@@ -133,18 +146,27 @@ class Suspects:
             for (owner, keys), _ in state.candidates:
                 taken = keys.unnamed_excluded | owner.additional_keys
                 endings.update(key[len(lexeme) : -1] for key in taken if key.startswith(lexeme))
+        needs_all = check.is_for_budget or state.phase is ParserPhase.IN_KEY or state.after_backslash
+        if not needs_all:  # where only the length is limited, a string runs out of endings only at that limit
+            room = min(free_chars(rest) for _, rest in state.candidates)
+            endings = {ending for ending in endings if len(ending) >= room}
         tokens = {token for ending in endings for token in self._classes.prefixes_of(ending.encode())}
-        if check.scope is not Scope.CLOSING or state.phase is ParserPhase.IN_KEY:
+        if needs_all:
             return iter(tokens)
         return (token for token in tokens if not self._has_new_ending(state, token, other_text))
 
     def _has_new_ending(self, state: ParserState, token: int, other_text: str) -> bool:
-        """Whether, after the token, the string can clearly become one that is not in `other_text`."""
+        """Whether, after the token, each reading of the string can clearly become one that is not in `other_text`."""
         if self._classes.missing_bytes[token]:
             return False
         stem = self._token_bytes[token].decode()
-        ending = long_match(functools.reduce(Regex.derivative, stem, state.candidates[0][1]))
-        return ending is not None and state.lexeme + stem + ending not in other_text
+        if '"' in stem:
+            return False
+        rests = [functools.reduce(Regex.derivative, stem, rest) for _, rest in state.candidates]
+        endings = (
+            rest.shortest_match if rest.is_literal_set else long_match(rest) for rest in rests if rest is not NOTHING
+        )
+        return all(ending is not None and state.lexeme + stem + ending not in other_text for ending in endings)
 
     def _prefixes_of_named(self, check: Check) -> Iterator[int]:
         """The tokens that keep the key on the way to a named one, less those that are sure to be valid if all are."""
@@ -154,8 +176,11 @@ class Suspects:
             if skips_valid and not owner.keys.is_guarded:
                 continue
             valid_bits = owner.next_named if skips_valid else 0
+            # The grammar itself keeps to an order, so it offers a key that was passed only as an additional one.
+            is_order_enforced = skips_valid and owner.keys.shape.is_ordered and not state.candidates
+            offered_bits = ~owner.used_bits if is_order_enforced else owner.keys.all_bits
             for token, bits in self._named_prefixes(owner.keys, state.lexeme).items():
-                if not bits & valid_bits:
+                if bits & offered_bits and not bits & valid_bits:
                     yield token
 
     def _compute_named_prefixes(self, keys: KeyTable, prefix: str) -> dict[int, int]:
@@ -165,13 +190,6 @@ class Suspects:
             for token in self._classes.prefixes_of(keys.texts[index][len(prefix) : -1].encode()):
                 bits_by_token[token] = bits_by_token.get(token, 0) | 1 << index
         return bits_by_token
-
-
-def _may_start_any_string(state: ParserState) -> bool:
-    """Whether a string that starts next is valid whenever the grammar allows it. The level must have one reading."""
-    if state.phase is ParserPhase.BEFORE_VALUE or state.phase is ParserPhase.BEFORE_COLON:
-        return True
-    return any(is_free_text(keys.rest) for owner in state.level.objects for keys in owner.next_additional)
 
 
 def _stems_of_special_keys(state: ParserState, stems: Collection[str]) -> list[str]:

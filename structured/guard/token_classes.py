@@ -42,6 +42,7 @@ class Scope(IntEnum):
     ALL_AFTER_BACKSLASH = auto()  # here, only those with a quote are
     PUNCTUATION = auto()  # outside quotes, those with more than whitespace and part of a number or literal
     PUNCTUATION_BEFORE_TEXT = auto()  # the same, less those that only start a string
+    ALL_BEFORE_TEXT = auto()  # outside quotes, all but those that only start a string
     ALL_OUTSIDE = auto()
     CLOSING = auto()  # inside quotes, those that end the string or key
     ALL_INSIDE = auto()
@@ -81,6 +82,7 @@ class TokenClasses:
         self._is_closing = np.array([suffix.startswith(b'"') for suffix in suffixes])
         self._has_quote = _matching(rb'"', token_bytes)
         has_punctuation = _matching(rb'[",:\[\]{}]', token_bytes)
+        starts_string = _matching(rb'^[\s:]*"(?:[^"\\]|\\[^u"]|\\$)*$', token_bytes)
         self.two_key_tokens = np.flatnonzero(_matching(rb'".*,\s*".*"', token_bytes)).tolist()
         """The tokens that may end a key, and then write another one in full."""
         self._scope_masks = {
@@ -88,7 +90,8 @@ class TokenClasses:
             Scope.ENTERING_FROM_INSIDE: packed(_matching(rb'".*[\[{]\s*\S', token_bytes)),
             Scope.WITH_QUOTE: packed(self._has_quote),
             Scope.PUNCTUATION: packed(has_punctuation),
-            Scope.PUNCTUATION_BEFORE_TEXT: packed(has_punctuation & ~_matching(rb'^[\s:]*"[^"]*$', token_bytes)),
+            Scope.PUNCTUATION_BEFORE_TEXT: packed(has_punctuation & ~starts_string),
+            Scope.ALL_BEFORE_TEXT: packed(~starts_string),
             # Free text may or may not take \u escapes, so those are checked too.
             Scope.CLOSING: packed(_matching(rb'"|\\u[0-9a-fA-F]', token_bytes)),
         }
