@@ -23,6 +23,7 @@ from surefoot.structured.regex.regex import Regex
 
 _MAX_DUPLICATES_TRIED = 1000
 _SPELLINGS_PER_ITEM = 4  # a number has several, such as 1, 1.0 and 1e0
+_CACHED_NUMBERS = 512
 _CHARS_PER_TRANSITION = 64
 _CHARS_BETWEEN_LEXEMES = '"0123456789-tfn[]{},:'  # punctuation, and whatever starts a key or a value
 
@@ -51,6 +52,7 @@ class CompletionFinder:
         self.closer = ContainerCloser(graph)
         self._graph = graph
         self._instances = graph.instances
+        self._complete_multiple = functools.lru_cache(_CACHED_NUMBERS)(Multiples.shortest_completion)
 
     def clear_cache(self) -> None:
         """Must be called whenever the graph's `instances` change."""
@@ -58,12 +60,16 @@ class CompletionFinder:
 
     def shortest_instance(self, shape: Shape) -> str | None:
         if isinstance(shape, ScalarShape):
-            return complete_scalar(shape.multiples, "", shape.regex)
+            return self.complete_scalar(shape.multiples, "", shape.regex)
         container = self.parser.open_container(NO_NODE, shape)
         closing = self.closer.closing_text(container)
         if closing is None:
             return None
         return ("[" if isinstance(container, ArrayState) else "{") + closing
+
+    def complete_scalar(self, multiples: Multiples | None, prefix: str, rest: Regex) -> str | None:
+        """A shortest text that ends the scalar which starts with `prefix`."""
+        return rest.shortest_match if multiples is None else self._complete_multiple(multiples, prefix, rest)
 
     def shortest_completion(self, state: ParserState) -> bytes | None:
         """A shortest completion in UTF-8, or None if none is found. The state may be in the middle of a character."""
@@ -192,7 +198,7 @@ class CompletionFinder:
             if is_unique and multiples is None:
                 _keep_better(best, node, complete_unseen(level.arrays[0], lexeme, rest))
             else:
-                _keep_better(best, node, complete_scalar(multiples, lexeme, rest))
+                _keep_better(best, node, self.complete_scalar(multiples, lexeme, rest))
         return best
 
     def _complete_from_key(self, state: ParserState) -> _BestByNode:
@@ -252,16 +258,6 @@ class CompletionFinder:
             if closing is not None:
                 _keep_better(best, container.node, completion.text + closing, has_duplicate)
         return best
-
-
-def complete_scalar(multiples: Multiples | None, prefix: str, rest: Regex) -> str | None:
-    """A shortest text that ends the scalar which starts with `prefix`."""
-    return rest.shortest_match if multiples is None else _complete_multiple(multiples, prefix, rest)
-
-
-@functools.lru_cache(4096)
-def _complete_multiple(multiples: Multiples, prefix: str, rest: Regex) -> str | None:
-    return multiples.shortest_completion(prefix, rest)
 
 
 def complete_unseen(array: ArrayState, prefix: str, rest: Regex) -> str | None:

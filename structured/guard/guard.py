@@ -34,12 +34,15 @@ class GuardState(NamedTuple):
     known_completion: bytes | None = None  # kept only near the end of a budget
 
     @property
-    def completion(self) -> bytes | None:
-        """One text that completes the reply. It is empty exactly if the reply is complete.
+    def completion(self) -> bytes:
+        """One text that completes the reply. It is empty exactly if the reply is complete."""
+        completion = self.find_completion()
+        if completion is None:
+            raise RuntimeError("the search for a way to complete the value gave up")
+        return completion
 
-        Under a budget, a token that follows it is always allowed, so there is never a dead end. It is None only if
-        the search for it gives up.
-        """
+    def find_completion(self) -> bytes | None:
+        """The same, or None if the search gives up. Under a budget, a token that follows it is always allowed."""
         if self.known_completion is not None:
             return self.known_completion
         return self.finder.shortest_completion(self.parser_state)
@@ -126,7 +129,7 @@ class Guard:
             return None
         completion = self._finder.shortest_completion(after)
         if not budget.covers(completion):
-            known = state.completion
+            known = state.find_completion()
             if known is not None and known.startswith(data):
                 completion = known[len(data) :]
         return None if completion is None else GuardState(after, self._finder, completion)
@@ -195,7 +198,7 @@ class Guard:
             return valid
 
         within_budget = valid & self._classes.all_but(grouping, *_refusal(costs.trials, covered.__contains__))
-        known = state.completion or b""
+        known = state.find_completion() or b""
         for token in self._classes.prefixes_of(known):
             if allows(valid, token) and budget.covers(known[len(self._token_bytes[token]) :]):
                 set_bit(within_budget, token, True)
@@ -244,8 +247,8 @@ def _try_tokens(
 
 
 def _may_recur(state: ParserState) -> bool:
-    """Whether the state is worth caching. One that holds unique items or a long key is large, and is seen once."""
-    return not state.level.traits.keeps_text and len(state.text) <= _MAX_CACHED_TEXT
+    """Whether to cache by the state. One that holds many items or keys, or a long key, is large, and is rare."""
+    return state.level.may_recur and len(state.text) <= _MAX_CACHED_TEXT
 
 
 def _refusal(trials: _Trials[Result], is_allowed: Callable[[Result], bool]) -> _Refusal:

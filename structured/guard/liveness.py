@@ -4,7 +4,7 @@ Pruning leaves no shape without an instance, and the parser starts no property t
 unless a level's traits say otherwise, a state has a completion if its current lexeme has one.
 """
 
-from surefoot.structured.guard.completion import CompletionFinder, complete_scalar, complete_unseen
+from surefoot.structured.guard.completion import CompletionFinder, complete_unseen
 from surefoot.structured.guard.matches import free_chars, long_match
 from surefoot.structured.guard.parser import starts_named_key
 from surefoot.structured.guard.state import ParserPhase, ParserState
@@ -32,7 +32,7 @@ def is_live(finder: CompletionFinder, state: ParserState) -> bool:
     if state.phase is ParserPhase.IN_KEY:
         return _can_end_key(state)
     return not state.candidates or any(
-        complete_scalar(multiples, state.lexeme, rest) is not None for (_, multiples), rest in state.candidates
+        finder.complete_scalar(multiples, state.lexeme, rest) is not None for (_, multiples), rest in state.candidates
     )
 
 

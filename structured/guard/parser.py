@@ -28,6 +28,7 @@ from surefoot.structured.regex.regex import NOTHING, Regex
 _ENDS_UNQUOTED = WHITESPACE + ",]}"
 _STRING_BODY = re.compile(r'(?:[^"\\]|\\.)*', re.DOTALL)
 _CACHED_LEVELS = 1024
+_MAX_CACHED_KEYS = 32
 
 _Candidates = tuple[tuple[Any, Regex], ...]
 
@@ -131,11 +132,11 @@ class ShapeParser:
 
     def _with_containers(self, level: StackLevel, containers: Sequence[ContainerState], item_start: int) -> StackLevel:
         distinct = tuple(containers if len(containers) == 1 else dict.fromkeys(containers))
-        if not level.traits.keeps_text:
+        first = distinct[0]
+        if level.may_recur and (isinstance(first, ArrayState) or len(first.additional_keys) <= _MAX_CACHED_KEYS):
             return self._shared_level(level.parent, distinct, level.traits)
-        # A level that holds earlier items is large and never recurs, so it stays out of the cache.
         must_differ = level.must_differ or any(isinstance(each, ArrayState) and each.seen_items for each in distinct)
-        return StackLevel(level.parent, distinct, level.traits, must_differ, item_start)
+        return StackLevel(level.parent, distinct, level.traits, False, must_differ, item_start)
 
     def _begin_item(self, level: StackLevel, text: str) -> ParserState | None:
         arrays = [new for old in level.arrays for new in old.next_items()]
@@ -155,10 +156,10 @@ class ShapeParser:
         containers, traits = self._opened(nodes, char, level.traits)
         if not containers:
             return None
-        if not traits.keeps_text:
+        if level.may_recur and not traits.keeps_text:
             return ParserState(self._shared_level(level, containers, traits), ParserPhase.AFTER_OPENING_BRACKET)
-        inner = StackLevel(level, containers, traits, level.must_differ)
-        return ParserState(inner, ParserPhase.AFTER_OPENING_BRACKET, (), state.text + char)
+        inner = StackLevel(level, containers, traits, may_recur=False, must_differ=level.must_differ)
+        return ParserState(inner, ParserPhase.AFTER_OPENING_BRACKET, (), state.text + char if traits.keeps_text else "")
 
     def _continue_lexeme(self, state: ParserState, chars: str, after_backslash: bool = False) -> ParserState | None:
         """Consumes characters of a key or a scalar that do not end it."""

@@ -43,7 +43,7 @@ class Reserve:
         for level in reversed(unknown):
             closing += max(self._closing(container, self._max_brackets) for container in level.containers)
             inside = max(self._inside(container, self._max_brackets) for container in level.containers)
-            total = max(total, closing + inside)
+            total = max(total, closing + inside + MAX_CHAR_BYTES)  # the token may end inside a character
             level.reserve = closing, total
         return total
 

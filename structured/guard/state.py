@@ -39,6 +39,7 @@ class StackLevel:
     parent: "StackLevel | None"
     containers: tuple[ContainerState, ...]  # one for each way to read the text so far; all arrays or all objects
     traits: Traits
+    may_recur: bool = True  # false if this or an enclosing level holds items or many keys, which keeps it out of caches
     must_differ: bool = False  # whether this or an enclosing array of unique items has a finished item
     item_start: int = 0  # where the latest item starts in `ParserState.text`
     reserve: tuple[float, float] | None = None  # a memo of `Reserve`: its bounds for closing the stack, and in all

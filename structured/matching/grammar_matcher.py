@@ -76,7 +76,7 @@ class GrammarMatcher:
     def closing_text(self) -> bytes | None:
         """A text that is known to complete the value from here. None if there is no guard, or it finds none."""
         progress = self._states[-1].progress
-        return None if progress is None else progress.completion
+        return None if progress is None else progress.find_completion()
 
     @property
     def failure(self) -> str | None:
@@ -139,7 +139,8 @@ class GrammarMatcher:
         except Exception as error:
             self._failures[state.num_tokens] = one_line(error)
             return Verdict.REFUSED
-        if budget is not None and next_state.progress is not None and not budget.covers(next_state.progress.completion):
+        progress = next_state.progress
+        if budget is not None and progress is not None and not budget.covers(progress.find_completion()):
             return Verdict.OVER_BUDGET
         return Verdict.ALLOWED
 
@@ -184,7 +185,7 @@ class GrammarMatcher:
         is_complete = allows(library_mask, self.vocabulary.size)
         valid = within_budget = library_mask[: self._num_words]
         if self._guard is not None and state.progress is not None:
-            is_complete = is_complete and state.progress.completion == b""
+            is_complete = is_complete and not state.progress.completion
             valid, within_budget = self._guard.filter_mask(state.progress, valid, self._guard_budget(state))
         for token in self.stop_ids:
             set_bit(valid, token, is_complete)

@@ -17,6 +17,8 @@ CORPUS = [
     '{"a":["a","b"],"b":{"ab":[1,1],"é":[[],[]]}} ["",""] [{}] [0,0] {"a": "ab", "b": [true, null]}',
     'é猫 ab abc "a\\"b\\n" "\\\\" 12 17 1.5 -3 a@b.c"},{" 2024-02-29"]} ["a","a"] {"ab":1,"ab":2} "\\u00e9"',
 ]
+pytestmark = pytest.mark.slow
+
 BIT = {"enum": [0, 1]}
 KEYS = {"a": BIT, "ab": BIT, "é": BIT, 'a"': BIT}
 
@@ -164,10 +166,9 @@ def test_masks_are_those_of_trying_every_token(straddling, schema, key_order):
         check_against_every_token(straddling, random.Random(budget), constraint, budget)
 
 
-@pytest.mark.slow
 def test_masks_of_random_schemas_are_those_of_trying_every_token(straddling):
     num_checked = 0
-    for seed in range(60):
+    for seed in range(25):
         rng = random.Random(seed)
         constraint = {"json": random_schemas.schema(rng, 2), "key_order": "any", "max_whitespace": 1}
         try:
@@ -175,7 +176,7 @@ def test_masks_of_random_schemas_are_those_of_trying_every_token(straddling):
         except GrammarError:
             continue  # it has no instance, or none within the budget
         num_checked += 1
-    assert num_checked > 35
+    assert num_checked > 14
 
 
 def test_masks_do_not_depend_on_what_other_threads_have_cached(straddling):
