@@ -14,6 +14,8 @@ from surefoot.structured.matcher import MatcherOptions
 from surefoot.structured.tokens.bitmask import allows
 from tests.helpers import tiny
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["".join(syllables) for syllables in product(["ka", "lo", "mi", "nu", "pe", "ro", "su", "ti"], repeat=3)]
 random.Random(0).shuffle(WORDS)
 STRING = {"type": "string"}
