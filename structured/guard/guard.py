@@ -231,7 +231,8 @@ class Guard:
         if not state.in_quotes or not state.text:
             return ""
         completion = self._finder.shortest_completion(state) or b""
-        return completion.decode(errors="ignore") + (self._filler_text if state.level.traits.keeps_text else "")
+        filler_text = self._filler_text if state.level.traits.keeps_text else ""
+        return state.lexeme + completion.decode(errors="ignore") + filler_text
 
 
 def _try_tokens(

@@ -64,6 +64,7 @@ FINITE = [
 ]
 OPEN_ENDED = [
     {"type": "object", "properties": KEYS, "required": ["é"], "minProperties": 6},
+    {"type": "object", "minProperties": 3},
     closed(KEYS, minProperties=3),
     closed(KEYS, patternProperties={"^a+b$": {"type": "string"}, "^b": BIT}, minProperties=5),
     {"type": "object", "properties": KEYS, "required": ["ab"], "maxProperties": 2},
@@ -162,7 +163,7 @@ def test_masks_are_those_of_trying_every_token(straddling, schema, key_order):
     constraint = {"json": schema, "key_order": key_order, "max_whitespace": 1}
     matcher = new_matcher(straddling, {**constraint, "on_length": "close"}, 5000)
     shortest = len(matcher.options.minimal_tokenizer.encode(matcher._grammar.closing_text))
-    for budget in (shortest + 8, 5000):
+    for budget in (shortest + 1, shortest + 8, 5000):
         check_against_every_token(straddling, random.Random(budget), constraint, budget)
 
 
