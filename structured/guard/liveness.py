@@ -48,8 +48,10 @@ def _can_differ(finder: CompletionFinder, state: ParserState) -> bool:
     level = state.level
     candidates = state.candidates
     is_item = level.is_array and level.parent is not None and not level.parent.must_differ
-    if is_item and len(level.containers) == len(candidates) == 1 and candidates[0][1].is_literal_set:
-        return complete_unseen(level.arrays[0], state.lexeme, candidates[0][1]) is not None
+    if is_item and len(level.containers) == len(candidates) == 1:
+        (_, multiples), rest = candidates[0]
+        if rest.is_literal_set and multiples is None:
+            return complete_unseen(level.arrays[0], state.lexeme, rest) is not None
     if finder.can_differ(state, is_quick=True):
         return True
     if state.phase is ParserPhase.BEFORE_VALUE:

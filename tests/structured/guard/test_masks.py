@@ -59,6 +59,8 @@ FINITE = [
     (unique(SHORT, minItems=2, maxItems=4), arrays(SHORT_STRINGS, 4)),
     (unique({"enum": ["a", "ab", 'a"', "\\"]}), arrays(["a", "ab", 'a"', "\\"], 4)),
     (unique(closed({"a": DIGIT, "ab": DIGIT}, minProperties=1), maxItems=3), arrays(objects(["a", "ab"], [1, 2]), 3)),
+    (unique({"type": "integer", "multipleOf": 3, "minimum": 11, "maximum": 21}), arrays([12, 15, 18, 21], 4)),
+    (unique({"type": "integer", "multipleOf": 3, "minimum": 9, "maximum": 10}), arrays([9], 1)),
     (unique(unique(DIGIT), minItems=3, maxItems=4), arrays(arrays([1, 2], 2), 4)),
     (unique(SHORT, prefixItems=[SHORT, {"const": "a"}], minItems=2, maxItems=3), arrays(SHORT_STRINGS, 3)),
 ]
@@ -71,6 +73,7 @@ OPEN_ENDED = [
     unique({"type": "string"}, minItems=5),
     unique({"type": "string", "maxLength": 1}, minItems=4),
     unique({"type": "integer"}, minItems=12),
+    unique({"type": "integer", "multipleOf": 17, "minimum": 1, "maximum": 999}, minItems=2),
     unique({"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}, minItems=3),
     unique({"type": "string", "minLength": 3, "maxLength": 9, "pattern": "^(ab|é)+c?$"}, minItems=2),
     {"type": "array", "items": {"anyOf": [closed({"a": {"format": "date", "type": "string"}}), closed(KEYS)]}},
