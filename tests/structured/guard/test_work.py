@@ -90,6 +90,7 @@ def test_no_completion_is_searched_for_until_the_budget_is_near(word_tokenizer, 
     properties = {
         "day": {**STRING, "format": "date"},
         "code": {**STRING, "pattern": "^[a-z]+$", "maxLength": 9},
+        "state": {**STRING, "oneOf": [{"pattern": word} for word in ("NEW", "OPEN", "SIGNED", "EXECUTED", "REJECTED")]},
         "tags": {"type": "array", "items": STRING, "uniqueItems": True},
     }
     constraint = {"json": {"type": "object", "properties": properties, "required": ["day"]}, "key_order": "any"}
