@@ -74,9 +74,9 @@ class GrammarMatcher:
 
     @property
     def closing_text(self) -> bytes | None:
-        """A text that is known to complete the value from here. None if there is no guard."""
+        """A text that is known to complete the value from here. None if there is no guard, or it finds none."""
         progress = self._states[-1].progress
-        return None if progress is None else progress.completion
+        return None if progress is None else progress.find_completion()
 
     @property
     def failure(self) -> str | None:
@@ -139,7 +139,8 @@ class GrammarMatcher:
         except Exception as error:
             self._failures[state.num_tokens] = one_line(error)
             return Verdict.REFUSED
-        if budget is not None and next_state.progress is not None and not budget.covers(next_state.progress.completion):
+        progress = next_state.progress
+        if budget is not None and progress is not None and not budget.covers(progress.find_completion()):
             return Verdict.OVER_BUDGET
         return Verdict.ALLOWED
 
