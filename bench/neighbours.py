@@ -1,7 +1,7 @@
 """Sends each costly request beside a plain stream, and reports how much that stream was held up.
 
-The stream's pace is given as a share of the pace that it has beside an ordinary JSON request, just before. Flags that
-are not listed go to `surefoot serve`.
+The stream's pace is given as a share of the pace that it has beside ordinary JSON requests. A request that is
+answered quickly is sent again, for 3 seconds. Flags that are not listed go to `surefoot serve`.
 """
 
 import argparse
@@ -17,16 +17,16 @@ from surefoot.bench.common.server_process import ServerProcess
 from surefoot.bench.common.tables import print_markdown_header, print_markdown_row
 from surefoot.errors import GenerationError
 
-_MIN_SECONDS = 2.0  # to watch the stream for, as work may go on after a response
+_MIN_SECONDS = 3.0  # to watch the stream for, as work may go on after a response
 # Without speculation, the stream's pace does not depend on its text.
 _STREAM = {"prompt": "Once upon a time", "stream": True, "ignore_eos": True, "max_tokens": 4000, "speculation": False}
-_ORDINARY_SCHEMA = {"type": "array", "items": {"type": "string", "maxLength": 20}, "minItems": 100}
-_ORDINARY = CostlyRequest(lambda: chat_body("List some animals.", {"json": _ORDINARY_SCHEMA}, max_tokens=1000))
+_ORDINARY_SCHEMA = {"type": "array", "items": {"type": "string"}}
+_ORDINARY = CostlyRequest(lambda: chat_body("List some animals.", {"json": _ORDINARY_SCHEMA}))
+_OTHER_BACKEND = CostlyRequest(lambda: chat_body("Hi", {"regex": "a", "backend": "xgrammar"}))
 
 
 class Disturbance(NamedTuple):
     status: int | None  # of the other request; None if its client hung up
-    seconds: float  # that the other request took
     longest_gap: float
     chunks_per_second: float
 
@@ -61,12 +61,19 @@ def watch_stream(client: HttpClient, disturb: Callable[[], int | None]) -> Distu
     reader.join()
     times = [started, *(arrival for arrival in arrivals if arrival > started)]
     longest_gap = max(later - earlier for earlier, later in pairwise(times))
-    return Disturbance(status, seconds, longest_gap, (len(times) - 1) / (times[-1] - started))
+    return Disturbance(status, longest_gap, (len(times) - 1) / (times[-1] - started))
 
 
 def _beside(client: HttpClient, request: CostlyRequest, patience: float) -> Disturbance:
     bodies = request.encode()
-    return watch_stream(client, lambda: request.send(client, bodies, patience))
+
+    def send_while_answered() -> int | None:
+        deadline = time.perf_counter() + _MIN_SECONDS
+        while (status := request.send(client, bodies, patience)) == 200 and time.perf_counter() < deadline:
+            pass
+        return status
+
+    return watch_stream(client, send_while_answered)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -76,16 +83,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--only", default="", help="send only the requests with this text in their names")
     args, server_flags = parser.parse_known_args(argv)
     with ServerProcess([args.model, *server_flags]) as server:
-        _ORDINARY.send(server, _ORDINARY.encode(max_tokens=1), patience=60)  # starts a compile worker
-        print_markdown_header(["Request", "Its status", "Its seconds", "Longest gap, s", "Pace"])
+        for request in (_ORDINARY, _OTHER_BACKEND):  # starts a compile worker, and imports the libraries
+            request.send(server, request.encode(max_tokens=1), patience=60)
+        usual = _beside(server, _ORDINARY, args.seconds)
+        print_markdown_header(["Request", "Its status", "Longest gap, s", "Pace"])
         for name, request in COSTLY_REQUESTS.items():
             if args.only not in name:
                 continue
-            usual = _beside(server, _ORDINARY, _MIN_SECONDS)
             costly = _beside(server, request, args.seconds)
             pace = costly.chunks_per_second / usual.chunks_per_second
             status = str(costly.status or "hung up")
-            print_markdown_row([name, status, f"{costly.seconds:.1f}", f"{costly.longest_gap:.2f}", f"{pace:.0%}"])
+            print_markdown_row([name, status, f"{costly.longest_gap:.2f}", f"{pace:.0%}"])
+            time.sleep(_MIN_SECONDS)  # for any work that it left behind
 
 
 if __name__ == "__main__":

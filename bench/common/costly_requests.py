@@ -5,6 +5,7 @@ import json
 import time
 import uuid
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from surefoot.bench.common.http_client import HttpClient
@@ -13,6 +14,7 @@ CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 
 _LONG_KEY = "customer_shipping_address_postcode2"
+_NESTED_RULES = 'e ::= [a-z ] e [a-z ] e | [a-z ] | ""'
 _NUM_ABANDONED = 12
 _ABANDON_SECONDS = 0.5
 _READ_BYTES = 1 << 20
@@ -25,7 +27,10 @@ class CostlyRequest(NamedTuple):
 
     def encode(self, **fields: Any) -> list[bytes]:
         """Makes the bodies to send, with `fields` in place of their own."""
-        return [json.dumps(self.make_body() | fields).encode() for _ in range(self.num_abandoned or 1)]
+        return [
+            json.dumps(self.make_body() | fields, separators=(",", ":")).encode()
+            for _ in range(self.num_abandoned or 1)
+        ]
 
     def send(self, client: HttpClient, bodies: list[bytes], patience: float) -> int | None:
         """Returns the response's status, or None if there was none within `patience` seconds and it hung up."""
@@ -80,15 +85,15 @@ def _ambiguous_words() -> dict[str, Any]:
     return chat_body("Tell me about cats.", {"grammar": 'root ::= (word " "?)+ "."\nword ::= [a-zA-Z]+'})
 
 
-def _ambiguous_tree() -> dict[str, Any]:
+def _ambiguous_tree(rules: str) -> dict[str, Any]:
     begun = ("the quick brown fox jumps over the lazy dog " * 10)[:400]
     messages = [{"role": "user", "content": "Go on."}, {"role": "assistant", "content": begun}]
     fields = {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
-    return chat_body("", {"grammar": "root ::= e\ne ::= e e | [a-z ]"}, **fields)
+    return chat_body("", {"grammar": f"root ::= e\n{rules}"}, **fields)
 
 
 def _unknown_keys() -> dict[str, Any]:
-    return {"prompt": "Hi", **{f"key{number}": 0 for number in range(300_000)}}
+    return {"prompt": "Hi", **{f"k{number}": 0 for number in range(300_000)}}
 
 
 def _many_logprobs() -> dict[str, Any]:
@@ -110,9 +115,10 @@ COSTLY_REQUESTS = {
     "400 unique strings": CostlyRequest(_many_unique_items),
     "200 keys in any order": CostlyRequest(_many_keys_in_any_order),
     "ambiguous words in GBNF": CostlyRequest(_ambiguous_words),
-    "`e ::= e e` after 400 letters": CostlyRequest(_ambiguous_tree),
+    "`e ::= e e` after 400 letters": CostlyRequest(partial(_ambiguous_tree, "e ::= e e | [a-z ]")),
+    "the same, with rules that are not regular": CostlyRequest(partial(_ambiguous_tree, _NESTED_RULES)),
     "12 slow compiles, abandoned": CostlyRequest(_slow_to_compile, num_abandoned=_NUM_ABANDONED),
-    "a prompt of 4 MiB": CostlyRequest(lambda: {"prompt": "far too long " * (2**22 // 13)}, COMPLETIONS),
+    "a prompt of 4 MiB": CostlyRequest(lambda: {"prompt": "far too long " * 320_000}, COMPLETIONS),
     "a million prompts": CostlyRequest(lambda: {"prompt": [[1]] * 10**6}, COMPLETIONS),
     "300,000 unknown keys": CostlyRequest(_unknown_keys, COMPLETIONS),
     "64 replies with the logprobs of a 2,000-token prompt": CostlyRequest(_many_logprobs, COMPLETIONS),
