@@ -85,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with ServerProcess([args.model, *server_flags]) as server:
         for request in (_ORDINARY, _OTHER_BACKEND):  # starts a compile worker, and imports the libraries
             request.send(server, request.encode(max_tokens=1), patience=60)
-        usual = _beside(server, _ORDINARY, args.seconds)
+        usual = _beside(server, _ORDINARY, args.seconds)  # first, as a costly request may leave work behind
         print_markdown_header(["Request", "Its status", "Longest gap, s", "Pace"])
         for name, request in COSTLY_REQUESTS.items():
             if args.only not in name:

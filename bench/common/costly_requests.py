@@ -27,10 +27,8 @@ class CostlyRequest(NamedTuple):
 
     def encode(self, **fields: Any) -> list[bytes]:
         """Makes the bodies to send, with `fields` in place of their own."""
-        return [
-            json.dumps(self.make_body() | fields, separators=(",", ":")).encode()
-            for _ in range(self.num_abandoned or 1)
-        ]
+        bodies = [self.make_body() | fields for _ in range(self.num_abandoned or 1)]
+        return [json.dumps(body, separators=(",", ":")).encode() for body in bodies]
 
     def send(self, client: HttpClient, bodies: list[bytes], patience: float) -> int | None:
         """Returns the response's status, or None if there was none within `patience` seconds and it hung up."""
@@ -117,9 +115,9 @@ COSTLY_REQUESTS = {
     "ambiguous words in GBNF": CostlyRequest(_ambiguous_words),
     "`e ::= e e` after 400 letters": CostlyRequest(partial(_ambiguous_tree, "e ::= e e | [a-z ]")),
     "the same, with rules that are not regular": CostlyRequest(partial(_ambiguous_tree, _NESTED_RULES)),
-    "12 slow compiles, abandoned": CostlyRequest(_slow_to_compile, num_abandoned=_NUM_ABANDONED),
     "a prompt of 4 MiB": CostlyRequest(lambda: {"prompt": "far too long " * 320_000}, COMPLETIONS),
     "a million prompts": CostlyRequest(lambda: {"prompt": [[1]] * 10**6}, COMPLETIONS),
     "300,000 unknown keys": CostlyRequest(_unknown_keys, COMPLETIONS),
+    "12 slow compiles, abandoned": CostlyRequest(_slow_to_compile, num_abandoned=_NUM_ABANDONED),
     "64 replies with the logprobs of a 2,000-token prompt": CostlyRequest(_many_logprobs, COMPLETIONS),
 }

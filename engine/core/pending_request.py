@@ -11,7 +11,7 @@ from surefoot.errors import GrammarError, OptionError, SurefootError, one_line
 from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.constraint import Constraint
 from surefoot.structured.matcher import Matcher, MatcherOptions
-from surefoot.structured.matching.background import THREADS
+from surefoot.structured.matching.threads import THREADS
 from surefoot.structured.reasoning_end import ReasoningEnd
 from surefoot.structured.tools.compiled import CompiledTools
 
@@ -79,7 +79,7 @@ class PendingRequest:
         options = replace(options, max_mask_seconds=max_mask_seconds)
         seq.matcher = compiled.matcher(options) if compiled else Matcher(seq.text.vocabulary, None, None, options)
         if self.continued_text and seq.matcher.background is not None:
-            self._reading[seq] = THREADS.submit(seq.matcher.begin, self.continued_text)
+            self._reading[seq] = THREADS.slow.submit(seq.matcher.begin, self.continued_text)
         else:
             seq.constraint.answer_prefix = seq.matcher.begin(self.continued_text)
 

@@ -3,20 +3,20 @@
 A library with no limit on its work can take seconds for one mask of an ambiguous grammar, with no warning.
 """
 
+import threading
 import time
 from collections.abc import Sequence
 from concurrent import futures
 from dataclasses import dataclass
 
 from surefoot.structured.backends.interface import Recognizer
+from surefoot.structured.matching.threads import THREADS
 from surefoot.structured.matching.timer import MaskTimer
 from surefoot.structured.tokens.bitmask import Mask, allows, empty_mask
 
 MAX_WAIT_SECONDS = 0.1
 """How long a step waits for a mask."""
 _SLOW_SECONDS = 0.015  # after a mask this slow, the next is computed before its step
-
-THREADS = futures.ThreadPoolExecutor(256, "surefoot-slow-masks")  # each is started only when all others are busy
 
 
 @dataclass
@@ -49,6 +49,7 @@ class BackgroundRecognizer:
         self._timer = timer
         self._late_mask = late_mask
         self._max_seconds = max_seconds
+        self._thread_id: int | None = None  # of the job, once it has started
         self._was_ever_late = False
         self._has_moved = True  # since the job started
         self._consuming_seconds = 0.0  # likewise
@@ -69,7 +70,9 @@ class BackgroundRecognizer:
         self._has_moved = False
         self._consuming_seconds = 0.0
         self.job_start_time = time.monotonic()
-        self.job = THREADS.submit(self._compute, *self._take_moves())
+        self._thread_id = None
+        pool = THREADS.slow if self.is_slow else THREADS.quick
+        self.job = pool.submit(self._compute, *self._take_moves())
 
     def compute_mask(self) -> Mask:
         # While another sequence of this grammar is late, this one probably would be too.
@@ -79,6 +82,8 @@ class BackgroundRecognizer:
             assert self.job is not None
             if futures.wait([self.job], MAX_WAIT_SECONDS).not_done:
                 self._late_mask.job = self.job
+                if self._thread_id is not None and not self.is_slow:
+                    THREADS.demote(self._thread_id)
         if self.job is not None and self.has_mask:
             return self.job.result().copy()
         self.was_late = self._was_ever_late = self.is_slow = True
@@ -127,6 +132,7 @@ class BackgroundRecognizer:
 
     def _compute(self, num_to_roll_back: int, to_consume: Sequence[int]) -> Mask:
         """Runs in another thread."""
+        self._thread_id = threading.get_native_id()
         started = time.thread_time()
         self._move(num_to_roll_back, to_consume)
         mask = self._recognizer.compute_mask()
