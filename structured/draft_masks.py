@@ -55,7 +55,9 @@ class DraftMasks:
     def batch_job(self, offset: int) -> MaskJob | None:
         """The job that would give the missing masks up to `offset`. None if they must be computed singly."""
         recognizer = self.matcher.batch_recognizer
-        if recognizer is None or not self.lacks(offset) or not self._advance_to(len(self.masks)):
+        if recognizer is None or not self.matcher.mask_timer.is_quick:
+            return None
+        if not self.lacks(offset) or not self._advance_to(len(self.masks)):
             return None
         return MaskJob(recognizer, self.matcher.grammar_prefix(self.draft[self._num_consumed : offset]))
 
@@ -69,7 +71,7 @@ class DraftMasks:
             if offset < len(self.draft) and not allows(mask, self.draft[offset]):
                 self._has_ended = True
                 break
-        self.matcher.mask_timer.add(len(self.masks) - num_before, seconds_per_mask)
+        self.matcher.mask_timer.add(len(self.masks) - num_before, seconds_per_mask, is_shared=True)
 
     def rollback(self) -> None:
         """Takes the matcher back to the start of the draft."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from surefoot.errors import PromptError
 from surefoot.structured.backends.interface import BatchRecognizer, Recognizer
 from surefoot.structured.guard.guard import Guard
-from surefoot.structured.matching.background import BackgroundRecognizer, LateMask
+from surefoot.structured.matching.background import BackgroundRecognizer
 from surefoot.structured.matching.budget import TokenBudget
 from surefoot.structured.matching.grammar_matcher import GrammarMatcher, TokenMask
 from surefoot.structured.matching.hints import DraftHints
@@ -16,7 +16,7 @@ from surefoot.structured.matching.role_tracker import RoleTracker
 from surefoot.structured.matching.roles import JsonScanner, Role
 from surefoot.structured.matching.timer import MaskTimer
 from surefoot.structured.reasoning_end import ReasoningEnd
-from surefoot.structured.tokens.bitmask import Mask, allows, mask_words
+from surefoot.structured.tokens.bitmask import Mask, allows, empty_mask, mask_words
 from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
 from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.tools.recognizer import CallRecognizer
@@ -54,21 +54,17 @@ class Matcher:
         guard: Guard | None,
         options: MatcherOptions,
         hints: DraftHints = _NO_HINTS,
-        late_mask: LateMask | None = None,
+        background: BackgroundRecognizer | None = None,
         spaced_starts: Mask | None = None,
     ) -> None:
         self.vocabulary = vocabulary
         self.options = options
         self.hints = hints
-        self.mask_timer = MaskTimer()
+        self.mask_timer = MaskTimer() if background is None else background.timer
         self._calls = recognizer if isinstance(recognizer, CallRecognizer) else None
-        self.background: BackgroundRecognizer | None = None
-        """Runs the recognizer in other threads, if its library does not limit its own work."""
-        if late_mask and recognizer and options.max_mask_seconds and not isinstance(recognizer, BatchRecognizer):
-            num_words = mask_words(vocabulary.size + 1)
-            recognizer = self.background = BackgroundRecognizer(
-                recognizer, num_words, self.mask_timer, late_mask, options.max_mask_seconds
-            )
+        self.background = background
+        """The recognizer, or a part of it, if that runs in other threads."""
+        self._was_late = False
         self._budget = None
         if options.close_within is not None:
             self._budget = TokenBudget(options.close_within, options.minimal_tokenizer)
@@ -122,7 +118,16 @@ class Matcher:
 
     def compute_mask(self) -> TokenMask:
         """The tokens that may come next. The mask is empty if the grammar library gives up; see `failure`."""
-        return self._outermost.compute_mask()
+        background = self.background
+        if background is None:
+            return self._outermost.compute_mask()
+        if not background.is_busy:  # or it could not say which tokens it allows
+            num_late = background.num_late
+            token_mask = self._outermost.compute_mask()
+            if background.num_late == num_late:
+                return token_mask
+        self._was_late = True
+        return TokenMask(empty_mask(mask_words(self.vocabulary.size)))
 
     def consume_token(self, token: int) -> bool:
         """Moves past a token that the mask allowed, other than a stop token. Returns False if it is refused."""
@@ -169,10 +174,9 @@ class Matcher:
 
     def take_was_late(self) -> bool:
         """Whether a mask has come back empty only because it was not ready in time, since this was last asked."""
-        if self.background is None or not self.background.was_late:
-            return False
-        self.background.was_late = False
-        return True
+        was_late = self._was_late
+        self._was_late = False
+        return was_late
 
     @property
     def failure(self) -> str | None:

@@ -52,7 +52,7 @@ class MaskPacer:
         self._update_accounts()
         if not self._accounts:
             return []
-        failed = [seq for seq, account in self._accounts.items() if self._is_past_limit(account.matcher, now)]
+        failed = [seq for seq, account in self._accounts.items() if self._is_past_limit(account.matcher)]
         for seq in failed:
             seq.fail(
                 f"a mask took over max_mask_seconds={self._max_mask_seconds:g}; make the grammar less ambiguous, or "
@@ -86,10 +86,9 @@ class MaskPacer:
         if not slow:
             self.held = []
 
-    def _is_past_limit(self, matcher: Matcher, now: float) -> bool:
-        background = matcher.background
-        if background is not None and background.is_busy:
-            return now - background.job_start_time > self._max_mask_seconds
+    def _is_past_limit(self, matcher: Matcher) -> bool:
+        if matcher.background is not None and matcher.background.is_overdue:
+            return True
         return matcher.mask_timer.last_seconds > self._max_mask_seconds
 
     def _settle_accounts(self, elapsed: float) -> None:
@@ -106,7 +105,7 @@ class MaskPacer:
         for seq, account in sorted(self._accounts.items(), key=lambda each: -each[1].credit):
             usual_seconds = account.matcher.mask_timer.usual_seconds
             background = account.matcher.background
-            if background is not None and (background.is_slow or background.is_busy):
+            if background is not None and background.needs_head_start:
                 may_start = account.credit >= 0 and not (background.has_mask or background.is_busy)
                 has_all_tokens = seq.slot is None or not seq.num_inflight_tokens
                 if may_start and has_all_tokens and len(self._running_jobs()) < self._max_background_masks:
@@ -124,6 +123,5 @@ class MaskPacer:
 
 
 def _is_slow(matcher: Matcher) -> bool:
-    background = matcher.background
-    is_slow_in_background = background is not None and (background.is_slow or background.is_busy)
-    return is_slow_in_background or matcher.mask_timer.usual_seconds > _SLOW_SECONDS
+    needs_head_start = matcher.background is not None and matcher.background.needs_head_start
+    return needs_head_start or matcher.mask_timer.usual_seconds > _SLOW_SECONDS

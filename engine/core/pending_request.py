@@ -43,6 +43,9 @@ class PendingRequest:
         """Stops waiting for the grammar. Its compile is dropped, unless another request waits for it too."""
         if self.grammar is not None:
             self.grammar.cancel()
+        for seq in self._reading:
+            if seq.matcher is not None and seq.matcher.background is not None:
+                seq.matcher.background.cancel()
 
     def attach_matchers(self, max_mask_seconds: float | None) -> list[SequenceState] | None:
         """Gives each unfinished sequence its matcher, or fails them all if the grammar was refused. Returns them.

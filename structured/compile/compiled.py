@@ -1,16 +1,17 @@
 """A compiled constraint, loaded in the engine's process."""
 
-from surefoot.structured.backends.interface import Backend, Recognizer
+from surefoot.structured.backends.interface import Backend, BatchRecognizer, Recognizer
 from surefoot.structured.compile.pipeline import CompileResult
 from surefoot.structured.gbnf.tokens import StopTokenRecognizer
 from surefoot.structured.guard.guard import Guard
 from surefoot.structured.json_schema.validator import SchemaValidator
 from surefoot.structured.matcher import Matcher, MatcherOptions
-from surefoot.structured.matching.background import LateMask
+from surefoot.structured.matching.background import BackgroundRecognizer, LateMask
 from surefoot.structured.matching.grammar_matcher import GrammarMatcher
 from surefoot.structured.matching.hints import DraftHints
 from surefoot.structured.matching.leading_space import find_spaced_starts
 from surefoot.structured.tags.recognizer import TagGuard, TagRecognizer
+from surefoot.structured.tokens.bitmask import mask_words
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
 
@@ -39,11 +40,14 @@ class CompiledGrammar:
 
     def matcher(self, options: MatcherOptions) -> Matcher:
         """A new matcher for one sequence."""
-        recognizer = self.recognizer()
-        if named_stop_ids := self.named_tokens.intersection(options.stop_ids):
-            recognizer = StopTokenRecognizer(recognizer, named_stop_ids, self.vocabulary.size)
+        recognizer, background = self._reply_recognizer(options)
         hints = DraftHints(self.schema_summary)
-        return Matcher(self.vocabulary, recognizer, self._guard, options, hints, self._late_mask, self._spaced_starts)
+        return Matcher(self.vocabulary, recognizer, self._guard, options, hints, background, self._spaced_starts)
+
+    def answer_matcher(self, options: MatcherOptions) -> tuple[GrammarMatcher, BackgroundRecognizer | None]:
+        """A new matcher for a reply that may call a tool instead, and its recognizer if that runs in other threads."""
+        recognizer, background = self._reply_recognizer(options)
+        return GrammarMatcher(self.vocabulary, recognizer, self._guard), background
 
     def grammar_matcher(self) -> GrammarMatcher:
         """A new matcher for a text that is only part of a reply, such as a tool call's arguments."""
@@ -53,3 +57,14 @@ class CompiledGrammar:
         """A new recognizer. For a JSON Schema it admits too much, unless the guard is put behind it."""
         recognizer = self._new_backend_recognizer()
         return recognizer if self._tag_guard is None else TagRecognizer(recognizer, self._tag_guard)
+
+    def _reply_recognizer(self, options: MatcherOptions) -> tuple[Recognizer, BackgroundRecognizer | None]:
+        """A recognizer for a whole reply. In an engine it runs in other threads, unless its library limits its work."""
+        recognizer = self.recognizer()
+        if named_stop_ids := self.named_tokens.intersection(options.stop_ids):
+            recognizer = StopTokenRecognizer(recognizer, named_stop_ids, self.vocabulary.size)
+        if options.max_mask_seconds is None or isinstance(recognizer, BatchRecognizer):
+            return recognizer, None
+        num_words = mask_words(self.vocabulary.size + 1)
+        background = BackgroundRecognizer(recognizer, num_words, self._late_mask, options.max_mask_seconds)
+        return background, background

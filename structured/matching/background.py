@@ -3,19 +3,19 @@
 A library with no limit on its work can take seconds for one mask of an ambiguous grammar, with no warning.
 """
 
-import threading
 import time
 from collections.abc import Sequence
 from concurrent import futures
 from dataclasses import dataclass
 
 from surefoot.structured.backends.interface import Recognizer
-from surefoot.structured.matching.threads import THREADS
+from surefoot.structured.matching.threads import THREADS, JobThread
 from surefoot.structured.matching.timer import MaskTimer
 from surefoot.structured.tokens.bitmask import Mask, allows, empty_mask
 
 MAX_WAIT_SECONDS = 0.1
 """How long a step waits for a mask."""
+_MAX_WAIT_FACTOR = 20  # times the limit on CPU time, by the clock
 _SLOW_SECONDS = 0.015  # after a mask this slow, the next is computed before its step
 
 
@@ -36,21 +36,18 @@ class BackgroundRecognizer:
     While the wrapped recognizer is busy, moves are only noted. It makes them before its next piece of work.
     """
 
-    def __init__(
-        self, recognizer: Recognizer, num_words: int, timer: MaskTimer, late_mask: LateMask, max_seconds: float
-    ) -> None:
-        """`max_seconds` limits the time for the tokens between two masks, such as those of a message to continue."""
-        self.was_late = False  # whether a mask has come back empty for that reason; the engine resets it
-        self.is_slow = False
+    def __init__(self, recognizer: Recognizer, num_words: int, late_mask: LateMask, max_seconds: float) -> None:
+        """`max_seconds` limits the CPU time for a mask, and for the tokens between two, such as a continued text."""
+        self.timer = MaskTimer()
+        self.num_late = 0  # masks that came back empty as they were not ready
         self.job: futures.Future[Mask] | None = None
-        self.job_start_time = 0.0
+        self._is_slow = False
+        self._job_start_time = 0.0
         self._recognizer = recognizer
         self._num_words = num_words
-        self._timer = timer
         self._late_mask = late_mask
         self._max_seconds = max_seconds
-        self._thread_id: int | None = None  # of the job, once it has started
-        self._was_ever_late = False
+        self._thread: JobThread | None = None  # once the job has started
         self._has_moved = True  # since the job started
         self._consuming_seconds = 0.0  # likewise
         self._num_to_roll_back = 0
@@ -61,6 +58,20 @@ class BackgroundRecognizer:
         return self.job is not None and not self.job.done()
 
     @property
+    def needs_head_start(self) -> bool:
+        """Whether its next mask should be started before the step that needs it."""
+        return self._is_slow or self.is_busy
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether the mask that is being computed is past the limit."""
+        thread = self._thread
+        if thread is None or not self.is_busy:
+            return False
+        waited = time.monotonic() - self._job_start_time
+        return thread.cpu_seconds() > self._max_seconds or waited > _MAX_WAIT_FACTOR * self._max_seconds
+
+    @property
     def has_mask(self) -> bool:
         """Whether the mask at this position is ready."""
         return not (self._has_moved or self.is_busy)
@@ -69,29 +80,30 @@ class BackgroundRecognizer:
         """Starts on the mask at this position. The recognizer must not be busy."""
         self._has_moved = False
         self._consuming_seconds = 0.0
-        self.job_start_time = time.monotonic()
-        self._thread_id = None
-        pool = THREADS.slow if self.is_slow else THREADS.quick
+        self._job_start_time = time.monotonic()
+        self._thread = None
+        pool = THREADS.slow if self._is_slow else THREADS.quick
         self.job = pool.submit(self._compute, *self._take_moves())
 
     def compute_mask(self) -> Mask:
         # While another sequence of this grammar is late, this one probably would be too.
-        would_be_late = self._late_mask.is_running and not self._was_ever_late
+        would_be_late = self._late_mask.is_running and not self.num_late
         if self._has_moved and not (self.is_busy or would_be_late):
             self.start_mask()
             assert self.job is not None
             if futures.wait([self.job], MAX_WAIT_SECONDS).not_done:
                 self._late_mask.job = self.job
-                if self._thread_id is not None and not self.is_slow:
-                    THREADS.demote(self._thread_id)
+                if self._thread is not None and not self._is_slow:
+                    THREADS.demote(self._thread)
         if self.job is not None and self.has_mask:
             return self.job.result().copy()
-        self.was_late = self._was_ever_late = self.is_slow = True
+        self.num_late += 1
+        self._is_slow = True
         return empty_mask(self._num_words)
 
     def consume_token(self, token: int) -> bool:
         # A token that comes while it is busy was allowed by an earlier mask, or is in a draft that the late mask ends.
-        if self.is_busy or (self.is_slow and self._is_known_to_allow(token)):
+        if self.is_busy or (self._is_slow and self._is_known_to_allow(token)):
             self._to_consume.append(token)
         elif not self._consume_now(token):
             return False
@@ -104,6 +116,10 @@ class BackgroundRecognizer:
             del self._to_consume[len(self._to_consume) - num_noted :]
             self._num_to_roll_back += num_tokens - num_noted
             self._has_moved = True
+
+    def cancel(self) -> None:
+        """Makes any text that another thread is feeding it end at the next token."""
+        self._max_seconds = -1
 
     def _is_known_to_allow(self, token: int) -> bool:
         return self.job is not None and self.has_mask and allows(self.job.result(), token)
@@ -132,11 +148,11 @@ class BackgroundRecognizer:
 
     def _compute(self, num_to_roll_back: int, to_consume: Sequence[int]) -> Mask:
         """Runs in another thread."""
-        self._thread_id = threading.get_native_id()
+        self._thread = JobThread()
         started = time.thread_time()
         self._move(num_to_roll_back, to_consume)
         mask = self._recognizer.compute_mask()
         seconds = time.thread_time() - started
-        self.is_slow = seconds > _SLOW_SECONDS
-        self._timer.background_seconds += seconds
+        self._is_slow = seconds > _SLOW_SECONDS
+        self.timer.background_seconds += seconds
         return mask

@@ -4,9 +4,11 @@ Work that is known to be slow runs at a low priority, or it would take a core fr
 priorities for threads. A thread cannot raise its own again, so there are two pools.
 """
 
+import contextlib
 import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 _MAX_THREADS = 256  # each is started only when all others are busy
@@ -18,6 +20,24 @@ def _lower_priority(native_id: int) -> None:
         os.setpriority(os.PRIO_PROCESS, native_id, max(_LOW_PRIORITY, os.getpriority(os.PRIO_PROCESS, native_id)))
 
 
+class JobThread:
+    """The calling thread, from the start of a job, for other threads to watch."""
+
+    def __init__(self) -> None:
+        self.native_id = threading.get_native_id()
+        # Elsewhere the priority stays as it is, so the clock is a fair measure.
+        self._clock = time.CLOCK_MONOTONIC
+        if sys.platform == "linux":
+            self._clock = time.pthread_getcpuclockid(threading.get_ident())
+        self._started = time.clock_gettime(self._clock)
+
+    def cpu_seconds(self) -> float:
+        try:
+            return time.clock_gettime(self._clock) - self._started
+        except OSError:  # it has just ended
+            return 0.0
+
+
 class MaskThreads:
     def __init__(self) -> None:
         self.quick = ThreadPoolExecutor(_MAX_THREADS, "surefoot-masks")
@@ -25,9 +45,10 @@ class MaskThreads:
             _MAX_THREADS, "surefoot-slow-masks", lambda: _lower_priority(threading.get_native_id())
         )
 
-    def demote(self, native_id: int) -> None:
+    def demote(self, thread: JobThread) -> None:
         """Lowers the priority of a quick thread whose work has turned out to be slow, and retires its pool."""
-        _lower_priority(native_id)
+        with contextlib.suppress(ProcessLookupError):
+            _lower_priority(thread.native_id)
         self.quick = ThreadPoolExecutor(_MAX_THREADS, "surefoot-masks")  # the old pool's threads end when it is freed
 
 

@@ -40,7 +40,9 @@ class CompiledTools:
     def matcher(self, options: MatcherOptions) -> Matcher:
         """A new matcher for one sequence."""
         start = CallReader.at_start(self._syntax)
-        answer_matcher = None if self._answer is None or start.is_calling else self._answer.grammar_matcher()
+        answer_matcher = background = None
+        if self._answer is not None and not start.is_calling:
+            answer_matcher, background = self._answer.answer_matcher(options)
         recognizer = CallRecognizer(
             start, self._boundary_tokens, lambda tool_idx: self._tools[tool_idx].grammar_matcher(), answer_matcher
         )
@@ -48,7 +50,7 @@ class CompiledTools:
             schema_summary=None if self._answer is None else self._answer.schema_summary,
             calls=CallHints(start, [tool.schema_summary for tool in self._tools]),
         )
-        return Matcher(self.vocabulary, recognizer, None, options, hints)
+        return Matcher(self.vocabulary, recognizer, None, options, hints, background)
 
     def validate(self, text: str) -> str | None:
         """Checks each call's arguments, or else the answer, against its schema. Returns the first error, if any."""

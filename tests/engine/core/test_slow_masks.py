@@ -1,6 +1,8 @@
 """A sequence with slow masks sits out steps, or fails, alone. Its reply is the one that quick masks give."""
 
+import hashlib
 import random
+import re
 import threading
 import time
 from types import SimpleNamespace
@@ -10,9 +12,11 @@ import pytest
 from surefoot import LLM, SamplingParams
 from surefoot.engine.core import mask_pacer
 from surefoot.engine.inputs.prompts import EncodedPrompt
+from surefoot.engine.inputs.tool_format import HERMES_FORMAT
 from surefoot.structured.backends import xgrammar
 from surefoot.structured.matching import background
 from surefoot.structured.matching.timer import MaskTimer
+from surefoot.structured.tools.tool_set import ToolSet
 from tests.helpers import internals, tiny
 
 ON_XGRAMMAR = {"regex": "([a-e]{2} ){9}", "backend": "xgrammar"}
@@ -65,9 +69,9 @@ def test_others_go_on_while_a_mask_is_late(target, plain, gate, is_async):
 
 
 def test_a_mask_past_the_limit_fails_its_reply_alone(target, gate):
-    llm = LLM(target, max_mask_seconds=0.3)
+    llm = LLM(target, max_mask_seconds=0.03)
     slow, free = llm.generate([[5, 6]] * 2, [SamplingParams(structured_outputs=ON_XGRAMMAR), FREE])
-    assert "max_mask_seconds=0.3" in str(slow.error)
+    assert "max_mask_seconds=0.03" in str(slow.error)
     assert len(free.outputs[0].token_ids) == 60
     assert tiny.is_empty(llm)
 
@@ -159,3 +163,45 @@ def test_a_message_that_takes_too_long_to_read_fails_its_request(target, monkeyp
     seqs = continuing(engine, "ab " * 8)
     run(engine)
     assert "max_mask_seconds=5" in str(seqs[0].request.error)
+
+
+def test_a_mask_that_keeps_a_core_busy_fails_at_its_cpu_limit(target, monkeypatch):
+    should_end = threading.Event()
+
+    def spin(_):
+        while not should_end.is_set():
+            hashlib.sha256(bytes(1 << 20))  # which releases the GIL
+
+    monkeypatch.setattr(xgrammar._Recognizer, "compute_mask", spin)
+    monkeypatch.setattr(background, "_MAX_WAIT_FACTOR", 10**6)
+    params = SamplingParams(structured_outputs=ON_XGRAMMAR)
+    try:
+        [result] = LLM(target, max_mask_seconds=0.15).generate([[5, 6]], [params])
+    finally:
+        should_end.set()
+    assert "max_mask_seconds=0.15" in str(result.error)
+
+
+def test_an_answer_beside_tools_sits_out_too(target, gate):
+    engine = internals.engine(LLM(target, max_mask_seconds=600))
+    tools = ToolSet(HERMES_FORMAT, {"now": {"properties": {}}}, is_required=False, is_parallel=False)
+    params = SamplingParams(seed=0, max_tokens=40, bad_words=["<"], structured_outputs=ON_XGRAMMAR)
+    [slow] = engine.add(EncodedPrompt(None, [5, 6], tool_set=tools), params)
+    while not gate.num_masks:
+        engine.step()
+    [free] = add(engine, FREE)
+    while not free.is_finished:
+        engine.step()
+    assert not slow.output.token_ids
+    gate.open.set()
+    run(engine)
+    assert re.fullmatch(ON_XGRAMMAR["regex"], slow.output.text)
+
+
+def test_a_slow_parallel_call_is_not_held_against_its_quick_members():
+    timer = MaskTimer()
+    timer.add(1, 0.02, is_shared=True)
+    assert timer.usual_seconds == 0
+    assert not timer.is_quick
+    timer.add(1, 20e-6)
+    assert timer.is_quick
