@@ -128,4 +128,4 @@ LIBRARIES: dict[str, Callable[[Any, Limits], SchemaCompiler]] = {
     "surefoot-any-order": partial(_surefoot, key_order="any"),
     "surefoot-closing": partial(_surefoot, on_length="close"),
 }
-DEFAULT_LIBRARIES = ["surefoot", "surefoot-closing", "surefoot-any-order", "xgrammar", "llguidance", "outlines-core"]
+DEFAULT_LIBRARIES = ["surefoot", "xgrammar", "llguidance", "outlines-core"]

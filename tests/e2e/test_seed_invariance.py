@@ -3,6 +3,7 @@
 import functools
 import random
 from collections import Counter
+from concurrent.futures import wait
 
 import pytest
 import torch
@@ -196,12 +197,13 @@ def test_late_results_aborts_stops_and_preemption_leave_the_answers_alone(
 
     internals.runner(llm).collect = counting
     added = [engine.add(EncodedPrompt(None, prompt), params) for prompt, params in requests]
+    wait([request.grammar for request in engine._pending if request.grammar])  # so that every run has the same steps
     while engine.is_busy:
         engine.step()
         if engine.scheduler.running and rng.random() < 0.04:
             engine.abort([rng.choice(engine.scheduler.running)])
     assert engine.scheduler.num_preemptions > 0
-    assert (events["late"] > 50 and events["dropped"] > 5) if depth > 1 else not +events
+    assert (events["late"] > 50 and events["dropped"] > 5) if depth > 1 else not +events, events
     reasons = Counter(seq.output.finish_reason for seqs in added for seq in seqs)
     assert 0 < reasons["abort"] < 26
     assert reasons["stop"] > 3

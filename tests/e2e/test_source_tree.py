@@ -63,8 +63,8 @@ def test_the_timings_need_only_the_engines_packages(python):
 
 
 def test_a_missing_package_gets_one_line_with_advice(python):
-    done = python("-m", "surefoot", "generate", "model", "hi", without=["pydantic"])
+    done = python("-m", "surefoot", "generate", "model", "hi", without=["transformers"])
     [line] = done.stderr.splitlines()
     assert done.returncode == 2
-    assert "'pydantic'" in line
+    assert "'transformers'" in line
     assert "pip install ." in line

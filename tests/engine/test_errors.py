@@ -156,7 +156,7 @@ BAD_REQUESTS = [
     ("hi", {"structured_outputs": {"jsn": {}}}, OptionError, "did you mean 'json'?"),
     ("hi", {"structured_outputs": {"json": {}, "regex": "a"}}, OptionError, "exactly one of"),
     ("hi", {"structured_outputs": {"json": {"type": 3}}}, GrammarError, "broken at #/type"),
-    ("hi", {"structured_outputs": {"grammar": "root ::= x"}}, GrammarError, "is not defined"),
+    ("hi", {"structured_outputs": {"grammar": "root ::= x"}}, GrammarError, "uses 'x' on line 1, and has no such rule"),
 ]
 
 

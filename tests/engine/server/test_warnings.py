@@ -36,7 +36,7 @@ def test_a_schema_with_no_notes_gives_no_warnings(server):
 
 
 def test_very_many_notes_are_counted_rather_than_listed(server):
-    schema = {"type": "object", "properties": {f"p{index}": {"type": "null", "min_items": 1} for index in range(102)}}
+    schema = {"type": "object", "properties": {f"p{index}": {"type": "null", "nullable": True} for index in range(102)}}
     warnings = json.loads(server.call(CHAT, HELLO | {"max_tokens": 1, "guided_json": schema})[1])["warnings"]
     assert len(warnings) == 101
     assert warnings[-1].startswith("3 more notes")  # one is on additionalProperties
