@@ -17,6 +17,7 @@ from surefoot.spec_decode.plan import NO_DRAFTS, Choice, DraftPlan, Group, Mode
 _MODE_PROBE_SHARE = 0.005  # of the time, which may be lost to steps that measure a mode that is not expected to pay
 _MIN_PROBE_COST = 0.02  # as a share of a step, however close the modes seem
 _MIN_GAIN = 0.05  # that drafts must promise on a GPU, as the host's times for a mode that is not in use are stale
+_COLD_START = 1.5
 _REST_STEPS = 3
 _NEGLIGIBLE_SHARE = 0.015  # of a step; if lookups take less, the policy alone decides what to draft
 
@@ -180,7 +181,9 @@ class Planner:
         group, choice = min(unused, key=lambda each: self._last_used.get((each[0], each[1].mode), 0))
         probing = choices | {group: choice._replace(is_probe=True)}
         prediction = self._predict(probing, load)
-        cost = max(prediction.seconds - prediction.num_tokens * best.seconds_per_token, _MIN_PROBE_COST * best.seconds)
+        # A single step in a mode starts cold, so it takes longer than one of many.
+        lost_seconds = _COLD_START * prediction.seconds - prediction.num_tokens * best.seconds_per_token
+        cost = max(lost_seconds, _MIN_PROBE_COST * best.seconds)
         if self._credit < min(cost, best.seconds * len(Mode)):
             return choices
         self._credit -= cost
