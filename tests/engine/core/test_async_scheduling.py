@@ -6,6 +6,7 @@ from surefoot import LLM, GenerationError, SamplingParams
 from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.spec_decode.plan import Mode
 from surefoot.structured.backends.guidance_recognizer import GuidanceRecognizer
+from surefoot.structured.matching.timer import MaskTimer
 from tests.helpers import internals, tiny
 from tests.helpers.proposers import force_modes
 
@@ -41,6 +42,7 @@ def test_the_forward_pass_is_launched_before_the_verifiers_masks_are_filled_in_o
     configs = {"off": "off", "auto": {"num_speculative_tokens": 4}, "model": tiny.drafting(drafter, 4)}
     llm = LLM(target, speculative_config=configs[speculative], async_scheduling=True)
     force_modes(llm, lambda: Mode.DEVICE if speculative == "model" else Mode.HOST)
+    monkeypatch.setattr(MaskTimer, "is_quick", True)  # or a busy machine would get a step's masks timed singly
     events = []
 
     def log(owner, name, event):
