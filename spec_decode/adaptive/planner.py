@@ -1,4 +1,4 @@
-"""Chooses how each group of sequences drafts, by predicting the time a token for each way.
+"""Chooses how each group of sequences drafts, by predicting the time per token in each mode.
 
 With D the device's time for a step, H the host's, and M the host's time for the verifier's masks, a step takes:
 
@@ -17,8 +17,8 @@ from surefoot.spec_decode.plan import NO_DRAFTS, Choice, DraftPlan, Group, Mode
 _MODE_PROBE_SHARE = 0.005  # of the time, which may be lost to steps that measure a mode that is not expected to pay
 _MIN_PROBE_COST = 0.02  # as a share of a step, however close the modes seem
 _MIN_GAIN = 0.05  # that drafts must promise on a GPU, as the host's times for a mode that is not in use are stale
-_COLD_START = 1.5
-_REST_STEPS = 3
+_COLD_START = 1.5  # a probe's time, as a multiple of that of a step in a mode that is in use
+_REST_STEPS = 3  # without planning, after a plan that drafts nothing
 _NEGLIGIBLE_SHARE = 0.015  # of a step; if lookups take less, the policy alone decides what to draft
 
 Choices = dict[Group, Choice]
@@ -181,7 +181,6 @@ class Planner:
         group, choice = min(unused, key=lambda each: self._last_used.get((each[0], each[1].mode), 0))
         probing = choices | {group: choice._replace(is_probe=True)}
         prediction = self._predict(probing, load)
-        # A single step in a mode starts cold, so it takes longer than one of many.
         lost_seconds = _COLD_START * prediction.seconds - prediction.num_tokens * best.seconds_per_token
         cost = max(lost_seconds, _MIN_PROBE_COST * best.seconds)
         if self._credit < min(cost, best.seconds * len(Mode)):
