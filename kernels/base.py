@@ -5,10 +5,12 @@ reference/ implements every op in plain torch. The cpu/ and triton/ backends are
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
+from surefoot.kernels.mixed import GatedLinear, StackedLinear
 from surefoot.kernels.types import (
     Attention,
     AttentionSpec,
@@ -66,7 +68,22 @@ class Kernels(ABC):
 
     @abstractmethod
     def linear(self, weight: LinearWeight, gate: LinearWeight | None = None) -> Linear:
-        """A linear layer that owns a copy of its weights. With a gate it computes silu(gate(x)) * weight(x)."""
+        """A linear layer that owns a copy of its weights. With a gate it computes silu(gate(x)) * weight(x).
+
+        The gate must have the weight's format. `gated_linear` takes any.
+        """
+
+    def gated_linear(self, weight: LinearWeight, gate: LinearWeight) -> Linear:
+        """silu(gate(x)) * weight(x), in one GEMM if the two have one format."""
+        if weight.format == gate.format:
+            return self.linear(weight, gate)
+        return GatedLinear(self.linear(weight), self.linear(gate))
+
+    def stacked_linear(self, weights: Sequence[LinearWeight]) -> Linear:
+        """Layers that read the same inputs, with their outputs end to end. Neighbours of one format share a GEMM."""
+        runs = groupby(weights, lambda weight: weight.format)
+        parts = [self.linear(LinearWeight.concat(list(run))) for _, run in runs]
+        return parts[0] if len(parts) == 1 else StackedLinear(parts)
 
     @abstractmethod
     def attention(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> Attention:

@@ -32,6 +32,11 @@ class LinearWeight:
     def inputs(self) -> int:
         return self.matrix.shape[1]
 
+    @property
+    def format(self) -> QuantSpec | torch.dtype:
+        """Matrices can share a GEMM only if this is the same."""
+        return self.matrix.spec if isinstance(self.matrix, QuantizedMatrix) else self.matrix.dtype
+
     def cast(self, dtype: torch.dtype) -> Self:
         """Sets the matrix's float type. A quantized matrix keeps its values."""
         if isinstance(self.matrix, QuantizedMatrix):
@@ -58,10 +63,10 @@ class LinearWeight:
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
         """Fuses layers that read the same inputs, such as Q, K and V. Their matrices must have one format."""
+        if any(part.format != parts[0].format for part in parts):
+            raise ValueError("matrices of different formats cannot be concatenated")
         quantized = [part.matrix for part in parts if isinstance(part.matrix, QuantizedMatrix)]
         dense = [part.matrix for part in parts if isinstance(part.matrix, Tensor)]
-        if quantized and (dense or any(matrix.spec != quantized[0].spec for matrix in quantized)):
-            raise ValueError("matrices of different formats cannot be concatenated")
         matrix = QuantizedMatrix.concat(quantized) if quantized else torch.cat(dense)
         return cls(matrix, concat_biases(parts))
 

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from surefoot.kernels.quantization import INT8
+from surefoot.kernels.quantization import INT8, QuantizedMatrix
+from surefoot.kernels.random_weights import SAMPLE_SPECS, random_quantized
 from surefoot.kernels.weights import LinearWeight, to_dense
 
 CPU = torch.device("cpu")
@@ -58,3 +59,12 @@ def test_a_quantized_matrix_is_not_rounded_again():
     weight = int8(random_weight(7))
     assert int8(weight) is weight
     assert_same(weight.cast(torch.bfloat16), weight)
+
+
+@pytest.mark.parametrize("name", SAMPLE_SPECS)
+@pytest.mark.parametrize(("start", "end"), [(0, 256), (256, 600), (128, 384), (48, 592)])
+def test_every_format_is_sharded_and_fused_without_rounding(name, start, end):
+    matrix = random_quantized(SAMPLE_SPECS[name], 5, 600)
+    dense = matrix.dequantize()
+    assert matrix.slice_inputs(start, end).dequantize().equal(dense[:, start:end])
+    assert QuantizedMatrix.concat([matrix[3:], matrix[:1]]).dequantize().equal(dense[[3, 4, 0]])

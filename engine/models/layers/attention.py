@@ -3,7 +3,6 @@
 from surefoot.engine.models.layers.cache import KVCacheSpec
 from surefoot.engine.models.layers.reader import LayerReader
 from surefoot.kernels.types import Attention, AttentionOp, AttentionSpec, LinearOp, Norm, Op
-from surefoot.kernels.weights import LinearWeight
 
 
 class SelfAttention:
@@ -29,7 +28,7 @@ class SelfAttention:
         key = reader.column_parallel(f"{prefix}.k_proj", kv_dims, inputs)
         value = reader.column_parallel(f"{prefix}.v_proj", kv_dims, inputs)
         self.input_norm = input_norm
-        self.qkv = reader.kernels.linear(LinearWeight.concat([query, key, value]))
+        self.qkv = reader.kernels.stacked_linear([query, key, value])
         self.output = reader.row_parallel(f"{prefix}.o_proj", arch.hidden_size, query_dims)
         spec = AttentionSpec(
             heads=query.outputs // arch.head_dim,

@@ -13,7 +13,7 @@ class GatedMLP:
         up = reader.column_parallel(f"{prefix}.up_proj", units, arch.hidden_size)
         gate = reader.column_parallel(f"{prefix}.gate_proj", units, arch.hidden_size)
         self.input_norm = input_norm
-        self.gate_up = reader.kernels.linear(up, gate)
+        self.gate_up = reader.kernels.gated_linear(up, gate)
         self.down = reader.row_parallel(f"{prefix}.down_proj", arch.hidden_size, units)
 
     def ops(self) -> list[Op]:
