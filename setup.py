@@ -16,6 +16,8 @@ BUILDS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     BUILDS["avx512"] = [*BUILDS["avx2"], "-mavx512bw", "-mavx512vl"]
+if platform.machine().lower() in ("aarch64", "arm64"):
+    BUILDS["neon"] = ["-march=armv8.2-a+dotprod"]
 
 
 class BuildKernels(build_ext):

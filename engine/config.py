@@ -24,7 +24,7 @@ class EngineConfig(Options):
     """The type of weights and KV cache. auto keeps the checkpoint's."""
     quantization: Literal["int8"] | None = None
     """Round the model's weights to 8 bits as they load. That is faster, and changes its replies a little."""
-    kernels: Literal["auto", "avx512", "avx512bf16", "avx2", "portable", "triton", "reference"] = "auto"
+    kernels: Literal["auto", "avx512", "avx512bf16", "avx2", "neon", "portable", "triton", "reference"] = "auto"
     """Which implementation of the ops to run. auto is the fastest for the device, but not avx512bf16, which rounds."""
     tensor_parallel_size: int = Field(default=1, ge=1, le=256)
     """Split the model's layers over this many GPUs, or on a CPU over this many processes."""

@@ -82,6 +82,26 @@ class QuantizedMatrix:
     def shape(self) -> torch.Size:
         return torch.Size((len(self.scales), self.inputs))
 
+    def check(self) -> None:
+        """Raises unless the tensors are exactly those that the format calls for."""
+        spec = self.spec
+        outputs = len(self.scales)
+        blocks = -(-self.inputs // spec.block_size)
+        groups = blocks * spec.groups_per_block
+        expected = {
+            "integers": ((outputs, groups, spec.group_size), torch.int8),
+            "scales": ((outputs, blocks), spec.scale_dtype),
+        }
+        if spec.offset is not Offset.NONE:
+            expected["offsets"] = (outputs, blocks), spec.scale_dtype if spec.offset is Offset.FLOAT else torch.int8
+        if spec.groups_per_block > 1:
+            expected["sub_scales"] = (outputs, groups), torch.int8
+            if spec.offset is Offset.FLOAT:
+                expected["sub_offsets"] = expected["sub_scales"]
+        actual = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in self._tensors().items()}
+        if actual != expected or spec.group_size not in GROUP_SIZES:
+            raise TypeError(f"{spec} calls for the tensors {expected}, not {actual}")
+
     def __getitem__(self, rows: Tensor | slice) -> Self:
         return self._map(lambda tensor: tensor[rows])
 

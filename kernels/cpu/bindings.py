@@ -2,25 +2,45 @@
 
 import ctypes
 import functools
-from ctypes import POINTER, c_float, c_int, c_int64, c_void_p
+from ctypes import POINTER, c_float, c_int, c_int8, c_int64, c_void_p
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from surefoot.kernels.quantization import INT8
+from surefoot.kernels.quantization import Offset
 
 AVX512_BF16 = "avx512bf16"
 """Names the AVX-512 build in the mode that multiplies bfloat16 weights by activations rounded to bfloat16."""
 
 # The values of sf_dtype.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-QUANT_CODES = {INT8: 3}
+INT8_CODE = 3
 BFLOAT16_PAIRS_CODE = 4
+QUANTIZED_CODE = 5
+
+# The values of sf_offset.
+OFFSET_CODES = {Offset.NONE: 0, Offset.FLOAT: 1, Offset.ZERO_POINT: 2}
 
 # The values of sf_op_kind.
 LINEAR_OP_CODE = 0
 ATTENTION_OP_CODE = 1
+
+
+class QuantStruct(ctypes.Structure):
+    _fields_ = (
+        ("bits", c_int64),
+        ("min_integer", c_int64),
+        ("group_size", c_int64),
+        ("groups_per_block", c_int64),
+        ("scale_dtype", c_int64),
+        ("offset", c_int64),
+        ("is_float8", c_int64),
+        ("unpacked_bits", c_int64),
+        ("zero", c_int64),
+        ("has_levels", c_int64),
+        ("levels", c_int8 * 16),
+    )
 
 
 class MatrixStruct(ctypes.Structure):
@@ -31,6 +51,7 @@ class MatrixStruct(ctypes.Structure):
         ("outputs", c_int64),
         ("dtype", c_int64),
         ("gated", c_int64),
+        ("quant", QuantStruct),
     )
 
 
@@ -66,7 +87,8 @@ class OpStruct(ctypes.Structure):
     _fields_ = (
         ("kind", c_int64),
         ("attention", POINTER(AttentionStruct)),
-        ("matrix", POINTER(MatrixStruct)),
+        ("matrices", POINTER(MatrixStruct)),
+        ("num_matrices", c_int64),
         ("norm", c_void_p),
         ("norm_eps", c_float),
         ("adds_residual", c_int64),
@@ -78,9 +100,11 @@ _SIGNATURES = {  # each function's arguments, as keys of _C_TYPES, and its resul
     "sf_cpu_has_avx2": ("", c_int),
     "sf_cpu_has_avx512": ("", c_int),
     "sf_cpu_has_bf16": ("", c_int),
+    "sf_cpu_has_neon_dot": ("", c_int),
     "sf_is_threaded": ("", c_int),
     "sf_packed_bytes": ("p", c_int64),
     "sf_pack": ("pppi", None),
+    "sf_pack_quantized": ("ppi", None),
     "sf_embed": ("pppl", None),
     "sf_linear": ("pplppfpppi", c_int),
     "sf_attend": ("ppppi", c_int),
@@ -118,7 +142,11 @@ def runnable_builds() -> dict[str, ctypes.CDLL]:
     portable = _load("portable")
     if portable is None:
         return {}
-    is_supported = {"avx512": portable.sf_cpu_has_avx512(), "avx2": portable.sf_cpu_has_avx2()}
+    is_supported = {
+        "avx512": portable.sf_cpu_has_avx512(),
+        "avx2": portable.sf_cpu_has_avx2(),
+        "neon": portable.sf_cpu_has_neon_dot(),
+    }
     libraries = {name: _load(name) for name in is_supported if is_supported[name]}
     libraries["portable"] = portable
     return {name: library for name, library in libraries.items() if library is not None}

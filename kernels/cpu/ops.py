@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, int32, int64
 
 from surefoot.kernels.cpu.bindings import AVX512_BF16, address, check_status
-from surefoot.kernels.cpu.layers import CPU, CpuAttention, CpuLinear, CpuOpList
+from surefoot.kernels.cpu.layers import CPU, CpuAttention, CpuOpList
+from surefoot.kernels.cpu.linear import CpuLinear
 from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.kernels.reference.ops import ReferenceKernels
 from surefoot.kernels.types import Attention, AttentionSpec, Bias, Linear, Masks, Op, OpList

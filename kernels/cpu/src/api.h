@@ -8,8 +8,9 @@
 #define SF_API __attribute__((visibility("default")))
 
 /* How weights or a KV cache are stored. SF_BFLOAT16_PAIRS are bfloat16 weights whose activations are rounded to
- * bfloat16 too, which needs AVX512-BF16. */
-typedef enum { SF_FLOAT32, SF_BFLOAT16, SF_FLOAT16, SF_INT8, SF_BFLOAT16_PAIRS, SF_DTYPES } sf_dtype;
+ * bfloat16 too, which needs AVX512-BF16. SF_INT8 takes 16-bit activations. SF_QUANTIZED is any other quantized format,
+ * and takes 8-bit ones. */
+typedef enum { SF_FLOAT32, SF_BFLOAT16, SF_FLOAT16, SF_INT8, SF_BFLOAT16_PAIRS, SF_QUANTIZED } sf_dtype;
 
 typedef enum { SF_NO_FAULT, SF_EMPTY, SF_NOT_FINITE } sf_fault;
 
@@ -18,12 +19,31 @@ enum {
     GROUP = 64, /* inputs that share a scale, in int8 */
 };
 
+typedef enum { SF_NO_OFFSET, SF_FLOAT_OFFSET, SF_ZERO_POINT } sf_offset;
+
+/* QuantSpec of kernels/quantization.py. The last four fields say how an integer is unpacked to a byte. */
+typedef struct {
+    int64_t bits, min_integer, group_size, groups_per_block, scale_dtype, offset, is_float8;
+    int64_t unpacked_bits; /* a byte has a sign only if this is 8 */
+    int64_t zero;          /* the byte that stands for the value 0 */
+    int64_t has_levels;    /* the byte is levels[integer] */
+    int8_t levels[16];
+} sf_quant;
+
+/* The tensors of a QuantizedMatrix. A part that the format lacks is NULL. */
+typedef enum { SF_SCALES, SF_OFFSETS, SF_SUB_SCALES, SF_SUB_OFFSETS, SF_QUANT_PARTS } sf_quant_part;
+typedef struct {
+    const int8_t *integers;
+    const char *parts[SF_QUANT_PARTS];
+} sf_quant_source;
+
 /* The weights of a linear layer. A gated one has two parts of `outputs` rows each. */
 typedef struct {
-    void *panels;      /* sf_packed_bytes long; gemm.h has the layout */
+    void *panels;      /* sf_packed_bytes long; gemm.h and quant.h have the layouts */
     const float *bias; /* [1 + gated, outputs], or NULL */
     int64_t inputs, outputs, dtype;
     int64_t gated; /* the result is silu(first part) * second part */
+    sf_quant quant; /* for SF_QUANTIZED */
 } sf_matrix;
 
 /* One layer's attention and its KV cache. */
@@ -51,7 +71,8 @@ typedef enum { SF_LINEAR_OP, SF_ATTENTION_OP } sf_op_kind;
 typedef struct {
     int64_t kind;
     const sf_attention *attention;
-    const sf_matrix *matrix;
+    const sf_matrix *matrices; /* which read the same inputs, and whose outputs lie end to end */
+    int64_t num_matrices;
     const float *norm; /* [inputs] the weight of an RMS norm on the input, or NULL */
     float norm_eps;
     int64_t adds_residual; /* the output is added to the residual stream, and the sum is the op's result */
@@ -60,6 +81,7 @@ typedef struct {
 SF_API int sf_cpu_has_avx2(void);
 SF_API int sf_cpu_has_avx512(void);
 SF_API int sf_cpu_has_bf16(void);
+SF_API int sf_cpu_has_neon_dot(void);
 SF_API int sf_is_threaded(void);
 
 SF_API int64_t sf_packed_bytes(const sf_matrix *matrix);
@@ -67,6 +89,8 @@ SF_API int64_t sf_packed_bytes(const sf_matrix *matrix);
  * whole pairs for pairs, and to whole groups for int8, where each part also has bfloat16 scales of [outputs, groups].
  */
 SF_API void sf_pack(const sf_matrix *matrix, const void *const *weights, const void *const *scales, int threads);
+/* The same for SF_QUANTIZED, with a source for each part. */
+SF_API void sf_pack_quantized(const sf_matrix *matrix, const sf_quant_source *sources, int threads);
 /* Copies the rows `ids` of a matrix to out [rows, inputs]. */
 SF_API void sf_embed(float *out, const sf_matrix *matrix, const int64_t *ids, int64_t rows);
 /* out = residual + matrix(norm(x)), where `norm` and `residual` may be NULL. With masks, as sf_mask takes them, an

@@ -1,8 +1,10 @@
 /* What the GEMM and attention share: conversions between storage types and float, and sums whose order is the same in
- * every build. Include this before simd.h, as it selects the widest vectors. */
+ * every build. Include this before simd.h, as it selects the processor's own width of vector. */
 #pragma once
-#define WIDEST_VECTORS
+#define NATIVE_VECTORS
 #include "simd.h"
+
+enum { VECTOR_REGISTERS = LANES == 8 ? 16 : 32 };
 
 typedef struct {
     vec low, high;
@@ -22,6 +24,8 @@ INLINE vec load_float16(const uint16_t *from) {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from));
 #elif defined(__AVX2__)
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
+#elif LANES == 4
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
 #else
     uvec bits = {from[0], from[1], from[2], from[3], from[4], from[5], from[6], from[7]};
     vec magnitude = (vec)((bits & 0x7fff) << 13) * splat(0x1p112f); /* rebiases the exponent, of subnormals too */

@@ -11,7 +11,7 @@
  *            reading four places at once than by reading one.
  *
  * The packed weights are [STREAMS, panels, k_blocks, 2 k-steps, PANEL_WIDTH]. For int8 the scales follow, as bfloat16
- * [panels, groups, PANEL_WIDTH]. */
+ * [panels, groups, PANEL_WIDTH]. quant.h has the layout of the other quantized formats. */
 #pragma once
 #include "dtypes.h"
 
@@ -21,8 +21,20 @@ enum {
     K_BLOCK = 2 * STREAMS,
     K_BLOCKS_PER_GROUP = GROUP / 2 / K_BLOCK, /* at two inputs a k-step */
     /* With two accumulators a row, a full tile takes three quarters of the vector registers. */
-    TILE_ROWS = LANES == 16 ? 12 : 6,
+    TILE_ROWS = VECTOR_REGISTERS * 3 / 4 / 2,
+    N_BLOCK_PANELS = 4, /* the most panels that are multiplied as one block */
 };
+
+/* Calls DO(rows, ...) for each number of rows that a tile can have. */
+#define FOR_ROWS_1_TO_6(DO, ...) \
+    DO(1, __VA_ARGS__) DO(2, __VA_ARGS__) DO(3, __VA_ARGS__) DO(4, __VA_ARGS__) DO(5, __VA_ARGS__) DO(6, __VA_ARGS__)
+#define FOR_ROWS_7_TO_12(DO, ...) \
+    DO(7, __VA_ARGS__) DO(8, __VA_ARGS__) DO(9, __VA_ARGS__) DO(10, __VA_ARGS__) DO(11, __VA_ARGS__) DO(12, __VA_ARGS__)
+#if LANES == 8
+#define FOR_EACH_ROW_COUNT FOR_ROWS_1_TO_6
+#else
+#define FOR_EACH_ROW_COUNT(...) FOR_ROWS_1_TO_6(__VA_ARGS__) FOR_ROWS_7_TO_12(__VA_ARGS__)
+#endif
 
 typedef union {
     float value;
@@ -53,6 +65,47 @@ INLINE uint16_t *scales_at(const sf_matrix *m, int64_t panel, int64_t group) {
     return (uint16_t *)((char *)m->panels + STREAMS * stream_bytes(m)) + (panel * num_groups(m) + group) * PANEL_WIDTH;
 }
 
+typedef struct {
+    int64_t first, count;
+} range;
+
+/* The activations, in the layout that the micro-kernels read. */
+typedef struct {
+    word32 *words; /* for each tile, [k_blocks, the tile's rows, K_BLOCK], or the strips of quant.h */
+    float *scales; /* for each tile, [groups, the tile's rows]; for int8 */
+    int64_t rows, tiles, row_words, groups;
+} packed_rows;
+
+/* The first row of a tile. The rows are divided evenly among the tiles. */
+INLINE int64_t tile_start(const packed_rows *packed, int64_t tile) { return packed->rows * tile / packed->tiles; }
+
+/* A row of activations, to which an RMS norm is applied as it is read. */
+typedef struct {
+    const float *x;
+    int64_t inputs;
+    const float *norm; /* or NULL */
+    float rms_scale;
+} normed_row;
+
+/* Reads `count` activations from `start`, with zeros past the row's end. `count` is a multiple of LANES. */
+INLINE void read_normed(float *values, const normed_row *row, int64_t start, int count) {
+    for (int64_t i = start; i < start + count; i += LANES) {
+        vec v = load_partial(row->x + i, row->inputs - i, 0);
+        if (row->norm) v = v * row->rms_scale * load_partial(row->norm + i, row->inputs - i, 0);
+        store_vec(values + i - start, v);
+    }
+}
+
+/* Compares magnitudes as bits, so that NaN is the largest. */
+INLINE float max_magnitude(const float *values, int count) {
+    uint32_t max_bits = 0;
+    for (int i = 0; i < count; i++) {
+        const uint32_t magnitude = ((word32){.value = values[i]}).bits & 0x7fffffff;
+        max_bits = magnitude > max_bits ? magnitude : max_bits;
+    }
+    return ((word32){.bits = max_bits}).value;
+}
+
 /* One tile and one panel, over a run of k-blocks. */
 typedef struct {
     int64_t k_blocks;
@@ -70,4 +123,4 @@ typedef struct {
 typedef void gemm_microkernel(float *sums, const gemm_tile_args *args);
 
 /* Indexed by storage type and number of rows. */
-extern gemm_microkernel *const GEMM_MICROKERNELS[SF_DTYPES][TILE_ROWS + 1];
+extern gemm_microkernel *const GEMM_MICROKERNELS[SF_QUANTIZED][TILE_ROWS + 1];

@@ -56,6 +56,8 @@ INLINE ivec load_int8_pairs(const char *from) {
     return (ivec)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)from));
 #elif defined(__AVX2__)
     return (ivec)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from));
+#elif LANES == 4
+    return (ivec)vmovl_s8(vld1_s8((const int8_t *)from));
 #else
     int16_t wide[2 * LANES];
     for (int i = 0; i < 2 * LANES; i++) wide[i] = (int8_t)from[i];
@@ -63,15 +65,19 @@ INLINE ivec load_int8_pairs(const char *from) {
 #endif
 }
 
-/* In each lane, *sum += the dot product of two int16 from `a` with two from `b`. Integers add exactly, so the three
+/* In each lane, *sum += the dot product of two int16 from `a` with two from `b`. Integers add exactly, so all the
  * forms agree to the bit. A group's sum is under 2^28, so it cannot overflow. */
 INLINE void accumulate_int16_pairs(ivec *sum, ivec a, ivec b, int use_vnni) {
     ivec acc = *sum;
-    ivec products;
 #ifdef __AVX2__
+    ivec products;
     if (use_vnni) __asm__("vpdpwssd %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b));
     else __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(acc), "=&v"(products) : "v"(a), "v"(b));
+#elif LANES == 4
+    const int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
+    acc += vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
 #else
+    ivec products;
     typedef int16_t i16vec __attribute__((vector_size(sizeof(ivec))));
     const i16vec left = (i16vec)a, right = (i16vec)b;
     for (int i = 0; i < LANES; i++) products[i] = left[2 * i] * right[2 * i] + left[2 * i + 1] * right[2 * i + 1];
@@ -124,16 +130,12 @@ INLINE void microkernel(int rows, sf_dtype dtype, float *sums, const gemm_tile_a
     else int8_microkernel(rows, 0, sums, args);
 }
 
-#define DEFINE_KERNEL(dtype, rows) \
+#define DEFINE_KERNEL(rows, dtype) \
     static void dtype##_##rows(float *sums, const gemm_tile_args *args) { microkernel(rows, dtype, sums, args); }
-#define TABLE_ENTRY(dtype, rows) [dtype][rows] = dtype##_##rows,
-#define FOR_ROWS_1_TO_6(DO, dtype) DO(dtype, 1) DO(dtype, 2) DO(dtype, 3) DO(dtype, 4) DO(dtype, 5) DO(dtype, 6)
+#define TABLE_ENTRY(rows, dtype) [dtype][rows] = dtype##_##rows,
 #if LANES == 16
-#define FOR_EACH_ROW_COUNT(DO, dtype) \
-    FOR_ROWS_1_TO_6(DO, dtype) DO(dtype, 7) DO(dtype, 8) DO(dtype, 9) DO(dtype, 10) DO(dtype, 11) DO(dtype, 12)
 #define FOR_EACH_PAIRS_KERNEL(DO) FOR_EACH_ROW_COUNT(DO, SF_BFLOAT16_PAIRS)
 #else
-#define FOR_EACH_ROW_COUNT FOR_ROWS_1_TO_6
 #define FOR_EACH_PAIRS_KERNEL(DO)
 #endif
 #define FOR_EACH_KERNEL(DO)             \
@@ -143,4 +145,4 @@ INLINE void microkernel(int rows, sf_dtype dtype, float *sums, const gemm_tile_a
 
 FOR_EACH_KERNEL(DEFINE_KERNEL)
 
-gemm_microkernel *const GEMM_MICROKERNELS[SF_DTYPES][TILE_ROWS + 1] = {FOR_EACH_KERNEL(TABLE_ENTRY)};
+gemm_microkernel *const GEMM_MICROKERNELS[SF_QUANTIZED][TILE_ROWS + 1] = {FOR_EACH_KERNEL(TABLE_ENTRY)};

@@ -5,7 +5,7 @@
 #include "kv_microkernel.h"
 
 /* The vector registers that accumulators may take. */
-enum { MAX_ACCUMULATORS = LANES == 16 ? 24 : 12 };
+enum { MAX_ACCUMULATORS = VECTOR_REGISTERS * 3 / 4 };
 
 /* Loads one row of a KV tile, which has 16 elements, into VECS_PER_16 vectors of floats. */
 INLINE void load_tile_row(vec *out, const void *row, sf_dtype dtype) {
@@ -20,9 +20,12 @@ INLINE void load_tile_row(vec *out, const void *row, sf_dtype dtype) {
     const __m512i shuffle = _mm512_mask_add_epi32(even, 0xff00, even, _mm512_set1_epi32(0x02020000));
     *out = (vec)_mm512_shuffle_epi8(_mm512_broadcast_i64x4(_mm256_loadu_si256(row)), shuffle);
 #else
-    const vec_pair pair = load_vec_pair(row, dtype);
-    out[0] = pair.low;
-    out[1] = pair.high;
+    for (int i = 0; i < VECS_PER_16 / 2; i++) {
+        const vec_pair pair = load_vec_pair((const char *)row + 2 * i * LANES * element_size(dtype), dtype);
+        /* A bfloat16 row interleaves its two halves. */
+        out[dtype == SF_BFLOAT16 ? i : 2 * i] = pair.low;
+        out[dtype == SF_BFLOAT16 ? i + VECS_PER_16 / 2 : 2 * i + 1] = pair.high;
+    }
 #endif
 }
 

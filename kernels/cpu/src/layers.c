@@ -7,7 +7,7 @@ int sf_linear(float *out, const float *x, int64_t rows, const sf_matrix *matrix,
     if (!scratch) return 1;
     work_counter counters[threads];
     memset(counters, 0, sizeof counters);
-    const linear_args args = {out, x, rows, matrix, norm, norm_eps, residual, {masks, mask_rows}};
+    const linear_args args = {out, x, rows, matrix, norm, norm_eps, residual, matrix->outputs, {masks, mask_rows}};
 #pragma omp parallel num_threads(threads)
     parallel_linear(&(thread_ctx){scratch, counters}, args);
     free(scratch);
@@ -25,12 +25,27 @@ int sf_attend(float *out, const float *qkv, const sf_attention *layer, const sf_
 
 /* The floats in one row of an op's result. */
 static int64_t result_width(const sf_op *op) {
-    return op->kind == SF_ATTENTION_OP ? op->attention->heads * op->attention->head_dim : op->matrix->outputs;
+    if (op->kind == SF_ATTENTION_OP) return op->attention->heads * op->attention->head_dim;
+    int64_t width = 0;
+    for (int64_t i = 0; i < op->num_matrices; i++) width += op->matrices[i].outputs;
+    return width;
 }
 
 static int64_t scratch_floats(const sf_op *op, const sf_batch *batch, int threads) {
     if (op->kind == SF_ATTENTION_OP) return attention_scratch_floats(op->attention, batch, threads);
-    return linear_scratch_floats(op->matrix, batch->tokens, threads);
+    int64_t floats = 0;
+    for (int64_t i = 0; i < op->num_matrices; i++)
+        floats = max64(floats, linear_scratch_floats(op->matrices + i, batch->tokens, threads));
+    return floats;
+}
+
+static void run_linear_op(thread_ctx *ctx, float *out, const float *x, int64_t rows, const sf_op *op) {
+    const int64_t width = result_width(op);
+    for (const sf_matrix *matrix = op->matrices; matrix < op->matrices + op->num_matrices; matrix++) {
+        const float *residual = op->adds_residual ? out : NULL;
+        parallel_linear(ctx, (linear_args){out, x, rows, matrix, op->norm, op->norm_eps, residual, width});
+        out += matrix->outputs;
+    }
 }
 
 /* An op's result goes to the residual stream, or to whichever of two temporary buffers does not hold its input. */
@@ -48,12 +63,8 @@ static void run_ops(thread_ctx *ctx, float *const *buffers, const float *x, cons
     for (const sf_op *op = ops; op < ops + count; op++) {
         buffer = result_buffer(op, buffer);
         float *out = buffers[buffer];
-        if (op->kind == SF_ATTENTION_OP) {
-            parallel_attention(out, x, op->attention, batch, ctx->scratch);
-        } else {
-            const float *residual = op->adds_residual ? out : NULL;
-            parallel_linear(ctx, (linear_args){out, x, batch->tokens, op->matrix, op->norm, op->norm_eps, residual});
-        }
+        if (op->kind == SF_ATTENTION_OP) parallel_attention(out, x, op->attention, batch, ctx->scratch);
+        else run_linear_op(ctx, out, x, batch->tokens, op);
         x = out;
     }
 }

@@ -3,30 +3,23 @@
  *
  * The rows are first packed into tiles. The output is then cut into blocks of some tiles (M) by some panels (N), which
  * the threads claim one at a time. */
-#include "gemm.h"
 #include "parallel.h"
+#include "quant.h"
 
 enum {
     K_CHUNK = 32,        /* k-blocks at a time, so that a tile's activations stay in L1 for all of a block's panels */
     M_BLOCK_ROWS = 96,   /* the most rows in a block: the weights are read once for this many */
-    N_BLOCK_PANELS = 4,  /* the most panels in a block */
     MAX_ROWS_IN_L2 = 24, /* up to this many rows stay in L2, and a block then has one panel */
     MIN_BLOCKS_PER_THREAD = 8,                 /* blocks are not widened if that would leave a thread fewer */
     PREFETCH_BYTES = LANES == 16 ? 1536 : 768, /* how far ahead in each stream a block of one tile prefetches */
 };
 
-/* The activations, in the layout that the micro-kernels read. */
-typedef struct {
-    word32 *words; /* for each tile, [k_blocks, the tile's rows, K_BLOCK] */
-    float *scales; /* for each tile, [groups, the tile's rows]; for int8 */
-    int64_t rows, tiles, k_blocks, groups;
-} packed_rows;
-
-/* The first row of a tile. The rows are divided evenly among the tiles. */
-INLINE int64_t tile_start(const packed_rows *packed, int64_t tile) { return packed->rows * tile / packed->tiles; }
+INLINE int64_t row_words(const sf_matrix *matrix) {
+    return matrix->dtype == SF_QUANTIZED ? quant_row_words(matrix) : num_k_blocks(matrix) * K_BLOCK;
+}
 
 INLINE int64_t packed_floats(const sf_matrix *matrix, int64_t rows) {
-    return round_up(rows * (num_k_blocks(matrix) * K_BLOCK + num_groups(matrix)), CACHE_LINE);
+    return round_up(rows * (row_words(matrix) + num_groups(matrix)), CACHE_LINE);
 }
 
 /* With a single tile, each thread packs its own copy, which is quicker than waiting for another thread to pack it. */
@@ -36,46 +29,45 @@ int64_t linear_scratch_floats(const sf_matrix *matrix, int64_t rows, int threads
 
 /* Quantizes GROUP activations to int16 and returns their scale. If any of them is not finite, neither is the scale. */
 INLINE float quantize_group(int16_t *quantized, const float *values) {
-    uint32_t max_bits = 0; /* magnitudes are compared as bits, so that NaN is the largest */
-    for (int i = 0; i < GROUP; i++) {
-        const uint32_t magnitude = ((word32){.value = values[i]}).bits & 0x7fffffff;
-        max_bits = magnitude > max_bits ? magnitude : max_bits;
-    }
-    const float abs_max = ((word32){.bits = max_bits}).value;
+    const float abs_max = max_magnitude(values, GROUP);
     const float factor = abs_max > 0x1p-100f ? INT16_MAX / abs_max : 0; /* a tinier divisor could overflow */
     for (int i = 0; i < GROUP; i++) quantized[i] = ((word32){.value = values[i] * factor + ROUNDING_BIAS}).bits;
     return abs_max / INT16_MAX;
 }
 
-/* Normalizes one tile's rows, converts them to the micro-kernel's activation type, and packs them. */
+/* Converts row `r` of the tile that has `rows` rows from `first_row` to the micro-kernel's activation type. */
+static void pack_row(const packed_rows *packed, int64_t first_row, int64_t rows, int64_t r, const normed_row *row,
+                     sf_dtype dtype) {
+    const int is_float = dtype < SF_INT8;
+    const int64_t blocks_per_group = is_float ? GROUP / K_BLOCK : K_BLOCKS_PER_GROUP;
+    word32 *to = packed->words + first_row * packed->row_words + r * K_BLOCK;
+    for (int64_t start = 0, blocks_left = packed->row_words / K_BLOCK; start < row->inputs;
+         start += GROUP, blocks_left -= blocks_per_group) {
+        float values[GROUP];
+        int16_t values16[GROUP];
+        read_normed(values, row, start, GROUP);
+        if (dtype == SF_INT8)
+            packed->scales[first_row * packed->groups + start / GROUP * rows + r] = quantize_group(values16, values);
+        if (dtype == SF_BFLOAT16_PAIRS)
+            for (int i = 0; i < GROUP; i++) values16[i] = to_bfloat16(values[i]);
+        const char *words = is_float ? (const char *)values : (const char *)values16;
+        for (int64_t k_block = 0; k_block < min64(blocks_per_group, blocks_left); k_block++, to += rows * K_BLOCK)
+            memcpy(to, words + k_block * K_BLOCK * sizeof(word32), K_BLOCK * sizeof(word32));
+    }
+}
+
+/* Normalizes one tile's rows, and packs them. */
 static void pack_tile(const packed_rows *packed, int64_t tile, const linear_args *args) {
+    const sf_matrix *matrix = args->matrix;
     const int64_t first_row = tile_start(packed, tile);
     const int64_t rows = tile_start(packed, tile + 1) - first_row;
-    const int64_t inputs = args->matrix->inputs;
-    const int64_t dtype = args->matrix->dtype; /* the types before SF_INT8 take float activations */
-    const int64_t blocks_per_group = dtype < SF_INT8 ? GROUP / K_BLOCK : K_BLOCKS_PER_GROUP;
-    const float *norm = args->norm;
     for (int64_t r = 0; r < rows; r++) {
-        const float *row = args->x + (first_row + r) * inputs;
-        const float scale = norm ? rms_scale(row, inputs, args->norm_eps) : 1;
-        word32 *to = packed->words + (first_row * packed->k_blocks + r) * K_BLOCK;
-        for (int64_t start = 0, blocks_left = packed->k_blocks; start < inputs;
-             start += GROUP, blocks_left -= blocks_per_group) {
-            float values[GROUP];
-            int16_t values16[GROUP];
-            for (int64_t i = start; i < start + GROUP; i += LANES) {
-                const vec v = load_partial(row + i, inputs - i, 0);
-                store_vec(values + i - start, norm ? v * scale * load_partial(norm + i, inputs - i, 0) : v);
-            }
-            if (dtype == SF_INT8)
-                packed->scales[first_row * packed->groups + start / GROUP * rows + r] =
-                    quantize_group(values16, values);
-            if (dtype == SF_BFLOAT16_PAIRS)
-                for (int i = 0; i < GROUP; i++) values16[i] = to_bfloat16(values[i]);
-            const char *words = dtype < SF_INT8 ? (const char *)values : (const char *)values16;
-            for (int64_t k_block = 0; k_block < min64(blocks_per_group, blocks_left); k_block++, to += rows * K_BLOCK)
-                memcpy(to, words + k_block * K_BLOCK * sizeof(word32), K_BLOCK * sizeof(word32));
-        }
+        const float *x = args->x + (first_row + r) * matrix->inputs;
+        const float scale = args->norm ? rms_scale(x, matrix->inputs, args->norm_eps) : 1;
+        const normed_row row = {x, matrix->inputs, args->norm, scale};
+        if (matrix->dtype == SF_QUANTIZED)
+            quant_pack_row(packed->words + first_row * packed->row_words, rows, r, &row, matrix);
+        else pack_row(packed, first_row, rows, r, &row, matrix->dtype);
     }
 }
 
@@ -98,15 +90,11 @@ INLINE void epilogue(float *out, const float *residual, const float *sums, const
                       outputs - column);
 }
 
-typedef struct {
-    int64_t first, count;
-} range;
-
-/* The macro-kernel: sums [panels, rows, PANEL_WIDTH] = the rows of `tiles` times `panels`. */
+/* The macro-kernel: sums [panels, rows, PANEL_WIDTH] += the rows of `tiles` times `panels`. */
 static void gemm_block(float *sums, const packed_rows *packed, range tiles, const sf_matrix *matrix, range panels) {
     const int64_t first_row = tile_start(packed, tiles.first);
     const int64_t rows = tile_start(packed, tiles.first + tiles.count) - first_row;
-    const int64_t k_blocks = packed->k_blocks;
+    const int64_t k_blocks = packed->row_words / K_BLOCK;
     const int64_t chunk = tiles.count > 1 ? K_CHUNK : k_blocks;
     const int64_t block_bytes = k_block_bytes(matrix->dtype);
     const char *weights = k_block_at(matrix, panels.first, 0);
@@ -114,7 +102,6 @@ static void gemm_block(float *sums, const packed_rows *packed, range tiles, cons
     /* Each tile prefetches a part of the next chunk, which keeps memory busy through all of the arithmetic. */
     gemm_tile_args args = {.stream_stride = stream_bytes(matrix),
                            .prefetch_stride = ceil_div(block_bytes, tiles.count)};
-    memset(sums, 0, panels.count * rows * PANEL_WIDTH * sizeof(float));
     for (int64_t k_block = 0; k_block < k_blocks; k_block += chunk) {
         args.k_blocks = min64(chunk, k_blocks - k_block);
         /* The bytes from a panel's chunk to its next, or after its last chunk to a panel of the next block. */
@@ -156,11 +143,11 @@ INLINE int is_needed(const linear_args *args, range panels) {
 /* Computes and stores one block of the output. */
 static void run_block(const linear_args *args, const packed_rows *packed, range tiles, range panels) {
     float sums[N_BLOCK_PANELS * M_BLOCK_ROWS * PANEL_WIDTH] __attribute__((aligned(CACHE_LINE)));
-    gemm_block(sums, packed, tiles, args->matrix, panels);
     const int64_t first_row = tile_start(packed, tiles.first);
     const int64_t rows = tile_start(packed, tiles.first + tiles.count) - first_row;
-    for (int64_t row = 0, offset = first_row * args->matrix->outputs; row < rows;
-         row++, offset += args->matrix->outputs)
+    memset(sums, 0, panels.count * rows * PANEL_WIDTH * sizeof(float));
+    (args->matrix->dtype == SF_QUANTIZED ? quant_gemm_block : gemm_block)(sums, packed, tiles, args->matrix, panels);
+    for (int64_t row = 0, offset = first_row * args->out_stride; row < rows; row++, offset += args->out_stride)
         for (int64_t panel = 0; panel < panels.count; panel++)
             epilogue(args->out + offset, args->residual ? args->residual + offset : NULL,
                      sums + (panel * rows + row) * PANEL_WIDTH, args->matrix, panels.first + panel);
@@ -174,7 +161,7 @@ void parallel_linear(thread_ctx *ctx, linear_args args) {
     const int parity = ctx->parity;
     const int64_t rows = args.rows;
     const int64_t tiles = ceil_div(rows, TILE_ROWS);
-    const int64_t k_blocks = num_k_blocks(matrix);
+    const int64_t words = row_words(matrix);
     const int64_t panels = num_panels(matrix);
     const int64_t m_blocks = ceil_div(tiles, M_BLOCK_ROWS / TILE_ROWS);
     const int64_t panels_per_block =
@@ -186,8 +173,7 @@ void parallel_linear(thread_ctx *ctx, linear_args args) {
 
     /* A single tile goes to this thread's own part of the scratch, and several go to a part that all threads share. */
     float *buffer = ctx->scratch + (tiles == 1) * thread * packed_floats(matrix, rows);
-    const packed_rows packed = {(word32 *)buffer,  buffer + rows * k_blocks * K_BLOCK, rows, tiles, k_blocks,
-                                num_groups(matrix)};
+    const packed_rows packed = {(word32 *)buffer, buffer + rows * words, rows, tiles, words, num_groups(matrix)};
     if (tiles == 1) pack_tile(&packed, 0, &args);
     else
 #pragma omp for

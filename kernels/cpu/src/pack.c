@@ -1,5 +1,5 @@
 /* Packs weights into the layout of gemm.h, and reads rows back out of it for the embedding lookup. */
-#include "gemm.h"
+#include "quant.h"
 
 /* The address of a k-step's PANEL_WIDTH elements. `panel` is the panel's start in the first stream. */
 INLINE char *k_step_at(const sf_matrix *matrix, char *panel, int64_t stream_stride, int64_t k_step) {
@@ -8,6 +8,7 @@ INLINE char *k_step_at(const sf_matrix *matrix, char *panel, int64_t stream_stri
 }
 
 int64_t sf_packed_bytes(const sf_matrix *matrix) {
+    if (matrix->dtype == SF_QUANTIZED) return quant_packed_bytes(matrix);
     return STREAMS * stream_bytes(matrix) + num_panels(matrix) * num_groups(matrix) * PANEL_WIDTH * sizeof(uint16_t);
 }
 
@@ -83,7 +84,10 @@ INLINE float read_weight(const sf_matrix *m, int64_t panel, int64_t column, int6
 
 void sf_embed(float *out, const sf_matrix *matrix, const int64_t *ids, int64_t rows) {
     const sf_matrix m = *matrix;
-    for (int64_t row = 0; row < rows; row++)
-        for (int64_t k = 0; k < m.inputs; k++)
-            *out++ = read_weight(&m, ids[row] / PANEL_WIDTH, ids[row] % PANEL_WIDTH, k);
+    for (int64_t row = 0; row < rows; row++, out += m.inputs) {
+        if (m.dtype == SF_QUANTIZED) quant_embed(out, &m, ids[row]);
+        else
+            for (int64_t k = 0; k < m.inputs; k++)
+                out[k] = read_weight(&m, ids[row] / PANEL_WIDTH, ids[row] % PANEL_WIDTH, k);
+    }
 }

@@ -31,6 +31,7 @@ typedef struct {
     const float *norm; /* [inputs] the RMS norm's weight, or NULL for no norm */
     float norm_eps;
     const float *residual; /* [rows, outputs], or NULL */
+    int64_t out_stride;    /* floats from one row to the next, in `out` and `residual` */
     output_masks masks;
 } linear_args;
 

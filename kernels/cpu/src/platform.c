@@ -3,6 +3,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 int sf_cpu_has_avx2(void) {
@@ -27,6 +29,16 @@ int sf_cpu_has_bf16(void) {
     /* Older compilers do not know AVX512-BF16 by name. It is bit 5 of EAX in CPUID leaf 7, subleaf 1. */
     unsigned eax, ebx, ecx, edx;
     return sf_cpu_has_avx512() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 5 & 1;
+#else
+    return 0;
+#endif
+}
+
+int sf_cpu_has_neon_dot(void) {
+#if defined(__aarch64__) && defined(__linux__)
+    return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined(__ARM_FEATURE_DOTPROD) /* as on every Mac */
+    return 1;
 #else
     return 0;
 #endif

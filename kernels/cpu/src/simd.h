@@ -1,6 +1,6 @@
 /* SIMD vectors of floats, written with the compiler's vector extensions, and with intrinsics where those are faster.
  *
- * A vector has 8 lanes, or 16 in a file that defines WIDEST_VECTORS and is built for AVX-512. The build turns
+ * A vector has 8 lanes. In a file that defines NATIVE_VECTORS it has 16 for AVX-512, and 4 for NEON. The build turns
  * floating-point contraction off, so a multiply and an add are fused only by `fmadd` and `fmadd_in_place`. */
 #pragma once
 #include <math.h>
@@ -11,6 +11,9 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
+#define HAS_NEON_DOT
 #endif
 #ifdef _OPENMP
 #include <omp.h>
@@ -21,8 +24,10 @@ static inline int omp_get_num_threads(void) { return 1; }
 
 #define INLINE static inline __attribute__((always_inline))
 
-#if defined(WIDEST_VECTORS) && defined(__AVX512BW__)
+#if defined(NATIVE_VECTORS) && defined(__AVX512BW__)
 #define LANES 16
+#elif defined(NATIVE_VECTORS) && defined(HAS_NEON_DOT)
+#define LANES 4
 #else
 #define LANES 8
 #define LANE_INDEX ((ivec){0, 1, 2, 3, 4, 5, 6, 7})
@@ -101,6 +106,8 @@ INLINE vec fmadd(vec a, vec b, vec c) {
     return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
     return _mm256_fmadd_ps(a, b, c);
+#elif LANES == 4
+    return vfmaq_f32(c, a, b);
 #elif defined(__FP_FAST_FMAF)
     for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
     return c;
