@@ -36,8 +36,9 @@ class QuantStruct(ctypes.Structure):
         ("scale_dtype", c_int64),
         ("offset", c_int64),
         ("is_float8", c_int64),
-        ("unpacked_bits", c_int64),
+        ("is_wide", c_int64),
         ("zero", c_int64),
+        ("center", c_int64),
         ("has_levels", c_int64),
         ("levels", c_int8 * 16),
     )

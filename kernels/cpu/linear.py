@@ -23,7 +23,8 @@ from surefoot.kernels.runtime.memory import weight_buffer
 from surefoot.kernels.types import Masks, Norm
 from surefoot.kernels.weights import LinearWeight, Matrix, concat_biases
 
-_MAX_UNSIGNED_BITS = 6  # wider values are unpacked with their sign, and take a slower micro-kernel
+_MAX_NARROW_BYTE = 63  # a wider range of values is unpacked with its sign, and takes a slower micro-kernel
+_MAX_UNCENTERED_BYTE = 15  # a group's sum of larger ones would overflow 16 bits
 
 
 class _Pointers:
@@ -46,9 +47,10 @@ def _storage_code(matrix: Matrix, use_bfloat16_pairs: bool) -> int:
 
 def _quant_struct(spec: QuantSpec) -> QuantStruct:
     values = spec.levels or range(spec.min_integer, spec.min_integer + 2**spec.bits)
-    lowest = min(values)
-    bits = (max(values) - lowest).bit_length()
-    zero = -lowest if bits <= _MAX_UNSIGNED_BITS else 0
+    span = max(values) - min(values)
+    is_wide = span > _MAX_NARROW_BYTE
+    zero = 0 if is_wide else -min(values)
+    needs_center = not is_wide and (zero != 0 or span > _MAX_UNCENTERED_BYTE)
     return QuantStruct(
         bits=spec.bits,
         min_integer=spec.min_integer,
@@ -57,8 +59,9 @@ def _quant_struct(spec: QuantSpec) -> QuantStruct:
         scale_dtype=DTYPE_CODES[spec.scale_dtype],
         offset=OFFSET_CODES[spec.offset],
         is_float8=spec.is_float8,
-        unpacked_bits=bits if bits <= _MAX_UNSIGNED_BITS else 8,
+        is_wide=is_wide,
         zero=zero,
+        center=(span + 1) // 2 if needs_center else 0,
         has_levels=spec.levels is not None,
         levels=tuple(level + zero for level in spec.levels or ()),
     )

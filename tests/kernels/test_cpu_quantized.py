@@ -35,10 +35,16 @@ def compiled(request):
 
 
 def rounded_to_8_bits(x):
+    """Each 32 activations share a step, which is a whole multiple of a unit that the row shares."""
     groups = pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
     largest = groups.abs().amax(2, keepdim=True)
-    factor = torch.full_like(largest, 127) / largest
-    return ((groups * factor).nan_to_num().round() * (largest / 127)).flatten(1)[:, : x.shape[1]]
+    row_largest = largest.amax(1, keepdim=True)
+    per_unit = (torch.full_like(row_largest, 127 * 32767) / row_largest).nan_to_num(posinf=0)
+    multipliers = ((largest * per_unit / 127).floor() + 1).clamp(max=32767)
+    steps = multipliers * (row_largest / (127 * 32767))
+    rounded = (groups * (per_unit / multipliers)).round() * steps
+    assert ((rounded - groups).abs() <= largest / 253.9 + row_largest / 8e6).all()
+    return rounded.flatten(1)[:, : x.shape[1]]
 
 
 def expected_product(x, matrix):

@@ -21,12 +21,13 @@ enum {
 
 typedef enum { SF_NO_OFFSET, SF_FLOAT_OFFSET, SF_ZERO_POINT } sf_offset;
 
-/* QuantSpec of kernels/quantization.py. The last four fields say how an integer is unpacked to a byte. */
+/* QuantSpec of kernels/quantization.py. The fields from `is_wide` on say how an integer is unpacked to a byte. */
 typedef struct {
     int64_t bits, min_integer, group_size, groups_per_block, scale_dtype, offset, is_float8;
-    int64_t unpacked_bits; /* a byte has a sign only if this is 8 */
-    int64_t zero;          /* the byte that stands for the value 0 */
-    int64_t has_levels;    /* the byte is levels[integer] */
+    int64_t is_wide;    /* the byte has a sign; otherwise it is below 64 */
+    int64_t zero;       /* the byte that stands for the value 0 */
+    int64_t center;     /* is subtracted from each byte in integers, which keeps a group's sum within 16 bits */
+    int64_t has_levels; /* the byte is levels[integer] */
     int8_t levels[16];
 } sf_quant;
 

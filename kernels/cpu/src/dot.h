@@ -51,10 +51,14 @@ INLINE ivec add_pair_products(ivec pairs, uvec weights, ivec x) {
     return pairs;
 }
 
-/* Adds the two 16-bit halves of each 32-bit lane. */
-INLINE ivec widen_pairs(ivec pairs) {
-    const ivec ones = (ivec){0} + 0x10001;
-    __asm__("vpmaddwd %1, %0, %0" : "+v"(pairs) : "vm"(ones));
+INLINE ivec add_pairs(ivec pairs, ivec more) {
+    __asm__("vpaddw %1, %0, %0" : "+v"(pairs) : "v"(more));
+    return pairs;
+}
+
+/* Multiplies the two 16-bit halves of each 32-bit lane by those of `factors`, and adds them. */
+INLINE ivec widen_pairs(ivec pairs, ivec factors) {
+    __asm__("vpmaddwd %1, %0, %0" : "+v"(pairs) : "vm"(factors));
     return pairs;
 }
 
@@ -85,7 +89,7 @@ INLINE ivec add_dot(ivec sum, uvec weights, ivec x, int is_signed, int use_vnni)
         weights = abs_bytes(weights);
     }
     if (use_vnni) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
-    else __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(widen_pairs(pair_products(weights, x))));
+    else __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(widen_pairs(pair_products(weights, x), (ivec){0} + 0x10001)));
     return sum;
 #elif defined(HAS_NEON_DOT)
     return (ivec)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)x);

@@ -72,7 +72,7 @@ typedef struct {
 /* The activations, in the layout that the micro-kernels read. */
 typedef struct {
     word32 *words; /* for each tile, [k_blocks, the tile's rows, K_BLOCK], or the strips of quant.h */
-    float *scales; /* for each tile, [groups, the tile's rows]; for int8 */
+    float *scales; /* [rows] for SF_QUANTIZED; for int8 and each tile, [groups, the tile's rows] */
     int64_t rows, tiles, row_words, groups;
 } packed_rows;
 

@@ -19,7 +19,7 @@ INLINE int64_t row_words(const sf_matrix *matrix) {
 }
 
 INLINE int64_t packed_floats(const sf_matrix *matrix, int64_t rows) {
-    return round_up(rows * (row_words(matrix) + num_groups(matrix)), CACHE_LINE);
+    return round_up(rows * (row_words(matrix) + max64(1, num_groups(matrix))), CACHE_LINE);
 }
 
 /* With a single tile, each thread packs its own copy, which is quicker than waiting for another thread to pack it. */
@@ -66,7 +66,7 @@ static void pack_tile(const packed_rows *packed, int64_t tile, const linear_args
         const float scale = args->norm ? rms_scale(x, matrix->inputs, args->norm_eps) : 1;
         const normed_row row = {x, matrix->inputs, args->norm, scale};
         if (matrix->dtype == SF_QUANTIZED)
-            quant_pack_row(packed->words + first_row * packed->row_words, rows, r, &row, matrix);
+            packed->scales[first_row + r] = quant_pack_row(packed->words + first_row * packed->row_words, rows, r, &row, matrix);
         else pack_row(packed, first_row, rows, r, &row, matrix->dtype);
     }
 }

@@ -5,7 +5,7 @@
  *   strip  32 inputs of a panel, in 8 k-steps of 4 inputs. Unpacked, it is 16 vectors: two for each k-step, with the
  *          four bytes of one output in each lane.
  *   chunk  Up to 8 strips, which are unpacked into L1 at once. Every format looks alike after that, so the
- *          micro-kernels differ only in how many bits a weight has, and in how many inputs share a scale.
+ *          micro-kernels differ only in whether a byte has a sign, and in how many inputs share a scale.
  *
  * A packed strip is `bits` pairs of vectors. Its integers start at 0, unless they have 8 bits. They are cut into a low
  * plane of 2, 4 or 8 bits and a high plane of the rest, and a byte of a plane holds the fields of several vectors. The
@@ -77,12 +77,12 @@ INLINE char *record_at(const quant_layout *layout, int64_t panel, int64_t block)
     return layout->records + (panel * layout->blocks + block) * layout->record_bytes;
 }
 
-/* The inputs that a micro-kernel sums in integers before it applies a scale. */
-INLINE int64_t kernel_group_size(const sf_quant *q) { return min64(q->group_size, STRIP_INPUTS); }
+/* The inputs that a micro-kernel sums in integers before it applies a scale. 32 weights of 6 bits could overflow. */
+INLINE int64_t kernel_group_size(const sf_quant *q) { return q->center > 16 ? 16 : min64(q->group_size, STRIP_INPUTS); }
 
-INLINE int needs_offsets(const sf_quant *q) { return q->zero || q->offset != SF_NO_OFFSET; }
+INLINE int needs_offsets(const sf_quant *q) { return q->zero != q->center || q->offset != SF_NO_OFFSET; }
 
-/* One chunk of one panel, unpacked. A weight is its group's scale times its byte, plus its group's offset. */
+/* One chunk of one panel, unpacked. A weight is scale * (byte - center) + offset. */
 typedef struct {
     uvec unpacked[CHUNK_STRIPS][STRIP_VECTORS];
     vec scales[MAX_CHUNK_GROUPS][2], offsets[MAX_CHUNK_GROUPS][2]; /* for groups of kernel_group_size */
@@ -101,11 +101,17 @@ INLINE int64_t float_row(int64_t k) { return k % K_BLOCK / 2 * (CHUNK_INPUTS / S
 /* Writes the weights of an unpacked chunk as floats, [CHUNK_INPUTS, PANEL_WIDTH]. */
 void dequantize_chunk(vec (*weights)[2], const weight_chunk *chunk, const sf_quant *quant);
 
-/* The 32 activations of one row for one strip. */
+/* The 32 activations of one row for one strip. Each is its int8, times the strip's multiplier, times the row's scale.
+ *
+ * The multiplier is an integer, so that x86 can apply it with the instruction that widens a sum. */
 typedef struct {
     int32_t k_steps[STRIP_INPUTS / 4]; /* four int8 in each */
-    float scale;
-    float sums[3]; /* scaled: of the first 16, of the last 16, and of all */
+    float multiplier;
+    int32_t multiplier_pair; /* the same, as int16 twice */
+    /* For each of the strip's one or two groups: */
+    float sums[2];          /* the sum of its int8, times the multiplier */
+    int32_t starts[2];      /* what its dot product starts from: -center times that sum of int8 */
+    int32_t start_pairs[2]; /* the same as two int16, for the first two and the last two bytes of the k-steps */
 } activation_strip;
 
 /* One tile and one chunk. */
@@ -128,5 +134,6 @@ quant_microkernel *const *quant_microkernels(const sf_quant *quant, int keeps_ni
 int64_t quant_packed_bytes(const sf_matrix *matrix);
 void quant_embed(float *out, const sf_matrix *matrix, int64_t id);
 int64_t quant_row_words(const sf_matrix *matrix);
-void quant_pack_row(word32 *tile, int64_t rows, int64_t r, const normed_row *row, const sf_matrix *matrix);
+/* Returns the row's scale. */
+float quant_pack_row(word32 *tile, int64_t rows, int64_t r, const normed_row *row, const sf_matrix *matrix);
 void quant_gemm_block(float *sums, const packed_rows *packed, range tiles, const sf_matrix *matrix, range panels);

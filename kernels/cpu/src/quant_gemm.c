@@ -6,40 +6,67 @@ enum {
     PREFETCH_STRIPS = 4,  /* how far ahead in each stream a block of one panel prefetches */
 };
 
-/* If any of the values is not finite, neither is the scale. */
-INLINE void quantize_strip(activation_strip *strip, const float *values) {
-    const float abs_max = max_magnitude(values, STRIP_INPUTS);
-    const float factor = abs_max > 0x1p-100f ? INT8_MAX / abs_max : 0; /* a tinier divisor could overflow */
+/* Two int16 in one word. */
+INLINE int32_t pair(int32_t low, int32_t high) { return (uint16_t)low | (uint32_t)high << 16; }
+
+/* Rounds a strip's activations, which are multiples of `1 / per_unit` from here on. */
+INLINE void quantize_strip(activation_strip *strip, const float *values, float per_unit, const sf_quant *quant) {
+    const float units = max_magnitude(values, STRIP_INPUTS) * per_unit / INT8_MAX;
+    const int32_t multiplier = units < INT16_MAX ? (int32_t)units + 1 : INT16_MAX;
+    const float factor = per_unit / multiplier;
     int32_t rounded[STRIP_INPUTS];
     int8_t bytes[STRIP_INPUTS];
-    int32_t sums[2] = {0};
-    for (int i = 0; i < STRIP_INPUTS; i++)
-        rounded[i] = (int16_t)((word32){.value = values[i] * factor + ROUNDING_BIAS}).bits;
+    for (int i = 0; i < STRIP_INPUTS; i++) rounded[i] = (int16_t)((word32){.value = values[i] * factor + ROUNDING_BIAS}).bits;
     for (int i = 0; i < STRIP_INPUTS; i++) bytes[i] = rounded[i];
-    for (int i = 0; i < STRIP_INPUTS / 2; i++) {
-        sums[0] += rounded[i];
-        sums[1] += rounded[i + STRIP_INPUTS / 2];
-    }
     memcpy(strip->k_steps, bytes, sizeof bytes);
-    strip->scale = abs_max / INT8_MAX;
-    strip->sums[0] = sums[0] * strip->scale;
-    strip->sums[1] = sums[1] * strip->scale;
-    strip->sums[2] = (sums[0] + sums[1]) * strip->scale;
+    strip->multiplier = multiplier;
+    strip->multiplier_pair = pair(multiplier, multiplier);
+
+    /* For each group, the sum of each of the four bytes of its k-steps. */
+    int32_t __attribute__((vector_size(16))) k_steps[STRIP_INPUTS / 4], byte_sums[2];
+    memcpy(k_steps, rounded, sizeof k_steps);
+    byte_sums[0] = k_steps[0] + k_steps[1] + k_steps[2] + k_steps[3];
+    byte_sums[1] = k_steps[4] + k_steps[5] + k_steps[6] + k_steps[7];
+    const int groups = STRIP_INPUTS / kernel_group_size(quant);
+    if (groups == 1) byte_sums[0] += byte_sums[1];
+    for (int group = 0; group < groups; group++) {
+        const int32_t low = byte_sums[group][0] + byte_sums[group][1];
+        const int32_t high = byte_sums[group][2] + byte_sums[group][3];
+        strip->sums[group] = (low + high) * multiplier;
+        strip->starts[group] = -quant->center * (low + high);
+        strip->start_pairs[group] = pair(-quant->center * low, -quant->center * high);
+    }
 }
 
 int64_t quant_row_words(const sf_matrix *matrix) {
     return num_strips(matrix) * (matrix->quant.is_float8 ? STRIP_INPUTS : sizeof(activation_strip) / sizeof(word32));
 }
 
-void quant_pack_row(word32 *tile, int64_t rows, int64_t r, const normed_row *row, const sf_matrix *matrix) {
-    for (int64_t strip = 0; strip < num_strips(matrix); strip++) {
+static void pack_float_row(word32 *tile, int64_t rows, int64_t r, const normed_row *row) {
+    for (int64_t start = 0; start < row->inputs; start += STRIP_INPUTS) {
         float values[STRIP_INPUTS];
-        read_normed(values, row, strip * STRIP_INPUTS, STRIP_INPUTS);
-        if (!matrix->quant.is_float8) quantize_strip((activation_strip *)tile + strip * rows + r, values);
-        else
-            for (int64_t k = 0; k < STRIP_INPUTS; k += K_BLOCK)
-                memcpy(tile + (strip * STRIP_INPUTS + k) * rows + r * K_BLOCK, values + k, K_BLOCK * sizeof(float));
+        read_normed(values, row, start, STRIP_INPUTS);
+        for (int64_t k = 0; k < STRIP_INPUTS; k += K_BLOCK)
+            memcpy(tile + (start + k) * rows + r * K_BLOCK, values + k, K_BLOCK * sizeof(float));
     }
+}
+
+/* If any activation is not finite, neither is the scale. */
+float quant_pack_row(word32 *tile, int64_t rows, int64_t r, const normed_row *row, const sf_matrix *matrix) {
+    if (matrix->quant.is_float8) {
+        pack_float_row(tile, rows, r, row);
+        return 1;
+    }
+    const int64_t strips = num_strips(matrix);
+    float values[strips * STRIP_INPUTS];
+    read_normed(values, row, 0, strips * STRIP_INPUTS);
+    const float abs_max = max_magnitude(values, strips * STRIP_INPUTS);
+    const float max_units = INT8_MAX * INT16_MAX;
+    const float per_unit = abs_max > 0x1p-100f ? max_units / abs_max : 0; /* a tinier divisor could overflow */
+    activation_strip *to = (activation_strip *)tile + r;
+    for (int64_t strip = 0; strip < strips; strip++, to += rows)
+        quantize_strip(to, values + strip * STRIP_INPUTS, per_unit, &matrix->quant);
+    return abs_max / max_units;
 }
 
 /* 8-bit floats are not small integers, so each chunk is expanded in L1 for the float32 micro-kernels. */
@@ -100,4 +127,7 @@ void quant_gemm_block(float *sums, const packed_rows *packed, range tiles, const
             }
         }
     }
+    for (int64_t panel = 0; panel < panels.count; panel++)
+        for (int64_t row = starts[0]; row < starts[tiles.count]; row++, sums += PANEL_WIDTH)
+            for (int i = 0; i < PANEL_WIDTH; i++) sums[i] *= packed->scales[row];
 }

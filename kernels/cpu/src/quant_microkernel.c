@@ -8,8 +8,9 @@
 /* What a copy is made for. */
 typedef struct {
     int rows;
-    int bits;        /* of an unpacked weight: at most 4, 5 or 6 without a sign, or 8 with one */
     int group_steps; /* the k-steps that share a scale: 8 or 4 */
+    int is_wide;     /* the bytes have a sign */
+    int is_centered; /* a dot product starts from the activations' `starts`, and not from 0 */
     int is_nibbles;  /* a byte has the weights of both vectors of a k-step */
     int use_vnni;
 } variant;
@@ -22,44 +23,67 @@ INLINE void load_k_step(uvec *weights, const uvec *strip, int k_step, variant v)
 
 INLINE ivec broadcast(int32_t word) { return word + (ivec){0}; }
 
-/* dots [rows, 2] = the integer products over the group that starts at k-step `first`. */
-INLINE void multiply_group(ivec (*dots)[2], const uvec *strip, const activation_strip *x, int first, variant v) {
-    uvec weights[2];
+INLINE void add_scaled(float *sum, vec product, vec scale) { store_vec(sum, fmadd(product, scale, load_vec(sum))); }
+
 #ifdef __AVX2__
-    if (!v.use_vnni && v.bits < 8) {
-        /* A run of k-steps is summed in 16 bits. With 4-bit weights 8 fit, as 8 * 2 * 15 * 127 < 2^15. */
-        const int run = min64(v.group_steps, 8 >> (v.bits - 4));
-        ivec pairs[TILE_ROWS][2];
+/* `multiply_group` without VNNI, for bytes without a sign. The whole group is summed in 16 bits. That may wrap on the
+ * way, but the result fits: 16 products of 127 and 16 at most, or 8 of 127 and 32. */
+INLINE void multiply_group_in_pairs(ivec (*pairs)[2], const uvec *strip, const activation_strip *x, int group,
+                                    variant v) {
 #pragma GCC unroll 8
-        for (int step = 0; step < v.group_steps; step++) {
-            load_k_step(weights, strip, first + step, v);
+    for (int step = 0; step < v.group_steps; step++) {
+        const int k_step = group * v.group_steps + step;
+        uvec weights[2];
+        load_k_step(weights, strip, k_step, v);
 #pragma GCC unroll 24
-            for (int i = 0; i < 2 * v.rows; i++) {
-                const ivec activations = broadcast(x[i / 2].k_steps[first + step]);
-                ivec *pair = &pairs[i / 2][i % 2];
-                *pair = step % run ? add_pair_products(*pair, weights[i % 2], activations)
-                                   : pair_products(weights[i % 2], activations);
-                if (step % run == run - 1)
-                    dots[i / 2][i % 2] = widen_pairs(*pair) + (step < run ? (ivec){0} : dots[i / 2][i % 2]);
-            }
+        for (int i = 0; i < 2 * v.rows; i++) {
+            const ivec activations = broadcast(x[i / 2].k_steps[k_step]);
+            ivec *pair = &pairs[i / 2][i % 2];
+            if (step) *pair = add_pair_products(*pair, weights[i % 2], activations);
+            else *pair = pair_products(weights[i % 2], activations);
+            if (!step && v.is_centered) *pair = add_pairs(*pair, broadcast(x[i / 2].start_pairs[group]));
+        }
+    }
+}
+#endif
+
+/* dots [rows, 2] = the integer products over one of a strip's groups. */
+INLINE void multiply_group(ivec (*dots)[2], const uvec *strip, const activation_strip *x, int group, variant v) {
+#pragma GCC unroll 24
+    for (int i = 0; i < 2 * v.rows; i++) dots[i / 2][i % 2] = broadcast(v.is_centered ? x[i / 2].starts[group] : 0);
+#pragma GCC unroll 1
+    for (int k_step = group * v.group_steps; k_step < (group + 1) * v.group_steps; k_step++) {
+        uvec weights[2];
+        load_k_step(weights, strip, k_step, v);
+#pragma GCC unroll 24
+        for (int i = 0; i < 2 * v.rows; i++)
+            dots[i / 2][i % 2] =
+                add_dot(dots[i / 2][i % 2], weights[i % 2], broadcast(x[i / 2].k_steps[k_step]), v.is_wide, v.use_vnni);
+    }
+}
+
+/* sums += one group's products, times its scales. */
+INLINE void add_group(float *sums, const uvec *strip, const vec *scales, const activation_strip *x, int group,
+                      variant v) {
+    ivec dots[TILE_ROWS][2];
+    __asm__("" : "+r"(sums)); /* or GCC keeps a second copy of the sums on the stack */
+#ifdef __AVX2__
+    if (!v.use_vnni && !v.is_wide) {
+        multiply_group_in_pairs(dots, strip, x, group, v);
+#pragma GCC unroll 24
+        for (int i = 0; i < 2 * v.rows; i++) {
+            const ivec product = widen_pairs(dots[i / 2][i % 2], broadcast(x[i / 2].multiplier_pair));
+            add_scaled(sums + i * LANES, __builtin_convertvector(product, vec), scales[i % 2]);
         }
         return;
     }
 #endif
+    multiply_group(dots, strip, x, group, v);
+    /* A dot product is exact as a float, so this rounds the same product as the code above does. */
 #pragma GCC unroll 24
-    for (int i = 0; i < 2 * v.rows; i++) dots[i / 2][i % 2] = (ivec){0};
-#if defined(__AVX2__) || defined(HAS_NEON_DOT)
-#pragma GCC unroll 8
-#else
-#pragma GCC unroll 1 /* a dot product is a dozen instructions here */
-#endif
-    for (int step = 0; step < v.group_steps; step++) {
-        load_k_step(weights, strip, first + step, v);
-#pragma GCC unroll 24
-        for (int i = 0; i < 2 * v.rows; i++)
-            dots[i / 2][i % 2] = add_dot(dots[i / 2][i % 2], weights[i % 2], broadcast(x[i / 2].k_steps[first + step]),
-                                         v.bits == 8, v.use_vnni);
-    }
+    for (int i = 0; i < 2 * v.rows; i++)
+        add_scaled(sums + i * LANES, __builtin_convertvector(dots[i / 2][i % 2], vec) * x[i / 2].multiplier,
+                   scales[i % 2]);
 }
 
 /* sums += each group's offset times the sum of its activations. */
@@ -74,7 +98,7 @@ INLINE void add_offsets(float *sums, const quant_tile_args *args, variant v) {
         for (int group = 0; group < groups_per_strip; group++, offsets++)
 #pragma GCC unroll 24
             for (int i = 0; i < 2 * v.rows; i++)
-                fmadd_in_place(&acc[i / 2][i % 2], splat(x[i / 2].sums[groups_per_strip == 1 ? 2 : group]),
+                fmadd_in_place(&acc[i / 2][i % 2], splat(x[i / 2].sums[group]),
                                (*offsets)[i % 2]);
 #pragma GCC unroll 24
     for (int i = 0; i < 2 * v.rows; i++) store_vec(sums + i * LANES, acc[i / 2][i % 2]);
@@ -88,39 +112,33 @@ INLINE void multiply_chunk(float *sums, const quant_tile_args *args, variant v) 
         for (int64_t ahead = args->prefetch_start; ahead < args->prefetch_end; ahead += CACHE_LINE)
             prefetch_to_l2(chunk->packed[strip] + ahead);
 #pragma GCC unroll 1
-        for (int first = 0; first < 8; first += v.group_steps, scales++) {
-            ivec dots[TILE_ROWS][2];
-            multiply_group(dots, chunk->strips[strip], x, first, v);
-#pragma GCC unroll 24
-            for (int i = 0; i < 2 * v.rows; i++) {
-                const vec product = __builtin_convertvector(dots[i / 2][i % 2], vec) * x[i / 2].scale;
-                store_vec(sums + i * LANES, fmadd(product, (*scales)[i % 2], load_vec(sums + i * LANES)));
-            }
-        }
+        for (int group = 0; group < 8 / v.group_steps; group++)
+            add_group(sums, chunk->strips[strip], *scales++, x, group, v);
     }
     if (args->has_offsets) add_offsets(sums, args, v);
 }
 
-INLINE void microkernel(float *sums, const quant_tile_args *args, int rows, int bits, int group_steps, int is_nibbles) {
+INLINE void microkernel(float *sums, const quant_tile_args *args, variant v) {
 #if LANES == 16
-    if (__builtin_cpu_supports("avx512vnni"))
-        return multiply_chunk(sums, args, (variant){rows, bits, group_steps, is_nibbles, 1});
+    variant with_vnni = v;
+    with_vnni.use_vnni = 1;
+    if (__builtin_cpu_supports("avx512vnni")) return multiply_chunk(sums, args, with_vnni);
 #endif
-    multiply_chunk(sums, args, (variant){rows, bits, group_steps, is_nibbles, 0});
+    multiply_chunk(sums, args, v);
 }
 
-/* The name, the bits, the k-steps of a group, and whether the weights are nibbles. */
-#define FOR_EACH_KIND(DO)    \
-    DO(NIBBLES, 4, 8, 1)     \
-    DO(BITS_4, 4, 8, 0)      \
-    DO(BITS_5, 5, 8, 0)      \
-    DO(BITS_6, 6, 8, 0)      \
-    DO(BITS_8, 8, 8, 0)      \
-    DO(HALF_BITS_5, 5, 4, 0) \
-    DO(HALF_BITS_6, 6, 4, 0) \
-    DO(HALF_BITS_8, 8, 4, 0)
-#define DEFINE_KERNEL(rows, kind, ...) \
-    static void kind##_##rows(float *sums, const quant_tile_args *args) { microkernel(sums, args, rows, __VA_ARGS__); }
+#define FOR_EACH_KIND(DO)                                                     \
+    DO(PLAIN, .group_steps = 8)                                               \
+    DO(CENTERED, .group_steps = 8, .is_centered = 1)                          \
+    DO(NIBBLES, .group_steps = 8, .is_nibbles = 1)                            \
+    DO(CENTERED_NIBBLES, .group_steps = 8, .is_centered = 1, .is_nibbles = 1) \
+    DO(WIDE, .group_steps = 8, .is_wide = 1)                                  \
+    DO(CENTERED_HALVES, .group_steps = 4, .is_centered = 1)                   \
+    DO(WIDE_HALVES, .group_steps = 4, .is_wide = 1)
+#define DEFINE_KERNEL(rows, kind, ...)                                    \
+    static void kind##_##rows(float *sums, const quant_tile_args *args) { \
+        microkernel(sums, args, (variant){rows, __VA_ARGS__});            \
+    }
 #define TABLE_ENTRY(rows, kind) [rows] = kind##_##rows,
 #define DEFINE_KIND(kind, ...)                           \
     FOR_EACH_ROW_COUNT(DEFINE_KERNEL, kind, __VA_ARGS__) \
@@ -129,8 +147,7 @@ INLINE void microkernel(float *sums, const quant_tile_args *args, int rows, int 
 FOR_EACH_KIND(DEFINE_KIND)
 
 quant_microkernel *const *quant_microkernels(const sf_quant *quant, int keeps_nibbles) {
-    const int64_t bits = quant->unpacked_bits;
-    if (keeps_nibbles) return NIBBLES;
-    if (kernel_group_size(quant) < STRIP_INPUTS) return bits <= 5 ? HALF_BITS_5 : bits == 6 ? HALF_BITS_6 : HALF_BITS_8;
-    return bits <= 4 ? BITS_4 : bits == 5 ? BITS_5 : bits == 6 ? BITS_6 : BITS_8;
+    if (kernel_group_size(quant) < STRIP_INPUTS) return quant->is_wide ? WIDE_HALVES : CENTERED_HALVES;
+    if (keeps_nibbles) return quant->center ? CENTERED_NIBBLES : NIBBLES;
+    return quant->is_wide ? WIDE : quant->center ? CENTERED : PLAIN;
 }

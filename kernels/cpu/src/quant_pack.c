@@ -2,6 +2,8 @@
 #include "dot.h"
 #include "quant.h"
 
+enum { PREFETCH_CHUNKS = 4 }; /* how far ahead the records are prefetched */
+
 /* The same byte four times. */
 INLINE uint32_t each_byte(uint32_t byte) { return byte * 0x01010101; }
 
@@ -102,38 +104,53 @@ INLINE vec load_scales(const char *row, int half, sf_dtype dtype) {
     return (vec)(__builtin_convertvector(bits, uvec) << 16);
 }
 
-/* Works out a float scale and offset for each group. `offset_kind` and `has_sub_scales` are constants. */
-INLINE void unpack_scales(weight_chunk *restrict chunk, const quant_layout *layout, int64_t panel, int64_t first_strip,
-                          sf_offset offset_kind, int has_sub_scales) {
+/* Works out a float scale and offset for each group of a format whose blocks are one group each. `kind` is a constant. */
+INLINE void unpack_scales(weight_chunk *restrict chunk, const quant_layout *layout, const char *records, sf_offset kind) {
     const sf_quant *quant = layout->quant;
     const sf_dtype dtype = quant->scale_dtype;
-    const int64_t step = kernel_group_size(quant);
-    const int group_shift = __builtin_ctz(quant->group_size);
-    const int block_shift = __builtin_ctz(block_inputs(quant));
-    const int64_t chunk_inputs = chunk->num_strips * STRIP_INPUTS;
-    const int64_t first_block = first_strip * STRIP_INPUTS >> block_shift;
-    const char *records = record_at(layout, panel, first_block);
-    const vec zero = splat(quant->zero);
-    const int64_t prefetch_start = layout->record_bytes * (4 * CHUNK_INPUTS >> block_shift);
-    for (int64_t i = 0; i < layout->record_bytes * (CHUNK_INPUTS >> block_shift); i += CACHE_LINE)
-        prefetch_to_l2(records + prefetch_start + i);
-
-    for (int64_t k = 0, group = 0; k < chunk_inputs; k += step, group++) {
-        const char *record = records + (has_sub_scales ? 0 : (k >> block_shift) * layout->record_bytes);
+    const int64_t groups = chunk->num_strips * (kernel_group_size(quant) < STRIP_INPUTS ? 2 : 1);
+    const int shift = __builtin_ctz(quant->group_size) - __builtin_ctz(kernel_group_size(quant));
+    const vec shift_by = splat(quant->center - quant->zero);
+    const int has_offsets = needs_offsets(quant);
+    for (int64_t group = 0; group < groups; group++) {
+        const char *record = records + (group >> shift) * layout->record_bytes;
         const char *offsets = record + layout->part_start[SF_OFFSETS];
 #pragma GCC unroll 2
         for (int half = 0; half < 2; half++) {
-            const char *factors = record + (k >> group_shift) * PANEL_WIDTH + half * LANES;
-            vec scale = load_scales(record, half, dtype);
-            if (has_sub_scales) scale *= load_int8(factors + layout->part_start[SF_SUB_SCALES]);
-            vec offset = scale * (offset_kind == SF_ZERO_POINT ? zero + load_int8(offsets + half * LANES) : zero);
-            if (offset_kind == SF_FLOAT_OFFSET)
-                offset += load_scales(offsets, half, dtype) *
-                          (has_sub_scales ? load_int8(factors + layout->part_start[SF_SUB_OFFSETS]) : splat(1));
+            const vec scale = load_scales(record, half, dtype);
             chunk->scales[group][half] = scale;
-            chunk->offsets[group][half] = -offset;
+            if (!has_offsets) continue;
+            const vec offset = scale * (kind == SF_ZERO_POINT ? shift_by - load_int8(offsets + half * LANES) : shift_by);
+            chunk->offsets[group][half] = kind == SF_FLOAT_OFFSET ? offset - load_scales(offsets, half, dtype) : offset;
         }
     }
+}
+
+/* The same for a format with sub-scales, whose block is a chunk. */
+INLINE void unpack_sub_scales(weight_chunk *restrict chunk, const quant_layout *layout, const char *record, sf_offset kind) {
+    const sf_quant *quant = layout->quant;
+    const int64_t groups = chunk->num_strips * (kernel_group_size(quant) < STRIP_INPUTS ? 2 : 1);
+    const int shift = __builtin_ctz(quant->group_size) - __builtin_ctz(kernel_group_size(quant));
+    const vec shift_by = splat(quant->center - quant->zero);
+    const int has_offsets = needs_offsets(quant);
+    const char *sub_scales = record + layout->part_start[SF_SUB_SCALES];
+    const char *sub_offsets = record + layout->part_start[SF_SUB_OFFSETS];
+    vec block_scales[2], block_offsets[2];
+    for (int half = 0; half < 2; half++) {
+        block_scales[half] = load_scales(record, half, quant->scale_dtype);
+        if (kind == SF_FLOAT_OFFSET)
+            block_offsets[half] = -load_scales(record + layout->part_start[SF_OFFSETS], half, quant->scale_dtype);
+    }
+    for (int64_t group = 0; group < groups; group++)
+#pragma GCC unroll 2
+        for (int half = 0; half < 2; half++) {
+            const int64_t index = (group >> shift) * PANEL_WIDTH + half * LANES;
+            const vec scale = block_scales[half] * load_int8(sub_scales + index);
+            chunk->scales[group][half] = scale;
+            if (kind == SF_FLOAT_OFFSET)
+                chunk->offsets[group][half] = fmadd(block_offsets[half], load_int8(sub_offsets + index), scale * shift_by);
+            else if (has_offsets) chunk->offsets[group][half] = scale * shift_by;
+        }
 }
 
 void unpack_chunk(weight_chunk *chunk, const quant_layout *layout, int64_t panel, int64_t first_strip,
@@ -151,13 +168,17 @@ void unpack_chunk(weight_chunk *chunk, const quant_layout *layout, int64_t panel
     else if (quant->bits == 5) unpack_strips(chunk, quant, 5, 0);
     else if (quant->bits == 6) unpack_strips(chunk, quant, 6, 0);
 
+    const int block_shift = __builtin_ctz(block_inputs(quant));
+    const char *records = record_at(layout, panel, first_strip * STRIP_INPUTS >> block_shift);
+    const int64_t chunk_bytes = layout->record_bytes * (CHUNK_INPUTS >> block_shift);
+    for (int64_t i = 0; i < chunk_bytes; i += CACHE_LINE) prefetch_to_l2(records + PREFETCH_CHUNKS * chunk_bytes + i);
     const int has_sub_scales = quant->groups_per_block > 1;
     const int has_float_offsets = quant->offset == SF_FLOAT_OFFSET;
-    if (has_sub_scales && has_float_offsets) unpack_scales(chunk, layout, panel, first_strip, SF_FLOAT_OFFSET, 1);
-    else if (has_sub_scales) unpack_scales(chunk, layout, panel, first_strip, SF_NO_OFFSET, 1);
-    else if (has_float_offsets) unpack_scales(chunk, layout, panel, first_strip, SF_FLOAT_OFFSET, 0);
-    else if (quant->offset == SF_ZERO_POINT) unpack_scales(chunk, layout, panel, first_strip, SF_ZERO_POINT, 0);
-    else unpack_scales(chunk, layout, panel, first_strip, SF_NO_OFFSET, 0);
+    if (has_sub_scales && has_float_offsets) unpack_sub_scales(chunk, layout, records, SF_FLOAT_OFFSET);
+    else if (has_sub_scales) unpack_sub_scales(chunk, layout, records, SF_NO_OFFSET);
+    else if (has_float_offsets) unpack_scales(chunk, layout, records, SF_FLOAT_OFFSET);
+    else if (quant->offset == SF_ZERO_POINT) unpack_scales(chunk, layout, records, SF_ZERO_POINT);
+    else unpack_scales(chunk, layout, records, SF_NO_OFFSET);
 }
 
 /* The float8_e4m3fn in the top byte of each lane. No step makes a subnormal float, which some processors are slow at. */
@@ -169,17 +190,18 @@ INLINE vec from_float8(uvec top) {
 
 void dequantize_chunk(vec (*weights)[2], const weight_chunk *chunk, const sf_quant *quant) {
     const int is_float8 = quant->is_float8;
+    const int center = quant->center;
     const int group_shift = __builtin_ctz(kernel_group_size(quant));
     for (int64_t k = 0; k < chunk->num_strips * STRIP_INPUTS; k += 4)
         for (int half = 0; half < 2; half++) {
             const uvec word = chunk->strips[k / STRIP_INPUTS][k % STRIP_INPUTS / 2 + half];
             const vec scale = chunk->scales[k >> group_shift][half];
-            const vec offset = chunk->offsets[k >> group_shift][half];
+            const vec offset = needs_offsets(quant) ? chunk->offsets[k >> group_shift][half] : splat(0);
 #pragma GCC unroll 4
             for (int i = 0; i < 4; i++) {
                 const uvec top = word << (24 - 8 * i);
                 weights[float_row(k + i)][half] = is_float8 ? from_float8(top) * scale
-                                                 : fmadd(__builtin_convertvector((ivec)top >> 24, vec), scale, offset);
+                                                 : fmadd(__builtin_convertvector(((ivec)top >> 24) - center, vec), scale, offset);
             }
         }
 }
