@@ -2,7 +2,7 @@
 #include "quant.h"
 
 enum {
-    MAX_NIBBLE_TILES = 2, /* with more tiles, unpacking 4-bit weights once costs less than doing so in each */
+    MAX_NIBBLE_TILES = 6, /* with more tiles, unpacking 4-bit weights once costs less than doing so in each */
     PREFETCH_STRIPS = 4,  /* how far ahead in each stream a block of one panel prefetches */
 };
 

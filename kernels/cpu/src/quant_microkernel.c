@@ -21,9 +21,8 @@ INLINE void load_k_step(uvec *weights, const uvec *strip, int k_step, variant v)
     weights[1] = v.is_nibbles ? strip[k_step] >> 4 & low_nibbles : strip[2 * k_step + 1];
 }
 
+INLINE vec to_float(ivec v) { return __builtin_convertvector(v, vec); }
 INLINE ivec broadcast(int32_t word) { return word + (ivec){0}; }
-
-INLINE void add_scaled(float *sum, vec product, vec scale) { store_vec(sum, fmadd(product, scale, load_vec(sum))); }
 
 #ifdef __AVX2__
 /* `multiply_group` without VNNI, for bytes without a sign. The whole group is summed in 16 bits. That may wrap on the
@@ -68,22 +67,28 @@ INLINE void add_group(float *sums, const uvec *strip, const vec *scales, const a
     ivec dots[TILE_ROWS][2];
     __asm__("" : "+r"(sums)); /* or GCC keeps a second copy of the sums on the stack */
 #ifdef __AVX2__
-    if (!v.use_vnni && !v.is_wide) {
-        multiply_group_in_pairs(dots, strip, x, group, v);
-#pragma GCC unroll 24
-        for (int i = 0; i < 2 * v.rows; i++) {
-            const ivec product = widen_pairs(dots[i / 2][i % 2], broadcast(x[i / 2].multiplier_pair));
-            add_scaled(sums + i * LANES, __builtin_convertvector(product, vec), scales[i % 2]);
-        }
-        return;
-    }
+    const int is_in_pairs = !v.use_vnni && !v.is_wide;
+    if (is_in_pairs) multiply_group_in_pairs(dots, strip, x, group, v);
+    else
 #endif
-    multiply_group(dots, strip, x, group, v);
-    /* A dot product is exact as a float, so this rounds the same product as the code above does. */
-#pragma GCC unroll 24
-    for (int i = 0; i < 2 * v.rows; i++)
-        add_scaled(sums + i * LANES, __builtin_convertvector(dots[i / 2][i % 2], vec) * x[i / 2].multiplier,
-                   scales[i % 2]);
+        multiply_group(dots, strip, x, group, v);
+    const vec group_scales[2] = {scales[0], scales[1]};
+#pragma GCC unroll 12
+    for (int r = 0; r < v.rows; r++) {
+        vec products[2];
+#pragma GCC unroll 2
+        for (int half = 0; half < 2; half++) {
+            /* A dot product is exact as a float, so both lines round the same number. */
+#ifdef __AVX2__
+            if (is_in_pairs) products[half] = to_float(widen_pairs(dots[r][half], broadcast(x[r].multiplier_pair)));
+            else
+#endif
+                products[half] = to_float(dots[r][half]) * x[r].multiplier;
+        }
+        float *row = sums + r * PANEL_WIDTH;
+        store_vec(row, fmadd(products[0], group_scales[0], load_vec(row)));
+        store_vec(row + LANES, fmadd(products[1], group_scales[1], load_vec(row + LANES)));
+    }
 }
 
 /* sums += each group's offset times the sum of its activations. */
@@ -94,6 +99,7 @@ INLINE void add_offsets(float *sums, const quant_tile_args *args, variant v) {
     vec acc[TILE_ROWS][2];
 #pragma GCC unroll 24
     for (int i = 0; i < 2 * v.rows; i++) acc[i / 2][i % 2] = load_vec(sums + i * LANES);
+    if (args->chunk->num_strips < 1) __builtin_unreachable(); /* spares GCC a copy of the accumulators */
     for (int64_t strip = 0; strip < args->chunk->num_strips; strip++, x += v.rows)
         for (int group = 0; group < groups_per_strip; group++, offsets++)
 #pragma GCC unroll 24
