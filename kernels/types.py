@@ -131,6 +131,7 @@ class PagedBatch:
     block_table: Tensor  # [slots, blocks] the ids of each slot's KV blocks, in order
     query_bounds: Sequence[int]  # for each sequence, an upper bound on its tokens in this pass
     context_bound: int  # greater than every position
+    wanted_rows: Tensor | None = None  # if given, the model's output for any other token may be anything
 
     @classmethod
     def of(cls, block_table: Tensor, slots: Tensor, starts: Tensor, lengths: Sequence[int], context_bound: int) -> Self:

@@ -5,6 +5,7 @@ import signal
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -75,7 +76,7 @@ class TensorParallelStack:
                     self.ranks.send_command(command)
                     self.ranks.group.broadcast(starts_and_blocks)
                     self.ranks.group.broadcast(x)
-                    return self.shard(x, batch, start, end)
+                    return self.shard(x, replace(batch, wanted_rows=None), start, end)  # as the followers do
             except SurefootError:
                 raise
             except BaseException as error:

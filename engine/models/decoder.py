@@ -1,5 +1,6 @@
 """Our own decoder, which runs every family in the registry: an embedding, the family's layers, and an lm_head."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -59,6 +60,8 @@ class Decoder:
     def forward(self, tokens: Tensor, batch: PagedBatch, sink: HiddenStateSink | None = None) -> Tensor:
         """[tokens] -> [tokens, hidden], before the final norm. The layers run in one call between aux hidden states."""
         aux_layers = () if sink is None else sink.aux_hidden_state_layers
+        if self._num_layers in aux_layers:
+            batch = replace(batch, wanted_rows=None)  # the sink wants every row
         entering = {0: self.embedding.embed(tokens)}  # the residual stream, by the layer that it enters
         for start, end in pairwise(sorted({0, *aux_layers, self._num_layers})):
             entering[end] = self.stack(entering[start], batch, start, end)

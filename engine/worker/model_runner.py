@@ -6,7 +6,8 @@ forward pass. Launching waits only for draft tokens that the host must see. `col
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -240,11 +241,21 @@ class ModelRunner:
     def _forward(self, entries: Sequence[Entry], padded: PaddedBatch) -> None:
         """Launches the target over each sequence's confirmed tokens and draft."""
         distances_from_end = padded.pad([entry.distance_from_end for entry in entries], 1)
-        self.device_state.launcher.run_forward(self._forward_stage, padded, distances_from_end)
+        wanted_rows = _sampled_rows(entries, padded) if padded.eager else None
+        self.device_state.launcher.run_forward(self._forward_stage, padded, distances_from_end, wanted_rows)
 
-    def _forward_stage(self, shape: BatchShape, slots: Tensor, query_start: Tensor, distances_from_end: Tensor) -> None:
+    def _forward_stage(
+        self,
+        shape: BatchShape,
+        slots: Tensor,
+        query_start: Tensor,
+        distances_from_end: Tensor,
+        wanted_rows: Tensor | None,
+    ) -> None:
         starts = self.device_state.slot_state.lengths[slots] - distances_from_end
         tokens, batch = self.device_state.input_builder(shape, slots, query_start, starts)
+        if wanted_rows is not None:
+            batch = replace(batch, wanted_rows=wanted_rows)
         self._hidden[: shape.num_rows] = self.model.forward(tokens, batch, self.hidden_state_sink)
 
     def _score_prompts(self, entries: Sequence[Entry], padded: PaddedBatch) -> dict[int, PromptLogprobs]:
@@ -254,3 +265,13 @@ class ModelRunner:
                 chunk = self._hidden[first_row : first_row + entry.num_tokens]
                 scored[seq_idx] = PromptLogprobs(self.model, self.device_state, entry, chunk)
         return scored
+
+
+def _sampled_rows(entries: Sequence[Entry], padded: PaddedBatch) -> list[int] | None:
+    """The rows of each sequence's last confirmed token and draft. None if every row's output may be read."""
+    if all(entry.num_tokens == 1 for entry in entries):
+        return None
+    if any(entry.is_prefill and entry.seq.prompt_logprobs_start is not None for entry in entries):
+        return None
+    bounds = zip(entries, pairwise(padded.query_start), strict=True)
+    return [row for entry, (start, end) in bounds for row in range(start + entry.num_tokens - 1, end)]

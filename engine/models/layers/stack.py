@@ -35,6 +35,7 @@ class LocalLayerStack:
         for layer in self.layers:
             cache = layer.mixer.cache_spec.allocate(self._kernels, num_blocks)
             ops += layer.mixer.ops(cache)
+            self._last_feed_forward = len(ops)  # the first op of the last layer's
             ops += layer.feed_forward.ops()
             self._first_op.append(len(ops))
         self._op_list = self._kernels.op_list(ops)
@@ -43,4 +44,12 @@ class LocalLayerStack:
         """The first layer's mixer reads `x` and adds to `residual`, which is `x` too except in an EAGLE-3 head."""
         if residual is None:
             residual = x
-        return self._op_list(x, residual, batch, self._first_op[start], self._first_op[end])
+        first_op = self._first_op[start]
+        end_op = self._first_op[end]
+        if batch.wanted_rows is None or end < len(self.layers):
+            return self._op_list(x, residual, batch, first_op, end_op)
+        # No cache reads the last feed-forward part, so most rows of a prefill can skip it.
+        residual = self._op_list(x, residual, batch, first_op, self._last_feed_forward)
+        wanted = residual.index_select(0, batch.wanted_rows)
+        wanted = self._op_list(wanted, wanted, batch, self._last_feed_forward, end_op)
+        return residual.index_copy_(0, batch.wanted_rows, wanted)

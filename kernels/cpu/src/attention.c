@@ -7,7 +7,7 @@
 #include "parallel.h"
 
 enum {
-    QUERY_TILE_ROWS = 3 * KV_KERNEL_ROWS, /* queries that share one reading of the KV cache */
+    QUERY_TILE_ROWS = 6 * KV_KERNEL_ROWS, /* queries that share one reading of the KV cache */
     MAX_VALUE_BLOCKS = 8, /* blocks of values in one micro-kernel call; they stay in L1 for all of a tile's queries */
 };
 
@@ -47,11 +47,37 @@ INLINE void norm_and_rope(float *restrict out, const float *head, const float *n
     }
 }
 
-/* kv_tiles[row][column % BLOCK] = x, rounded to the cache's type. */
-INLINE void store_kv_element(void *kv_tiles, uint64_t row, uint64_t column, float x, sf_dtype dtype) {
-    const uint64_t index = row * BLOCK + stored_column(column % BLOCK, BLOCK, dtype);
-    if (dtype == SF_FLOAT32) ((float *)kv_tiles)[index] = x;
-    else ((uint16_t *)kv_tiles)[index] = dtype == SF_FLOAT16 ? to_float16(x) : to_bfloat16(x);
+/* Rounds `count` floats to a 16-bit type. `count` is a multiple of BLOCK. */
+INLINE void round_to_16_bits(uint16_t *restrict out, const float *x, int64_t count, sf_dtype dtype) {
+    if (dtype == SF_BFLOAT16)
+        for (int64_t i = 0; i < count; i++) out[i] = to_bfloat16(x[i]);
+    else
+        for (int64_t i = 0; i < count; i += 8) to_float16_x8(out + i, x + i);
+}
+
+/* Writes one token's key and value for one head. Both are padded to whole tiles, and `offset` is the token's place in
+ * its block. */
+INLINE void store_key_and_value(void *keys, void *values, const float *key, const float *value, int64_t offset,
+                                const sf_attention *layer) {
+    const int64_t dim = layer->head_dim;
+    const int64_t padded_dim = padded_head_dim(layer);
+    if (layer->dtype == SF_FLOAT32) {
+        for (int64_t i = 0; i < dim; i++) ((float *)keys)[i * BLOCK + offset] = key[i];
+        for (int64_t i = 0; i < dim; i += BLOCK)
+            memcpy((float *)values + (i + offset) * BLOCK, value + i, BLOCK * sizeof(float));
+        return;
+    }
+    uint16_t rounded[padded_dim];
+    round_to_16_bits(rounded, key, padded_dim, layer->dtype);
+    uint16_t *key_column = (uint16_t *)keys + stored_column(offset, BLOCK, layer->dtype);
+    for (int64_t i = 0; i < dim; i++) key_column[i * BLOCK] = rounded[i];
+    round_to_16_bits(rounded, value, padded_dim, layer->dtype);
+    for (int64_t i = 0; i < dim; i += BLOCK) {
+        uint16_t *row = (uint16_t *)values + (i + offset) * BLOCK;
+        if (layer->dtype == SF_FLOAT16) memcpy(row, rounded + i, BLOCK * sizeof *row);
+        else
+            for (int column = 0; column < BLOCK; column++) row[stored_column(column, BLOCK, SF_BFLOAT16)] = rounded[i + column];
+    }
 }
 
 /* For one token and one KV head: writes the rotated queries to `queries` [group, head_dim], and the rotated key and
@@ -65,18 +91,12 @@ static void rope_and_cache(float *queries, const float *qkv, const sf_attention 
     for (int64_t i = 0; i < group; i++)
         norm_and_rope(queries + i * dim, heads + (kv_head * group + i) * dim, layer->query_norm, layer, position);
 
-    float key[dim];
+    float key[padded_head_dim(layer)], value[padded_head_dim(layer)];
+    for (int64_t i = dim; i < padded_head_dim(layer); i++) key[i] = value[i] = 0;
     norm_and_rope(key, heads + (layer->heads + kv_head) * dim, layer->key_norm, layer, position);
-    const float *value = heads + (layer->heads + layer->kv_heads + kv_head) * dim;
+    memcpy(value, heads + (layer->heads + layer->kv_heads + kv_head) * dim, dim * sizeof(float));
     const int64_t block = batch->block_table[batch->slots[token] * batch->table_width + position / BLOCK];
-    const int64_t offset = position % BLOCK;
-    const sf_dtype dtype = layer->dtype;
-    char *keys = keys_at(layer, block, kv_head);
-    char *values = values_at(layer, block, kv_head);
-    for (int64_t i = 0; i < dim; i++) {
-        store_kv_element(keys, i, offset, key[i], dtype);
-        store_kv_element(values, i / BLOCK * BLOCK + offset, i, value[i], dtype);
-    }
+    store_key_and_value(keys_at(layer, block, kv_head), values_at(layer, block, kv_head), key, value, position % BLOCK, layer);
 }
 
 /* Turns scores[0..width) into unnormalized softmax weights, which are zero outside first..last inclusive, and returns
@@ -89,7 +109,7 @@ INLINE float softmax_row(float *scores, int64_t width, int64_t first, int64_t la
     vec partial_sums[VECS_PER_16] = {0};
     for (float *next = scores; next < scores + width;)
         for (int part = 0; part < VECS_PER_16; part++, next += LANES) {
-            const vec weights = exp_vec((load_vec(next) - max) * scale);
+            const vec weights = bounded_exp((load_vec(next) - max) * scale);
             store_vec(next, weights);
             partial_sums[part] += weights;
         }
@@ -254,8 +274,8 @@ void parallel_attention(float *out, const float *qkv, const sf_attention *layer,
              q += QUERY_TILE_ROWS)
             tiles[num_tiles++] = (query_tile){q, min64(QUERY_TILE_ROWS, end - q)};
 #pragma omp for collapse(2)
-    for (int64_t kv_head = 0; kv_head < layer->kv_heads; kv_head++)
-        for (int64_t token = 0; token < batch->tokens; token++)
+    for (int64_t token = 0; token < batch->tokens; token++)
+        for (int64_t kv_head = 0; kv_head < layer->kv_heads; kv_head++)
             rope_and_cache(queries + (kv_head * queries_per_kv_head + token * group) * dim, qkv, layer, batch, token,
                            kv_head);
 #pragma omp for collapse(2) schedule(dynamic)

@@ -42,16 +42,21 @@ INLINE vec_pair load_vec_pair(const void *row, sf_dtype dtype) {
     return (vec_pair){(vec)(interleaved << 16), (vec)(interleaved & 0xffff0000)};
 }
 
-/* Rounds to nearest, ties to even. */
-INLINE uint16_t to_float16(float x) {
+/* Rounds eight floats to nearest, ties to even. */
+INLINE void to_float16_x8(uint16_t *out, const float *values) {
 #ifdef __AVX2__
-    return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT);
+    _mm_storeu_si128((__m128i *)out, _mm256_cvtps_ph(_mm256_loadu_ps(values), _MM_FROUND_TO_NEAREST_INT));
+#elif LANES == 4
+    for (int i = 0; i < 8; i += 4) vst1_u16(out + i, vreinterpret_u16_f16(vcvt_f16_f32(vld1q_f32(values + i))));
 #else
-    uint16_t sign = signbit(x) ? 0x8000 : 0;
-    if (isnan(x)) return 0x7e00;
-    if (fabsf(x) >= 65520.0f) return sign | 0x7c00;       /* overflows to infinity */
-    int exponent = fabsf(x) < 0x1p-14f ? -14 : ilogbf(x); /* subnormals share the lowest exponent */
-    return sign | (uint16_t)(((exponent + 14) << 10) + lrintf(ldexpf(fabsf(x), 10 - exponent)));
+    for (int i = 0; i < 8; i++) {
+        const float magnitude = fabsf(values[i]);
+        const int exponent = magnitude < 0x1p-14f ? -14 : ilogbf(magnitude); /* subnormals share the lowest */
+        if (isnan(magnitude)) out[i] = 0x7e00;
+        else if (magnitude >= 65520.0f) out[i] = 0x7c00; /* overflows to infinity */
+        else out[i] = ((exponent + 14) << 10) + lrintf(ldexpf(magnitude, 10 - exponent));
+        out[i] |= signbit(values[i]) ? 0x8000 : 0;
+    }
 #endif
 }
 

@@ -81,7 +81,16 @@ INLINE void store_partial(float *to, vec v, int64_t count) {
 
 /* mask ? yes : no, lane by lane. `mask` is the result of a comparison. */
 INLINE vec blend(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
-INLINE vec max_vec(vec a, vec b) { return blend(b > a, b, a); }
+
+/* b > a ? b : a, so a NaN in b is passed over. */
+INLINE vec max_vec(vec a, vec b) {
+#ifdef __AVX2__
+    __asm__("vmaxps %1, %2, %0" : "=v"(a) : "v"(a), "v"(b));
+    return a;
+#else
+    return blend(b > a, b, a);
+#endif
+}
 
 #if LANES == 8
 enum { ALL_LANES = 0xff };
@@ -134,15 +143,14 @@ INLINE float reduce_max(vec v) {
     return max;
 }
 
-/* e^x to about one ulp. It is exactly 0 below -87, so -inf gives 0. It saturates above 88, and NaN stays NaN.
+/* e^x to about one ulp. It is exactly 0 below -87, so -inf gives 0, and NaN stays NaN. x must not be above 88.
  *
  * With n = round(x / ln 2) and r = x - n ln 2, e^x is 2^n times the Taylor series of e^r. */
-INLINE vec exp_vec(vec x) {
+INLINE vec bounded_exp(vec x) {
     const float log2_e = 1.44269504f;
     const float ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f; /* ln 2 in two parts, for precision */
     const vec bias = splat(ROUNDING_BIAS);
     ivec underflows = x < splat(-87.0f);
-    x = blend(x > splat(88.0f), splat(88.0f), x);
     vec biased_n = fmadd(x, splat(log2_e), bias);
     vec n = biased_n - bias;
     vec r = fmadd(n, splat(-ln2_low), fmadd(n, splat(-ln2_high), x));
@@ -158,8 +166,14 @@ INLINE vec exp_vec(vec x) {
     return blend(underflows, splat(0), series * two_to_n);
 }
 
+/* e^x for any x. It saturates above 88. */
+INLINE vec exp_vec(vec x) { return bounded_exp(blend(x > splat(88.0f), splat(88.0f), x)); }
+
 INLINE float array_max(const float *x, int64_t count) {
     vec maxima = splat(-INFINITY);
-    for (int64_t i = 0; i < count; i += LANES) maxima = max_vec(maxima, load_partial(x + i, count - i, -INFINITY));
+    int64_t i = 0;
+    for (; i + 2 * LANES <= count; i += 2 * LANES)
+        maxima = max_vec(maxima, max_vec(max_vec(splat(-INFINITY), load_vec(x + i)), load_vec(x + i + LANES)));
+    for (; i < count; i += LANES) maxima = max_vec(maxima, load_partial(x + i, count - i, -INFINITY));
     return reduce_max(maxima);
 }
