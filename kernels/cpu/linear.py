@@ -45,7 +45,8 @@ def _storage_code(matrix: Matrix, use_bfloat16_pairs: bool) -> int:
     return DTYPE_CODES[matrix.dtype]
 
 
-def _quant_struct(spec: QuantSpec) -> QuantStruct:
+def quant_struct(spec: QuantSpec) -> QuantStruct:
+    """Describes a format to C, with how its integers are unpacked to bytes."""
     values = spec.levels or range(spec.min_integer, spec.min_integer + 2**spec.bits)
     span = max(values) - min(values)
     is_wide = span > _MAX_NARROW_BYTE
@@ -88,7 +89,7 @@ class CpuLinear:
             gated=gate is not None,
         )
         if isinstance(weight.matrix, QuantizedMatrix):
-            self.struct.quant = _quant_struct(weight.matrix.spec)
+            self.struct.quant = quant_struct(weight.matrix.spec)
         self.pointer = ctypes.pointer(self.struct)
         self._panels = weight_buffer((library.sf_packed_bytes(self.pointer),), torch.uint8)
         self.struct.panels = self._panels.data_ptr()

@@ -43,7 +43,7 @@ typedef struct {
     void *panels;      /* sf_packed_bytes long; gemm.h and quant.h have the layouts */
     const float *bias; /* [1 + gated, outputs], or NULL */
     int64_t inputs, outputs, dtype;
-    int64_t gated; /* the result is silu(first part) * second part */
+    int64_t gated;  /* the result is silu(first part) * second part */
     sf_quant quant; /* for SF_QUANTIZED */
 } sf_matrix;
 

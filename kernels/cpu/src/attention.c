@@ -76,7 +76,8 @@ INLINE void store_key_and_value(void *keys, void *values, const float *key, cons
         uint16_t *row = (uint16_t *)values + (i + offset) * BLOCK;
         if (layer->dtype == SF_FLOAT16) memcpy(row, rounded + i, BLOCK * sizeof *row);
         else
-            for (int column = 0; column < BLOCK; column++) row[stored_column(column, BLOCK, SF_BFLOAT16)] = rounded[i + column];
+            for (int column = 0; column < BLOCK; column++)
+                row[stored_column(column, BLOCK, SF_BFLOAT16)] = rounded[i + column];
     }
 }
 
@@ -96,7 +97,8 @@ static void rope_and_cache(float *queries, const float *qkv, const sf_attention 
     norm_and_rope(key, heads + (layer->heads + kv_head) * dim, layer->key_norm, layer, position);
     memcpy(value, heads + (layer->heads + layer->kv_heads + kv_head) * dim, dim * sizeof(float));
     const int64_t block = batch->block_table[batch->slots[token] * batch->table_width + position / BLOCK];
-    store_key_and_value(keys_at(layer, block, kv_head), values_at(layer, block, kv_head), key, value, position % BLOCK, layer);
+    store_key_and_value(keys_at(layer, block, kv_head), values_at(layer, block, kv_head), key, value, position % BLOCK,
+                        layer);
 }
 
 /* Turns scores[0..width) into unnormalized softmax weights, which are zero outside first..last inclusive, and returns

@@ -1,6 +1,9 @@
 /* What the GEMM and attention share: conversions between storage types and float, and sums whose order is the same in
  * every build. Include this before simd.h, as it selects the processor's own width of vector. */
 #pragma once
+#ifdef LANES
+#error "dtypes.h must come before simd.h"
+#endif
 #define NATIVE_VECTORS
 #include "simd.h"
 

@@ -66,7 +66,8 @@ static void pack_tile(const packed_rows *packed, int64_t tile, const linear_args
         const float scale = args->norm ? rms_scale(x, matrix->inputs, args->norm_eps) : 1;
         const normed_row row = {x, matrix->inputs, args->norm, scale};
         if (matrix->dtype == SF_QUANTIZED)
-            packed->scales[first_row + r] = quant_pack_row(packed->words + first_row * packed->row_words, rows, r, &row, matrix);
+            packed->scales[first_row + r] =
+                quant_pack_row(packed->words + first_row * packed->row_words, rows, r, &row, matrix);
         else pack_row(packed, first_row, rows, r, &row, matrix->dtype);
     }
 }

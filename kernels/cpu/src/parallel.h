@@ -1,7 +1,7 @@
 /* Ops that run inside an OpenMP parallel region, so that one region can hold a whole forward pass. Every thread calls
  * an op with the same arguments, and the op returns once all the threads are done. */
 #pragma once
-#include "simd.h"
+#include "dtypes.h"
 
 /* Counts the blocks that have been claimed from one thread's share of a GEMM. Successive GEMMs alternate between the
  * two counts, so that one can be reset while the other is in use. The alignment prevents false sharing. */

@@ -1,4 +1,5 @@
-/* The layout of SF_QUANTIZED weights, and the interface of their micro-kernels. gemm.h defines tiles, panels and streams.
+/* The layout of SF_QUANTIZED weights, and the interface of their micro-kernels. gemm.h defines tiles, panels and
+ * streams.
  *
  * Each row's activations are rounded to 8 bits, 32 at a time, and are multiplied by the weights in integers. Its units:
  *
@@ -37,10 +38,14 @@ INLINE int64_t scale_size(const sf_quant *q) { return element_size(q->scale_dtyp
 INLINE int64_t record_part_bytes(const sf_quant *q, sf_quant_part part) {
     const int64_t sub_bytes = q->groups_per_block > 1 ? q->groups_per_block : 0;
     switch (part) {
-    case SF_SCALES: return scale_size(q);
-    case SF_OFFSETS: return q->offset == SF_FLOAT_OFFSET ? scale_size(q) : q->offset == SF_ZERO_POINT;
-    case SF_SUB_SCALES: return sub_bytes;
-    default: return q->offset == SF_FLOAT_OFFSET ? sub_bytes : 0;
+        case SF_SCALES:
+            return scale_size(q);
+        case SF_OFFSETS:
+            return q->offset == SF_FLOAT_OFFSET ? scale_size(q) : q->offset == SF_ZERO_POINT;
+        case SF_SUB_SCALES:
+            return sub_bytes;
+        default:
+            return q->offset == SF_FLOAT_OFFSET ? sub_bytes : 0;
     }
 }
 

@@ -16,7 +16,8 @@ INLINE void quantize_strip(activation_strip *strip, const float *values, float p
     const float factor = per_unit / multiplier;
     int32_t rounded[STRIP_INPUTS];
     int8_t bytes[STRIP_INPUTS];
-    for (int i = 0; i < STRIP_INPUTS; i++) rounded[i] = (int16_t)((word32){.value = values[i] * factor + ROUNDING_BIAS}).bits;
+    for (int i = 0; i < STRIP_INPUTS; i++)
+        rounded[i] = (int16_t)((word32){.value = values[i] * factor + ROUNDING_BIAS}).bits;
     for (int i = 0; i < STRIP_INPUTS; i++) bytes[i] = rounded[i];
     memcpy(strip->k_steps, bytes, sizeof bytes);
     strip->multiplier = multiplier;
@@ -111,8 +112,10 @@ void quant_gemm_block(float *sums, const packed_rows *packed, range tiles, const
         weight_chunk chunks[N_BLOCK_PANELS];
         for (int64_t panel = 0; panel < panels.count; panel++)
             unpack_chunk(&chunks[panel], &layout, panels.first + panel, strip, keeps_nibbles);
-        /* With several panels, what is prefetched is each one's next chunk, or after its last a panel of the next block. */
-        const int64_t next_chunk = strip + CHUNK_STRIPS < layout.strips ? CHUNK_STRIPS : panels.count * layout.strips - strip;
+        /* With several panels, what is prefetched is each one's next chunk, or after its last a panel of the next
+         * block. */
+        const int64_t next_chunk =
+            strip + CHUNK_STRIPS < layout.strips ? CHUNK_STRIPS : panels.count * layout.strips - strip;
         const int64_t ahead = (panels.count == 1 ? PREFETCH_STRIPS : next_chunk / STREAMS) * layout.strip_bytes;
         for (int64_t tile = 0; tile < tiles.count; tile++) {
             const int64_t tile_rows = starts[tile + 1] - starts[tile];

@@ -104,8 +104,7 @@ INLINE void add_offsets(float *sums, const quant_tile_args *args, variant v) {
         for (int group = 0; group < groups_per_strip; group++, offsets++)
 #pragma GCC unroll 24
             for (int i = 0; i < 2 * v.rows; i++)
-                fmadd_in_place(&acc[i / 2][i % 2], splat(x[i / 2].sums[group]),
-                               (*offsets)[i % 2]);
+                fmadd_in_place(&acc[i / 2][i % 2], splat(x[i / 2].sums[group]), (*offsets)[i % 2]);
 #pragma GCC unroll 24
     for (int i = 0; i < 2 * v.rows; i++) store_vec(sums + i * LANES, acc[i / 2][i % 2]);
 }

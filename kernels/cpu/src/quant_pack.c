@@ -104,8 +104,10 @@ INLINE vec load_scales(const char *row, int half, sf_dtype dtype) {
     return (vec)(__builtin_convertvector(bits, uvec) << 16);
 }
 
-/* Works out a float scale and offset for each group of a format whose blocks are one group each. `kind` is a constant. */
-INLINE void unpack_scales(weight_chunk *restrict chunk, const quant_layout *layout, const char *records, sf_offset kind) {
+/* Works out a float scale and offset for each group of a format whose blocks are one group each. `kind` is a constant.
+ */
+INLINE void unpack_scales(weight_chunk *restrict chunk, const quant_layout *layout, const char *records,
+                          sf_offset kind) {
     const sf_quant *quant = layout->quant;
     const sf_dtype dtype = quant->scale_dtype;
     const int64_t groups = chunk->num_strips * (kernel_group_size(quant) < STRIP_INPUTS ? 2 : 1);
@@ -120,14 +122,16 @@ INLINE void unpack_scales(weight_chunk *restrict chunk, const quant_layout *layo
             const vec scale = load_scales(record, half, dtype);
             chunk->scales[group][half] = scale;
             if (!has_offsets) continue;
-            const vec offset = scale * (kind == SF_ZERO_POINT ? shift_by - load_int8(offsets + half * LANES) : shift_by);
+            const vec offset =
+                scale * (kind == SF_ZERO_POINT ? shift_by - load_int8(offsets + half * LANES) : shift_by);
             chunk->offsets[group][half] = kind == SF_FLOAT_OFFSET ? offset - load_scales(offsets, half, dtype) : offset;
         }
     }
 }
 
 /* The same for a format with sub-scales, whose block is a chunk. */
-INLINE void unpack_sub_scales(weight_chunk *restrict chunk, const quant_layout *layout, const char *record, sf_offset kind) {
+INLINE void unpack_sub_scales(weight_chunk *restrict chunk, const quant_layout *layout, const char *record,
+                              sf_offset kind) {
     const sf_quant *quant = layout->quant;
     const int64_t groups = chunk->num_strips * (kernel_group_size(quant) < STRIP_INPUTS ? 2 : 1);
     const int shift = __builtin_ctz(quant->group_size) - __builtin_ctz(kernel_group_size(quant));
@@ -148,7 +152,8 @@ INLINE void unpack_sub_scales(weight_chunk *restrict chunk, const quant_layout *
             const vec scale = block_scales[half] * load_int8(sub_scales + index);
             chunk->scales[group][half] = scale;
             if (kind == SF_FLOAT_OFFSET)
-                chunk->offsets[group][half] = fmadd(block_offsets[half], load_int8(sub_offsets + index), scale * shift_by);
+                chunk->offsets[group][half] =
+                    fmadd(block_offsets[half], load_int8(sub_offsets + index), scale * shift_by);
             else if (has_offsets) chunk->offsets[group][half] = scale * shift_by;
         }
 }
@@ -181,7 +186,8 @@ void unpack_chunk(weight_chunk *chunk, const quant_layout *layout, int64_t panel
     else unpack_scales(chunk, layout, records, SF_NO_OFFSET);
 }
 
-/* The float8_e4m3fn in the top byte of each lane. No step makes a subnormal float, which some processors are slow at. */
+/* The float8_e4m3fn in the top byte of each lane. No step makes a subnormal float, which some processors are slow at.
+ */
 INLINE vec from_float8(uvec top) {
     const vec as_normal = (vec)(((top & 0x7f000000) >> 4) + (120 << 23));
     const vec as_subnormal = fmadd(as_normal, splat(2), splat(-0x1p-6f));
@@ -200,8 +206,9 @@ void dequantize_chunk(vec (*weights)[2], const weight_chunk *chunk, const sf_qua
 #pragma GCC unroll 4
             for (int i = 0; i < 4; i++) {
                 const uvec top = word << (24 - 8 * i);
-                weights[float_row(k + i)][half] = is_float8 ? from_float8(top) * scale
-                                                 : fmadd(__builtin_convertvector(((ivec)top >> 24) - center, vec), scale, offset);
+                weights[float_row(k + i)][half] =
+                    is_float8 ? from_float8(top) * scale
+                              : fmadd(__builtin_convertvector(((ivec)top >> 24) - center, vec), scale, offset);
             }
         }
 }
