@@ -1,5 +1,6 @@
 """The engine's options."""
 
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -18,12 +19,14 @@ class EngineConfig(Options):
 
     speculative_config: SpeculativeConfig | None = Field(default_factory=SpeculativeConfig)
     """auto, off, or a mapping with method, model and num_speculative_tokens."""
+    tokenizer: str | Path | None = None
+    """A folder, hub name or GGUF file whose tokenizer and chat template to use in place of the model's own."""
     device: str = "auto"
     """cpu, cuda or cuda:N. auto is the GPU if torch finds one."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The type of weights and KV cache. auto keeps the checkpoint's."""
+    """The type of weights and KV cache. auto keeps the checkpoint's. Quantized weights stay as they are."""
     quantization: Literal["int8"] | None = None
-    """Round the model's weights to 8 bits as they load. That is faster, and changes its replies a little."""
+    """Round a model's float weights to 8 bits as they load. That is faster, and changes its replies a little."""
     kernels: Literal["auto", "avx512", "avx512bf16", "avx2", "portable", "triton", "reference"] = "auto"
     """Which implementation of the ops to run. auto is the fastest for the device, but not avx512bf16, which rounds."""
     tensor_parallel_size: int = Field(default=1, ge=1, le=256)

@@ -32,7 +32,7 @@ logger = logging.getLogger("surefoot")
 
 
 class LLM:
-    """A loaded model. `model` is a hub name or a folder; `options` are listed in docs/options.md.
+    """A loaded model. `model` is a hub name, a folder or a GGUF file; `options` are listed in docs/options.md.
 
     Given one prompt or chat, a method raises that request's error. Given a list, it returns a result for each, and
     one that failed has its `error` set and the finish reason "error".

@@ -4,16 +4,16 @@ import contextlib
 import gc
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from surefoot import SurefootError
 from surefoot.bench.offline.interleave import PausableLLM
 from surefoot.bench.offline.plan import Plan, PlannedRequest
+from surefoot.engine.models.weights.opening import open_checkpoint
 from surefoot.engine.startup.free_memory import free_bytes
 from surefoot.kernels.paging import blocks_for
 
@@ -97,16 +97,15 @@ def _kv_cache_options(plan: Plan, concurrency: int) -> dict[str, int]:
     options = plan.engine_options
     if any(options.get(name) for name in _KV_SIZE_OPTIONS):
         return {}
-    folder = Path(plan.model).expanduser()
-    source = str(folder) if folder.is_dir() else plan.model
-    hub_options = {"revision": options.get("revision"), "trust_remote_code": options.get("trust_remote_code", False)}
     given_len = options.get("max_model_len")
     try:
-        max_model_len = given_len or AutoConfig.from_pretrained(source, **hub_options).max_position_embeddings
-        tokenizer = AutoTokenizer.from_pretrained(source, **hub_options)
+        trusts_code = options.get("trust_remote_code", False)
+        checkpoint = open_checkpoint(plan.model, options.get("revision"), trusts_code, options.get("tokenizer"))
+        max_model_len = given_len or checkpoint.dims.context_length
     except Exception:  # the engine will give a better message for what is wrong with the model
         return {}
 
+    tokenizer = checkpoint.tokenizer
     request_lens = sorted((_max_tokens(tokenizer, request, max_model_len) for request in plan.requests), reverse=True)
     num_seqs = concurrency + 1  # one more than can run, so that a shared prefix outlives the request that wrote it
     seq_lens = [length for length in request_lens[:num_seqs] for _ in range(plan.params.n)][:num_seqs]

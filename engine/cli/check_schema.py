@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.engine.cli.flags import json_flag
-from surefoot.errors import GenerationError, ModelError, OptionError, one_line
+from surefoot.errors import GenerationError, OptionError, one_line
 from surefoot.files import read_document
 from surefoot.structured.constraint import MAX_COMPILE_SECONDS
 from surefoot.structured.grammar import compile_grammar
@@ -46,9 +46,6 @@ def _compact_json(value: Any) -> str:
 
 
 def _load_tokenizer(model: str) -> Any:
-    from transformers import AutoTokenizer  # takes seconds, so only when asked for
+    from surefoot.engine.models.weights.opening import open_tokenizer  # takes seconds, so only when asked for
 
-    try:
-        return AutoTokenizer.from_pretrained(model, trust_remote_code=False, mistral_format=False)
-    except Exception as error:
-        raise ModelError(f"cannot load the tokenizer of {model!r} ({one_line(error)}); check the name") from None
+    return open_tokenizer(model)

@@ -68,7 +68,11 @@ def _is_boolean(word: str) -> bool:
 
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="A Hugging Face hub name or a folder.")
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="A folder, a GGUF file, or a hub name: org/name or org/name:Q4_K_M.",
+    )
 
 
 def add_flags(

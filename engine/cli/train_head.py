@@ -11,6 +11,7 @@ from surefoot.workloads import read_workload
 
 # The engine options that matter for generating the training data.
 _ENGINE_OPTIONS = (
+    "tokenizer",
     "device",
     "dtype",
     "kernels",

@@ -15,7 +15,7 @@ from surefoot.engine.distributed.group import Group
 from surefoot.engine.distributed.messages import AllocateCache, Command, Connect, Failure, LoadShard, RunLayers, send
 from surefoot.engine.distributed.shard import load_shard
 from surefoot.engine.models.layers.stack import LayerStack
-from surefoot.engine.models.weights.model_files import ModelFiles
+from surefoot.engine.models.weights.opening import open_weights
 from surefoot.engine.startup.free_memory import free_bytes
 from surefoot.errors import SurefootError, one_line
 from surefoot.kernels.runtime.device import use_device
@@ -74,7 +74,7 @@ def _serve(load: LoadShard, commands: queue.SimpleQueue[Command], answers: IO[by
     torch.set_num_threads(load.num_threads)
     group = Group(load.rank, config.world_size, load.device, config.batch_invariant)
     kernels = select_kernels(load.device, config.kernels, config.batch_invariant)
-    stack = load_shard(config, ModelFiles(config.folder, None).weights, kernels, group)
+    stack = load_shard(config, open_weights(config.folder), kernels, group)
     send(answers, free_bytes(load.device))
     while True:
         match commands.get():

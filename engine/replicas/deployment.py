@@ -6,7 +6,6 @@ import re
 import socket
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -16,6 +15,7 @@ from ray.serve.handle import DeploymentHandle
 
 from surefoot import errors
 from surefoot.engine.config import EngineConfig
+from surefoot.engine.models.gguf.locate import absolute_name
 from surefoot.engine.replicas.cluster import ray_connection
 from surefoot.engine.replicas.metrics_aggregator import MetricsAggregator
 from surefoot.engine.replicas.proxy import Proxy
@@ -43,9 +43,9 @@ def serve_replicas(
     is_local = config.ray_address is None
     num_cpus = _cpus_per_replica(engine_config, num_replicas, is_local)
     replica_config = ReplicaConfig(
-        # A folder's path is made absolute, as a replica may have another working directory.
-        model=str(Path(model).resolve()) if model and Path(model).is_dir() else model,
-        engine=engine_config.model_copy(update={"num_threads": num_cpus}),
+        # Paths are made absolute, as a replica may have another working directory.
+        model=absolute_name(model),
+        engine=_with_absolute_paths(engine_config).model_copy(update={"num_threads": num_cpus}),
         defaults=defaults,
         # The proxy checks the API key, so it never goes to the cluster.
         server=config.model_copy(update={"api_key": None, "served_model_name": config.served_model_name or model}),
@@ -66,6 +66,16 @@ def serve_replicas(
         finally:
             if not is_local:
                 serve.delete(app_name)
+
+
+def _with_absolute_paths(config: EngineConfig) -> EngineConfig:
+    changes: dict[str, object] = {}
+    if config.tokenizer is not None:
+        changes["tokenizer"] = absolute_name(config.tokenizer)
+    speculative = config.speculative_config
+    if speculative is not None and speculative.model is not None:
+        changes["speculative_config"] = speculative.model_copy(update={"model": absolute_name(speculative.model)})
+    return config.model_copy(update=changes)
 
 
 def _cpus_per_replica(config: EngineConfig, num_replicas: int, is_local: bool) -> int:

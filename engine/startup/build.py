@@ -14,6 +14,7 @@ from surefoot.engine.distributed.leader import rank_devices
 from surefoot.engine.distributed.ranks import Ranks
 from surefoot.engine.inputs.processor import InputProcessor
 from surefoot.engine.models.weights.checkpoint import Checkpoint
+from surefoot.engine.models.weights.opening import open_checkpoint
 from surefoot.engine.startup import kv_sizing, speculation
 from surefoot.engine.startup.gc_pause import collector_paused
 from surefoot.engine.startup.model_loader import ModelLoader, check_can_run, check_quantization
@@ -52,7 +53,7 @@ def start_engine(
         if kernels.supports_cuda_graphs and not config.enforce_eager:
             capture = CudaCapture()
         if not isinstance(model, Checkpoint):
-            model = Checkpoint(model, config.revision, config.trust_remote_code)
+            model = open_checkpoint(model, config.revision, config.trust_remote_code, config.tokenizer)
         engine = _build_engine(model, config, kernels, capture, engines_on_host, on_failure)
         on_failure.pop_all()
         return engine

@@ -23,8 +23,6 @@ from surefoot.kernels.base import Kernels
 from surefoot.kernels.quantization import INT8, QUANT_SPECS, QuantSpec
 from surefoot.spec_decode.drafters.draft_model import DraftModel
 
-_USUAL_WEIGHT_BITS = 16
-
 
 def check_quantization(kernels: Kernels, config: EngineConfig) -> None:
     """Refuses a quantized target on a backend that is made for one dtype."""
@@ -46,8 +44,15 @@ def _required_dtype_error(kernels: Kernels, advice: str) -> OptionError:
     return OptionError(f"the {kernels.name} kernels need {dtype_name} weights; {advice}")
 
 
-def _bits_per_weight(quant: QuantSpec | None) -> int:
-    return _USUAL_WEIGHT_BITS if quant is None else quant.bits
+def _loaded_bytes(files: ModelFiles, stored: torch.dtype, dtype: torch.dtype, quant: QuantSpec | None) -> float:
+    """The weights' size in memory. Those that are stored quantized keep theirs, and the others go from `stored`."""
+    packed_bytes = files.weights.packed_nbytes
+    bytes_per_weight = dtype.itemsize if quant is None else quant.bits / 8
+    return packed_bytes + (files.weights.nbytes - packed_bytes) * bytes_per_weight / stored.itemsize
+
+
+def _already_quantized_error(name: str, option: str) -> OptionError:
+    return OptionError(f"{name!r} is quantized already, and is never rounded again; remove {option}")
 
 
 @dataclass(frozen=True)
@@ -63,31 +68,40 @@ class ModelLoader:
         self, target: Checkpoint, devices: Sequence[torch.device] | None
     ) -> tuple[LanguageModel, Ranks | None]:
         """With `devices`, the layers are sharded over one rank on each, and the other ranks are returned too."""
+        if target.weights.is_quantized:
+            if self.config.quantization:
+                raise _already_quantized_error(target.name, "quantization")
+            if self.kernels.required_dtype is not None:
+                raise _required_dtype_error(self.kernels, f"set kernels to auto, as {target.name!r} is quantized")
         if devices:
             return self._load_sharded(target, devices)
         return self._load_model(target, self._target_quant, is_target=True), None
 
     def load_drafter(self, files: Checkpoint | EagleCheckpoint, target: LanguageModel) -> DraftModel | EagleHead:
         if isinstance(files, EagleCheckpoint):
-            self._check_free_memory(files)
-            return EagleHead(files, target, self.kernels, self._drafter_quant)
-        model = self._load_model(files, self._drafter_quant, is_target=False)
+            self._check_free_memory(files.name, files.weights.nbytes)
+            return EagleHead(files, target, self.kernels, self._drafter_quant(files))
+        model = self._load_model(files, self._drafter_quant(files), is_target=False)
         return model if model.vocab_size == self.vocab_size else WidenedModel(model, self.vocab_size)
 
     def drafter_size_ratio(self, drafter: Checkpoint | EagleCheckpoint, target: Checkpoint) -> float:
         """Estimates the drafter's weights as a share of the target's, once both are loaded."""
-        stored_ratio = drafter.weights.nbytes / target.weights.nbytes
-        return stored_ratio * _bits_per_weight(self._drafter_quant) / _bits_per_weight(self._target_quant)
+        target_bytes = _loaded_bytes(target, target.stored_dtype, self._dtype(target), self._target_quant)
+        like = drafter if isinstance(drafter, Checkpoint) else target  # a head takes its target's dtype
+        return _loaded_bytes(drafter, like.stored_dtype, self._dtype(like), self._drafter_quant(drafter)) / target_bytes
 
     @property
     def _target_quant(self) -> QuantSpec | None:
         return None if self.config.quantization is None else QUANT_SPECS[self.config.quantization]
 
-    @property
-    def _drafter_quant(self) -> QuantSpec | None:
+    def _drafter_quant(self, drafter: ModelFiles) -> QuantSpec | None:
         """By default a drafter is int8 where that is known to be faster, and otherwise is stored as the target is."""
         assert self.config.speculative_config is not None
         choice = self.config.speculative_config.quantization
+        if drafter.weights.is_quantized:
+            if choice in QUANT_SPECS:
+                raise _already_quantized_error(drafter.name, "quantization from speculative_config")
+            return None
         if choice == "auto":
             return INT8 if self.kernels.int8_is_faster else self._target_quant
         return None if choice == "none" else QUANT_SPECS[choice]
@@ -137,20 +151,23 @@ class ModelLoader:
 
     def _choose_dtype(self, checkpoint: Checkpoint, quant: QuantSpec | None, num_devices: int = 1) -> torch.dtype:
         """Resolves the `dtype` option. Refuses a dtype that the kernels cannot take, or the memory cannot hold."""
-        stored = checkpoint.stored_dtype
-        dtype: torch.dtype = stored if self.config.dtype == "auto" else getattr(torch, self.config.dtype)
-        if quant is None and self.kernels.required_dtype not in (None, dtype):
+        dtype = self._dtype(checkpoint)
+        has_float_weights = quant is None and not checkpoint.weights.is_quantized
+        if has_float_weights and self.kernels.required_dtype not in (None, dtype):
             raise _required_dtype_error(self.kernels, "set dtype to that, or kernels to auto")
-        bytes_per_weight = dtype.itemsize if quant is None else quant.bits / 8
-        self._check_free_memory(checkpoint, bytes_per_weight / stored.itemsize / num_devices)
+        needed = _loaded_bytes(checkpoint, checkpoint.stored_dtype, dtype, quant)
+        self._check_free_memory(checkpoint.name, needed / num_devices)
+        if warning := checkpoint.weights.expansion_warning(dtype):
+            logging.getLogger("surefoot").warning("%s", warning)
         return dtype
 
-    def _check_free_memory(self, files: ModelFiles, scale: float = 1) -> None:
-        """`scale` is the weights' size on this device, as a multiple of their stored size."""
-        needed = files.weights.nbytes * scale
+    def _dtype(self, checkpoint: Checkpoint) -> torch.dtype:
+        return checkpoint.stored_dtype if self.config.dtype == "auto" else getattr(torch, self.config.dtype)
+
+    def _check_free_memory(self, name: str, needed: float) -> None:
         free = free_bytes(self.kernels.device)
         if needed > free:
             raise ModelError(
-                f"{files.name!r} needs {needed / 1e9:.1f} GB and {free / 1e9:.1f} GB is free; "
+                f"{name!r} needs {needed / 1e9:.1f} GB and {free / 1e9:.1f} GB is free; "
                 "free some memory, or choose a smaller model or dtype"
             )

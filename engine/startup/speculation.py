@@ -2,13 +2,16 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.models.eagle.checkpoint import EagleCheckpoint, detect_eagle_method
 from surefoot.engine.models.eagle.network import EagleHead
+from surefoot.engine.models.gguf.locate import find_gguf
 from surefoot.engine.models.weights.checkpoint import Checkpoint
+from surefoot.engine.models.weights.opening import open_checkpoint
 from surefoot.engine.startup.model_loader import check_can_run
 from surefoot.errors import ModelError
 from surefoot.sampling.device_state import DeviceState
@@ -46,6 +49,8 @@ def open_drafter(config: EngineConfig, target: Checkpoint) -> Checkpoint | Eagle
         return None
     model = speculative.model
     revision = speculative.revision
+    if find_gguf(model, revision):
+        return _open_gguf_drafter(model, speculative, config, target)
     method = speculative.method or detect_eagle_method(model, revision)
     if method == "eagle" or method == "eagle3":
         aux_layers = speculative.eagle_aux_hidden_state_layer_ids
@@ -53,9 +58,23 @@ def open_drafter(config: EngineConfig, target: Checkpoint) -> Checkpoint | Eagle
     head_method = detect_eagle_method(model, revision) if speculative.method else None
     if head_method:
         raise ModelError(f'{str(model)!r} is an EAGLE head, not a draft model; give "method": "{head_method}"')
-    drafter = Checkpoint(model, revision, config.trust_remote_code)
+    drafter = open_checkpoint(model, revision, config.trust_remote_code)
     _check_tokenizer(target, drafter)
     check_can_run(drafter)
+    return drafter
+
+
+def _open_gguf_drafter(
+    model: str | Path, speculative: SpeculativeConfig, config: EngineConfig, target: Checkpoint
+) -> Checkpoint:
+    """The `tokenizer` option covers the drafter too, as its file may have a splitting rule that is not known."""
+    if speculative.method in ("eagle", "eagle3"):
+        raise ModelError(
+            f"{str(model)!r} is a GGUF file, and EAGLE heads are read only from their original files; give the head's "
+            'folder, or "method": "draft_model"'
+        )
+    drafter = open_checkpoint(model, speculative.revision, tokenizer=config.tokenizer)
+    _check_tokenizer(target, drafter)
     return drafter
 
 

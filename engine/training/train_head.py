@@ -15,6 +15,7 @@ from surefoot.engine.config import EngineConfig
 from surefoot.engine.models.eagle.export import TargetIdentity, save_eagle_head
 from surefoot.engine.models.registry import family_names
 from surefoot.engine.models.weights.checkpoint import Checkpoint
+from surefoot.engine.models.weights.opening import open_checkpoint
 from surefoot.engine.startup.build import start_engine, usable_vocab_size
 from surefoot.engine.startup.free_memory import free_bytes
 from surefoot.engine.startup.threads import set_threads
@@ -80,7 +81,7 @@ def train_head(
 
 def _open_target(model: str, config: EngineConfig) -> Checkpoint:
     """Opens the target's checkpoint, and refuses a model that no EAGLE head can be trained for."""
-    checkpoint = Checkpoint(model, config.revision, config.trust_remote_code)
+    checkpoint = open_checkpoint(model, config.revision, config.trust_remote_code, config.tokenizer)
     if not checkpoint.is_native:
         raise ModelError(
             f"heads are trained for {family_names()} models, and {checkpoint.fallback_reason}; use a draft model"
@@ -231,6 +232,8 @@ def _target_identity(model: str, checkpoint: Checkpoint) -> TargetIdentity:
     return TargetIdentity(
         name=model,
         fingerprint=checkpoint.fingerprint,
+        norm_fingerprint=checkpoint.norm_fingerprint,
+        has_original_weights=checkpoint.has_original_weights,
         architectures=checkpoint.raw_config.get("architectures") or [],
         context_length=checkpoint.architecture.context_length,
         vocab_size=checkpoint.architecture.vocab_size,

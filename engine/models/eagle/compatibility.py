@@ -3,6 +3,7 @@
 A head for another model would still run, and the mistake would show only as rejected drafts.
 """
 
+import logging
 import re
 from collections.abc import Sequence
 
@@ -11,7 +12,7 @@ from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.errors import ModelError
 
 # Words in a hub name that tell how a model is stored, not which model it is.
-_PACKAGING_WORD = re.compile(r"hf|meta|safetensors|b?fp?\d+|int\d|w\da\d+|\dbit|awq|gptq|bnb|dynamic|quantized")
+_PACKAGING_WORD = re.compile(r"hf|meta|safetensors|b?fp?\d+|int\d|w\da\d+|\dbit|awq|gptq|gguf|bnb|dynamic|quantized")
 
 
 def check_made_for(name: str, config: EagleConfig, target: Checkpoint) -> None:
@@ -31,12 +32,25 @@ def _mismatch(config: EagleConfig, target: Checkpoint) -> str | None:
     if not _fits_vocabulary(arch.vocab_size, target):
         return f"its vocabulary has {arch.vocab_size} tokens, not {target.dims.vocab_size}"
     if config.target_fingerprint:
-        if target.is_native and config.target_fingerprint == target.fingerprint:
+        if target.is_native and _may_be_same_model(config, target):
             return None
         return f"it was trained on other weights, those of {config.target_name or config.target_fingerprint!r}"
     if target.folder is None and _are_different_hub_models(config.target_name, target.name):
         return f"its config names {config.target_name!r}"
     return None
+
+
+def _may_be_same_model(config: EagleConfig, target: Checkpoint) -> bool:
+    """Quantizing changes a model's matrices. So where either side is such a copy, only the final norm is compared."""
+    if config.target_fingerprint == target.fingerprint:
+        return True
+    if config.target_was_original and target.has_original_weights:
+        return False
+    if not config.target_norm_fingerprint:
+        message = "the head was trained for %r, and has no record by which to check that %r is a copy of that"
+        logging.getLogger("surefoot").warning(message, config.target_name, target.name)
+        return True
+    return config.target_norm_fingerprint == target.norm_fingerprint
 
 
 def choose_aux_layers(
@@ -83,7 +97,7 @@ def _fits_vocabulary(size: int, target: Checkpoint) -> bool:
 def _are_different_hub_models(first: str, second: str) -> bool:
     """True only for two names of one owner. Another owner's model may be a mirror, and a path may be any copy."""
     first_owner, _, first_model = first.lower().rpartition("/")
-    second_owner, _, second_model = second.lower().rpartition("/")
+    second_owner, _, second_model = second.lower().partition(":")[0].rpartition("/")  # without a GGUF tag
     if not first_owner or first_owner != second_owner:
         return False
     return _identifying_words(first_model) != _identifying_words(second_model)

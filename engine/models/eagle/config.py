@@ -102,6 +102,8 @@ class EagleConfig:
     biased_projections: tuple[str, ...]  # those that must have a bias, in each layer
     target_name: str
     target_fingerprint: str
+    target_norm_fingerprint: str  # empty in a head that was saved without one
+    target_was_original: bool  # as `Checkpoint.has_original_weights`
 
     @classmethod
     def parse(cls, name: str, raw_config: dict[str, Any], method: EagleMethod, rope_theta: float | None) -> Self:
@@ -129,6 +131,8 @@ class EagleConfig:
             biased_projections=_biased_projections(layers),
             target_name=top.section("speculators_config").section("verifier").text("name_or_path"),
             target_fingerprint=top.text("surefoot_target_fingerprint"),
+            target_norm_fingerprint=top.text("surefoot_target_norm_fingerprint"),
+            target_was_original=top.flag("surefoot_target_was_original", True),
         )
 
 

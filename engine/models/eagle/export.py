@@ -21,6 +21,8 @@ class TargetIdentity(NamedTuple):
 
     name: str
     fingerprint: str
+    norm_fingerprint: str
+    has_original_weights: bool
     architectures: list[str]
     context_length: int
     vocab_size: int  # as in the target's config, padding included
@@ -52,7 +54,7 @@ def save_eagle_head(
 
 
 def _config(target: TargetParts, identity: TargetIdentity, draft_length: int) -> dict[str, Any]:
-    """The names and fixed values here are the speculators format's, apart from the two `surefoot_` keys."""
+    """The names and fixed values here are the speculators format's, apart from the `surefoot_` keys."""
     return {
         "architectures": ["Eagle3DraftModel"],
         "speculators_model_type": "eagle3",
@@ -82,5 +84,7 @@ def _config(target: TargetParts, identity: TargetIdentity, draft_length: int) ->
         "norm_before_residual": True,
         "norm_output": False,
         "surefoot_target_fingerprint": identity.fingerprint,
+        "surefoot_target_norm_fingerprint": identity.norm_fingerprint,
+        "surefoot_target_was_original": identity.has_original_weights,
         "surefoot_format_version": FORMAT_VERSION,
     }

@@ -2,14 +2,13 @@
 
 import hashlib
 import json
-import logging
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedTokenizerBase
 
 from surefoot.engine.models.architecture import Architecture
 from surefoot.engine.models.registry import FAMILIES
@@ -20,8 +19,8 @@ from surefoot.engine.models.support import (
     check_not_quantized,
     transformers_backend_dims,
 )
-from surefoot.engine.models.weights.hub import HubError
 from surefoot.engine.models.weights.model_files import ModelFiles
+from surefoot.engine.models.weights.tokenizer_files import TokenizerFiles, is_empty
 from surefoot.errors import ModelError, one_line
 from surefoot.kernels.weights import Matrix, to_dense
 
@@ -33,7 +32,14 @@ _LM_HEAD = "lm_head.weight"
 class Checkpoint(ModelFiles):
     """A target or a draft model on disk. Reads the config and tokenizer at once, and the weights on first use."""
 
-    def __init__(self, name: str | Path, revision: str | None = None, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self,
+        name: str | Path,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+    ) -> None:
+        """`tokenizer` takes the place of the model's own. `open_checkpoint` opens a model of any format."""
         super().__init__(name, revision)
         # What transformers' from_pretrained takes to find this model.
         self.pretrained_name = str(self.folder or self.name)
@@ -42,48 +48,28 @@ class Checkpoint(ModelFiles):
             self.config = AutoConfig.from_pretrained(self.pretrained_name, **self.pretrained_options)
             check_is_causal_lm(self.name, self.raw_config, self.config)
             check_not_quantized(self.name, self.raw_config)
-            self.tokenizer = self._load_tokenizer()
+            if tokenizer is None:
+                files = TokenizerFiles(self.pretrained_name, self.pretrained_options["revision"])
+                self.tokenizer = files.load(config=self.config, trust_remote_code=trust_remote_code)
         except ModelError:
             raise
         except Exception as error:  # transformers raises many kinds
             raise self._unreadable_error(error) from error
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
+        if tokenizer is not None:
+            self._use_tokenizer(tokenizer)
+        elif is_empty(self.tokenizer):
             raise ModelError(f"{self.name!r} has no tokenizer; save tokenizer.json beside its config.json")
 
-    def _load_tokenizer(self) -> PreTrainedTokenizerBase:
-        """Loads the tokenizer. transformers takes a file that the hub fails to give for one that does not exist, so
-        each file that matters is also asked for here."""
-        tokenizer_config = self._read_json("tokenizer_config.json") or {}
-        vocabulary = self._find("tokenizer.json") or self._find("tekken.json")
-        if not tokenizer_config.get("chat_template"):
-            self._fetch_chat_template()
-        if vocabulary is not None and vocabulary.name == "tekken.json":
-            return self._convert_tekken(vocabulary, tokenizer_config.get("chat_template"))
-        # With mistral-common installed, the default is its tokenizer, which has no template and hides its vocabulary.
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-            self.pretrained_name, config=self.config, mistral_format=False, **self.pretrained_options
-        )
-        if tokenizer.eos_token is None:
-            self._find("special_tokens_map.json")
-        return tokenizer
-
-    def _convert_tekken(self, path: Path, chat_template: str | None) -> PreTrainedTokenizerBase:
-        """Reads Mistral's own format. `AutoTokenizer` would leave out its start token, end token and template."""
-        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
-
-        tokenizer: PreTrainedTokenizerBase = convert_tekken_tokenizer(str(path), chat_template)
-        tokenizer.add_bos_token = True
-        return tokenizer
-
-    def _fetch_chat_template(self) -> None:
-        """A base model has no template, and must still load offline. So only an error from the hub is raised."""
-        try:
-            self._find("chat_template.jinja")
-        except HubError as error:
-            if error.status is not None:
-                raise
-            message = "%r may have a chat_template.jinja, but it is not in the cache and the hub was not reached"
-            logging.getLogger("surefoot").warning(message, self.name)
+    def _use_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Takes a tokenizer that the user has named. Only its added tokens may lie past the embedding's rows."""
+        num_rows = self.dims.vocab_size
+        added = tokenizer.added_tokens_decoder
+        if any(token >= num_rows and token not in added for token in tokenizer.get_vocab().values()):
+            raise ModelError(
+                f"the tokenizer {tokenizer.name_or_path!r} has {len(tokenizer)} tokens, and {self.name!r} only "
+                f"{num_rows}; name the model's own tokenizer"
+            )
+        self.tokenizer = tokenizer
 
     def _unreadable_error(self, error: Exception) -> ModelError:
         has_remote_code = "auto_map" in self.raw_config
@@ -151,8 +137,17 @@ class Checkpoint(ModelFiles):
             value_rows = self.weights.matrix(f"{prefix}.self_attn.v_proj.weight", *value_shape)[:2]
             samples.append(self.weights.tensor(f"{prefix}.input_layernorm.weight", arch.hidden_size))
             samples.append(to_dense(value_rows).flatten())
-        bits = torch.cat([sample.to(torch.bfloat16) for sample in samples]).view(torch.int16)
-        return hashlib.sha256(json.dumps(bits.tolist()).encode()).hexdigest()[:16]
+        return _hash(samples)
+
+    @property
+    def has_original_weights(self) -> bool:
+        """Whether the weights are as they were trained, so that every such copy has the same `fingerprint`."""
+        return not (self.raw_config.get("quantization_config") or self.weights.is_quantized)
+
+    @cached_property
+    def norm_fingerprint(self) -> str:
+        """A hash of the final norm alone, which a quantized copy keeps. Fine-tuning may keep it too."""
+        return _hash([self.final_norm_weight()])
 
     @property
     def stored_dtype(self) -> torch.dtype:
@@ -202,3 +197,8 @@ class Checkpoint(ModelFiles):
 
     def _may_be_unused(self, name: str) -> bool:
         return super()._may_be_unused(name) or not name.startswith("model.layers.")
+
+
+def _hash(samples: list[Tensor]) -> str:
+    bits = torch.cat([sample.to(torch.bfloat16) for sample in samples]).view(torch.int16)
+    return hashlib.sha256(json.dumps(bits.tolist()).encode()).hexdigest()[:16]

@@ -1,6 +1,7 @@
 """Tells a file that a hub model lacks from one that the hub failed to deliver."""
 
 import contextlib
+from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
@@ -18,7 +19,7 @@ class HubError(ModelError):
 
 def hub_error(model: str, filename: str, error: BaseException) -> HubError:
     """Explains a failed download. The client reports most failures as a missing file, with the reason as cause."""
-    cause = error.__cause__ or error
+    cause = error if isinstance(error, HfHubHTTPError) else error.__cause__ or error
     status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else None
     if isinstance(cause, OfflineModeIsEnabled):
         fault = "the hub is not asked, as HF_HUB_OFFLINE is set"
@@ -38,3 +39,12 @@ def is_known_to_lack(model: str, revision: str | None, filename: str) -> bool:
     with contextlib.suppress(Exception):  # no listing is cached, or this release of the client keeps none
         return all(file.path != filename for file in huggingface_hub.get_cached_repo_tree(model, revision=revision))
     return False
+
+
+def cached_snapshot(model: str, revision: str | None) -> Path | None:
+    """The cache's folder for this revision of the model, however few of its files are there."""
+    with contextlib.suppress(Exception):  # the client has several errors for a model that is not cached
+        return Path(
+            huggingface_hub.snapshot_download(model, revision=revision, local_files_only=True, allow_patterns=[])
+        )
+    return None

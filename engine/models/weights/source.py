@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 
+import torch
 from torch import Tensor
 
 from surefoot.errors import ModelError
@@ -18,6 +19,9 @@ class WeightSource(ABC):
     for, and record which tensors have been read.
     """
 
+    mismatch_advice = WRONG_CONFIG_ADVICE
+    """What to do about a tensor that does not fit the config."""
+
     def __init__(self, model_name: str, names: Collection[str]) -> None:
         self.model_name = model_name
         self.names = frozenset(names)
@@ -27,6 +31,19 @@ class WeightSource(ABC):
     @abstractmethod
     def nbytes(self) -> int:
         """The size of all the tensors, as they are stored."""
+
+    @property
+    def packed_nbytes(self) -> int:
+        """The part of `nbytes` that loads as `QuantizedMatrix`, and so keeps its size whatever the dtype."""
+        return 0
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.packed_nbytes > 0
+
+    def expansion_warning(self, dtype: torch.dtype) -> str | None:
+        """What to tell the user if some quantized tensors can only be run as `dtype`, in far more memory."""
+        return None
 
     @abstractmethod
     def load(self, name: str) -> Matrix:
@@ -71,6 +88,6 @@ class WeightSource(ABC):
         if value.shape != shape or not value.dtype.is_floating_point or value.dtype.itemsize < 2:
             raise ModelError(
                 f"{name!r} in {self.model_name!r} is {value.dtype} {list(value.shape)}, but its config calls for "
-                f"floats of shape {list(shape)}; {WRONG_CONFIG_ADVICE}"
+                f"floats of shape {list(shape)}; {self.mismatch_advice}"
             )
         return value

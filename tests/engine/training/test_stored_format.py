@@ -135,6 +135,8 @@ def test_eagle_head_config(folder, learnable_target):
         "norm_before_residual": True,
         "norm_output": False,
         "surefoot_target_fingerprint": ANY,
+        "surefoot_target_norm_fingerprint": ANY,
+        "surefoot_target_was_original": True,
         "surefoot_format_version": 1,
         "draft_vocab_size": 200,
         "dtype": "float32",

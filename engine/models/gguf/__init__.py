@@ -1,0 +1,1 @@
+"""Reads GGUF files, which hold a model's config, tokenizer and weights together."""

@@ -1,0 +1,104 @@
+"""A GGUF file's tensors as a `WeightSource`."""
+
+import math
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+from torch import Tensor
+
+from surefoot.engine.models.gguf.blocks import BLOCK_TYPES, unpack_matrix
+from surefoot.engine.models.gguf.families import read_family
+from surefoot.engine.models.gguf.header import Header, StoredTensor, unknown_type_error
+from surefoot.engine.models.weights.source import WeightSource
+from surefoot.kernels.weights import Matrix
+
+_FLOAT_TYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+# The gguf package can dequantize these, and they have no `QuantSpec`.
+_EXPANDED_TYPES = {"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0", "NVFP4"}
+_CHUNK_WEIGHTS = 1 << 20  # expanded at a time
+
+
+class GGUFSource(WeightSource):
+    """Reads each tensor by its own type. It is mapped only while it is unpacked, so the file is never resident."""
+
+    mismatch_advice = "download it again"
+
+    def __init__(self, model_name: str, header: Header) -> None:
+        self.family = read_family(header)
+        super().__init__(model_name, self.family.parts)
+        self._header = header
+        for name, tensor in header.tensors.items():
+            if not (tensor.type in _FLOAT_TYPES or tensor.type in BLOCK_TYPES or tensor.type.name in _EXPANDED_TYPES):
+                raise unknown_type_error(tensor.path, name, tensor.type.name)
+            if len(tensor.shape) > 2 or (len(tensor.shape) == 1 and tensor.type not in _FLOAT_TYPES):
+                raise header.metadata.unsupported_error(f"{name!r} as {tensor.type.name} {list(tensor.shape)}")
+        self.dtype = _model_dtype({tensor.type for tensor in header.tensors.values() if len(tensor.shape) == 2})
+        """The type of the KV cache and of the matrices that are not packed, unless the user chooses another."""
+
+    @property
+    def nbytes(self) -> int:
+        """Counts a matrix that is not packed at the size that it has in `dtype`."""
+        dense = (tensor for tensor in self._header.tensors.values() if tensor.type not in BLOCK_TYPES)
+        return self.packed_nbytes + self.dtype.itemsize * sum(math.prod(tensor.shape) for tensor in dense)
+
+    @property
+    def packed_nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._header.tensors.values() if tensor.type in BLOCK_TYPES)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(tensor.type not in _FLOAT_TYPES for tensor in self._header.tensors.values())
+
+    def expansion_warning(self, dtype: torch.dtype) -> str | None:
+        expanded = [tensor for tensor in self._header.tensors.values() if tensor.type.name in _EXPANDED_TYPES]
+        if not expanded:
+            return None
+        types = ", ".join(sorted({tensor.type.name for tensor in expanded}))
+        stored_bytes = sum(tensor.nbytes for tensor in expanded)
+        expanded_bytes = dtype.itemsize * sum(math.prod(tensor.shape) for tensor in expanded)
+        return (
+            f"{self.model_name!r} has tensors in {types}, which have no kernels: their {stored_bytes / 1e6:,.1f} MB "
+            f"are expanded to {expanded_bytes / 1e6:,.1f} MB of {str(dtype).removeprefix('torch.')}; "
+            "a Q4_K_M or Q3_K_M file would stay packed"
+        )
+
+    def load(self, name: str) -> Matrix:
+        part = self.family.parts[name]
+        tensor = self._header.tensors[part.stored_name]
+        rows = tensor.map_rows()
+        if part.rows is not None:
+            rows = rows[part.rows]
+        if tensor.type in _FLOAT_TYPES:
+            values = torch.from_numpy(np.require(rows, requirements="W"))  # copies a mapped array, which is read-only
+            return values.view(_FLOAT_TYPES[tensor.type]).view(len(rows), *tensor.shape[1:])
+        if tensor.type not in BLOCK_TYPES:
+            return _expand(tensor, rows)
+        matrix = unpack_matrix(BLOCK_TYPES[tensor.type], rows, self.dtype)
+        if not all(map(_is_finite, (matrix.scales, matrix.offsets))):
+            raise self._header.metadata.damaged_error(f"{part.stored_name!r} has a scale that is not a number")
+        return matrix
+
+
+def _model_dtype(matrix_types: set[Type]) -> torch.dtype:
+    """A quantized file does not say what it was made from. It gets float16, as llama.cpp's KV cache has."""
+    if Type.BF16 in matrix_types:
+        return torch.bfloat16
+    return torch.float32 if matrix_types == {Type.F32} else torch.float16
+
+
+def _is_finite(values: Tensor | None) -> bool:
+    return values is None or (math.isfinite(values.amax()) and math.isfinite(values.amin()))
+
+
+def _expand(tensor: StoredTensor, rows: NDArray[np.uint8]) -> Tensor:
+    """[rows, inputs] float32"""
+    inputs = tensor.shape[1]
+    values = torch.empty(len(rows), inputs)
+    chunk_rows = max(1, _CHUNK_WEIGHTS // inputs)
+    for start in range(0, len(rows), chunk_rows):
+        chunk = slice(start, start + chunk_rows)
+        values[chunk] = torch.from_numpy(gguf.dequantize(rows[chunk], tensor.type))
+    return values
