@@ -14,7 +14,7 @@ import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from surefoot import LLM, GrammarError, ModelError, OptionError, PromptError, SamplingParams, SurefootError
-from surefoot.engine.models.weights import model_files
+from surefoot.engine.models.weights import file_store
 from surefoot.engine.startup import model_loader
 from surefoot.kernels import select
 from tests.helpers import internals, tiny
@@ -125,7 +125,7 @@ def test_unknown_models(tmp_path, monkeypatch):
     def unreachable(*_, **__):
         raise LocalEntryNotFoundError("offline")
 
-    monkeypatch.setattr(model_files, "hf_hub_download", unreachable)
+    monkeypatch.setattr(file_store, "hf_hub_download", unreachable)
     with refused(ModelError, "cannot load the model 'nobody/nothing'"):
         LLM("nobody/nothing")
 

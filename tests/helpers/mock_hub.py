@@ -2,10 +2,12 @@
 
 import contextlib
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
@@ -19,11 +21,15 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server.state
         _, is_file, rest = self.path.partition("/resolve/")
-        filename = rest.partition("/")[2]
+        filename = unquote(rest.partition("/")[2])
         hub.asked.append(filename)
         body = b""
         headers = {}
-        if not is_file or filename in hub.failing or "*" in hub.failing:  # the listings are not needed for a load
+        if hub.lists_files and "/tree/" in self.path and "*" not in hub.failing:
+            status = 200
+            names = [path.relative_to(hub.folder).as_posix() for path in hub.folder.rglob("*") if path.is_file()]
+            body = json.dumps([{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names]).encode()
+        elif not is_file or filename in hub.failing or "*" in hub.failing:  # only GGUF needs a listing
             status = 503
         elif (hub.folder / filename).is_file():
             status = 200
@@ -49,7 +55,7 @@ class _Handler(BaseHTTPRequestHandler):
 def serve(monkeypatch, folder, cache):
     """Points the hub's client at the mock. Files in `failing` get a 503, and a mirror's 404 has none of the headers."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-    server.state = SimpleNamespace(folder=Path(folder), failing=set(), asked=[], is_mirror=False)
+    server.state = SimpleNamespace(folder=Path(folder), failing=set(), asked=[], is_mirror=False, lists_files=False)
     url = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", url)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")

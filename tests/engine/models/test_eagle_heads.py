@@ -14,7 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmb
 from surefoot.engine.models.decoder import Decoder
 from surefoot.engine.models.eagle.checkpoint import EagleCheckpoint, detect_eagle_method
 from surefoot.engine.models.eagle.network import EagleHead
-from surefoot.engine.models.weights import model_files
+from surefoot.engine.models.weights import file_store
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.errors import ModelError
 from surefoot.kernels.paging import BLOCK_SIZE
@@ -269,10 +269,10 @@ def fetched(monkeypatch, tmp_path):
     def download(name, filename, revision):
         asked.append(filename)
         if not (tmp_path / filename).exists():
-            raise model_files.EntryNotFoundError(filename)
+            raise file_store.EntryNotFoundError(filename)
         return tmp_path / filename
 
-    monkeypatch.setattr(model_files, "hf_hub_download", download)
+    monkeypatch.setattr(file_store, "hf_hub_download", download)
     return asked
 
 
