@@ -11,7 +11,7 @@ import torch
 from surefoot import LLM, SamplingParams
 from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.spec_decode.plan import Mode
-from tests.helpers import internals, tiny
+from tests.helpers import gguf_files, internals, tiny
 from tests.helpers.proposers import force_modes
 
 GRAMMARS = [
@@ -214,6 +214,28 @@ def test_late_results_aborts_stops_and_preemption_leave_the_answers_alone(
             else:
                 assert seq.output == whole
     assert tiny.is_empty(llm)
+
+
+@pytest.mark.slow
+def test_a_gguf_file_of_every_block_type_gives_one_answer(tmp_path, tokenizer):
+    model = gguf_files.wide_model(len(tokenizer))
+    path = gguf_files.save(tmp_path / "all-types.gguf", model, tokenizer, gguf_files.PACKED_TYPES)
+    rng = random.Random(0)
+    requests = [random_request(rng, list(range(50)), len(tokenizer)) for _ in range(16)]
+    alone = LLM(path, speculative_config="off", enable_prefix_caching=False, num_threads=1)
+    expected = [answer(alone.generate([prompt], params)[0]) for prompt, params in requests]
+    assert sum(len(output.token_ids) for outputs, *_ in expected for output in outputs) > 200
+
+    prompts, params = zip(*requests, strict=True)
+    for speculative, options in (
+        (tiny.drafting(path), {"num_kv_blocks": 9, "max_model_len": 112}),
+        (tiny.ngram(), {"max_num_batched_tokens": 11, "num_threads": 2}),
+    ):
+        llm = LLM(path, speculative_config=speculative, **options)
+        for _ in ("cold", "warm"):
+            results = llm.generate(prompts, params)
+            assert list(map(answer, results)) == expected
+        assert sum(result.speculation.drafted for result in results) > 20
 
 
 def test_the_reference_path_gives_the_same_tokens(plain, target, drafter, tokenizer):

@@ -16,7 +16,7 @@ from surefoot.errors import ModelError, one_line
 
 _MAX_HEADER_BYTES = 64 << 20  # four times Gemma's, which has the largest vocabulary
 _MAX_ENTRIES = 1 << 15  # of the metadata, or of the table of tensors
-_MAX_ARRAY_ITEMS = 1 << 22
+_MAX_ARRAY_ITEMS = 1 << 21
 _MAX_RANK = 4
 _STRING_LENGTH = struct.Struct("<Q")
 _NEWER_TYPES = {42: "Q2_0", 43: "F8_E4M3"}  # llama.cpp has them, and the gguf package does not

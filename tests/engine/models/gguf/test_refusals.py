@@ -16,7 +16,7 @@ from surefoot.engine.models.weights.opening import open_checkpoint
 from tests.helpers import gguf_files, tiny
 from tests.helpers.gguf_files import vector
 
-MEMORY_CAP = 20 << 20
+MEMORY_CAP = 150 << 20  # a little over two copies of the largest header that is read
 
 
 def assert_refused(path, cause, **options):

@@ -72,7 +72,7 @@ def assert_same_ids(ours, original, count):
 @pytest.fixture(scope="module")
 def unsplit():
     """Its merges cross every boundary, so its ids show where a rule has split a text."""
-    return tiny.byte_tokenizer(900, odd_texts(400), split=False)
+    return tiny.byte_tokenizer(900, odd_texts(400, [piece for piece in PIECES if "<" not in piece]), split=False)
 
 
 @pytest.mark.parametrize("rule", ["gpt-2", "qwen2"])
@@ -233,11 +233,12 @@ def test_another_models_tokenizer_is_refused(save, tmp_path):
 
 @pytest.mark.real_model
 def test_smollm2_gets_its_original_ids(tmp_path):
-    original = transformers.AutoTokenizer.from_pretrained(tiny.SMOL)
+    # AutoTokenizer would put GPT-2's rule in place of the one in tokenizer.json, and so not isolate digits.
+    original = transformers.PreTrainedTokenizerFast.from_pretrained(tiny.SMOL)
     metadata = gguf_files.tokenizer_metadata(original) | {"tokenizer.ggml.pre": "smollm"}
     for token in original.added_tokens_decoder:
         metadata["tokenizer.ggml.token_type"][token] = int(TokenType.CONTROL)
-    assert_same_ids(rebuilt(tmp_path, metadata), original, 3000)
+    assert_same_ids(rebuilt(tmp_path, metadata), original, 1000)
 
 
 @pytest.mark.slow

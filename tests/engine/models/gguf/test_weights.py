@@ -140,7 +140,9 @@ def test_packed_weights_count_at_their_own_size_whatever_the_dtype(packed, tmp_p
     dense = open_checkpoint(tiny.save(tmp_path, model, tokenizer))
     dense_bytes = 4 * model.num_parameters()
     config = EngineConfig(speculative_config=tiny.drafting(path))
-    loader = model_loader.ModelLoader(select_kernels(torch.device("cpu"), "reference", False), config, len(tokenizer), 256)
+    loader = model_loader.ModelLoader(
+        select_kernels(torch.device("cpu"), "reference", False), config, len(tokenizer), 256
+    )
     assert loader.drafter_size_ratio(open_checkpoint(path), dense) == pytest.approx(file_bytes / dense_bytes, rel=0.03)
 
 
