@@ -51,11 +51,6 @@ INLINE ivec add_pair_products(ivec pairs, uvec weights, ivec x) {
     return pairs;
 }
 
-INLINE ivec add_pairs(ivec pairs, ivec more) {
-    __asm__("vpaddw %1, %0, %0" : "+v"(pairs) : "v"(more));
-    return pairs;
-}
-
 /* Multiplies the two 16-bit halves of each 32-bit lane by those of `factors`, and adds them. */
 INLINE ivec widen_pairs(ivec pairs, ivec factors) {
     __asm__("vpmaddwd %1, %0, %0" : "+v"(pairs) : "vm"(factors));

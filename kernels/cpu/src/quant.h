@@ -27,6 +27,24 @@ INLINE int64_t num_strips(const sf_matrix *m) { return ceil_div(m->inputs, STRIP
 INLINE int64_t strip_bytes(const sf_matrix *m) { return m->quant.bits * 2 * sizeof(uvec); }
 INLINE int low_plane_bits(int bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
 
+/* The same byte four times. */
+INLINE uint32_t each_byte(uint32_t byte) { return byte * 0x01010101; }
+
+/* Vector i of a strip, from a plane of `width` bits, moved up by `shift` bits. */
+INLINE uvec plane_field(const uvec *plane, unsigned i, int width, int shift) {
+    const int position = i * width % 8;
+    const uvec word = plane[i * width / 8];
+    const uvec moved = position > shift ? word >> (position - shift) : word << (shift - position);
+    return moved & each_byte(((1 << width) - 1) << shift);
+}
+
+/* Vector i of a packed strip, with a byte for each integer. */
+INLINE uvec unpack_vector(const uvec *strip, unsigned i, int bits) {
+    const int low_bits = low_plane_bits(bits);
+    const uvec low = plane_field(strip, i, low_bits, 0);
+    return bits > low_bits ? low | plane_field(strip + 2 * low_bits, i, bits - low_bits, low_bits) : low;
+}
+
 INLINE int64_t quant_stream_bytes(const sf_matrix *m) {
     return ceil_div(num_panels(m) * num_strips(m), STREAMS) * strip_bytes(m);
 }
@@ -96,9 +114,9 @@ typedef struct {
     int64_t num_strips;
 } weight_chunk;
 
-/* Unpacks the chunk that starts at `first_strip`. With `keeps_nibbles`, its strips stay packed, two weights a byte. */
+/* Unpacks the chunk that starts at `first_strip`. With `stays_packed`, only its scales are unpacked. */
 void unpack_chunk(weight_chunk *chunk, const quant_layout *layout, int64_t panel, int64_t first_strip,
-                  int keeps_nibbles);
+                  int stays_packed);
 
 /* The row of a dequantized chunk that holds input k. The rows are dealt to streams, as float32 weights are. */
 INLINE int64_t float_row(int64_t k) { return k % K_BLOCK / 2 * (CHUNK_INPUTS / STREAMS) + k / K_BLOCK * 2 + k % 2; }
@@ -132,8 +150,10 @@ typedef struct {
  * exactly, so every build with FMA gives the same bits. */
 typedef void quant_microkernel(float *sums, const quant_tile_args *args);
 
-/* The micro-kernels for a format, by number of rows. */
-quant_microkernel *const *quant_microkernels(const sf_quant *quant, int keeps_nibbles);
+/* The micro-kernels for a format's unpacked strips, by number of rows. */
+quant_microkernel *const *unpacked_microkernels(const sf_quant *quant);
+/* Those that unpack its strips in registers, which is quicker for few tiles. NULL but for the commonest formats. */
+quant_microkernel *const *packed_microkernels(const sf_quant *quant);
 
 /* What pack.c and linear.c do for the other storage types. */
 int64_t quant_packed_bytes(const sf_matrix *matrix);

@@ -2,8 +2,8 @@
 #include "quant.h"
 
 enum {
-    MAX_NIBBLE_TILES = 6, /* with more tiles, unpacking 4-bit weights once costs less than doing so in each */
-    PREFETCH_STRIPS = 4,  /* how far ahead in each stream a block of one panel prefetches */
+    MAX_4_BIT_PACKED_TILES = 6, /* with more tiles, unpacking into L1 once costs less than unpacking in each */
+    PREFETCH_STRIPS = 3,        /* how far ahead in each stream a block of one panel prefetches */
 };
 
 /* Two int16 in one word. */
@@ -99,9 +99,9 @@ void quant_gemm_block(float *sums, const packed_rows *packed, range tiles, const
     const sf_quant *quant = &matrix->quant;
     if (quant->is_float8) return float8_gemm_block(sums, packed, tiles, matrix, panels);
     const quant_layout layout = layout_of(matrix);
-    const int keeps_nibbles = quant->bits == 4 && !quant->has_levels && kernel_group_size(quant) == STRIP_INPUTS &&
-                              tiles.count <= MAX_NIBBLE_TILES;
-    quant_microkernel *const *microkernels = quant_microkernels(quant, keeps_nibbles);
+    const int has_few_tiles = tiles.count <= (quant->bits == 4 ? MAX_4_BIT_PACKED_TILES : 1);
+    const int stays_packed = has_few_tiles && packed_microkernels(quant);
+    quant_microkernel *const *microkernels = stays_packed ? packed_microkernels(quant) : unpacked_microkernels(quant);
     int64_t starts[tiles.count + 1]; /* each tile's first row */
     for (int64_t tile = 0; tile <= tiles.count; tile++) starts[tile] = tile_start(packed, tiles.first + tile);
     const int64_t rows = starts[tiles.count] - starts[0];
@@ -111,7 +111,7 @@ void quant_gemm_block(float *sums, const packed_rows *packed, range tiles, const
     for (int64_t strip = 0; strip < layout.strips; strip += CHUNK_STRIPS) {
         weight_chunk chunks[N_BLOCK_PANELS];
         for (int64_t panel = 0; panel < panels.count; panel++)
-            unpack_chunk(&chunks[panel], &layout, panels.first + panel, strip, keeps_nibbles);
+            unpack_chunk(&chunks[panel], &layout, panels.first + panel, strip, stays_packed);
         /* With several panels, what is prefetched is each one's next chunk, or after its last a panel of the next
          * block. */
         const int64_t next_chunk =

@@ -11,14 +11,13 @@ typedef struct {
     int group_steps; /* the k-steps that share a scale: 8 or 4 */
     int is_wide;     /* the bytes have a sign */
     int is_centered; /* a dot product starts from the activations' `starts`, and not from 0 */
-    int is_nibbles;  /* a byte has the weights of both vectors of a k-step */
+    int bits;        /* of a weight in the strips, which is 8 once they are unpacked */
     int use_vnni;
 } variant;
 
 INLINE void load_k_step(uvec *weights, const uvec *strip, int k_step, variant v) {
-    const uint32_t low_nibbles = 0x0f0f0f0f;
-    weights[0] = v.is_nibbles ? strip[k_step] & low_nibbles : strip[2 * k_step];
-    weights[1] = v.is_nibbles ? strip[k_step] >> 4 & low_nibbles : strip[2 * k_step + 1];
+    weights[0] = unpack_vector(strip, 2 * k_step, v.bits);
+    weights[1] = unpack_vector(strip, 2 * k_step + 1, v.bits);
 }
 
 INLINE vec to_float(ivec v) { return __builtin_convertvector(v, vec); }
@@ -38,9 +37,9 @@ INLINE void multiply_group_in_pairs(ivec (*pairs)[2], const uvec *strip, const a
         for (int i = 0; i < 2 * v.rows; i++) {
             const ivec activations = broadcast(x[i / 2].k_steps[k_step]);
             ivec *pair = &pairs[i / 2][i % 2];
-            if (step) *pair = add_pair_products(*pair, weights[i % 2], activations);
-            else *pair = pair_products(weights[i % 2], activations);
-            if (!step && v.is_centered) *pair = add_pairs(*pair, broadcast(x[i / 2].start_pairs[group]));
+            if (!step && v.is_centered) *pair = broadcast(x[i / 2].start_pairs[group]);
+            *pair = step || v.is_centered ? add_pair_products(*pair, weights[i % 2], activations)
+                                          : pair_products(weights[i % 2], activations);
         }
     }
 }
@@ -116,7 +115,7 @@ INLINE void multiply_chunk(float *sums, const quant_tile_args *args, variant v) 
     for (int64_t strip = 0; strip < chunk->num_strips; strip++, x += v.rows) {
         for (int64_t ahead = args->prefetch_start; ahead < args->prefetch_end; ahead += CACHE_LINE)
             prefetch_to_l2(chunk->packed[strip] + ahead);
-#pragma GCC unroll 1
+#pragma GCC unroll 2
         for (int group = 0; group < 8 / v.group_steps; group++)
             add_group(sums, chunk->strips[strip], *scales++, x, group, v);
     }
@@ -132,14 +131,16 @@ INLINE void microkernel(float *sums, const quant_tile_args *args, variant v) {
     multiply_chunk(sums, args, v);
 }
 
-#define FOR_EACH_KIND(DO)                                                     \
-    DO(PLAIN, .group_steps = 8)                                               \
-    DO(CENTERED, .group_steps = 8, .is_centered = 1)                          \
-    DO(NIBBLES, .group_steps = 8, .is_nibbles = 1)                            \
-    DO(CENTERED_NIBBLES, .group_steps = 8, .is_centered = 1, .is_nibbles = 1) \
-    DO(WIDE, .group_steps = 8, .is_wide = 1)                                  \
-    DO(CENTERED_HALVES, .group_steps = 4, .is_centered = 1)                   \
-    DO(WIDE_HALVES, .group_steps = 4, .is_wide = 1)
+#define FOR_EACH_KIND(DO)                                              \
+    DO(PLAIN, .bits = 8, .group_steps = 8)                             \
+    DO(PLAIN_4_BITS, .bits = 4, .group_steps = 8)                      \
+    DO(CENTERED, .bits = 8, .group_steps = 8, .is_centered = 1)        \
+    DO(CENTERED_4_BITS, .bits = 4, .group_steps = 8, .is_centered = 1) \
+    DO(CENTERED_5_BITS, .bits = 5, .group_steps = 8, .is_centered = 1) \
+    DO(HALVES, .bits = 8, .group_steps = 4, .is_centered = 1)          \
+    DO(HALVES_6_BITS, .bits = 6, .group_steps = 4, .is_centered = 1)   \
+    DO(WIDE, .bits = 8, .group_steps = 8, .is_wide = 1)                \
+    DO(WIDE_HALVES, .bits = 8, .group_steps = 4, .is_wide = 1)
 #define DEFINE_KERNEL(rows, kind, ...)                                    \
     static void kind##_##rows(float *sums, const quant_tile_args *args) { \
         microkernel(sums, args, (variant){rows, __VA_ARGS__});            \
@@ -151,8 +152,14 @@ INLINE void microkernel(float *sums, const quant_tile_args *args, variant v) {
 
 FOR_EACH_KIND(DEFINE_KIND)
 
-quant_microkernel *const *quant_microkernels(const sf_quant *quant, int keeps_nibbles) {
-    if (kernel_group_size(quant) < STRIP_INPUTS) return quant->is_wide ? WIDE_HALVES : CENTERED_HALVES;
-    if (keeps_nibbles) return quant->center ? CENTERED_NIBBLES : NIBBLES;
+quant_microkernel *const *unpacked_microkernels(const sf_quant *quant) {
+    if (kernel_group_size(quant) < STRIP_INPUTS) return quant->is_wide ? WIDE_HALVES : HALVES;
     return quant->is_wide ? WIDE : quant->center ? CENTERED : PLAIN;
+}
+
+quant_microkernel *const *packed_microkernels(const sf_quant *quant) {
+    if (quant->bits == 6) return HALVES_6_BITS;
+    if (quant->has_levels || kernel_group_size(quant) < STRIP_INPUTS) return NULL;
+    if (quant->bits == 4) return quant->center ? CENTERED_4_BITS : PLAIN_4_BITS;
+    return quant->bits == 5 ? CENTERED_5_BITS : NULL;
 }

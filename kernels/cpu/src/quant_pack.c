@@ -4,9 +4,6 @@
 
 enum { PREFETCH_CHUNKS = 4 }; /* how far ahead the records are prefetched */
 
-/* The same byte four times. */
-INLINE uint32_t each_byte(uint32_t byte) { return byte * 0x01010101; }
-
 int64_t quant_packed_bytes(const sf_matrix *matrix) {
     const quant_layout layout = layout_of(matrix);
     return STREAMS * layout.stream_bytes + num_panels(matrix) * layout.blocks * layout.record_bytes;
@@ -72,24 +69,14 @@ void sf_pack_quantized(const sf_matrix *matrix, const sf_quant_source *sources, 
     }
 }
 
-/* Vector i of a strip, from a plane of `width` bits, moved up by `shift` bits. */
-INLINE uvec plane_field(const uvec *plane, int i, int width, int shift) {
-    const int position = i * width % 8;
-    const uvec word = plane[i * width / 8];
-    const uvec moved = position > shift ? word >> (position - shift) : word << (shift - position);
-    return moved & each_byte(((1 << width) - 1) << shift);
-}
-
 /* `bits` and `has_levels` are constants, so the loop unrolls into shifts by constants. */
 INLINE void unpack_strips(weight_chunk *restrict chunk, const sf_quant *quant, int bits, int has_levels) {
-    const int low_bits = low_plane_bits(bits);
     for (int64_t strip = 0; strip < chunk->num_strips; strip++) {
         const uvec *restrict packed = (const uvec *)chunk->packed[strip];
         chunk->strips[strip] = chunk->unpacked[strip];
 #pragma GCC unroll 16
         for (int i = 0; i < STRIP_VECTORS; i++) {
-            uvec bytes = plane_field(packed, i, low_bits, 0);
-            if (bits > low_bits) bytes |= plane_field(packed + 2 * low_bits, i, bits - low_bits, low_bits);
+            const uvec bytes = unpack_vector(packed, i, bits);
             chunk->unpacked[strip][i] = has_levels ? lookup_bytes(quant->levels, bytes) : bytes;
         }
     }
@@ -159,19 +146,30 @@ INLINE void unpack_sub_scales(weight_chunk *restrict chunk, const quant_layout *
 }
 
 void unpack_chunk(weight_chunk *chunk, const quant_layout *layout, int64_t panel, int64_t first_strip,
-                  int keeps_nibbles) {
+                  int stays_packed) {
     const sf_quant *quant = layout->quant;
     chunk->num_strips = min64(CHUNK_STRIPS, layout->strips - first_strip);
     for (int64_t strip = 0; strip < chunk->num_strips; strip++) {
         chunk->packed[strip] = strip_at(layout, panel, first_strip + strip);
         chunk->strips[strip] = (const uvec *)chunk->packed[strip];
     }
-    if (quant->has_levels) unpack_strips(chunk, quant, 4, 1);
-    else if (quant->bits == 2) unpack_strips(chunk, quant, 2, 0);
-    else if (quant->bits == 3) unpack_strips(chunk, quant, 3, 0);
-    else if (quant->bits == 4 && !keeps_nibbles) unpack_strips(chunk, quant, 4, 0);
-    else if (quant->bits == 5) unpack_strips(chunk, quant, 5, 0);
-    else if (quant->bits == 6) unpack_strips(chunk, quant, 6, 0);
+    if (!stays_packed) switch (quant->bits) {
+            case 2:
+                unpack_strips(chunk, quant, 2, 0);
+                break;
+            case 3:
+                unpack_strips(chunk, quant, 3, 0);
+                break;
+            case 4:
+                quant->has_levels ? unpack_strips(chunk, quant, 4, 1) : unpack_strips(chunk, quant, 4, 0);
+                break;
+            case 5:
+                unpack_strips(chunk, quant, 5, 0);
+                break;
+            case 6:
+                unpack_strips(chunk, quant, 6, 0);
+                break;
+        }
 
     const int block_shift = __builtin_ctz(block_inputs(quant));
     const char *records = record_at(layout, panel, first_strip * STRIP_INPUTS >> block_shift);
