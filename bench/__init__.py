@@ -10,12 +10,12 @@ Scripts, each run as `python -m surefoot.bench.NAME` (docs/benchmarks.md, docs/r
 
     closing     whether replies stay valid when a token budget cuts them short
     decode      decoding speed against memory bandwidth, with and without a draft model
-    growth      time and memory at ten times the usual size, and start-up time
+    growth      time and memory at ten times the usual size, and at start-up
     logits      the logits pipeline against transformers' processors
     modelled    speculation on a modelled H100, with this machine as its host
     neighbours  how much each costly request holds up a plain stream
     race        Surefoot against llama.cpp, each through its server
-    rounding    how far int8 weights and the avx512bf16 kernels move the logprobs
+    rounding    how far rounding moves the logprobs; peer_logprobs.py gets those of transformers and llama.cpp
     schemas     JSON Schema coverage and cost, beside other grammar libraries
     scripted    `surefoot bench` on generated models of Llama 3's shapes
     serving     the time that the server adds to each token

@@ -1,7 +1,7 @@
 """Measures decoding: the gain from a draft model alone, peak memory, and a step's time against memory bandwidth.
 
-The workload is any that `surefoot bench` reads. Decoding is greedy, one request at a time. The two sides of each
-comparison take turns, so that a noisy machine disturbs both alike.
+The workload is any that `surefoot bench` reads, and either model may be a GGUF file. Decoding is greedy, one request
+at a time. The two sides of each comparison take turns, so that a noisy machine disturbs both alike.
 """
 
 import argparse
@@ -14,9 +14,10 @@ from tqdm import tqdm
 
 from surefoot import LLM, RequestOutput, SamplingParams
 from surefoot.bench.common.machine import HardwareProbe, describe_machine, peak_memory
-from surefoot.bench.common.model_size import model_size
+from surefoot.bench.common.model_size import memory_limit, model_size
 from surefoot.bench.common.request_params import schema_constraint
 from surefoot.bench.common.stats import decode_seconds, decode_tokens
+from surefoot.errors import SurefootError
 from surefoot.workloads import Row, read_workload
 
 # Steps are timed on a reply that repeats one token, so that the n-gram drafter's every draft is accepted.
@@ -66,7 +67,8 @@ def measure_draft_model(args: argparse.Namespace, rows: list[Row]) -> None:
     kv_bytes = max_seq_len * sum(size.kv_bytes_per_token for size in sizes)
     print(
         f"memory:  peak {peak_bytes / 1e9:.2f} GB, "
-        f"for {weight_bytes / 1e9:.2f} GB of weights and {kv_bytes / 1e9:.2f} GB of cache"
+        f"for {weight_bytes / 1e9:.2f} GB of weights and {kv_bytes / 1e9:.2f} GB of cache; "
+        f"the limit is {memory_limit(weight_bytes, kv_bytes) / 1e9:.2f} GB"
     )
 
 
@@ -103,7 +105,7 @@ def measure_steps(args: argparse.Namespace, messages: list[dict[str, Any]]) -> N
             verify_steps.append(_step_seconds(llm, prompt_ids, tokens_per_step=_VERIFIED_TOKENS))
 
     # Each ratio is taken within one repeat, as the machine's speed may drift from one repeat to the next.
-    weight_bytes = model_size(args.model).weight_bytes
+    weight_bytes = model_size(args.model).bytes_read_per_token
     shares_of_bound = [weight_bytes / bandwidth / step for bandwidth, step in zip(bandwidths, plain_steps, strict=True)]
     verify_costs = [verify / plain for verify, plain in zip(verify_steps, plain_steps, strict=True)]
     print(f"memory reads at {_format_quartiles(bandwidths, 1e-9)} GB/s; figures are medians, with quartiles")
@@ -127,10 +129,13 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=40, help="times to repeat the step timings")
     args = parser.parse_args()
-    rows = read_workload(args.workload)[: args.count]
-    print(describe_machine())
-    measure_draft_model(args, rows)  # first, so that the probe's buffer is not part of the peak memory
-    measure_steps(args, rows[0].messages)
+    try:
+        rows = read_workload(args.workload)[: args.count]
+        print(describe_machine())
+        measure_draft_model(args, rows)  # first, so that the probe's buffer is not part of the peak memory
+        measure_steps(args, rows[0].messages)
+    except SurefootError as error:
+        parser.exit(1, f"error: {error}\n")
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ class Workload(NamedTuple):
 
 def output_paths(args: argparse.Namespace, workloads: Sequence[Workload]) -> tuple[Path | None, Path | None]:
     """Returns where to save the JSON and the plot, having checked that both can be written and overwrite no input."""
-    json_path = _check_writable(args.output) if args.output else None
+    json_path = check_writable(args.output) if args.output else None
     plot_path: Path | None = args.plot
     if plot_path is None and json_path and not args.url:
         plot_path = json_path.with_suffix(".png")
@@ -54,7 +54,7 @@ def output_paths(args: argparse.Namespace, workloads: Sequence[Workload]) -> tup
         if plot_path.suffix.lower() not in _PLOT_SUFFIXES:
             suffixes = ", ".join(_PLOT_SUFFIXES)
             raise OptionError(f"cannot tell the format of the plot {str(plot_path)!r}; end it in {suffixes}")
-        plot_path = _check_writable(plot_path)
+        plot_path = check_writable(plot_path)
 
     inputs = [workload.path for workload in workloads]
     if args.config:
@@ -67,7 +67,7 @@ def output_paths(args: argparse.Namespace, workloads: Sequence[Workload]) -> tup
     return json_path, plot_path
 
 
-def _check_writable(given: Path) -> Path:
+def check_writable(given: Path) -> Path:
     """Returns the path with `~` expanded. The check leaves no new file, and does not change an existing file."""
     path = Path(os.path.expanduser(given))  # noqa: PTH111 (pathlib raises for an unknown user)
     try:

@@ -1,5 +1,8 @@
 /* Bare loops that measure this machine's read bandwidth and arithmetic rate, which no kernel can beat. */
 #include <stdint.h>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 typedef uint64_t half_line __attribute__((vector_size(32))); /* half a cache line */
 
@@ -50,4 +53,43 @@ int64_t multiply_add(int64_t rounds, int threads) {
         sink = total > 0;
     }
     return 2 * rounds * threads * ACCUMULATORS * VECTOR_BYTES / 4;
+}
+
+/* DOT_BYTES multiplies two vectors of 8-bit integers, and adds the products into a vector of sums. */
+#if defined(__AVX512VNNI__)
+typedef __m512i integers;
+#define DOT_BYTES(sums, a, b) _mm512_dpbusd_epi32(sums, a, b)
+#elif defined(__AVX512BW__)
+typedef __m512i integers;
+#define DOT_BYTES(sums, a, b) _mm512_add_epi16(sums, _mm512_maddubs_epi16(a, b))
+#elif defined(__AVXVNNI__)
+typedef __m256i integers;
+#define DOT_BYTES(sums, a, b) _mm256_dpbusd_avx_epi32(sums, a, b)
+#elif defined(__AVX2__)
+typedef __m256i integers; /* a kernel must also widen these 16-bit sums, so it cannot reach this rate */
+#define DOT_BYTES(sums, a, b) _mm256_add_epi16(sums, _mm256_maddubs_epi16(a, b))
+#endif
+
+/* Multiplies and adds 8-bit integers in registers, and returns the number of operations: 0 if there is no loop for
+ * this processor. */
+int64_t multiply_add_integers(int64_t rounds, int threads) {
+#ifdef DOT_BYTES
+#pragma omp parallel num_threads(threads)
+    {
+        integers factor = (integers){0} + (long long)sink;
+        integers sums[ACCUMULATORS];
+#pragma GCC unroll 12
+        for (int i = 0; i < ACCUMULATORS; i++) sums[i] = factor + i;
+        for (int64_t round = 0; round < rounds; round++)
+#pragma GCC unroll 12
+            for (int i = 0; i < ACCUMULATORS; i++) {
+                __asm__ volatile("" : "+v"(factor)); /* so that the product is not computed once for all */
+                sums[i] = DOT_BYTES(sums[i], factor, factor);
+                __asm__ volatile("" : : "v"(sums[i]));
+            }
+    }
+    return 2 * rounds * threads * ACCUMULATORS * sizeof(integers);
+#else
+    return 0;
+#endif
 }

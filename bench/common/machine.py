@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import platform
+import re
 import resource
 import subprocess
 import sys
@@ -61,8 +62,14 @@ def time_call(function: Callable[[], object]) -> float:
 
 def peak_memory() -> int:
     """The most bytes that this process has had resident, mapped files included."""
-    unit_bytes = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
+    status = Path("/proc/self/status")  # on Linux, getrusage also counts the peak of the process that started this one
+    if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        return int(peak[1]) * 1024
+    return peak_memory_of(resource.getrusage(resource.RUSAGE_SELF))
+
+
+def peak_memory_of(usage: resource.struct_rusage) -> int:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 class HardwareProbe:
@@ -86,10 +93,14 @@ class HardwareProbe:
         threads = torch.get_num_threads()
         return size / min(time_call(partial(read, streams, ahead, threads)) for streams, ahead in _READ_PATTERNS)
 
-    def operations_per_second(self) -> float:
-        """The rate of float32 multiplications and additions."""
+    def operations_per_second(self, integers: bool = False) -> float:
+        """The rate of multiplications and additions, of float32s or of 8-bit integers.
+
+        The integers' rate is measured only with AVX2 or AVX-512, and is 0 elsewhere.
+        """
+        loop = self._loops.multiply_add_integers if integers else self._loops.multiply_add
         start = time.perf_counter()
-        operations: int = self._loops.multiply_add(_MULTIPLY_ADD_ROUNDS, torch.get_num_threads())
+        operations: int = loop(_MULTIPLY_ADD_ROUNDS, torch.get_num_threads())
         return operations / (time.perf_counter() - start)
 
 
@@ -101,6 +112,7 @@ def _compile_loops() -> ctypes.CDLL:
         subprocess.run(["cc", *flags, source, "-o", library], check=True)
         loops = ctypes.CDLL(library)
     loops.read_memory.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_int, ctypes.c_int]
-    loops.multiply_add.argtypes = [ctypes.c_int64, ctypes.c_int]
-    loops.multiply_add.restype = ctypes.c_int64
+    for loop in (loops.multiply_add, loops.multiply_add_integers):
+        loop.argtypes = [ctypes.c_int64, ctypes.c_int]
+        loop.restype = ctypes.c_int64
     return loops

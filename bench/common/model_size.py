@@ -1,26 +1,104 @@
-"""A model's size as transformers counts it, from the config alone."""
+"""A model's size: from a GGUF file's table of tensors, or else as transformers counts it from the config."""
 
+import functools
+import re
+from pathlib import Path
 from typing import NamedTuple
 
+import gguf
 import torch
 import transformers
 
+from surefoot.errors import ModelError, one_line
+
+_GGUF_KV_BYTES = 2  # for each number in the KV cache
+_SHARD_SUFFIX = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+_FILE_ALLOWANCE = 1.15
+_RUNTIME_BYTES = 0.7e9
+
 
 class ModelSize(NamedTuple):
-    num_weights: int
+    num_weights: int  # that multiply each token, so without an embedding that is only looked up
     num_lm_head_weights: int
-    weight_bytes: int
+    weight_bytes: int  # of all the weights; for GGUF, the file's size
+    bytes_read_per_token: int  # of the weights that multiply it
     kv_bytes_per_token: int
+    query_dims: int  # summed over the layers
 
 
+def is_gguf(model: str) -> bool:
+    """Whether the model is a GGUF file on this machine. Any other model is a folder or a hub name."""
+    return model.endswith(".gguf") or Path(model).is_file()
+
+
+def memory_limit(weight_bytes: int, kv_bytes: int) -> float:
+    """The most bytes that an engine is meant to have resident, with this much KV cache in use."""
+    return _FILE_ALLOWANCE * weight_bytes + kv_bytes + _RUNTIME_BYTES
+
+
+@functools.cache
 def model_size(model: str) -> ModelSize:
-    config = transformers.AutoConfig.from_pretrained(model)
+    return _size_from_gguf(model) if is_gguf(model) else _size_from_config(model)
+
+
+def read_gguf(path: str | Path) -> gguf.GGUFReader:
+    """Opens a file with the `gguf` package's own reader, which shares no code with the engine's."""
+    try:
+        return gguf.GGUFReader(path)
+    except (OSError, ValueError, LookupError) as error:
+        raise ModelError(f"cannot read {str(path)!r} ({one_line(error)}); give the path of a whole GGUF file") from None
+
+
+def _size_from_config(model: str) -> ModelSize:
+    try:
+        config = transformers.AutoConfig.from_pretrained(model)
+    except (OSError, ValueError) as error:
+        raise ModelError(
+            f"cannot read the config of {model!r} ({one_line(error)}); give a GGUF model by its path"
+        ) from None
     with torch.device("meta"):
         network = transformers.AutoModelForCausalLM.from_config(config)
-    key_dims = sum(weight.shape[0] for name, weight in network.named_parameters() if name.endswith("k_proj.weight"))
+
+    def count_rows(suffix: str) -> int:
+        return sum(weight.shape[0] for name, weight in network.named_parameters() if name.endswith(suffix))
+
+    num_lm_head_weights = config.vocab_size * config.hidden_size
+    num_weights = network.num_parameters() - (0 if config.tie_word_embeddings else num_lm_head_weights)
     return ModelSize(
-        num_weights=network.num_parameters(),
-        num_lm_head_weights=config.vocab_size * config.hidden_size,
+        num_weights=num_weights,
+        num_lm_head_weights=num_lm_head_weights,
         weight_bytes=network.num_parameters() * config.dtype.itemsize,
-        kv_bytes_per_token=2 * key_dims * config.dtype.itemsize,
+        bytes_read_per_token=num_weights * config.dtype.itemsize,
+        kv_bytes_per_token=2 * count_rows("k_proj.weight") * config.dtype.itemsize,
+        query_dims=count_rows("q_proj.weight"),
     )
+
+
+def _size_from_gguf(model: str) -> ModelSize:
+    paths = _shard_paths(model)
+    tensors = {tensor.name: tensor for path in paths for tensor in read_gguf(path).tensors}
+
+    def count_rows(suffix: str) -> int:
+        return sum(int(tensor.shape[1]) for name, tensor in tensors.items() if name.endswith(suffix))
+
+    if "token_embd.weight" not in tensors or not count_rows("attn_k.weight"):
+        raise ModelError(f"cannot count the work of {model!r}, which lacks Llama's tensor names; use another model")
+    if "output.weight" in tensors:
+        del tensors["token_embd.weight"]
+    lm_head = tensors.get("output.weight") or tensors["token_embd.weight"]
+    return ModelSize(
+        num_weights=sum(int(tensor.n_elements) for tensor in tensors.values()),
+        num_lm_head_weights=int(lm_head.n_elements),
+        weight_bytes=sum(path.stat().st_size for path in paths),
+        bytes_read_per_token=sum(int(tensor.n_bytes) for tensor in tensors.values()),
+        kv_bytes_per_token=2 * count_rows("attn_k.weight") * _GGUF_KV_BYTES,
+        query_dims=count_rows("attn_q.weight"),
+    )
+
+
+def _shard_paths(model: str) -> list[Path]:
+    suffix = _SHARD_SUFFIX.search(model)
+    if suffix is None:
+        return [Path(model)]
+    stem = model[: suffix.start()]
+    return [Path(f"{stem}-{number:05}-of-{suffix[1]}.gguf") for number in range(1, int(suffix[1]) + 1)]

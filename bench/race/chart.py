@@ -1,12 +1,15 @@
-"""Charts Surefoot's speed-up over llama.cpp in each timed comparison."""
+"""Charts Surefoot's speed-up over llama.cpp in each timed comparison, from files that the race's --output saved."""
 
+import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from surefoot.bench.race.results import ComparisonResult
+from surefoot.bench.race.saved import load_results
 from surefoot.bench.race.servers import SUREFOOT, SUREFOOT_BF16
+from surefoot.errors import OptionError, SurefootError
 
 _COLOURS = {SUREFOOT: "#0072B2", SUREFOOT_BF16: "#56B4E9"}
 _OFFSETS = {SUREFOOT: -0.2, SUREFOOT_BF16: 0.2}  # from the middle of a row that has both bars
@@ -23,7 +26,7 @@ def save_chart(results: Sequence[ComparisonResult], caption: str, path: Path) ->
         for row, result in enumerate(timed):
             if server in result.figures:
                 positions.append(row + (_OFFSETS[server] if SUREFOOT_BF16 in result.figures else 0))
-                speedups.append(result.speedup(server))
+                speedups.append(result.speedup(result.best_surefoot if server == SUREFOOT else server))
         if speedups:
             bars = axes.barh(positions, speedups, _BAR_HEIGHT, color=colour, label=server)
             axes.bar_label(bars, fmt="%.2f", padding=3, size=8)
@@ -35,3 +38,28 @@ def save_chart(results: Sequence[ComparisonResult], caption: str, path: Path) ->
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(frameon=False, loc="outside upper right", ncols=3, fontsize=9)
     figure.savefig(path, dpi=120)
+
+
+def redraw(inputs: Sequence[Path], path: Path) -> None:
+    """Draws one chart of several races. A row that was raced again replaces the earlier one."""
+    saved = [load_results(input_path) for input_path in inputs]
+    machines = {race.machine for race in saved}
+    if len(machines) > 1:
+        raise OptionError(f"the races ran on different machines ({'; '.join(sorted(machines))}); chart them apart")
+    by_label = {result.label: result for race in saved for result in race.results}
+    save_chart(list(by_label.values()), machines.pop(), path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("inputs", type=Path, nargs="+", metavar="FILE.json")
+    parser.add_argument("--chart", type=Path, required=True, metavar="FILE.png")
+    args = parser.parse_args()
+    try:
+        redraw(args.inputs, args.chart)
+    except (SurefootError, OSError) as error:
+        parser.exit(1, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -5,15 +5,14 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from surefoot.bench.common.model_size import model_size
+from surefoot.bench.common.model_size import ModelSize
 from surefoot.bench.online.load import LoadLevel
 from surefoot.bench.online.summary import LatencyLimits, summarise
 from surefoot.bench.race.runs import ScenarioTimings, ServerRun
-from surefoot.bench.race.scenarios import Comparison, Metric, Scenario, model_name
-from surefoot.bench.race.servers import SUREFOOT, SUREFOOT_BF16
+from surefoot.bench.race.scenarios import Comparison, Metric, Scenario
+from surefoot.bench.race.servers import SUREFOOT, SUREFOOT_BF16, SUREFOOT_NO_DRAFT_MODEL
 from surefoot.kernels.quantization import INT8
 
-_BYTES_PER_16_BIT_WEIGHT = 2
 _BYTES_PER_INT8_WEIGHT = 1 + 2 / INT8.group_size  # with a 16-bit scale for each group
 _OPERATIONS_PER_WEIGHT = 2  # a multiplication and an addition, for each token
 
@@ -34,7 +33,8 @@ class ComparisonResult(NamedTuple):
     metric: Metric
     figures: dict[str, float]  # by server
     best_llama_cpp: str  # the llama.cpp server with the best figure
-    bound: float | None  # the best figure that memory bandwidth, or float32 arithmetic, allows
+    best_surefoot: str  # the same of Surefoot's servers, leaving out the one that rounds to bfloat16
+    bound: float | None  # the best figure that memory bandwidth, or arithmetic, allows
     failed: int  # requests, over all servers
 
     @property
@@ -50,16 +50,18 @@ class ComparisonResult(NamedTuple):
         return self._speed_ratio(self.figures[server], self.bound)
 
     def _speed_ratio(self, figure: float, baseline: float) -> float:
-        return baseline / figure if self.metric == "time to first token" else figure / baseline
+        dividend, divisor = (baseline, figure) if self.metric == "time to first token" else (figure, baseline)
+        return dividend / divisor if divisor else math.nan  # as when all of a server's requests failed
 
 
-def compare(scenario: Scenario, comparison: Comparison, timings: ScenarioTimings) -> ComparisonResult:
+def compare(scenario: Scenario, comparison: Comparison, timings: ScenarioTimings, size: ModelSize) -> ComparisonResult:
     runs = {
         server: [run for run in server_runs if run.workload in comparison.workloads]
         for server, server_runs in timings.runs.items()
     }
     figures = {server: _figure(comparison.metric, server_runs) for server, server_runs in runs.items()}
-    llama_cpp_servers = [server for server in figures if server not in (SUREFOOT, SUREFOOT_BF16)]
+    surefoot_servers = [server for server in figures if server in (SUREFOOT, SUREFOOT_NO_DRAFT_MODEL)]
+    llama_cpp_servers = [server for server in figures if server not in (*surefoot_servers, SUREFOOT_BF16)]
     best = min if comparison.metric == "time to first token" else max
     responses = [response for server_runs in runs.values() for run in server_runs for _, response in run.responses]
     return ComparisonResult(
@@ -67,7 +69,8 @@ def compare(scenario: Scenario, comparison: Comparison, timings: ScenarioTimings
         metric=comparison.metric,
         figures=figures,
         best_llama_cpp=best(llama_cpp_servers, key=lambda server: figures[server]),
-        bound=_hardware_bound(scenario, comparison.metric, runs[SUREFOOT], timings),
+        best_surefoot=best(surefoot_servers, key=lambda server: figures[server]),
+        bound=_hardware_bound(scenario, comparison.metric, runs[SUREFOOT], timings, size),
         failed=sum(response.error is not None for response in responses),
     )
 
@@ -97,7 +100,7 @@ def _figure(metric: Metric, runs: Sequence[ServerRun]) -> float:
 
 
 def _hardware_bound(
-    scenario: Scenario, metric: Metric, runs: Sequence[ServerRun], timings: ScenarioTimings
+    scenario: Scenario, metric: Metric, runs: Sequence[ServerRun], timings: ScenarioTimings, size: ModelSize
 ) -> float | None:
     """The best figure that this machine allows for the tokens of these runs.
 
@@ -106,15 +109,17 @@ def _hardware_bound(
     """
     if metric == "correct answers":
         return None
-    size = model_size(model_name(scenario.model_size))
     if metric == "decode" and scenario.speculation == "off":
-        bytes_per_weight = _BYTES_PER_INT8_WEIGHT if scenario.is_int8 else _BYTES_PER_16_BIT_WEIGHT
-        return statistics.median(timings.bytes_per_second) / (size.num_weights * bytes_per_weight)
+        num_bytes = size.num_weights * _BYTES_PER_INT8_WEIGHT if scenario.is_int8 else size.bytes_read_per_token
+        return statistics.median(timings.bytes_per_second) / num_bytes
 
-    responses = [response for run in runs for _, response in run.responses]
+    responses = [response for run in runs for _, response in run.responses if response.error is None]
+    operations_per_second = statistics.median(timings.operations_per_second)
+    if not (responses and operations_per_second):
+        return None
     prefill_tokens = sum(response.prompt_tokens - response.cached_tokens for response in responses)
     output_tokens = sum(response.output_tokens for response in responses)
-    seconds_per_weight = _OPERATIONS_PER_WEIGHT / statistics.median(timings.operations_per_second)
+    seconds_per_weight = _OPERATIONS_PER_WEIGHT / operations_per_second
     prefill_seconds = prefill_tokens * (size.num_weights - size.num_lm_head_weights) * seconds_per_weight
     decode_seconds = output_tokens * size.num_weights * seconds_per_weight
     match metric:
