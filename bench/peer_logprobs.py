@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers.modeling_gguf_pytorch_utils import load_gguf_checkpoint
 
 from surefoot.bench.common.http_client import HttpClient
-from surefoot.bench.common.model_size import read_gguf
 from surefoot.bench.race.servers import llama_cpp_command, start_server
+from surefoot.engine.models.gguf.header import read_header
 from surefoot.errors import GenerationError, ModelError, one_line
 
 _TOP_TOKENS = 1000  # a whole vocabulary would be megabytes of JSON for each token
@@ -30,6 +30,7 @@ class TopLogprobs(NamedTuple):
 
 def dequantized_logprobs(path: Path, replies: list[Reply]) -> Tensor:
     """[tokens, vocab]: transformers' logprobs at every token of the replies. It takes 4 bytes of memory a weight."""
+    check_transformers_reads_all(path)
     network = _load_dequantized(path)
     logprobs = []
     with torch.inference_mode():
@@ -42,7 +43,6 @@ def dequantized_logprobs(path: Path, replies: list[Reply]) -> Tensor:
 
 def _load_dequantized(path: Path) -> Any:
     """What `from_pretrained(gguf_file=...)` does, which itself needs `accelerate`. The `gguf` package dequantizes."""
-    _check_transformers_reads_all(path)
     try:
         config = transformers.AutoConfig.from_pretrained(path.parent, gguf_file=path.name)
     except ValueError as error:
@@ -59,11 +59,12 @@ def _load_dequantized(path: Path) -> Any:
     return network
 
 
-def _check_transformers_reads_all(path: Path) -> None:
+def check_transformers_reads_all(path: Path) -> None:
     """transformers drops a file's RoPE scaling without a word, and would then be the baseline of another model."""
-    reader = read_gguf(path)
-    scalings = [field.contents() for name, field in reader.fields.items() if name.endswith("rope.scaling.type")]
-    if any(tensor.name.startswith("rope_") for tensor in reader.tensors) or set(scalings) - {"none"}:
+    header = read_header(path)
+    architecture = header.metadata.get("general.architecture", str, "")
+    scaling = header.metadata.get(f"{architecture}.rope.scaling.type", str, "none")
+    if scaling != "none" or any(name.startswith("rope_") for name in header.tensors):
         raise ModelError(f"transformers ignores the RoPE scaling of {str(path)!r}; use a model that has none")
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from surefoot import LLM, SamplingParams
 from surefoot.bench.common.model_size import is_gguf
-from surefoot.bench.peer_logprobs import Reply, dequantized_logprobs, llama_cpp_logprobs
+from surefoot.bench.peer_logprobs import Reply, check_transformers_reads_all, dequantized_logprobs, llama_cpp_logprobs
 from surefoot.errors import SurefootError
 from surefoot.kernels.cpu.bindings import AVX512_BF16, named_builds
 from surefoot.workloads import Row, read_workload
@@ -85,6 +85,7 @@ def _measure_checkpoint(model: str, rows: list[Row]) -> None:
 
 
 def _measure_gguf(path: Path, rows: list[Row], llama_server: Path | None) -> None:
+    check_transformers_reads_all(path)  # before minutes are spent on the replies
     with LLM(path, speculative_config="off") as llm:
         replies = _greedy_replies(llm, rows)
         logprobs = _forced_logprobs(llm, replies)
@@ -118,7 +119,7 @@ def main() -> None:
     try:
         rows = [row for path in args.workloads for row in read_workload(path)[: args.count]]
         if is_gguf(args.model):
-            _measure_gguf(Path(args.model), rows, args.llama_server)
+            _measure_gguf(Path(args.model).expanduser(), rows, args.llama_server)
         else:
             _measure_checkpoint(args.model, rows)
     except (SurefootError, OSError) as error:

@@ -1,18 +1,17 @@
 """A model's size: from a GGUF file's table of tensors, or else as transformers counts it from the config."""
 
 import functools
-import re
+import math
 from pathlib import Path
 from typing import NamedTuple
 
-import gguf
 import torch
 import transformers
 
+from surefoot.engine.models.gguf.header import read_header
 from surefoot.errors import ModelError, one_line
 
-_GGUF_KV_BYTES = 2  # for each number in the KV cache
-_SHARD_SUFFIX = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+_GGUF_KV_BYTES = 2  # for each number in the KV cache, of a quantized or 16-bit file
 _FILE_ALLOWANCE = 1.15
 _RUNTIME_BYTES = 0.7e9
 
@@ -41,14 +40,6 @@ def model_size(model: str) -> ModelSize:
     return _size_from_gguf(model) if is_gguf(model) else _size_from_config(model)
 
 
-def read_gguf(path: str | Path) -> gguf.GGUFReader:
-    """Opens a file with the `gguf` package's own reader, which shares no code with the engine's."""
-    try:
-        return gguf.GGUFReader(path)
-    except (OSError, ValueError, LookupError) as error:
-        raise ModelError(f"cannot read {str(path)!r} ({one_line(error)}); give the path of a whole GGUF file") from None
-
-
 def _size_from_config(model: str) -> ModelSize:
     try:
         config = transformers.AutoConfig.from_pretrained(model)
@@ -75,11 +66,11 @@ def _size_from_config(model: str) -> ModelSize:
 
 
 def _size_from_gguf(model: str) -> ModelSize:
-    paths = _shard_paths(model)
-    tensors = {tensor.name: tensor for path in paths for tensor in read_gguf(path).tensors}
+    tensors = dict(read_header(Path(model).expanduser()).tensors)
+    paths = {tensor.path for tensor in tensors.values()}
 
     def count_rows(suffix: str) -> int:
-        return sum(int(tensor.shape[1]) for name, tensor in tensors.items() if name.endswith(suffix))
+        return sum(tensor.shape[0] for name, tensor in tensors.items() if name.endswith(suffix))
 
     if "token_embd.weight" not in tensors or not count_rows("attn_k.weight"):
         raise ModelError(f"cannot count the work of {model!r}, which lacks Llama's tensor names; use another model")
@@ -87,18 +78,10 @@ def _size_from_gguf(model: str) -> ModelSize:
         del tensors["token_embd.weight"]
     lm_head = tensors.get("output.weight") or tensors["token_embd.weight"]
     return ModelSize(
-        num_weights=sum(int(tensor.n_elements) for tensor in tensors.values()),
-        num_lm_head_weights=int(lm_head.n_elements),
+        num_weights=sum(math.prod(tensor.shape) for tensor in tensors.values()),
+        num_lm_head_weights=math.prod(lm_head.shape),
         weight_bytes=sum(path.stat().st_size for path in paths),
-        bytes_read_per_token=sum(int(tensor.n_bytes) for tensor in tensors.values()),
+        bytes_read_per_token=sum(tensor.nbytes for tensor in tensors.values()),
         kv_bytes_per_token=2 * count_rows("attn_k.weight") * _GGUF_KV_BYTES,
         query_dims=count_rows("attn_q.weight"),
     )
-
-
-def _shard_paths(model: str) -> list[Path]:
-    suffix = _SHARD_SUFFIX.search(model)
-    if suffix is None:
-        return [Path(model)]
-    stem = model[: suffix.start()]
-    return [Path(f"{stem}-{number:05}-of-{suffix[1]}.gguf") for number in range(1, int(suffix[1]) + 1)]

@@ -19,6 +19,10 @@ from surefoot.workloads import Row
 Command = tuple[str, ...]
 
 _REST_SECONDS = 0.1  # for the previous server's threads to stop spinning
+_WARM_UP_FIELDS = {  # with a schema, so that whatever a server starts for its first grammar is not timed
+    "temperature": 0,
+    "response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": {"type": "string"}}},
+}
 
 
 class ServerRun(NamedTuple):
@@ -64,7 +68,7 @@ def run_scenarios(
         names = {command: name for named in servers for name, command in named.items()}
         clients = {command: stack.enter_context(start_server(command)) for command in names}
         for command, client in clients.items():
-            response = warm_up(client, {"temperature": 0})
+            response = warm_up(client, _WARM_UP_FIELDS)
             if response.error:
                 raise GenerationError(f"{names[command]} failed the warm-up request ({response.error})")
 

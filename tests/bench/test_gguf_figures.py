@@ -82,7 +82,7 @@ def test_a_file_has_the_size_of_its_checkpoint_in_fewer_bytes(tmp_path, is_tied)
 def test_an_unreadable_file_gets_one_line(tmp_path, content):
     if content is not None:
         (tmp_path / "model.gguf").write_bytes(content)
-    with pytest.raises(ModelError, match="give the path of a whole GGUF file"):
+    with pytest.raises(ModelError, match=r"model\.gguf.*; "):
         model_size(str(tmp_path / "model.gguf"))
 
 
