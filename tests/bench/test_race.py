@@ -15,7 +15,7 @@ from surefoot.bench.race.chart import save_chart
 from surefoot.bench.race.runs import ScenarioTimings, ServerRun, run_scenarios
 from surefoot.bench.race.saved import load_results, save_results
 from surefoot.bench.race.scenarios import QUANTIZED_SCENARIOS, SCENARIOS, Comparison, Scenario, plan_race
-from surefoot.bench.race.servers import SUREFOOT, SUREFOOT_NO_DRAFT_MODEL, LlamaCpp, server_commands
+from surefoot.bench.race.servers import SUREFOOT, SUREFOOT_BF16, SUREFOOT_NO_DRAFT_MODEL, LlamaCpp, server_commands
 from surefoot.bench.race.table import table_header, table_row
 from surefoot.workloads import Row
 
@@ -215,3 +215,16 @@ def test_another_file_is_not_read_as_a_race(tmp_path, content):
     (tmp_path / "race.json").write_text(content)
     with pytest.raises(OptionError, match="not a race's results"):
         load_results(tmp_path / "race.json")
+
+
+@pytest.mark.parametrize(
+    ("metric", "bound", "cells"),
+    [
+        ("decode", 60.0, ["10.0 tok/s", "20.0 tok/s", "2.00", "3.00", "60.0 tok/s", "33%"]),
+        ("correct answers", None, ["10", "20", "", "30", "", ""]),
+    ],
+)
+def test_a_16_bit_row_has_a_column_for_bfloat16(metric, bound, cells):
+    figures = {"F16": 10.0, SUREFOOT: 20.0, SUREFOOT_BF16: 30.0}
+    result = results.ComparisonResult(results.RowLabel("", "", ""), metric, figures, "F16", SUREFOOT, bound, failed=0)
+    assert table_row(result, table_header(is_quantized=False))[3:] == cells
