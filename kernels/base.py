@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from surefoot.kernels.mixed import GatedLinear, StackedLinear
+from surefoot.kernels.reordered import GatheredLinear, as_stored, is_reordered, shared_order
 from surefoot.kernels.types import (
     Attention,
     AttentionSpec,
@@ -73,14 +74,26 @@ class Kernels(ABC):
         The gate must have the weight's format. `gated_linear` takes any.
         """
 
+    def single_linear(self, weight: LinearWeight) -> Linear:
+        """As `linear`, but it also takes a matrix whose columns are reordered."""
+        return self.stacked_linear([weight]) if is_reordered(weight) else self.linear(weight)
+
     def gated_linear(self, weight: LinearWeight, gate: LinearWeight) -> Linear:
         """silu(gate(x)) * weight(x), in one GEMM if the two have one format."""
-        if weight.format == gate.format:
+        if (order := shared_order([weight, gate])) is not None:
+            stored = self.gated_linear(as_stored(weight), as_stored(gate))
+            return GatheredLinear(stored, order.to(self.device), weight.inputs)
+        if weight.format == gate.format and not (is_reordered(weight) or is_reordered(gate)):
             return self.linear(weight, gate)
-        return GatedLinear(self.linear(weight), self.linear(gate))
+        return GatedLinear(self.single_linear(weight), self.single_linear(gate))
 
     def stacked_linear(self, weights: Sequence[LinearWeight]) -> Linear:
         """Layers that read the same inputs, with their outputs end to end. Neighbours of one format share a GEMM."""
+        if (order := shared_order(weights)) is not None:
+            stored = self.stacked_linear([as_stored(weight) for weight in weights])
+            return GatheredLinear(stored, order.to(self.device), weights[0].inputs)
+        if any(map(is_reordered, weights)):
+            return StackedLinear([self.single_linear(weight) for weight in weights])
         runs = groupby(weights, lambda weight: weight.format)
         parts = [self.linear(LinearWeight.concat(list(run))) for _, run in runs]
         return parts[0] if len(parts) == 1 else StackedLinear(parts)

@@ -73,7 +73,7 @@ class ShardReader(LayerReader):
         weight = self.weights.linear(name, outputs, inputs.size).slice_inputs(start, start + len(inputs.indices))
         if self._group.rank != 0:
             weight = replace(weight, bias=None)
-        return _RowParallelLinear(self.kernels.linear(self._convert(weight)), self._group)
+        return _RowParallelLinear(self.kernels.single_linear(self._convert(weight)), self._group)
 
 
 def _head_partition(own_heads: Tensor, heads: int, head_dim: int) -> Partition:

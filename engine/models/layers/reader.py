@@ -55,11 +55,11 @@ class LayerReader:
 
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
         """A layer that is not divided between ranks."""
-        return self.kernels.linear(self._convert(self.weights.linear(name, outputs, inputs)))
+        return self.kernels.single_linear(self._convert(self.weights.linear(name, outputs, inputs)))
 
     def vocab_layer(self, matrix: Matrix) -> Linear:
         """An embedding or an lm_head, from its [vocab, hidden] matrix."""
-        return self.kernels.linear(self._convert(LinearWeight(matrix)))
+        return self.kernels.single_linear(self._convert(LinearWeight(matrix)))
 
     def _convert(self, weight: LinearWeight) -> LinearWeight:
         return weight.cast(self.dtype).quantized(self.quant, self.kernels.device)
