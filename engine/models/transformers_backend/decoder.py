@@ -18,9 +18,10 @@ from surefoot.engine.models.transformers_backend.attention import (
 )
 from surefoot.engine.models.transformers_backend.invariance import BatchInvariantActivations
 from surefoot.engine.models.transformers_backend.loading import load_pretrained, transformers_silenced
-from surefoot.engine.models.transformers_backend.weights import pack_weights
+from surefoot.engine.models.transformers_backend.packing import WeightPacker
+from surefoot.engine.models.weights.adapter.checkpoint import AdapterCheckpoint
 from surefoot.engine.models.weights.checkpoint import Checkpoint
-from surefoot.errors import one_line
+from surefoot.errors import ModelError, one_line
 from surefoot.kernels.base import Kernels
 from surefoot.kernels.quantization import QuantSpec
 from surefoot.kernels.types import Linear, Masks, Norm, PagedBatch
@@ -58,10 +59,12 @@ class TransformersDecoder:
         probe_dtype = torch.float32 if kernels.device.type == "cpu" else dtype
         self._attention_layers = AttentionLayers(kernels, context_length, dtype, probe_dtype)
         with transformers_silenced():
-            model = load_pretrained(checkpoint, dtype)
+            model, placeholders = load_pretrained(checkpoint, dtype)
+            adapter = checkpoint.adapter if isinstance(checkpoint, AdapterCheckpoint) else None
             try:
+                WeightPacker(kernels, dtype, quant, placeholders, adapter).pack(model)
                 self._adopt(model, kernels)
-            except (torch.OutOfMemoryError, MemoryError):
+            except (ModelError, torch.OutOfMemoryError, MemoryError):
                 raise
             except UnsupportedModelError as error:
                 raise cannot_run_error(checkpoint.name, checkpoint.raw_config, str(error)) from error
@@ -71,8 +74,7 @@ class TransformersDecoder:
 
     @torch.inference_mode()
     def _adopt(self, model: Any, kernels: Kernels) -> None:
-        """Moves the model onto the kernels, and probes it."""
-        pack_weights(model, kernels, self.quant)
+        """Moves the model's attention onto the kernels, and probes it."""
         count = min(_PROBE_TOKENS, self.context_length)
         tokens = (torch.arange(count, device=kernels.device) * 37 + 11) % self.vocab_size  # any varied tokens will do
         expected = model(input_ids=tokens[None], use_cache=False).logits[0, :, : self.vocab_size]

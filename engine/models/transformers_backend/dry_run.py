@@ -1,6 +1,5 @@
 """Runs a model's code without its weights, so that one that cannot run is refused before they are fetched."""
 
-import copy
 import itertools
 import logging
 from typing import Any
@@ -16,7 +15,7 @@ from surefoot.engine.models.transformers_backend.attention import (
     ForwardContext,
     UnsupportedModelError,
 )
-from surefoot.engine.models.transformers_backend.loading import transformers_silenced
+from surefoot.engine.models.transformers_backend.loading import build_empty, transformers_silenced
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 
 
@@ -37,23 +36,13 @@ def dry_run(checkpoint: Checkpoint) -> None:
     check_names_no_weights_file(checkpoint.name, checkpoint.raw_config)
     try:
         with transformers_silenced(), torch.device("meta"), torch.no_grad():
-            model = _build(checkpoint)
+            model = build_empty(checkpoint)
             with _ConditionsHold():
                 _call_attention(model)
     except UnsupportedModelError as error:
         raise cannot_run_error(checkpoint.name, checkpoint.raw_config, str(error)) from error
     except Exception:  # code that reads values, as a router of experts does, cannot go on without them
         logging.getLogger("surefoot").debug("the dry run of %r ended early", checkpoint.name, exc_info=True)
-
-
-def _build(checkpoint: Checkpoint) -> Any:
-    return transformers.AutoModelForCausalLM.from_config(
-        copy.deepcopy(checkpoint.config),  # transformers notes the attention implementation in it
-        trust_remote_code=checkpoint.pretrained_options["trust_remote_code"],
-        dtype=torch.float32,
-        attn_implementation="eager",
-        experts_implementation="eager",
-    ).eval()
 
 
 def _call_attention(model: Any) -> None:

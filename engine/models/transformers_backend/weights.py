@@ -1,6 +1,6 @@
-"""Moves the weights of a transformers model into the kernels' layout, without changing the code that uses them."""
+"""Lets a transformers model's code use weights that lie in the kernels' layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from surefoot.kernels.base import Kernels
 from surefoot.kernels.quantization import QuantSpec
-from surefoot.kernels.weights import LinearWeight
+from surefoot.kernels.types import Linear
 
 
 class PackedWeight(Tensor):
@@ -23,18 +23,20 @@ class PackedWeight(Tensor):
     """
 
     @staticmethod
-    def __new__(cls: type[Self], weight: Tensor, kernels: Kernels, *_: object) -> Self:
-        return Tensor._make_wrapper_subclass(cls, weight.shape, dtype=torch.float32, device=kernels.device)
+    def __new__(cls: type[Self], shape: Sequence[int], device: torch.device, *_: object) -> Self:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=device)
 
-    def __init__(self, weight: Tensor, kernels: Kernels, quant: QuantSpec | None, is_transposed: bool = False) -> None:
-        """`is_transposed` is for an [inputs, outputs] matrix, as GPT-2's Conv1D has."""
+    def __init__(
+        self, shape: Sequence[int], device: torch.device, linears: Sequence[Linear], is_transposed: bool = False
+    ) -> None:
+        """`linears` has one layer, or one for each expert. `is_transposed` is for an [inputs, outputs] matrix, as
+        GPT-2's Conv1D has."""
         self._is_transposed = is_transposed
-        self._is_experts = weight.ndim == 3
+        self._is_experts = len(shape) == 3
         if self._is_experts:
-            self._experts = [PackedWeight(expert, kernels, quant) for expert in weight]
+            self._experts = [PackedWeight(shape[1:], device, [linear]) for linear in linears]
         else:
-            matrix = weight.T if is_transposed else weight
-            self.linear = kernels.linear(LinearWeight(matrix).quantized(quant, kernels.device))
+            [self.linear] = linears
 
     @cached_property
     def _dense(self) -> Tensor:
@@ -94,36 +96,3 @@ def _is_cast_to_float32(function: Any, arguments: tuple[Any, ...]) -> bool:
 
 def _is_scalar_index(index: object) -> bool:
     return isinstance(index, int) or getattr(index, "ndim", None) == 0
-
-
-@torch.inference_mode()
-def pack_weights(model: nn.Module, kernels: Kernels, quant: QuantSpec | None) -> None:
-    """Replaces each matrix with a `PackedWeight`, and moves every other tensor to the device, floats as float32.
-
-    It goes one weight at a time, so that the model is never in memory twice.
-    """
-    for uses in _parameter_uses(model):
-        first_module, first_name = uses[0]
-        weight = getattr(first_module, first_name).detach()
-        if weight.ndim in (2, 3) and weight.is_floating_point() and min(weight.shape[1:]) > 1:
-            moved: Any = PackedWeight(weight, kernels, quant, isinstance(first_module, Conv1D))
-        else:
-            moved = _copy_to(kernels.device, weight)
-        for module, name in uses:
-            module._parameters[name] = moved
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            module._buffers[name] = _copy_to(kernels.device, buffer)
-
-
-def _parameter_uses(model: nn.Module) -> list[list[tuple[nn.Module, str]]]:
-    """For each parameter, the modules that hold it and its name in each. A tied weight has several."""
-    uses: dict[int, list[tuple[nn.Module, str]]] = {}
-    for module in model.modules():
-        for name, weight in module.named_parameters(recurse=False):
-            uses.setdefault(id(weight), []).append((module, name))
-    return list(uses.values())
-
-
-def _copy_to(device: torch.device, tensor: Tensor) -> Tensor:
-    return tensor.to(device, torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)

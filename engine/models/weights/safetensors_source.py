@@ -1,6 +1,8 @@
 """Reads safetensors weights, from one file or from shards."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +27,24 @@ class SafetensorsSource(WeightSource):
     def nbytes(self) -> int:
         return sum(path.stat().st_size for path in set(self._paths.values()))
 
+    def nbytes_of(self, names: Iterable[str]) -> int:
+        """The size of some of the tensors. Their values are not read."""
+        total = 0
+        for path, in_file in groupby(sorted(names, key=self._paths.__getitem__), self._paths.__getitem__):
+            with _open(path) as file:
+                total += sum(file.get_tensor(name).nbytes for name in in_file)
+        return total
+
     def load(self, name: str) -> Tensor:
         with _open(self._paths[name]) as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
 
 
-def _open(path: Path) -> Any:
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[Any]:
     try:
-        return safe_open(path, framework="pt")
+        with safe_open(path, framework="pt") as file:
+            yield file
     except (SafetensorError, OSError) as error:
         raise ModelError(f"{str(path)!r} is damaged ({one_line(error)}); download it again") from None

@@ -1,0 +1,1 @@
+"""Reads a PEFT LoRA adapter, and merges it into its base model's weights as they load."""

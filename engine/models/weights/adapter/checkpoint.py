@@ -1,0 +1,135 @@
+"""A LoRA adapter and its base model, as one `Checkpoint`."""
+
+import copy
+import logging
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from surefoot.engine.models.weights.adapter.config import ADAPTER_CONFIG, MERGE_ADVICE, LoraConfig
+from surefoot.engine.models.weights.adapter.files import AdapterFiles
+from surefoot.engine.models.weights.adapter.lora import LoraAdapter
+from surefoot.engine.models.weights.adapter.source import MergedSource
+from surefoot.engine.models.weights.checkpoint import Checkpoint
+from surefoot.engine.models.weights.file_store import FileStore
+from surefoot.engine.models.weights.model_files import SAFETENSORS_NAMES
+from surefoot.engine.models.weights.pickle_source import PickleSource
+from surefoot.engine.models.weights.safetensors_source import SafetensorsSource
+from surefoot.engine.models.weights.source import WeightSource
+from surefoot.engine.models.weights.tokenizer_files import TokenizerFiles
+from surefoot.errors import ModelError, one_line
+
+_TIED_NAMES = ("model.embed_tokens.weight", "lm_head.weight")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+
+
+class AdapterCheckpoint(Checkpoint):
+    """The config is the base's. The tokenizer, the chat template and the stop ids are the adapter's, if it has them."""
+
+    def __init__(
+        self,
+        name: str | Path,
+        revision: str | None,
+        trust_remote_code: bool,
+        tokenizer: PreTrainedTokenizerBase | None,
+        adapter_config: dict[str, Any],
+    ) -> None:
+        FileStore.__init__(self, name, revision)
+        lora_config = LoraConfig.parse(self.name, adapter_config)
+        self.adapter = LoraAdapter(lora_config, self._open_adapter_tensors())
+        self.base = self._open_base(lora_config, trust_remote_code, tokenizer)
+        self.raw_config = self.base.raw_config
+        self.pretrained_name = self.base.pretrained_name
+        self.pretrained_options = self.base.pretrained_options
+        self.config = copy.deepcopy(self.base.config)
+        if vocab_size := self.adapter.vocab_size:
+            self.config.get_text_config(decoder=True).vocab_size = vocab_size
+        self.tokenizer = self.base.tokenizer
+        if tokenizer is None:
+            self._use_own_tokenizer(trust_remote_code)
+
+    def _open_adapter_tensors(self) -> WeightSource:
+        path = self._find_first("adapter_model.safetensors", "adapter_model.bin")
+        if path is None:
+            raise ModelError(
+                f"{self.name!r} has an {ADAPTER_CONFIG}, but no adapter_model.safetensors; restore that file, or "
+                f"remove {ADAPTER_CONFIG} if the adapter is merged into weights beside it"
+            )
+        return PickleSource(self.name, path) if path.suffix == ".bin" else SafetensorsSource(self.name, [path])
+
+    def _open_base(
+        self, config: LoraConfig, trust_remote_code: bool, tokenizer: PreTrainedTokenizerBase | None
+    ) -> Checkpoint:
+        """As in transformers, a whole model beside the adapter is its base, whichever one the config names."""
+        if self._find("config.json") and self._find_first(*SAFETENSORS_NAMES):
+            message = "%r holds a model and an adapter, which is merged into it; if it is merged already, remove %s"
+            logging.getLogger("surefoot").warning(message, self.name, ADAPTER_CONFIG)
+            return Checkpoint(self.name, self._revision, trust_remote_code, tokenizer)
+        name = config.base_model_name_or_path
+        if name is None:
+            raise ModelError(f"the adapter {self.name!r} names no base; set base_model_name_or_path in {ADAPTER_CONFIG}")
+        try:
+            files = AdapterFiles(name, None)
+            revision = None if files.folder else config.revision  # peft keeps it for a folder too
+            if AdapterFiles(name, revision).read_config() is None:
+                return Checkpoint(name, revision, trust_remote_code, tokenizer)
+        except ModelError as error:
+            raise ModelError(
+                f"the adapter {self.name!r} needs the base_model_name_or_path in its {ADAPTER_CONFIG}: {error}"
+            ) from error
+        raise ModelError(f"the base of the adapter {self.name!r} is an adapter too, {name!r}; {MERGE_ADVICE}")
+
+    def _use_own_tokenizer(self, trust_remote_code: bool) -> None:
+        try:
+            if self._find_first(*_VOCABULARY_FILES):
+                files = TokenizerFiles(self.name, self._revision)
+                self.tokenizer = files.load(config=self.config, trust_remote_code=trust_remote_code)
+                self.tokenizer.chat_template = self.tokenizer.chat_template or self.base.tokenizer.chat_template
+            else:
+                self._use_own_template()
+        except ModelError:
+            raise
+        except Exception as error:  # transformers raises many kinds
+            raise ModelError(f"cannot read the tokenizer of {self.name!r} ({one_line(error)}); restore it") from error
+        if len(self.tokenizer) > max(self.config.get_text_config(decoder=True).vocab_size, len(self.base.tokenizer)):
+            raise ModelError(
+                f"the tokenizer of the adapter {self.name!r} has tokens that its base has no embedding for; save it "
+                "with peft's save_embedding_layers, or name the base's tokenizer with the tokenizer option"
+            )
+
+    def _use_own_template(self) -> None:
+        """An adapter may have a template and an end token, but no vocabulary."""
+        tokenizer_config = self._read_json("tokenizer_config.json") or {}
+        path = self._find("chat_template.jinja")
+        template = path.read_text(encoding="utf-8") if path else tokenizer_config.get("chat_template")
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}
+        self.tokenizer.chat_template = template or self.tokenizer.chat_template
+        if eos_token := tokenizer_config.get("eos_token"):
+            text = eos_token["content"] if isinstance(eos_token, dict) else eos_token
+            if text not in self.tokenizer.get_vocab():
+                raise ValueError(f"its base has no token {text!r}")
+            self.tokenizer.eos_token = text
+
+    @cached_property
+    def eos_ids(self) -> frozenset[int]:
+        own_ids = super().eos_ids
+        return own_ids if self._find("generation_config.json") else own_ids | self.base.eos_ids
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return self.base.stored_dtype
+
+    def local_folder(self) -> Path:
+        """The base's, so it is not enough to open `weights` from."""
+        return self.base.local_folder()
+
+    def _open_weights(self) -> WeightSource:
+        tied_names = _TIED_NAMES if getattr(self.config, "tie_word_embeddings", False) else ()
+        source = MergedSource(self.base.weights, self.adapter, tied_names)
+        if self.is_native:  # transformers may rename the base's tensors, so its backend checks the loaded model
+            self.adapter.check_fits(source.names)
+        return source

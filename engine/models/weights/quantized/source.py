@@ -1,0 +1,139 @@
+"""Presents each quantized layer of a safetensors checkpoint as one `weight`."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from surefoot.engine.models.weights.quantized import awq_gptq, scaled
+from surefoot.engine.models.weights.quantized.config import (
+    SIDE_FILES,
+    QuantConfig,
+    Settings,
+    method_of,
+    parse_settings,
+    stated_settings,
+)
+from surefoot.engine.models.weights.quantized.layer import BadLayerError, StoredLayer
+from surefoot.engine.models.weights.safetensors_source import SafetensorsSource
+from surefoot.engine.models.weights.source import WeightSource
+from surefoot.errors import ModelError
+from surefoot.kernels.weights import Matrix
+
+_QUANTIZED_NAMES = (awq_gptq.TENSOR_NAMES | scaled.TENSOR_NAMES) - {"weight"}
+_SURE_SIGNS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")  # no dense model has these
+# Calibration for rounding that is not done here.
+_ACTIVATION_NAMES = {"input_scale", "input_zero_point", "input_global_scale", "activation_scale", "input_scale_ub"}
+_ACTIVATION_NAMES |= {"output_scale", "output_zero_point", "q_scale", "q_zero_point", "prob_scale"}
+_KV_CACHE_NAMES = {"k_scale", "v_scale", "kv_scale", "k_zero_point", "v_zero_point"}
+
+
+def with_quantized_layers(
+    stored: SafetensorsSource, raw_config: Settings, read_json: Callable[[str], Settings | None]
+) -> WeightSource:
+    """Wraps the tensors of a quantized checkpoint, and returns any others as they are.
+
+    `read_json` reads one of the model's files. It is called only for a quantized checkpoint.
+    """
+    settings = stated_settings(raw_config)
+    sign = min((name for name in stored.names if name.endswith(_SURE_SIGNS)), default=None)
+    if not settings and sign is None:
+        return stored
+    settings = _with_side_file(settings, read_json)
+    if not settings:
+        raise ModelError(
+            f"{stored.model_name!r} has the quantized tensor {sign!r}, but no quantization_config; restore the "
+            f"config.json that was saved with these weights, or their {' or '.join(SIDE_FILES)}"
+        )
+    return QuantizedSource(stored, parse_settings(stored.model_name, settings))
+
+
+def warn_of_skipped_rounding(source: WeightSource) -> None:
+    if isinstance(source, QuantizedSource) and source.skipped_rounding:
+        message = (
+            "%r was made to run with quantized %s. Its scheme is applied only to the weights, so results may differ "
+            "slightly from other engines'"
+        )
+        logging.getLogger("surefoot").warning(message, source.model_name, " and ".join(source.skipped_rounding))
+
+
+def _with_side_file(settings: Any, read_json: Callable[[str], Settings | None]) -> Any:
+    """Fills in the settings that only a file beside config.json has."""
+    if settings and not isinstance(settings, dict):
+        return settings
+    for filename, method in SIDE_FILES.items():
+        if (not settings or method_of(settings) == method) and (side_settings := read_json(filename)):
+            return {"quant_method": method} | side_settings | (settings or {})
+    return settings
+
+
+class QuantizedSource(WeightSource):
+    """Decodes a layer whenever it is loaded, choosing the decoder from that layer's own tensors."""
+
+    def __init__(self, stored: SafetensorsSource, config: QuantConfig) -> None:
+        self._stored = stored
+        self._config = config
+        by_prefix: dict[str, set[str]] = defaultdict(set)  # the last parts of the tensors' names
+        for name in stored.names:
+            prefix, _, last = name.rpartition(".")
+            by_prefix[prefix].add(last)
+
+        self._layers: dict[str, set[str]] = {}  # the quantized ones
+        names = set(stored.names)
+        for prefix, parts in sorted(by_prefix.items()):
+            names -= {f"{prefix}.{part}" for part in parts & (_ACTIVATION_NAMES | _KV_CACHE_NAMES)}
+            if parts & _QUANTIZED_NAMES:
+                self._layers[prefix] = parts - _ACTIVATION_NAMES - _KV_CACHE_NAMES - {"bias"}
+                self._check_parts(prefix)
+                names -= {f"{prefix}.{part}" for part in self._layers[prefix]}
+                names.add(f"{prefix}.weight")
+        super().__init__(stored.model_name, names)
+
+        all_parts = set().union(*by_prefix.values())
+        self.skipped_rounding: list[str] = []  # what the checkpoint would have rounded, besides its weights
+        if config.rounds_activations or all_parts & _ACTIVATION_NAMES:
+            self.skipped_rounding.append("activations")
+        if config.rounds_kv_cache or all_parts & _KV_CACHE_NAMES:
+            self.skipped_rounding.append("KV cache")
+
+    def _check_parts(self, prefix: str) -> None:
+        """Refuses a tensor that no decoder would read, as it may change the layer's output."""
+        parts = self._layers[prefix]
+        if not parts & {"qweight", "weight", "weight_packed"}:
+            raise self._bad_layer_error(prefix, f"it has the tensor {min(parts)}, but no weights")
+        known = awq_gptq.TENSOR_NAMES if "qweight" in parts else scaled.TENSOR_NAMES
+        if unknown := parts - known:
+            raise self._bad_layer_error(prefix, f"its tensor {min(unknown)} is not part of a supported format")
+        for rivals in ({"weight", "weight_packed"}, {"weight_scale", "weight_scale_inv"}):
+            if rivals <= parts:
+                raise self._bad_layer_error(prefix, f"it has both {' and '.join(sorted(rivals))}")
+
+    @property
+    def nbytes(self) -> int:
+        return self._stored.nbytes
+
+    @cached_property
+    def packed_nbytes(self) -> int:
+        return self._stored.nbytes_of(f"{prefix}.{part}" for prefix, parts in self._layers.items() for part in parts)
+
+    def load(self, name: str) -> Matrix:
+        prefix, _, last = name.rpartition(".")
+        if last == "weight" and prefix in self._layers:
+            tensors = {part: self._stored.load(f"{prefix}.{part}") for part in self._layers[prefix]}
+            decode = awq_gptq.decode if "qweight" in tensors else scaled.decode
+            try:
+                return decode(StoredLayer(tensors, self._config))
+            except BadLayerError as error:
+                raise self._bad_layer_error(prefix, str(error)) from None
+        tensor = self._stored.load(name)
+        is_float = tensor.is_floating_point()
+        if (is_float and tensor.itemsize == 1) or (last == "weight" and not is_float):
+            raise self._bad_layer_error(prefix, f"its {last} is {tensor.dtype}, but it has no weight_scale")
+        return tensor
+
+    def _bad_layer_error(self, prefix: str, cause: str) -> ModelError:
+        return ModelError(
+            f"cannot read the quantized layer {prefix!r} of {self._stored.model_name!r}: {cause}; download it again, "
+            "or use another version of the model"
+        )
