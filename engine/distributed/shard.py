@@ -33,6 +33,7 @@ class ShardConfig:
     dtype: torch.dtype
     quant: QuantSpec | None
     context_length: int
+    weights: WeightSource | None = None  # given where `folder` does not tell them all, as with an adapter
 
 
 def load_shard(config: ShardConfig, weights: WeightSource, kernels: Kernels, group: Group) -> LocalLayerStack:

@@ -14,6 +14,7 @@ from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.models.decoder import Decoder
 from surefoot.engine.models.eagle.checkpoint import EagleCheckpoint
 from surefoot.engine.models.eagle.network import EagleHead
+from surefoot.engine.models.weights.adapter.checkpoint import AdapterCheckpoint
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.model_files import ModelFiles
 from surefoot.engine.models.widened import WidenedModel
@@ -140,6 +141,7 @@ class ModelLoader:
             dtype=dtype,
             quant=quant,
             context_length=self.context_length,
+            weights=target.weights if isinstance(target, AdapterCheckpoint) else None,
         )
         stack = TensorParallelStack(shard_config, target.weights, self.kernels, devices)
         try:

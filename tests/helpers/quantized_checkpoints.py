@@ -48,7 +48,7 @@ def pack_gptq(weight, bits=4, group_size=32, zeros_as="less one", symmetric=Fals
     if order_seed is not None:
         groups = groups[torch.randperm(len(groups), generator=torch.Generator().manual_seed(order_seed))]
     integers, zeros, scales, exact = _round(weight, bits, groups, symmetric)
-    qzeros = _pack_rows((zeros.T - (zeros_as == "less one")) % 2**bits, bits)
+    qzeros = _pack_rows((zeros.T - int(zeros_as == "less one")) % 2**bits, bits)
     if zeros_as == "words less ones":
         qzeros -= _pack_rows(torch.ones_like(zeros.T), bits)
     return {"qweight": _pack_rows(integers, bits).T, "qzeros": qzeros, "scales": scales, "g_idx": groups.int()}, exact

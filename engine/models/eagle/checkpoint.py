@@ -16,6 +16,7 @@ from surefoot.engine.models.eagle.config import (
     method_from_config,
     parallel_drafter_error,
 )
+from surefoot.engine.models.weights.adapter.files import AdapterFiles
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.model_files import SAFETENSORS_NAMES, ModelFiles
 from surefoot.engine.models.weights.pickle_source import PickleSource
@@ -28,6 +29,8 @@ _COPIES_FOR_TRAINING = ("verifier_lm_head.weight", "verifier_norm.weight")  # of
 
 def detect_eagle_method(name: str | Path, revision: str | None) -> EagleMethod | None:
     """The method that a drafter calls for, if it is plainly an EAGLE head. Only config.json is fetched."""
+    if AdapterFiles(name, revision).lacks_config():  # as an adapter does; any other model is refused when it is opened
+        return None
     return method_from_config(ModelFiles(name, revision).raw_config)
 
 
@@ -50,6 +53,8 @@ class EagleCheckpoint(ModelFiles):
         self.target = target
         self.method = method
         check_supported_head(self.name, self.raw_config)
+        if AdapterFiles(name, revision).read_config() is not None:
+            raise ModelError(f"the head {self.name!r} has an adapter, which is not supported for heads; merge it first")
         # The method is checked first, as a wrong one would trip the other checks with a misleading cause. The tensors
         # tell it best, but only a folder has them without a download.
         method_of_tensors = self._method_from_tensors() if self.folder else None

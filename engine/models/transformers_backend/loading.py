@@ -12,8 +12,8 @@ import transformers
 from surefoot.engine.models.support import check_names_no_weights_file
 from surefoot.engine.models.transformers_backend.placeholders import Placeholders
 from surefoot.engine.models.weights.adapter.checkpoint import AdapterCheckpoint
-from surefoot.engine.models.weights.safetensors_source import SafetensorsSource
 from surefoot.engine.models.weights.checkpoint import Checkpoint
+from surefoot.engine.models.weights.safetensors_source import SafetensorsSource
 from surefoot.engine.models.weights.source import WRONG_CONFIG_ADVICE
 from surefoot.errors import ModelError, one_line
 

@@ -5,13 +5,10 @@ from functools import cached_property
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
-from transformers.pytorch_utils import Conv1D
 
-from surefoot.kernels.base import Kernels
-from surefoot.kernels.quantization import QuantSpec
 from surefoot.kernels.types import Linear
 
 

@@ -16,10 +16,12 @@ from surefoot.engine.models.support import (
     ModelDims,
     cannot_run_error,
     check_is_causal_lm,
-    check_not_quantized,
     transformers_backend_dims,
 )
 from surefoot.engine.models.weights.model_files import ModelFiles
+from surefoot.engine.models.weights.quantized.config import check_quantization_config
+from surefoot.engine.models.weights.quantized.source import warn_of_skipped_rounding
+from surefoot.engine.models.weights.source import WeightSource
 from surefoot.engine.models.weights.tokenizer_files import TokenizerFiles, is_empty
 from surefoot.errors import ModelError, one_line
 from surefoot.kernels.weights import Matrix, to_dense
@@ -44,10 +46,10 @@ class Checkpoint(ModelFiles):
         # What transformers' from_pretrained takes to find this model.
         self.pretrained_name = str(self.folder or self.name)
         self.pretrained_options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+        check_quantization_config(self.name, self.raw_config)
         try:
             self.config = AutoConfig.from_pretrained(self.pretrained_name, **self.pretrained_options)
             check_is_causal_lm(self.name, self.raw_config, self.config)
-            check_not_quantized(self.name, self.raw_config)
             if tokenizer is None:
                 files = TokenizerFiles(self.pretrained_name, self.pretrained_options["revision"])
                 self.tokenizer = files.load(config=self.config, trust_remote_code=trust_remote_code)
@@ -70,6 +72,11 @@ class Checkpoint(ModelFiles):
                 f"{num_rows}; name the model's own tokenizer"
             )
         self.tokenizer = tokenizer
+
+    def _open_weights(self) -> WeightSource:
+        weights = super()._open_weights()
+        warn_of_skipped_rounding(weights)  # here, so that the other tensor-parallel ranks do not repeat it
+        return weights
 
     def _unreadable_error(self, error: Exception) -> ModelError:
         has_remote_code = "auto_map" in self.raw_config

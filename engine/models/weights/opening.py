@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from surefoot.engine.models.gguf.locate import find_gguf
+from surefoot.engine.models.weights.adapter.files import AdapterFiles
 from surefoot.engine.models.weights.model_files import ModelFiles
 from surefoot.engine.models.weights.source import WeightSource
 
@@ -21,11 +22,14 @@ def open_checkpoint(
     name: str | Path, revision: str | None = None, trust_remote_code: bool = False, tokenizer: str | Path | None = None
 ) -> "Checkpoint":
     """Reads a model's config and tokenizer. `tokenizer` names one to use in place of the model's own."""
+    from surefoot.engine.models.weights.adapter.checkpoint import AdapterCheckpoint
     from surefoot.engine.models.weights.checkpoint import Checkpoint
 
     other_tokenizer = None if tokenizer is None else open_tokenizer(tokenizer, trust_remote_code)
     path = find_gguf(name, revision)
     if path is None:
+        if (adapter_config := AdapterFiles(name, revision).read_config()) is not None:
+            return AdapterCheckpoint(name, revision, trust_remote_code, other_tokenizer, adapter_config)
         return Checkpoint(name, revision, trust_remote_code, other_tokenizer)
     from surefoot.engine.models.gguf.checkpoint import GGUFCheckpoint
 

@@ -192,7 +192,9 @@ def test_on_the_transformers_backend(tmp_path, tokenizer, name, family, override
         pytest.skip("there the tests ask for batch_invariant, which these models refuse")
     folder, _ = save_quantized(tmp_path, tokenizer, *FORMATS[name], family, **overrides)
     check_logits(folder)
-    assert len(tiny.reply_of(LLM(str(folder)).generate("a", SamplingParams(max_tokens=4, ignore_eos=True))).token_ids) == 4
+    assert (
+        len(tiny.reply_of(LLM(str(folder)).generate("a", SamplingParams(max_tokens=4, ignore_eos=True))).token_ids) == 4
+    )
 
 
 @pytest.mark.slow

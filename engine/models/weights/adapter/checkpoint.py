@@ -70,7 +70,9 @@ class AdapterCheckpoint(Checkpoint):
             return Checkpoint(self.name, self._revision, trust_remote_code, tokenizer)
         name = config.base_model_name_or_path
         if name is None:
-            raise ModelError(f"the adapter {self.name!r} names no base; set base_model_name_or_path in {ADAPTER_CONFIG}")
+            raise ModelError(
+                f"the adapter {self.name!r} names no base; set base_model_name_or_path in {ADAPTER_CONFIG}"
+            )
         try:
             files = AdapterFiles(name, None)
             revision = None if files.folder else config.revision  # peft keeps it for a folder too

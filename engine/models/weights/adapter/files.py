@@ -10,8 +10,14 @@ from surefoot.engine.models.weights.file_store import FileStore
 from surefoot.engine.models.weights.hub import HubError
 from surefoot.engine.models.weights.model_files import SAFETENSORS_NAMES
 
+_WEIGHT_FILES = (*SAFETENSORS_NAMES, "pytorch_model.bin")  # an EAGLE head may be a pickle
+
 
 class AdapterFiles(FileStore):
+    def lacks_config(self) -> bool:
+        """Whether there is no config.json."""
+        return self._find("config.json") is None
+
     def read_config(self) -> dict[str, Any] | None:
         """adapter_config.json, or None if there is none.
 
@@ -21,7 +27,7 @@ class AdapterFiles(FileStore):
             return self._read_json(ADAPTER_CONFIG)
         except HubError:
             self._find("config.json")  # if this fails too, it is the better one to name
-            cached = (try_to_load_from_cache(self.name, name, revision=self._revision) for name in SAFETENSORS_NAMES)
+            cached = (try_to_load_from_cache(self.name, name, revision=self._revision) for name in _WEIGHT_FILES)
             if not any(isinstance(path, str) for path in cached):
                 raise
         message = "the hub could not say whether %r has an %s; its cached weights run without an adapter"

@@ -129,7 +129,9 @@ class LoraAdapter:
             expected = _EMBEDDING_ROLES if roles & _EMBEDDING_ROLES else {"lora_A", "lora_B"}
             expected = expected | ({"lora_magnitude_vector"} if self._config.use_dora else set())
         if self._config.use_dora and roles & _EMBEDDING_ROLES:
-            raise ModelError(f"the adapter {self.name!r} has DoRA on {module!r}, which is not supported; {MERGE_ADVICE}")
+            raise ModelError(
+                f"the adapter {self.name!r} has DoRA on {module!r}, which is not supported; {MERGE_ADVICE}"
+            )
         if missing := expected - roles:
             raise self._error(f"lacks the tensor {min(missing)} of {module!r}")
         if extra := roles - expected:
