@@ -37,9 +37,7 @@ def check_is_causal_lm(name: str, raw_config: dict[str, Any], config: Any) -> No
 
 def check_not_quantized(name: str, raw_config: dict[str, Any]) -> None:
     if raw_config.get("quantization_config"):
-        raise ModelError(
-            f"{name!r} is quantized, which is not supported for an EAGLE head; use its 16-bit or 32-bit original"
-        )
+        raise ModelError(f"{name!r} is quantized, which is not supported for an EAGLE head; use its 16-bit original")
 
 
 def check_names_no_weights_file(name: str, raw_config: dict[str, Any]) -> None:

@@ -55,6 +55,9 @@ class TransformersDecoder:
         self.vocab_size = vocab_size
         self.context_length = context_length
         self.quant = quant
+        # The compiled kernels round the activations that they multiply by quantized weights.
+        has_16_bit_products = kernels.rounds_activations and dtype != torch.float32
+        self._rounds_activations = has_16_bit_products or quant is not None or checkpoint.weights.is_quantized
         # A float32 cache makes the probe more exact, but a GPU may lack the shared memory to attend to one.
         probe_dtype = torch.float32 if kernels.device.type == "cpu" else dtype
         self._attention_layers = AttentionLayers(kernels, context_length, dtype, probe_dtype)
@@ -101,8 +104,7 @@ class TransformersDecoder:
         if not self._attention_layers.cache_specs:
             raise UnsupportedModelError(NO_ATTENTION_INTERFACE)
         self.width = hidden.shape[1]
-        is_rounded = kernels.rounds_activations and self.dtype != torch.float32
-        tolerance = _TOLERANCE_WITH_ROUNDED_ACTIVATIONS if is_rounded else _TOLERANCE
+        tolerance = _TOLERANCE_WITH_ROUNDED_ACTIVATIONS if self._rounds_activations else _TOLERANCE
         spread = (expected - expected.mean(1, keepdim=True)).norm()
         error = (self.logits(hidden) - expected).norm() / spread
         if not error <= tolerance:  # so a NaN fails

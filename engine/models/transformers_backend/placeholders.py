@@ -35,9 +35,7 @@ class Placeholders:
         self.state_dict: dict[str, Tensor] = {}
         self._weights = weights
         self._dtype = dtype
-        self._sources: dict[
-            int, str | list[list[str]]
-        ] = {}  # a placeholder's address -> the tensors that it stands for
+        self._sources: dict[int, str | list[list[str]]] = {}  # the tensors' names, by their placeholder's address
         self._placeholders: dict[str, Tensor] = {}  # kept, so that no other tensor gets their addresses
         shapes: dict[str, torch.Size] = {}  # of the quantized matrices
         for name in sorted(weights.names):

@@ -4,7 +4,7 @@ from functools import cached_property
 from pathlib import Path
 
 from surefoot.engine.models.weights.file_store import FileStore
-from surefoot.engine.models.weights.quantized.source import with_quantized_layers
+from surefoot.engine.models.weights.quantized.source import auto_gptq_names, with_quantized_layers
 from surefoot.engine.models.weights.safetensors_source import SafetensorsSource
 from surefoot.engine.models.weights.source import WeightSource
 from surefoot.errors import ModelError
@@ -44,7 +44,7 @@ class ModelFiles(FileStore):
 
     def _open_weights(self) -> WeightSource:
         """Picks the reader by the files that there are."""
-        if path := self._find_first(*SAFETENSORS_NAMES):
+        if path := self._find_first(*SAFETENSORS_NAMES) or self._find_first(*auto_gptq_names(self._read_json)):
             return with_quantized_layers(self._open_safetensors(path), self.raw_config, self._read_json)
         raise ModelError(
             f"{self.name!r} has no model.safetensors here or on the hub, and pickled weights are not read; "

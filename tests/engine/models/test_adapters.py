@@ -234,6 +234,7 @@ def test_an_adapter_is_never_left_out(tmp_path, adapter, target, heads):
         ({"rank_pattern": {"(": 2}}, {}, "is malformed"),
         ({"base_model_name_or_path": None}, {}, "names no base"),
         ({"base_model_name_or_path": "/no/such/base"}, {}, "cannot load the model '/no/such/base'"),
+        ({"base_model_name_or_path": "base.gguf"}, {}, "is GGUF"),
         ({"r": 3}, {}, "call for floats of shape [3, 48]"),
         ({"r": 0}, {}, "the rank 0"),
         ({"use_dora": True}, {}, "lacks the tensor lora_magnitude_vector"),

@@ -100,12 +100,18 @@ def check_logits(folder, **options):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_weights_and_logits_are_exact(tmp_path, tokenizer, name):
+def test_weights_are_exact(tmp_path, tokenizer, name):
     folder, exact = save_quantized(tmp_path, tokenizer, *FORMATS[name])
     weights = open_weights(folder)
     for tensor, matrix in exact.items():
         assert weights.load(tensor).dequantize().equal(matrix)
     assert 0 < weights.packed_nbytes < weights.nbytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
+def test_logits_agree_with_transformers(tmp_path, tokenizer, name):
+    folder, _ = save_quantized(tmp_path, tokenizer, *FORMATS[name])
     check_logits(folder)
 
 
@@ -163,6 +169,13 @@ def test_settings_in_a_file_of_their_own(tmp_path, tokenizer, filename, content,
     check_logits(folder)
 
 
+def test_auto_gptqs_own_name_for_the_weights(tmp_path, tokenizer):
+    folder, exact = save_quantized(tmp_path, tokenizer, None, pack_gptq)
+    (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 32}))
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
+    assert open_weights(folder).load(f"{LAYER}.weight").dequantize().equal(exact[f"{LAYER}.weight"])
+
+
 def test_the_file_adds_to_the_config(tmp_path, tokenizer):
     folder, _ = save_quantized(tmp_path, tokenizer, GPTQ, FORMATS["gptq v2"][1])
     (folder / "quantize_config.json").write_text(json.dumps({"checkpoint_format": "gptq_v2"}))
@@ -192,9 +205,8 @@ def test_on_the_transformers_backend(tmp_path, tokenizer, name, family, override
         pytest.skip("there the tests ask for batch_invariant, which these models refuse")
     folder, _ = save_quantized(tmp_path, tokenizer, *FORMATS[name], family, **overrides)
     check_logits(folder)
-    assert (
-        len(tiny.reply_of(LLM(str(folder)).generate("a", SamplingParams(max_tokens=4, ignore_eos=True))).token_ids) == 4
-    )
+    reply = tiny.reply_of(LLM(str(folder)).generate("a", SamplingParams(max_tokens=4, ignore_eos=True)))
+    assert len(reply.token_ids) == 4
 
 
 @pytest.mark.slow

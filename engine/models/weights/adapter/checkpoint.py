@@ -73,8 +73,10 @@ class AdapterCheckpoint(Checkpoint):
             raise ModelError(
                 f"the adapter {self.name!r} names no base; set base_model_name_or_path in {ADAPTER_CONFIG}"
             )
+        files = AdapterFiles(name, None)
+        if files.folder is None and (name.lower().endswith(".gguf") or ":" in name):
+            raise ModelError(f"the base of the adapter {self.name!r} is GGUF; name its safetensors in {ADAPTER_CONFIG}")
         try:
-            files = AdapterFiles(name, None)
             revision = None if files.folder else config.revision  # peft keeps it for a folder too
             if AdapterFiles(name, revision).read_config() is None:
                 return Checkpoint(name, revision, trust_remote_code, tokenizer)

@@ -9,6 +9,7 @@ from surefoot.kernels.quantization import QuantizedMatrix
 
 TENSOR_NAMES = frozenset({"qweight", "qzeros", "scales", "g_idx"})
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's eight outputs lies
+_CHUNK_COLUMNS = 16  # transposed and unpacked at a time, so that the temporaries stay in cache
 
 
 def decode(layer: StoredLayer) -> QuantizedMatrix:
@@ -33,10 +34,12 @@ def decode(layer: StoredLayer) -> QuantizedMatrix:
 
 def _unpack_awq(packed: Tensor) -> Tensor:
     """[n, outputs / 8] int32 -> [outputs, n] uint8."""
-    words = packed.T.contiguous()
-    fields = words.new_empty((len(words), 8, len(packed)), dtype=torch.uint8)
-    for output, nibble in enumerate(_AWQ_NIBBLES):
-        fields[:, output] = (words >> 4 * nibble).bitwise_and_(15)
+    fields = packed.new_empty((packed.shape[1], 8, len(packed)), dtype=torch.uint8)
+    for columns, rows in zip(packed.split(_CHUNK_COLUMNS, dim=1), fields.split(_CHUNK_COLUMNS), strict=True):
+        words = columns.contiguous().T.contiguous()
+        for output, nibble in enumerate(_AWQ_NIBBLES):
+            rows[:, output] = words >> 4 * nibble  # the cast keeps the low byte
+        rows &= 15
     return fields.flatten(0, 1)
 
 

@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import PurePosixPath
 from typing import Any
 
 from surefoot.engine.models.weights.quantized import awq_gptq, scaled
@@ -47,6 +48,16 @@ def with_quantized_layers(
             f"config.json that was saved with these weights, or their {' or '.join(SIDE_FILES)}"
         )
     return QuantizedSource(stored, parse_settings(stored.model_name, settings))
+
+
+def auto_gptq_names(read_json: Callable[[str], Settings | None]) -> list[str]:
+    """The names that AutoGPTQ gives its weights in place of model.safetensors, if the model is one of its own."""
+    settings = read_json("quantize_config.json")
+    if settings is None:
+        return []
+    default = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
+    stem = PurePosixPath(str(settings.get("model_file_base_name") or default)).name
+    return [f"{stem}.safetensors", f"{stem}.safetensors.index.json"]
 
 
 def warn_of_skipped_rounding(source: WeightSource) -> None:
