@@ -92,11 +92,13 @@ LAYER = "model.layers.1.mlp.down_proj"
 
 
 @torch.no_grad()
-def check_logits(folder, **options):
+def check_logits(folder, also_compiled=False, **options):
     expected = dense_model(folder)(TOKENS[None]).logits[0]
     with LLM(str(folder), kernels="reference", device="cpu", **options) as llm:
-        logits = target_logits(llm, TOKENS, 23)
-    assert_close(logits, expected[:, : logits.shape[1]], atol=1e-3, rtol=0)
+        assert_close(target_logits(llm, TOKENS, 23), expected, atol=1e-3, rtol=0)
+    if also_compiled:  # the compiled kernels round their activations to 8 bits
+        error = target_logits(LLM(str(folder), device="cpu"), TOKENS, 23) - expected
+        assert error.norm() < 0.15 * expected.norm()
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -112,7 +114,7 @@ def test_weights_are_exact(tmp_path, tokenizer, name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_logits_agree_with_transformers(tmp_path, tokenizer, name):
     folder, _ = save_quantized(tmp_path, tokenizer, *FORMATS[name])
-    check_logits(folder)
+    check_logits(folder, also_compiled=True)
 
 
 @pytest.mark.slow
@@ -125,7 +127,34 @@ def test_compressed_tensors_agree_with_their_library(tmp_path, tokenizer, name):
         assert weights.load(tensor).spec.bits == settings.get("num_bits", 8)
         assert weights.load(tensor).dequantize().to(matrix.dtype).equal(matrix)  # it gives some in bfloat16
     if name != "nvfp4":  # whose bfloat16 is rounded
-        check_logits(folder)
+        check_logits(folder, also_compiled=True)
+
+
+@pytest.mark.slow
+def test_compressed_tensors_of_mixed_formats_and_with_a_group_index(tmp_path, tokenizer):
+    int4, pack_int4 = compressed_tensors("pack-quantized", num_bits=4, **GROUPS)
+    fp8, pack_float8 = compressed_tensors("float-quantized", type="float", strategy="channel")
+
+    def pack_scattered(weight):
+        """The library no longer writes a group index, so the columns that it has grouped are shuffled here."""
+        from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
+
+        tensors, exact = pack_int4(weight)
+        order = torch.randperm(weight.shape[1])
+        integers = unpack_from_int32(tensors["weight_packed"], 4, weight.shape)[:, order]
+        return tensors | {"weight_packed": pack_to_int32(integers, 4), "weight_g_idx": order // 32}, exact[:, order]
+
+    groups = {each["format"]: each["config_groups"]["group_0"] | {"format": each["format"]} for each in (int4, fp8)}
+    settings = int4 | {"format": "mixed-precision", "config_groups": groups}
+    packers = {"q_proj": pack_int4, "k_proj": pack_float8, "up_proj": pack_scattered, "down_proj": pack_scattered}
+    check_logits(save_quantized(tmp_path, tokenizer, settings, packers)[0], also_compiled=True)
+
+
+@pytest.mark.slow
+def test_a_quantized_conv1d_is_refused(tmp_path, tokenizer):
+    folder, _ = save_quantized(tmp_path, tokenizer, GPTQ, {"attn.c_proj": pack_gptq}, "gpt2")
+    with pytest.raises(ModelError, match="is a quantized Conv1D"):
+        LLM(str(folder))
 
 
 @pytest.mark.slow
@@ -204,9 +233,7 @@ def test_on_the_transformers_backend(tmp_path, tokenizer, name, family, override
     if ON_GPU:
         pytest.skip("there the tests ask for batch_invariant, which these models refuse")
     folder, _ = save_quantized(tmp_path, tokenizer, *FORMATS[name], family, **overrides)
-    check_logits(folder)
-    reply = tiny.reply_of(LLM(str(folder)).generate("a", SamplingParams(max_tokens=4, ignore_eos=True)))
-    assert len(reply.token_ids) == 4
+    check_logits(folder, also_compiled=True)
 
 
 @pytest.mark.slow

@@ -150,7 +150,7 @@ def _parse_auto_round(settings: Settings, config: QuantConfig) -> None:
     backend = settings.get("backend", "auto")
     packing = settings.get("packing_format", "auto_round:auto_gptq" if backend == "auto" else backend)
     _require("AutoRound packing_format", packing, _AUTO_ROUND_PACKINGS)
-    defaults = {"bits": 4, "group_size": 128, "data_type": "int"} | settings
+    defaults: Settings = {"bits": 4, "group_size": 128, "data_type": "int"} | settings
     for layer in (defaults, *(defaults | override for override in (settings.get("extra_config") or {}).values())):
         if layer["bits"] < 16:
             _require("AutoRound data_type", layer["data_type"], ["int", "int_sym", "int_asym"])
