@@ -29,9 +29,8 @@ _COPIES_FOR_TRAINING = ("verifier_lm_head.weight", "verifier_norm.weight")  # of
 
 def detect_eagle_method(name: str | Path, revision: str | None) -> EagleMethod | None:
     """The method that a drafter calls for, if it is plainly an EAGLE head. Only config.json is fetched."""
-    if AdapterFiles(name, revision).lacks_config():  # as an adapter does; any other model is refused when it is opened
-        return None
-    return method_from_config(ModelFiles(name, revision).raw_config)
+    raw_config = AdapterFiles(name, revision).read_model_config()  # an adapter has none
+    return None if raw_config is None else method_from_config(raw_config)
 
 
 class EagleCheckpoint(ModelFiles):
@@ -53,8 +52,6 @@ class EagleCheckpoint(ModelFiles):
         self.target = target
         self.method = method
         check_supported_head(self.name, self.raw_config)
-        if AdapterFiles(name, revision).read_config() is not None:
-            raise ModelError(f"the head {self.name!r} has an adapter, which is not supported for heads; merge it first")
         # The method is checked first, as a wrong one would trip the other checks with a misleading cause. The tensors
         # tell it best, but only a folder has them without a download.
         method_of_tensors = self._method_from_tensors() if self.folder else None
@@ -155,6 +152,8 @@ class EagleCheckpoint(ModelFiles):
         return super()._may_be_unused(name) or name == "t2d" or name in _COPIES_FOR_TRAINING
 
     def _open_weights(self) -> WeightSource:
+        if AdapterFiles(self.name, self._revision).read_config() is not None:
+            raise ModelError(f"the head {self.name!r} has an adapter, which is not supported for heads; merge it first")
         if path := self._find_first(*SAFETENSORS_NAMES, "pytorch_model.bin"):
             return PickleSource(self.name, path) if path.suffix == ".bin" else self._open_safetensors(path)
         raise ModelError(f"{self.name!r} has neither model.safetensors nor pytorch_model.bin; download it again")

@@ -14,9 +14,9 @@ _WEIGHT_FILES = (*SAFETENSORS_NAMES, "pytorch_model.bin")  # an EAGLE head may b
 
 
 class AdapterFiles(FileStore):
-    def lacks_config(self) -> bool:
-        """Whether there is no config.json."""
-        return self._find("config.json") is None
+    def read_model_config(self) -> dict[str, Any] | None:
+        """config.json, or None if there is none."""
+        return self._read_json("config.json")
 
     def read_config(self) -> dict[str, Any] | None:
         """adapter_config.json, or None if there is none.
