@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from surefoot.engine.models.architecture import Architecture
 from surefoot.engine.models.gguf.families import ROPE_FACTORS
@@ -31,7 +31,8 @@ class GGUFCheckpoint(Checkpoint):
         self.raw_config = self._source.family.config
         metadata = self._header.metadata
         try:
-            self.config = AutoConfig.for_model(**self.raw_config)
+            # Not the family's own config class, whose import takes seconds.
+            self.config = PreTrainedConfig(**self.raw_config)
         except Exception as error:  # transformers raises many kinds
             raise metadata.damaged_error(one_line(error, 160)) from error
         self.pretrained_options = {"revision": None, "trust_remote_code": False}

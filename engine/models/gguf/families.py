@@ -70,7 +70,7 @@ class GGUFFamily:
         self.tensors = header.tensors
         self.settings = header.metadata.section(architecture)
         self.config = self.read_config()
-        """What config.json would hold."""
+        """What config.json would hold, with no field left to a default."""
         for key, value in self.settings.unread().items():
             if key not in _DESCRIPTIVE_SETTINGS and value != _NEUTRAL_SETTINGS.get(key):
                 raise self.settings.unsupported_error(f"the setting {key[:80]!r} = {reprlib.repr(value)}")
@@ -97,15 +97,23 @@ class GGUFFamily:
             "vocab_size": self.tensors["token_embd.weight"].shape[0],
             "hidden_size": hidden_size,
             "intermediate_size": settings.positive("feed_forward_length", int),
-            "num_hidden_layers": settings.positive("block_count", int),
+            "num_hidden_layers": self._read_num_layers(),
             "num_attention_heads": heads,
             "num_key_value_heads": settings.positive("attention.head_count_kv", int, heads),
             "head_dim": head_dim,
+            "hidden_act": "silu",
             "max_position_embeddings": context_length,
             "rms_norm_eps": settings.positive("attention.layer_norm_rms_epsilon", float),
             "rope_parameters": rope,
             "tie_word_embeddings": "output.weight" not in self.tensors,
         }
+
+    def _read_num_layers(self) -> int:
+        num_layers = self.settings.positive("block_count", int)
+        layers = {int(match[1]) for match in map(_LAYER_TENSOR.fullmatch, self.tensors) if match}
+        if len(layers) != num_layers or max(layers) >= num_layers:
+            raise self.settings.damaged_error(f"it has tensors for {len(layers)} layers, and calls for {num_layers}")
+        return num_layers
 
     def _read_rope(self, context_length: int) -> dict[str, Any]:
         """A factor with no type is linear scaling, and a factor of 0 is none."""
@@ -156,20 +164,15 @@ class GGUFFamily:
 
     def _all_parts(self) -> dict[str, Part]:
         parts = {}
-        layers = set()
         for stored_name in self.tensors:
             found = {_OUTER_NAMES[stored_name]: Part(stored_name)} if stored_name in _OUTER_NAMES else {}
             if match := _LAYER_TENSOR.fullmatch(stored_name):
                 layer, kind, suffix = match.groups()
-                layers.add(int(layer))
                 for name, part in self.layer_parts(stored_name, kind).items():
                     found[f"model.layers.{layer}.{name}.{suffix}"] = part
             if not found or not found.keys().isdisjoint(parts):
                 raise self.settings.unsupported_error(f"the tensor {stored_name[:80]!r}")
             parts |= found
-        num_layers = self.config["num_hidden_layers"]
-        if len(layers) != num_layers or max(layers) >= num_layers:
-            raise self.settings.damaged_error(f"it has tensors for {len(layers)} layers, and calls for {num_layers}")
         return parts
 
 
@@ -192,8 +195,12 @@ class GGUFQwen2(GGUFFamily):
     model_type = "qwen2"
     model_class = "Qwen2ForCausalLM"
 
+    def read_config(self) -> dict[str, Any]:
+        config = super().read_config()
+        return {**config, "layer_types": ["full_attention"] * config["num_hidden_layers"]}
 
-class GGUFQwen3(GGUFFamily):
+
+class GGUFQwen3(GGUFQwen2):
     model_type = "qwen3"
     model_class = "Qwen3ForCausalLM"
     layer_names: ClassVar[dict[str, str]] = {

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers  # its Auto classes are slow to import, and a GGUF file needs none
 from torch import Tensor
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.models.architecture import Architecture
 from surefoot.engine.models.registry import FAMILIES
@@ -45,7 +46,7 @@ class Checkpoint(ModelFiles):
         self.pretrained_name = str(self.folder or self.name)
         self.pretrained_options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
         try:
-            self.config = AutoConfig.from_pretrained(self.pretrained_name, **self.pretrained_options)
+            self.config = transformers.AutoConfig.from_pretrained(self.pretrained_name, **self.pretrained_options)
             check_is_causal_lm(self.name, self.raw_config, self.config)
             check_not_quantized(self.name, self.raw_config)
             if tokenizer is None:
@@ -75,7 +76,7 @@ class Checkpoint(ModelFiles):
         has_remote_code = "auto_map" in self.raw_config
         if has_remote_code and "trust_remote_code" in str(error):
             return ModelError(f"{self.name!r} needs its own code to be run; if you trust it, set trust_remote_code")
-        if not has_remote_code and str(self.raw_config.get("model_type")) not in CONFIG_MAPPING:
+        if not has_remote_code and str(self.raw_config.get("model_type")) not in transformers.CONFIG_MAPPING:
             return cannot_run_error(self.name, self.raw_config, "the installed transformers does not know that type")
         return ModelError(
             f"cannot read the config or tokenizer of {self.name!r} ({one_line(error)}); restore its files"

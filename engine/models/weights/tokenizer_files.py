@@ -4,7 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+import transformers
+from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.models.weights.file_store import FileStore
 from surefoot.engine.models.weights.hub import HubError
@@ -44,7 +45,7 @@ class TokenizerFiles(FileStore):
         if vocabulary is not None and vocabulary.name == "tekken.json":
             return self._convert_tekken(vocabulary, tokenizer_config.get("chat_template"))
         # With mistral-common installed, the default is its tokenizer, which has no template and hides its vocabulary.
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+        tokenizer: PreTrainedTokenizerBase = transformers.AutoTokenizer.from_pretrained(
             str(self.folder or self.name), revision=self._revision, mistral_format=False, **options
         )
         if tokenizer.eos_token is None:
