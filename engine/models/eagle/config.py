@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
-from transformers import AutoConfig
+import transformers  # its Auto classes are slow to import, and only a head needs them here
 
 from surefoot.engine.models.eagle.export import FORMAT_VERSION
 from surefoot.engine.models.llama import Llama
@@ -207,7 +207,7 @@ def _architecture(layers: _Section, rope_theta: float | None) -> Llama:
     }
     try:
         # Qwen3's config class takes any head_dim, and every default in which it differs from Llama's is given above.
-        config = AutoConfig.for_model("qwen3", **settings)
+        config = transformers.AutoConfig.for_model("qwen3", **settings)
         if setting := Llama.unsupported_setting(config):
             raise ModelError(f"{name!r} uses {setting}, which is not supported; choose a model without it")
         architecture = Llama.from_config(config)
