@@ -18,9 +18,10 @@ from surefoot.engine.models.transformers_backend.attention import (
 )
 from surefoot.engine.models.transformers_backend.invariance import BatchInvariantActivations
 from surefoot.engine.models.transformers_backend.loading import load_pretrained, transformers_silenced
-from surefoot.engine.models.transformers_backend.weights import pack_weights
+from surefoot.engine.models.transformers_backend.packing import WeightPacker
+from surefoot.engine.models.weights.adapter.checkpoint import AdapterCheckpoint
 from surefoot.engine.models.weights.checkpoint import Checkpoint
-from surefoot.errors import one_line
+from surefoot.errors import ModelError, one_line
 from surefoot.kernels.base import Kernels
 from surefoot.kernels.quantization import QuantSpec
 from surefoot.kernels.types import Linear, Masks, Norm, PagedBatch
@@ -54,14 +55,19 @@ class TransformersDecoder:
         self.vocab_size = vocab_size
         self.context_length = context_length
         self.quant = quant
+        # The compiled kernels round the activations that they multiply by quantized weights.
+        has_16_bit_products = kernels.rounds_activations and dtype != torch.float32
+        self._rounds_activations = has_16_bit_products or quant is not None or checkpoint.weights.is_quantized
         # A float32 cache makes the probe more exact, but a GPU may lack the shared memory to attend to one.
         probe_dtype = torch.float32 if kernels.device.type == "cpu" else dtype
         self._attention_layers = AttentionLayers(kernels, context_length, dtype, probe_dtype)
         with transformers_silenced():
-            model = load_pretrained(checkpoint, dtype)
+            model, placeholders = load_pretrained(checkpoint, dtype)
+            adapter = checkpoint.adapter if isinstance(checkpoint, AdapterCheckpoint) else None
             try:
+                WeightPacker(kernels, dtype, quant, placeholders, adapter).pack(model)
                 self._adopt(model, kernels)
-            except (torch.OutOfMemoryError, MemoryError):
+            except (ModelError, torch.OutOfMemoryError, MemoryError):
                 raise
             except UnsupportedModelError as error:
                 raise cannot_run_error(checkpoint.name, checkpoint.raw_config, str(error)) from error
@@ -71,8 +77,7 @@ class TransformersDecoder:
 
     @torch.inference_mode()
     def _adopt(self, model: Any, kernels: Kernels) -> None:
-        """Moves the model onto the kernels, and probes it."""
-        pack_weights(model, kernels, self.quant)
+        """Moves the model's attention onto the kernels, and probes it."""
         count = min(_PROBE_TOKENS, self.context_length)
         tokens = (torch.arange(count, device=kernels.device) * 37 + 11) % self.vocab_size  # any varied tokens will do
         expected = model(input_ids=tokens[None], use_cache=False).logits[0, :, : self.vocab_size]
@@ -99,8 +104,7 @@ class TransformersDecoder:
         if not self._attention_layers.cache_specs:
             raise UnsupportedModelError(NO_ATTENTION_INTERFACE)
         self.width = hidden.shape[1]
-        is_rounded = kernels.rounds_activations and self.dtype != torch.float32
-        tolerance = _TOLERANCE_WITH_ROUNDED_ACTIVATIONS if is_rounded else _TOLERANCE
+        tolerance = _TOLERANCE_WITH_ROUNDED_ACTIVATIONS if self._rounds_activations else _TOLERANCE
         spread = (expected - expected.mean(1, keepdim=True)).norm()
         error = (self.logits(hidden) - expected).norm() / spread
         if not error <= tolerance:  # so a NaN fails

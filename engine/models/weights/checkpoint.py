@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers  # its Auto classes are slow to import, and a GGUF file needs none
 from torch import Tensor
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.models.architecture import Architecture
 from surefoot.engine.models.registry import FAMILIES
@@ -16,10 +17,12 @@ from surefoot.engine.models.support import (
     ModelDims,
     cannot_run_error,
     check_is_causal_lm,
-    check_not_quantized,
     transformers_backend_dims,
 )
 from surefoot.engine.models.weights.model_files import ModelFiles
+from surefoot.engine.models.weights.quantized.config import check_quantization_config
+from surefoot.engine.models.weights.quantized.source import warn_of_skipped_rounding
+from surefoot.engine.models.weights.source import WeightSource
 from surefoot.engine.models.weights.tokenizer_files import TokenizerFiles, is_empty
 from surefoot.errors import ModelError, one_line
 from surefoot.kernels.weights import Matrix, to_dense
@@ -44,10 +47,10 @@ class Checkpoint(ModelFiles):
         # What transformers' from_pretrained takes to find this model.
         self.pretrained_name = str(self.folder or self.name)
         self.pretrained_options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+        check_quantization_config(self.name, self.raw_config)
         try:
-            self.config = AutoConfig.from_pretrained(self.pretrained_name, **self.pretrained_options)
+            self.config = transformers.AutoConfig.from_pretrained(self.pretrained_name, **self.pretrained_options)
             check_is_causal_lm(self.name, self.raw_config, self.config)
-            check_not_quantized(self.name, self.raw_config)
             if tokenizer is None:
                 files = TokenizerFiles(self.pretrained_name, self.pretrained_options["revision"])
                 self.tokenizer = files.load(config=self.config, trust_remote_code=trust_remote_code)
@@ -71,11 +74,16 @@ class Checkpoint(ModelFiles):
             )
         self.tokenizer = tokenizer
 
+    def _open_weights(self) -> WeightSource:
+        weights = super()._open_weights()
+        warn_of_skipped_rounding(weights)  # here, so that the other tensor-parallel ranks do not repeat it
+        return weights
+
     def _unreadable_error(self, error: Exception) -> ModelError:
         has_remote_code = "auto_map" in self.raw_config
         if has_remote_code and "trust_remote_code" in str(error):
             return ModelError(f"{self.name!r} needs its own code to be run; if you trust it, set trust_remote_code")
-        if not has_remote_code and str(self.raw_config.get("model_type")) not in CONFIG_MAPPING:
+        if not has_remote_code and str(self.raw_config.get("model_type")) not in transformers.CONFIG_MAPPING:
             return cannot_run_error(self.name, self.raw_config, "the installed transformers does not know that type")
         return ModelError(
             f"cannot read the config or tokenizer of {self.name!r} ({one_line(error)}); restore its files"
