@@ -8,12 +8,13 @@ slow for a pattern with a length limit in the thousands.
 
 import heapq
 from collections.abc import Iterable, Iterator
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import chain, pairwise
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 from surefoot.structured.regex.char_ranges import ALPHABET, SURROGATES, Ranges, contains, merge, sample_chars, subtract
+from surefoot.structured.work_limit import cached_property, checkpoint
 
 RegexKind = Literal["char_class", "literal", "concat", "union", "intersection", "complement", "repeat", "rule_ref"]
 
@@ -94,6 +95,7 @@ class Regex:
     def derivative(self, char: str) -> "Regex":
         """The regex for what may follow `char`."""
         if (rest := self._derivatives.get(char)) is None:
+            checkpoint()
             rest = self._derivatives[char] = self._compute_derivative(char)
         return rest
 
@@ -181,6 +183,7 @@ class Regex:
         queue = [(self.min_length, 0, "", self)]
         visited: set[Regex] = set()
         while queue and len(visited) < max_states:
+            checkpoint()
             _, _, prefix, state = heapq.heappop(queue)
             if state.is_nullable:
                 return prefix

@@ -1,0 +1,94 @@
+"""Limits the work that a thread does for one sequence at a stretch, so that a slow mask cannot hold up a step.
+
+Every loop that may run for long calls `checkpoint`. Under a `Deadline` that raises once the time is up, and in a
+`SlicedJob` it pauses. Anywhere else it does nothing. No lock may be held across it.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Generic, TypeVar
+
+Value = TypeVar("Value")
+
+
+class OutOfTime(BaseException):
+    """Unwinds work that is past its limit. It is no `Exception`, as handlers of those take the grammar to be at fault.
+
+    Whatever raises it must leave its matcher where it was.
+    """
+
+
+class WorkLimit:
+    """Applies to the calling thread, inside a `with` block. This base class sets no limit."""
+
+    may_defer = False
+
+    def __enter__(self) -> None:
+        self._outer = _CURRENT.limit
+        _CURRENT.limit = self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        _CURRENT.limit = self._outer
+
+    def check(self) -> None:
+        """Called at each `checkpoint`."""
+
+    def leave_step(self) -> None:
+        """Called at each `leave_step`."""
+
+
+class Deadline(WorkLimit):
+    """Raises `OutOfTime` after so much of this thread's CPU time."""
+
+    def __init__(self, seconds: float, may_defer: bool = False) -> None:
+        self.may_defer = may_defer
+        self._end = time.thread_time() + seconds
+
+    @property
+    def has_passed(self) -> bool:
+        return time.thread_time() > self._end
+
+    def check(self) -> None:
+        if time.thread_time() > self._end:
+            raise OutOfTime
+
+    def leave_step(self) -> None:
+        raise OutOfTime
+
+
+class _Current(threading.local):
+    limit = WorkLimit()
+
+
+_CURRENT = _Current()
+
+
+def checkpoint() -> None:
+    """Marks a place where long work may be given up or paused."""
+    _CURRENT.limit.check()
+
+
+def leave_step() -> None:
+    """Comes before a library call that may be long and has no checkpoints, and so must not run within a step."""
+    _CURRENT.limit.leave_step()
+
+
+def may_defer() -> bool:
+    """Whether the token being consumed is known to be allowed, so that slow work on it may wait for the next mask."""
+    return _CURRENT.limit.may_defer
+
+
+class cached_property(Generic[Value]):
+    """Stands in for that of `functools`, which in Python 3.11 holds one lock for all instances while it computes."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self._compute = compute
+        self.__doc__ = compute.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> Value:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = vars(instance)[self._compute.__name__] = self._compute(instance)
+        return value
