@@ -5,14 +5,33 @@ from collections.abc import Sequence
 from surefoot.structured.backends.interface import MaskJob
 from surefoot.structured.matcher import Matcher, TokenMask
 from surefoot.structured.matching.roles import Role
+from surefoot.structured.matching.slow_masks import MASK_SECONDS
 from surefoot.structured.tokens.bitmask import Mask, allows
+
+_STEP_SECONDS = 0.05
+_MIN_MASK_SECONDS = 0.005
+
+
+class StepAllowance:
+    """The time that one step's slow masks have between them. Once it is spent, a mask is soon late."""
+
+    def __init__(self) -> None:
+        self.mask_seconds = MASK_SECONDS
+        """What the next mask may take."""
+        self._seconds_left = _STEP_SECONDS
+
+    def charge(self, seconds: float) -> None:
+        if seconds > _MIN_MASK_SECONDS:
+            self._seconds_left -= seconds - _MIN_MASK_SECONDS
+            self.mask_seconds = min(MASK_SECONDS, max(_MIN_MASK_SECONDS, self._seconds_left))
 
 
 class DraftMasks:
     """The masks along a draft. Computing them advances the matcher into the draft, until `rollback`."""
 
-    def __init__(self, matcher: Matcher) -> None:
+    def __init__(self, matcher: Matcher, allowance: StepAllowance | None = None) -> None:
         self.matcher = matcher
+        self._allowance = allowance or StepAllowance()
         self.draft: list[int] = []  # the draft tokens that have reached the host
         self.masks: list[TokenMask] = []  # by offset: masks[j] is for the token after j draft tokens
         self.roles: list[Role] = []  # by offset, if penalties exempt structure
@@ -27,7 +46,8 @@ class DraftMasks:
         """The mask at `offset`, computed with those before it if need be. None if the draft ends before there."""
         matcher = self.matcher
         while self.lacks(offset) and self._advance_to(len(self.masks)):
-            self.masks.append(matcher.mask_timer.measure(matcher.compute_mask))
+            self.masks.append(matcher.mask_timer.measure(self._compute_mask))
+            self._allowance.charge(matcher.mask_timer.last_seconds)
             if matcher.options.exempts_structure:
                 self.roles.append(matcher.role)
         return self.masks[offset] if offset < len(self.masks) else None
@@ -78,6 +98,9 @@ class DraftMasks:
         if self._num_consumed:
             self.matcher.rollback(self._num_consumed)
             self._num_consumed = 0
+
+    def _compute_mask(self) -> TokenMask:
+        return self.matcher.compute_mask(self._allowance.mask_seconds)
 
     def _advance_to(self, end: int) -> bool:
         """Moves the matcher past the first `end` draft tokens. Returns False if the draft ends before there."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from surefoot.kernels.types import Masks, Roles
 from surefoot.structured.backends.interface import MaskJob
-from surefoot.structured.draft_masks import DraftMasks
+from surefoot.structured.draft_masks import DraftMasks, StepAllowance
 from surefoot.structured.matcher import Matcher, TokenMask
 from surefoot.structured.matching.roles import Role
 from surefoot.structured.tokens.bitmask import empty_mask, full_mask, mask_words
@@ -53,7 +53,10 @@ class StepMasks:
     """
 
     def __init__(self, matchers: Sequence[Matcher | None], vocab_size: int) -> None:
-        self.seqs = {seq_idx: DraftMasks(matcher) for seq_idx, matcher in enumerate(matchers) if matcher is not None}
+        allowance = StepAllowance()
+        self.seqs = {
+            seq_idx: DraftMasks(matcher, allowance) for seq_idx, matcher in enumerate(matchers) if matcher is not None
+        }
         """By seq_idx, the sequences that have a matcher."""
         self._num_words = mask_words(vocab_size)
         self._unread_tokens: Callable[[], Iterable[tuple[int, int]]] | None = None

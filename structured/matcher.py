@@ -1,5 +1,7 @@
 """The engine's handle on one sequence's constraint. The work is done by the parts in `matching/`."""
 
+import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +16,7 @@ from surefoot.structured.matching.leading_space import LeadingSpaceMatcher
 from surefoot.structured.matching.reasoning import ReasoningMatcher
 from surefoot.structured.matching.role_tracker import RoleTracker
 from surefoot.structured.matching.roles import JsonScanner, Role
+from surefoot.structured.matching.slow_masks import MASK_SECONDS, SlowMasks
 from surefoot.structured.matching.timer import MaskTimer
 from surefoot.structured.reasoning_end import ReasoningEnd
 from surefoot.structured.tokens.bitmask import Mask, allows, empty_mask, mask_words
@@ -21,6 +24,7 @@ from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
 from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.tools.recognizer import CallRecognizer
 from surefoot.structured.tools.syntax import CallSyntax
+from surefoot.structured.work_limit import Deadline, OutOfTime, WorkLimit
 
 __all__ = ["Matcher", "MatcherOptions", "TokenMask"]
 
@@ -82,6 +86,8 @@ class Matcher:
         if vocabulary.adds_leading_space and recognizer is not None and self._reasoning is None:
             self._leading_space = LeadingSpaceMatcher(self._grammar, spaced_starts, self._budget is not None)
         self._outermost = self._reasoning or self._leading_space or self._grammar
+        self._is_limited = options.max_mask_seconds is not None
+        self.slow_masks = SlowMasks(functools.partial(_compute_mask, self._outermost, background), self.mask_timer)
         self._roles = None
         if options.exempts_structure:
             self._roles = RoleTracker(JsonScanner() if self._calls is None else self._calls.reader)
@@ -93,7 +99,10 @@ class Matcher:
     @property
     def batch_recognizer(self) -> BatchRecognizer | None:
         """The recognizer, if it alone decides the masks from here and its library can compute them in batches."""
-        return None if self._leading_space and self._leading_space.is_at_start else self._batch_recognizer
+        recognizer = self._batch_recognizer
+        if recognizer is None or self.slow_masks.needs_head_start or self.slow_masks.ready or not recognizer.can_batch:
+            return None
+        return None if self._leading_space and self._leading_space.is_at_start else recognizer
 
     def drops_space_of(self, token: int) -> bool:
         """Whether the next token's leading space is only the tokenizer's, and not part of the reply."""
@@ -116,25 +125,25 @@ class Matcher:
             self._budget.check_room_for(self._grammar.closing_text, num_reserved=len(marker_tokens))
         return answer.decode()
 
-    def compute_mask(self) -> TokenMask:
-        """The tokens that may come next. The mask is empty if the grammar library gives up; see `failure`."""
-        background = self.background
-        if background is None:
+    def compute_mask(self, seconds: float = MASK_SECONDS) -> TokenMask:
+        """The tokens that may come next. The mask is empty if the grammar library gives up; see `failure`.
+
+        In an engine it is also empty if it would take over `seconds`; see `take_was_late`.
+        """
+        if not self._is_limited:
             return self._outermost.compute_mask()
-        if not background.is_busy:  # or it could not say which tokens it allows
-            num_late = background.num_late
-            token_mask = self._outermost.compute_mask()
-            if background.num_late == num_late:
-                return token_mask
+        token_mask = self.slow_masks.compute_within(seconds)
+        if token_mask is not None:
+            return token_mask
         self._was_late = True
         return TokenMask(empty_mask(mask_words(self.vocabulary.size)))
 
     def consume_token(self, token: int) -> bool:
         """Moves past a token that the mask allowed, other than a stop token. Returns False if it is refused."""
         if self._roles is None:
-            return self._outermost.consume_token(token)
+            return self._consume_allowed(token)
         answer = self.answer_part(token)
-        is_allowed = self._outermost.consume_token(token)
+        is_allowed = self._consume_allowed(token)
         if is_allowed:
             self._roles.consume(answer)
         return is_allowed
@@ -142,14 +151,17 @@ class Matcher:
     def count_allowed(self, tokens: list[int]) -> int:
         """How many of the tokens may come next, short of any stop token. It computes no mask, and does not move.
 
-        A mask may still forbid one of them, to keep within a token budget.
+        A mask may still forbid one of them, to keep within a token budget. The count stops short if it takes long.
         """
         tokens = self.grammar_prefix(tokens)
-        if self.batch_recognizer is not None:
-            return self.batch_recognizer.count_allowed(tokens) if tokens else 0
+        if not tokens or self.slow_masks.job is not None:
+            return 0
+        if (recognizer := self.batch_recognizer) is not None:
+            return recognizer.count_allowed(tokens)
         num_allowed = 0
-        while num_allowed < len(tokens) and self._outermost.consume_token(tokens[num_allowed]):
-            num_allowed += 1
+        with contextlib.suppress(OutOfTime), Deadline(MASK_SECONDS) if self._is_limited else WorkLimit():
+            while num_allowed < len(tokens) and self._outermost.consume_token(tokens[num_allowed]):
+                num_allowed += 1
         self._outermost.rollback(num_allowed)
         return num_allowed
 
@@ -168,6 +180,9 @@ class Matcher:
             masks[:, token >> 5] &= 0xFFFFFFFF ^ (1 << (token & 31))
 
     def rollback(self, num_tokens: int) -> None:
+        if not num_tokens:
+            return
+        self.slow_masks.ready = None
         self._outermost.rollback(num_tokens)
         if self._roles is not None:
             self._roles.rollback(num_tokens)
@@ -192,6 +207,17 @@ class Matcher:
         data = self.vocabulary.token_bytes[token]
         return data[1:] if self.drops_space_of(token) else self._answer_in(data)
 
+    def _consume_allowed(self, token: int) -> bool:
+        """Consumes a token that the mask allowed. Work that would pass the deadline is left for the next mask."""
+        self.slow_masks.ready = None
+        if self._is_limited:
+            try:
+                with Deadline(MASK_SECONDS, may_defer=True):
+                    return self._outermost.consume_token(token)
+            except OutOfTime:  # in a part that cannot be left for later
+                self.slow_masks.needs_head_start = True
+        return self._outermost.consume_token(token)
+
     def _answer_in(self, data: bytes) -> bytes:
         return data if self._reasoning is None else self._reasoning.answer_in(data)
 
@@ -214,3 +240,16 @@ class Matcher:
         """Whether penalties would leave `token` uncounted if it came next."""
         role = self.role
         return role is not Role.FREE_TEXT and not allows(self.vocabulary.role_masks[role], token)
+
+
+def _compute_mask(
+    matcher: GrammarMatcher | ReasoningMatcher | LeadingSpaceMatcher, background: BackgroundRecognizer | None
+) -> TokenMask | None:
+    """The matcher's mask, or None if the part of it that runs in other threads is late."""
+    if background is None:
+        return matcher.compute_mask()
+    if background.is_busy:  # so it cannot say which tokens it allows
+        return None
+    num_late = background.num_late
+    token_mask = matcher.compute_mask()
+    return token_mask if background.num_late == num_late else None

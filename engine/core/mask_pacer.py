@@ -4,16 +4,19 @@ import os
 import time
 from concurrent import futures
 from dataclasses import dataclass
+from typing import Any
 
 from surefoot.engine.core.scheduler import Scheduler
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.structured.matcher import Matcher
-from surefoot.structured.tokens.bitmask import Mask
+from surefoot.structured.matching.threads import THREADS
 
 _SLOW_SECONDS = 0.002  # a sequence whose masks usually take longer is paced
 _NO_DRAFTS_SECONDS = 0.015  # and past this it gets no drafts, as each draft token needs a mask
 _TIME_SHARE = 0.15  # that all paced sequences' masks get between them, while others are running
-_STEP_SECONDS = 0.1  # that they may add to one step
+_STEP_SECONDS = 0.04  # that they may add to one step
+_SLICE_SECONDS = 0.02  # that one mask runs for between two steps
+_MAX_SLICED_JOBS = 256  # each has a thread, which is nearly always paused
 _IDLE_WAIT_SECONDS = 0.02
 
 
@@ -25,6 +28,7 @@ class _Account:
     max_draft_len: int  # as it was before pacing
     billed_seconds: float
     credit: float = 0.0
+    turn_time: float = 0.0  # of its latest turn, so that those with equal credit take turns
 
 
 class MaskPacer:
@@ -52,25 +56,27 @@ class MaskPacer:
         self._update_accounts()
         if not self._accounts:
             return []
-        failed = [seq for seq, account in self._accounts.items() if self._is_past_limit(account.matcher)]
-        for seq in failed:
-            seq.fail(
-                f"a mask took over max_mask_seconds={self._max_mask_seconds:g}; make the grammar less ambiguous, or "
-                "raise that limit"
-            )
+        failed = {seq: why for seq, account in self._accounts.items() if (why := self._failure(account.matcher))}
+        for seq, why in failed.items():
+            seq.fail(why)
             self._scheduler.remove(seq)
-            del self._accounts[seq]
+            self._accounts.pop(seq).matcher.slow_masks.cancel()
         self._settle_accounts(elapsed)
         self._give_turns()
         for seq in self.held:
             if not (seq.sits_out or seq.is_finished):
                 self._scheduler.waiting.appendleft(seq)
         self.held = [seq for seq in self.held if seq.sits_out and not seq.is_finished]
-        return failed
+        return list(failed)
 
     def wait_for_a_mask(self) -> None:
         """Keeps the loop from spinning while background masks are all that there is to do."""
-        if jobs := self._running_jobs():
+        if any(account.matcher.slow_masks.job for account in self._accounts.values()):
+            return  # its next slice is the wait
+        jobs = self._background_jobs()
+        if THREADS.is_full and self._accounts and not jobs:
+            time.sleep(_IDLE_WAIT_SECONDS)
+        elif jobs:
             futures.wait(jobs, _IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
 
     def _update_accounts(self) -> None:
@@ -79,17 +85,29 @@ class MaskPacer:
         slow |= {seq: seq.matcher for seq in self.held if seq.matcher and not seq.is_finished}
         for seq in self._accounts.keys() - slow.keys():
             seq.sits_out = False
-            seq.max_draft_len = self._accounts.pop(seq).max_draft_len
+            account = self._accounts.pop(seq)
+            seq.max_draft_len = account.max_draft_len
+            if seq.is_finished:
+                account.matcher.slow_masks.cancel()
         for seq, matcher in slow.items():
             if seq not in self._accounts:
                 self._accounts[seq] = _Account(matcher, seq.max_draft_len, matcher.mask_timer.total_seconds)
         if not slow:
             self.held = []
 
-    def _is_past_limit(self, matcher: Matcher) -> bool:
-        if matcher.background is not None and matcher.background.is_overdue:
-            return True
-        return matcher.mask_timer.last_seconds > self._max_mask_seconds
+    def _failure(self, matcher: Matcher) -> str | None:
+        """Why the sequence must fail, if it must."""
+        background = matcher.background
+        if background is not None and background.is_starved:
+            return "other requests' masks held every thread for too long; try again later"
+        job = matcher.slow_masks.job
+        seconds = matcher.mask_timer.last_seconds if job is None else job.cpu_seconds
+        if seconds > self._max_mask_seconds or (background is not None and background.is_overdue):
+            return (
+                f"a mask took over max_mask_seconds={self._max_mask_seconds:g}; make the grammar less ambiguous, or "
+                "raise that limit"
+            )
+        return None
 
     def _settle_accounts(self, elapsed: float) -> None:
         has_neighbours = any(seq not in self._accounts for seq in self._scheduler.running)
@@ -102,26 +120,55 @@ class MaskPacer:
 
     def _give_turns(self) -> None:
         seconds_left = _STEP_SECONDS
-        for seq, account in sorted(self._accounts.items(), key=lambda each: -each[1].credit):
-            usual_seconds = account.matcher.mask_timer.usual_seconds
-            background = account.matcher.background
-            if background is not None and background.needs_head_start:
-                may_start = account.credit >= 0 and not (background.has_mask or background.is_busy)
+        for seq, account in sorted(self._accounts.items(), key=lambda each: (-each[1].credit, each[1].turn_time)):
+            matcher = account.matcher
+            has_turn = account.credit >= 0 and seconds_left > 0
+            if has_turn:
+                account.turn_time = self._last_time
+            if _needs_head_start(matcher):
                 has_all_tokens = seq.slot is None or not seq.num_inflight_tokens
-                if may_start and has_all_tokens and len(self._running_jobs()) < self._max_background_masks:
-                    background.start_mask()
-                seq.sits_out = not (background.has_mask and has_all_tokens)
+                if has_turn and has_all_tokens and not _has_mask(matcher):
+                    seconds_left -= self._work_ahead(matcher, min(seconds_left, _SLICE_SECONDS))
+                seq.sits_out = not (has_all_tokens and _has_mask(matcher))
                 seq.max_draft_len = 0
             else:
-                seq.sits_out = account.credit < 0 or seconds_left <= 0
+                usual_seconds = matcher.mask_timer.usual_seconds
+                seq.sits_out = not has_turn
                 seq.max_draft_len = 0 if usual_seconds > _NO_DRAFTS_SECONDS else account.max_draft_len
                 seconds_left -= 0 if seq.sits_out else usual_seconds * (1 + seq.max_draft_len)
 
-    def _running_jobs(self) -> list[futures.Future[Mask]]:
+    def _work_ahead(self, matcher: Matcher, seconds: float) -> float:
+        """Works on the next mask for up to `seconds`, or has another thread start on it. Returns the time it took."""
+        started = time.monotonic()
+        background = matcher.background
+        if matcher.slow_masks.job is not None:
+            matcher.slow_masks.run_slice(seconds)
+        elif background is not None and background.needs_head_start and not background.has_mask:
+            # Masks whose replies have ended count too, as they cannot be stopped. But they must not block all others.
+            has_room = THREADS.num_late_masks < self._max_background_masks or not self._background_jobs()
+            if has_room and not background.is_busy:
+                background.start_mask()
+        elif sum(each.matcher.slow_masks.job is not None for each in self._accounts.values()) < _MAX_SLICED_JOBS:
+            matcher.slow_masks.run_slice(seconds)
+        return time.monotonic() - started
+
+    def _background_jobs(self) -> list[futures.Future[Any]]:
         backgrounds = [account.matcher.background for account in self._accounts.values()]
         return [each.job for each in backgrounds if each is not None and each.job is not None and each.is_busy]
 
 
+def _needs_head_start(matcher: Matcher) -> bool:
+    """Whether its next mask is to be computed before the step that needs it."""
+    background = matcher.background
+    return matcher.slow_masks.needs_head_start or (background is not None and background.needs_head_start)
+
+
+def _has_mask(matcher: Matcher) -> bool:
+    """Whether the slow parts of its next mask are ready."""
+    if matcher.slow_masks.ready is not None:
+        return True
+    return not matcher.slow_masks.needs_head_start and matcher.background is not None and matcher.background.has_mask
+
+
 def _is_slow(matcher: Matcher) -> bool:
-    needs_head_start = matcher.background is not None and matcher.background.needs_head_start
-    return needs_head_start or matcher.mask_timer.usual_seconds > _SLOW_SECONDS
+    return _needs_head_start(matcher) or matcher.mask_timer.usual_seconds > _SLOW_SECONDS

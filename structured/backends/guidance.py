@@ -11,7 +11,8 @@ from typing import Any
 
 import llguidance
 
-from surefoot.structured.backends.guidance_recognizer import GuidanceRecognizer, error_message
+from surefoot.structured.backends.guidance_parser import GuidanceParser, error_message
+from surefoot.structured.backends.guidance_recognizer import GuidanceRecognizer
 from surefoot.structured.backends.interface import (
     EBNF_ROOT,
     ROOT,
@@ -35,15 +36,16 @@ _SMALL_GRAMMAR_CHARS = 30_000
 _DRY_RUN_BYTES = 3
 _CACHED_TERMINALS = 4096
 _LARK_OPERATORS = {"concat": " ", "intersection": " & "}
-_LIMITS = llguidance.LLParserLimits(
+_limits = functools.partial(
+    llguidance.LLParserLimits,
     max_items_in_row=50_000,
     initial_lexer_fuel=20_000_000,
-    step_lexer_fuel=2_000_000,
-    step_max_items=1_000_000,
     max_grammar_size=5_000_000,
     precompute_large_lexemes=False,
     verbose_errors=False,
 )
+_TIGHT_LIMITS = _limits(step_lexer_fuel=200_000, step_max_items=50_000)  # the library's defaults, each about 20 ms
+_ROOMY_LIMITS = _limits(step_lexer_fuel=2_000_000, step_max_items=1_000_000)
 
 
 class _TokenizerAdapter:
@@ -90,10 +92,20 @@ class GuidanceBackend:
         return grammar
 
     def load(self, compiled: Any) -> Callable[[], Recognizer]:
-        initial = llguidance.LLMatcher(self._tokenizer, compiled, log_level=0, limits=_LIMITS)
-        if initial.is_error():
-            raise RuntimeError(error_message(initial))
-        return functools.partial(GuidanceRecognizer, initial, self._tokenizer.eos_token)
+        end_token = self._tokenizer.eos_token
+        tight = self._initial_matcher(compiled, _TIGHT_LIMITS)
+        roomy = functools.cache(lambda: self._initial_matcher(compiled, _ROOMY_LIMITS))  # few grammars ever need it
+        return functools.partial(
+            GuidanceRecognizer,
+            lambda: GuidanceParser(tight, end_token, is_tight=True),
+            lambda: GuidanceParser(roomy(), end_token, is_tight=False),
+        )
+
+    def _initial_matcher(self, grammar: str, limits: llguidance.LLParserLimits) -> llguidance.LLMatcher:
+        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        if matcher.is_error():
+            raise RuntimeError(error_message(matcher))
+        return matcher
 
     def _nested_grammar(self, rules: Rules) -> str:
         """Renders rules as a grammar within a user's, whose names and `%ignore` do not reach into it."""

@@ -1,124 +1,97 @@
-"""The llguidance backend's parser state for one sequence."""
+"""The llguidance backend's recognizer, which keeps the library's long calls out of a step.
 
-import functools
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
+A call cannot be interrupted, but the library gives up at limits on its work. So a reply starts under limits that take
+tens of milliseconds to reach. If it reaches one, it moves to a parser with roomy limits, which runs only between steps.
+"""
+
+import time
+from collections.abc import Callable, Sequence
 from typing import cast
 
-import llguidance
-import numpy as np
-from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
-
+from surefoot.structured.backends.guidance_parser import GuidanceParser
 from surefoot.structured.backends.interface import BatchRecognizer, MaskJob
-from surefoot.structured.tokens.bitmask import Mask, allows, mask_words, set_bit
+from surefoot.structured.tokens.bitmask import Mask
+from surefoot.structured.work_limit import checkpoint, leave_step, may_defer
 
-
-@functools.cache
-def _executor(num_threads: int) -> llguidance.LLExecutor:
-    return llguidance.LLExecutor(num_threads)
-
-
-def error_message(matcher: llguidance.LLMatcher) -> str:
-    return matcher.get_error().replace("<non-verbose/>", "")
+_QUICK_SECONDS = 0.005
+_FIRST_PATIENCE = 4
 
 
 class GuidanceRecognizer(BatchRecognizer):
-    """Wraps an `LLMatcher`, and rebuilds it from the consumed tokens after an error.
+    """Has the same masks under either limits, and fails only at the roomy ones."""
 
-    An `LLMatcher` never leaves its error state, but the error may lie past a draft token that will be rejected.
-
-    It also caches its last mask by the number of lexemes and the lexer's state, and a rollback does not clear that. On
-    another path it could return the mask of a rejected draft. So the cache is renewed where the two paths part.
-    """
-
-    def __init__(self, initial: llguidance.LLMatcher, end_token: int) -> None:
-        self._initial = initial
-        self._end_token = end_token
-        self._matcher = initial.deep_copy()
-        self._tokens: list[int] = []
-        self._masked_length = 0  # the number of tokens after which the last mask was computed
-        self._masked_ahead: list[int] = []  # those of them that lie past the current position
+    def __init__(self, new_tight: Callable[[], GuidanceParser], new_roomy: Callable[[], GuidanceParser]) -> None:
+        self._new_tight = new_tight
+        self._new_roomy = new_roomy
+        self._parser = new_tight()
+        self._unread: list[int] = []  # tokens that are known to be allowed, and that the parser has yet to consume
+        self._num_quick = 0  # masks in a row under the roomy limits
+        self._patience = _FIRST_PATIENCE  # how many of those lead back to the tight ones
 
     def compute_mask(self) -> Mask:
-        self._record_mask_after([])
-        mask = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.uint32)
-        if self._matcher.is_error():  # the mask then allows only the end token, which would pass for a normal stop
-            message = error_message(self._matcher)
-            self._rebuild()
-            if not message.startswith("NoExtension"):
-                raise RuntimeError(message)
-            mask[:] = 0  # no token spells what must come next
-        elif allows(mask, self._end_token) and not self._matcher.is_accepting():
-            set_bit(mask, self._end_token, False)  # a Lark grammar can ask for any token, which includes this one
+        parser = self._parser
+        if parser.is_tight:
+            mask = parser.compute_mask()
+            if parser.is_tight:
+                return mask
+        self._catch_up()
+        started = time.thread_time()
+        mask = self._parser.compute_mask()
+        self._num_quick = self._num_quick + 1 if time.thread_time() - started < _QUICK_SECONDS else 0
+        if self._num_quick >= self._patience:
+            self._try_tight_limits()
         return mask
 
     def consume_token(self, token: int) -> bool:
-        if self._masked_ahead and self._masked_ahead[0] != token:
-            self._record_mask_after([])
-            self._matcher.compute_bitmask()
-            self._recover_from_error()
-        if self._matcher.try_consume_tokens([token]) != 1:
-            return False
-        del self._masked_ahead[:1]
-        self._tokens.append(token)
-        return True
+        parser = self._parser
+        if parser.is_tight:
+            is_allowed = parser.consume_token(token)
+            if parser.is_tight:
+                return is_allowed
+        if may_defer():
+            self._unread.append(token)
+            return True
+        self._catch_up()
+        return self._parser.consume_token(token)
 
     def rollback(self, num_tokens: int) -> None:
-        length = len(self._tokens) - num_tokens
-        self._masked_ahead[:0] = self._tokens[length : self._masked_length]
-        del self._tokens[length:]
-        rolled_back = self._matcher.rollback(num_tokens)
-        if not rolled_back:  # some Lark options rule it out
-            self._rebuild()
+        num_unread = min(num_tokens, len(self._unread))
+        del self._unread[len(self._unread) - num_unread :]
+        if num_tokens > num_unread:
+            self._parser.rollback(num_tokens - num_unread)
 
     def count_allowed(self, tokens: list[int]) -> int:
-        num_allowed = self._matcher.validate_tokens(tokens)
-        return 0 if self._recover_from_error() else num_allowed
+        return self._parser.count_allowed(tokens) if self._parser.is_tight else 0
+
+    @property
+    def can_batch(self) -> bool:
+        return self._parser.is_tight
 
     @staticmethod
     def compute_masks(jobs: Sequence[MaskJob], num_threads: int) -> list[Mask]:
-        recognizers = [cast(GuidanceRecognizer, job.recognizer) for job in jobs]
-        starts = [0, *accumulate(1 + len(job.draft_tokens) for job in jobs)]
-        end_token = recognizers[0]._end_token
-        end_word, end_bit = divmod(end_token, 32)
-        masks = np.empty((starts[-1], mask_words(end_token + 1)), np.uint32)
-        masks[:, end_word] = 1 << end_bit  # marks the rows that the library leaves out, as it does once a text is done
+        parsers = [cast(GuidanceRecognizer, job.recognizer)._parser for job in jobs]
+        return GuidanceParser.compute_masks(parsers, [job.draft_tokens for job in jobs], num_threads)
 
-        # The library has one call for matchers with a draft, and one for those without.
-        with_draft = []
-        without_draft = []
-        for recognizer, job, start in zip(recognizers, jobs, starts, strict=False):
-            recognizer._record_mask_after(job.draft_tokens)
-            if job.draft_tokens:
-                with_draft.append((recognizer._matcher, start, job.draft_tokens))
-            else:
-                without_draft.append((recognizer._matcher, start))
-        if with_draft:
-            fill_next_token_bitmask_par_with_draft_tokens(_executor(num_threads), with_draft, masks.view(np.int32))
-        if without_draft:
-            fill_next_token_bitmask_par(_executor(num_threads), without_draft, masks.view(np.int32))
+    def _catch_up(self) -> None:
+        """Brings a parser with roomy limits to the recognizer's position."""
+        leave_step()
+        if self._parser.has_given_up:
+            roomy = self._new_roomy()
+            self._unread[:0] = self._parser.tokens
+            self._parser = roomy
+        while self._unread:
+            checkpoint()
+            if not self._parser.consume_token(self._unread[0]):
+                raise RuntimeError("it gave up on a token that its own mask allowed")
+            del self._unread[0]
 
-        allows_end = (masks[:, end_word] >> end_bit & 1).tolist()
-        results = []
-        for recognizer, (start, end) in zip(recognizers, pairwise(starts), strict=True):
-            if recognizer._recover_from_error():
-                end = start
-            elif 1 in allows_end[start:end]:
-                end = allows_end.index(1, start)
-            results.append(masks[start:end])
-        return results
-
-    def _record_mask_after(self, draft_tokens: list[int]) -> None:
-        self._masked_length = len(self._tokens) + len(draft_tokens)
-        self._masked_ahead = list(draft_tokens)
-
-    def _recover_from_error(self) -> bool:
-        """Rebuilds the matcher if it is in its error state, and returns whether it was."""
-        is_error = self._matcher.is_error()
-        if is_error:
-            self._rebuild()
-        return is_error
-
-    def _rebuild(self) -> None:
-        self._matcher = self._initial.deep_copy()
-        self._matcher.consume_tokens(self._tokens)
+    def _try_tight_limits(self) -> None:
+        """Goes back to them if they suffice for the text so far, so that the reply can have drafts again."""
+        self._num_quick = 0
+        self._patience *= 2
+        tight = self._new_tight()
+        for token in self._parser.tokens:
+            checkpoint()
+            if not tight.consume_token(token):
+                return
+        self._parser = tight

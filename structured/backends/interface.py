@@ -101,6 +101,11 @@ class MaskJob(NamedTuple):
 class BatchRecognizer(ABC):
     """A recognizer whose library also works on whole drafts and whole batches. Neither method moves it, or raises."""
 
+    @property
+    @abstractmethod
+    def can_batch(self) -> bool:
+        """False while its masks are too slow for a step, and so for `compute_masks`."""
+
     @abstractmethod
     def count_allowed(self, tokens: list[int]) -> int:
         """How many of the tokens may come next, one after another."""

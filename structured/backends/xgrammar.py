@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from surefoot.structured.backends.interface import DeclinedError, Ebnf, GrammarSource, Lark, Recognizer, Rules
 from surefoot.structured.backends.xgrammar_notation import render_ebnf
 from surefoot.structured.tokens.bitmask import Mask, mask_words
+from surefoot.structured.work_limit import leave_step
 
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+ ")  # the time and source line that xgrammar's errors start with
 
@@ -26,6 +27,7 @@ class _Recognizer:
         self._num_words = num_words
 
     def compute_mask(self) -> Mask:
+        leave_step()  # the library has no limit on its work
         mask = np.empty(self._num_words, np.uint32)
         self._matcher.fill_next_token_bitmask(mask.view(np.int32))
         return mask

@@ -8,6 +8,7 @@ from itertools import count, islice
 from surefoot.structured.guard.containers import ArrayState, ContainerState, ObjectState, equality_key
 from surefoot.structured.guard.keys import AdditionalKeys, KeyTable, indices
 from surefoot.structured.json_schema.shapes import ShapeGraph
+from surefoot.structured.work_limit import checkpoint
 
 _CACHED_TEXTS = 512
 
@@ -31,6 +32,7 @@ class ContainerCloser:
         return self._compute_text(container) if is_large else self._cached_text(container)
 
     def _compute_text(self, container: ContainerState) -> str | None:
+        checkpoint()
         if isinstance(container, ArrayState):
             parts = self._remaining_items(container)
             bracket = "]"
@@ -48,6 +50,7 @@ class ContainerCloser:
         visited = set()
         queue: list[tuple[int, int, ArrayState | None, list[str]]] = [(0, next(tiebreak), start, [])]
         while queue:
+            checkpoint()
             length, _, array, items = heapq.heappop(queue)
             if array is None or array.may_close:
                 return items

@@ -20,6 +20,7 @@ from surefoot.structured.json_schema.shapes import ScalarShape, Shape, ShapeGrap
 from surefoot.structured.regex.char_ranges import clip, sample_chars
 from surefoot.structured.regex.multiples import Multiples
 from surefoot.structured.regex.regex import Regex
+from surefoot.structured.work_limit import checkpoint
 
 _MAX_DUPLICATES_TRIED = 1000
 _SPELLINGS_PER_ITEM = 4  # a number has several, such as 1, 1.0 and 1e0
@@ -141,6 +142,7 @@ class CompletionFinder:
     def _deviations(self, state: ParserState, text: str) -> Iterator[tuple[str, ParserState]]:
         """Each way to follow `text` for a while and then write another character, with the state that results."""
         for index, char in enumerate((*text, "")):
+            checkpoint()
             for other in _chars_to_try(state):
                 deviated = None if other == char else self.parser.consume_text(state, other)
                 if deviated is not None:
@@ -154,6 +156,7 @@ class CompletionFinder:
         self, state: ParserState, item_only: bool, avoids_duplicates: bool = True
     ) -> _Completion | None:
         """Completes the innermost unfinished value, and then closes each level of the stack around it."""
+        checkpoint()
         phase = state.phase
         top = state.level
         level: StackLevel | None = top  # the one that holds the value which `best` completes
@@ -241,6 +244,7 @@ class CompletionFinder:
         """
         best: _BestByNode = {}
         for container in level.containers:
+            checkpoint()
             completion = inner.get(container.child_node)
             if completion is None:
                 continue

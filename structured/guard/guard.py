@@ -17,6 +17,7 @@ from surefoot.structured.json_schema.shapes import ROOT_NODE, ShapeGraph
 from surefoot.structured.tokens.bitmask import Mask, allows, set_bit
 from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
 from surefoot.structured.tokens.vocabulary import Vocabulary
+from surefoot.structured.work_limit import OutOfTime, WorkLimit, checkpoint, may_defer
 
 _CACHED_STATES = 1024
 _CACHED_COSTS = 128
@@ -32,6 +33,14 @@ class GuardState(NamedTuple):
     parser_state: ParserState
     finder: CompletionFinder
     known_completion: bytes | None = None  # kept only near the end of a budget
+    deferred: "Callable[[], GuardState | None] | None" = None  # the rest of the `advance` that led here, if it was slow
+
+    def settled(self) -> "GuardState":
+        """This state, with any deferred work done."""
+        settled = self if self.deferred is None else self.deferred()
+        if settled is None:
+            raise RuntimeError("the search for a way to complete the value gave up")
+        return settled
 
     @property
     def completion(self) -> bytes:
@@ -43,6 +52,8 @@ class GuardState(NamedTuple):
 
     def find_completion(self) -> bytes | None:
         """The same, or None if the search gives up. Under a budget, a token that follows it is always allowed."""
+        if self.deferred is not None:
+            return self.settled().find_completion()
         if self.known_completion is not None:
             return self.known_completion
         return self.finder.shortest_completion(self.parser_state)
@@ -55,6 +66,7 @@ class RemainingBudget(NamedTuple):
     def covers(self, text: bytes | None) -> bool:
         if text is None:
             return False
+        checkpoint()
         # Completions differ mostly near their start. Counting that by bytes leaves a rest whose encoding is cached.
         num_head_bytes = _HEAD_BYTES + len(text) % _HEAD_BYTES
         if num_head_bytes < self.tokens < len(text) and _has_common_bytes(self.minimal_tokenizer):
@@ -119,6 +131,17 @@ class Guard:
 
         What the grammar enforces may be left for the grammar to refuse.
         """
+        try:
+            return self._advance(state, data, budget)
+        except OutOfTime:
+            if not may_defer():
+                raise
+        with WorkLimit():  # parsing alone is quick
+            after = self._parser.consume_bytes(state.parser_state, data)
+        deferred = functools.cache(lambda: self._advance(state, data, budget))
+        return None if after is None else GuardState(after, self._finder, deferred=deferred)
+
+    def _advance(self, state: GuardState, data: bytes, budget: RemainingBudget | None) -> GuardState | None:
         before = state.parser_state
         if budget is None or self._is_far(before, budget):
             after = self._step(before, data)
@@ -139,6 +162,8 @@ class Guard:
 
         `mask` must be the grammar's. If the budget removes no token, the two results are one object.
         """
+        if state.deferred is not None:
+            state = state.settled()
         valid = mask if self._is_grammar_exact else self._valid_tokens(state.parser_state, mask)
         if budget is None or self._is_far(state.parser_state, budget):
             return valid, valid
@@ -181,6 +206,7 @@ class Guard:
         return _Refusal(of_classes.classes, tokens, tuple(singled_out.difference(tokens)))
 
     def _is_valid(self, state: ParserState, token: int) -> bool:
+        checkpoint()
         return self._compute_step(state, self._token_bytes[token]) is not None
 
     def _tokens_within_budget(self, state: GuardState, valid: Mask, budget: RemainingBudget) -> Mask:
@@ -222,6 +248,7 @@ class Guard:
         Tokens that end in the middle of a character share a class, though some take more tokens than others to finish.
         So the class is charged one token for each byte that it lacks.
         """
+        checkpoint()
         after = self._parser.consume_bytes(state, self._token_bytes[token])
         completion = None if after is None else self._finder.shortest_completion(after)
         return _Cost(completion, self._classes.missing_bytes[token])

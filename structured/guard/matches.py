@@ -8,6 +8,7 @@ from itertools import islice
 from surefoot.structured.regex.char_ranges import sample_chars
 from surefoot.structured.regex.json_text import json_string
 from surefoot.structured.regex.regex import ANY_STRING, Regex
+from surefoot.structured.work_limit import checkpoint
 
 _PLAIN_CHARS = 64  # the letters, the digits and two more, which `sample_chars` gives first
 _ALL_CHARS = 0x110000
@@ -70,6 +71,7 @@ def _by_length(regex: Regex, chars_per_transition: int) -> Iterator[str]:
         longer = []
         stack = [iter([("", regex)])]
         while stack:
+            checkpoint()
             prefix, rest = next(stack[-1], ("", None))
             if rest is None:
                 stack.pop()

@@ -12,6 +12,7 @@ from surefoot.structured.guard.lexeme_bounds import MAX_CHAR_BYTES, longest_endi
 from surefoot.structured.guard.matches import is_free_text
 from surefoot.structured.guard.state import StackLevel
 from surefoot.structured.json_schema.shapes import ArrayShape, ObjectShape, ScalarShape, ShapeGraph
+from surefoot.structured.work_limit import checkpoint
 
 _NEW_KEY_CHARS = 6  # free text of this length has more values than a reply has keys
 _PUNCTUATION = len(",:")
@@ -101,6 +102,7 @@ class Reserve:
 
     def _compute_in_value(self, node: int, depth: int) -> float:
         """For ending an instance of the node that is due, or in which up to `depth` brackets are open."""
+        checkpoint()
         bound = max(map(num_bytes, self._graph.instances[node][:1]), default=0)
         for shape in self._graph.nodes[node]:
             if isinstance(shape, ScalarShape):

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.structured.regex.regex import Regex, partition_alphabet
+from surefoot.structured.work_limit import checkpoint
 
 ProductState = tuple[Regex, ...]
 """A state of the product of several regexes' DFAs."""
@@ -42,6 +43,7 @@ class StemRunner:
             states = list(state_ids)
             reached = set(np.flatnonzero(np.bincount(active)).tolist())
             for state_id in reached - filled_rows:
+                checkpoint()
                 filled_rows.add(state_id)
                 if state_id >= len(table):
                     table = np.resize(table, (2 * state_id, len(self._alphabet)))

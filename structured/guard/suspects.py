@@ -16,6 +16,7 @@ from surefoot.structured.guard.stem_runner import ProductState
 from surefoot.structured.guard.token_classes import Grouping, Scope, TokenClasses
 from surefoot.structured.regex.json_text import without_max_length
 from surefoot.structured.regex.regex import ANY_STRING, NOTHING, Regex
+from surefoot.structured.work_limit import checkpoint
 
 _CACHED_KEY_PREFIXES = 128
 _BEFORE_VALUE = (ParserPhase.BEFORE_COLON, ParserPhase.BEFORE_VALUE)
@@ -157,6 +158,7 @@ class Suspects:
 
     def _has_new_ending(self, state: ParserState, token: int, other_text: str) -> bool:
         """Whether, after the token, each reading of the string can clearly become one that is not in `other_text`."""
+        checkpoint()
         if self._classes.missing_bytes[token]:
             return False
         stem = self._token_bytes[token].decode()
@@ -187,6 +189,7 @@ class Suspects:
         """For each token that goes on from `prefix` towards some named keys, those keys."""
         bits_by_token: dict[int, int] = {}
         for index in indices(keys.with_prefix(prefix)):
+            checkpoint()
             for token in self._classes.prefixes_of(keys.texts[index][len(prefix) : -1].encode()):
                 bits_by_token[token] = bits_by_token.get(token, 0) | 1 << index
         return bits_by_token

@@ -12,8 +12,9 @@ from surefoot.structured.backends.interface import Recognizer
 from surefoot.structured.matching.threads import THREADS, JobThread
 from surefoot.structured.matching.timer import MaskTimer
 from surefoot.structured.tokens.bitmask import Mask, allows, empty_mask
+from surefoot.structured.work_limit import WorkLimit
 
-MAX_WAIT_SECONDS = 0.1
+MAX_WAIT_SECONDS = 0.04
 """How long a step waits for a mask."""
 _MAX_WAIT_FACTOR = 20  # times the limit on CPU time, by the clock
 _SLOW_SECONDS = 0.015  # after a mask this slow, the next is computed before its step
@@ -43,6 +44,7 @@ class BackgroundRecognizer:
         self.job: futures.Future[Mask] | None = None
         self._is_slow = False
         self._job_start_time = 0.0
+        self._refused_time: float | None = None  # since when it has found `THREADS` full
         self._recognizer = recognizer
         self._num_words = num_words
         self._late_mask = late_mask
@@ -72,27 +74,42 @@ class BackgroundRecognizer:
         return thread.cpu_seconds() > self._max_seconds or waited > _MAX_WAIT_FACTOR * self._max_seconds
 
     @property
+    def is_starved(self) -> bool:
+        """Whether it has waited for a thread for as long as a mask may take."""
+        since = self._refused_time
+        return since is not None and time.monotonic() - since > _MAX_WAIT_FACTOR * self._max_seconds
+
+    @property
     def has_mask(self) -> bool:
         """Whether the mask at this position is ready."""
         return not (self._has_moved or self.is_busy)
 
     def start_mask(self) -> None:
-        """Starts on the mask at this position. The recognizer must not be busy."""
+        """Starts on the mask at this position, ahead of its step, if there is room. It must not be busy."""
+        if (job := self._start()) is not None:
+            THREADS.add_late_mask(job)
+
+    def _start(self) -> futures.Future[Mask] | None:
+        if THREADS.is_full:
+            self._refused_time = self._refused_time or time.monotonic()
+            return None
+        self._refused_time = None
         self._has_moved = False
         self._consuming_seconds = 0.0
         self._job_start_time = time.monotonic()
         self._thread = None
         pool = THREADS.slow if self._is_slow else THREADS.quick
         self.job = pool.submit(self._compute, *self._take_moves())
+        return self.job
 
     def compute_mask(self) -> Mask:
         # While another sequence of this grammar is late, this one probably would be too.
         would_be_late = self._late_mask.is_running and not self.num_late
         if self._has_moved and not (self.is_busy or would_be_late):
-            self.start_mask()
-            assert self.job is not None
-            if futures.wait([self.job], MAX_WAIT_SECONDS).not_done:
-                self._late_mask.job = self.job
+            job = self._start()
+            if job is not None and futures.wait([job], MAX_WAIT_SECONDS).not_done:
+                self._late_mask.job = job
+                THREADS.add_late_mask(job)
                 if self._thread is not None and not self._is_slow:
                     THREADS.demote(self._thread)
         if self.job is not None and self.has_mask:
@@ -128,7 +145,8 @@ class BackgroundRecognizer:
         if self._consuming_seconds > self._max_seconds:
             raise TimeoutError(f"reading the text took over max_mask_seconds={self._max_seconds:g}")
         started = time.thread_time()
-        self._move(*self._take_moves())
+        with WorkLimit():  # the moves would be lost if this were given up
+            self._move(*self._take_moves())
         is_allowed = self._recognizer.consume_token(token)
         self._consuming_seconds += time.thread_time() - started
         return is_allowed

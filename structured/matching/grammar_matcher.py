@@ -11,6 +11,7 @@ from surefoot.structured.guard.guard import Guard, GuardState, RemainingBudget
 from surefoot.structured.matching.budget import TokenBudget
 from surefoot.structured.tokens.bitmask import Mask, allows, empty_mask, full_mask, mask_words, set_bit
 from surefoot.structured.tokens.vocabulary import Vocabulary
+from surefoot.structured.work_limit import OutOfTime, checkpoint
 
 MAX_HISTORY = 256
 """The states that a matcher keeps, so a rollback must be of fewer tokens than this."""
@@ -131,6 +132,7 @@ class GrammarMatcher:
         """Whether `data` may come next, as one token. The matcher does not move."""
         state = self._states[-1]
         budget = self._guard_budget(state)
+        checkpoint()
         try:
             next_state = self._advance(state, data, None, budget)
             if next_state is None:
@@ -167,12 +169,8 @@ class GrammarMatcher:
                 return None
         if self._recognizer is not None:
             tokens = self.vocabulary.minimal_tokenizer().encode(data) if token is None else [token]
-            if tokens is None:
+            if tokens is None or not _consume_all(self._recognizer, tokens):
                 return None
-            for num_consumed, next_token in enumerate(tokens):
-                if not self._recognizer.consume_token(next_token):
-                    self._recognizer.rollback(num_consumed)
-                    return None
             num_recognizer_tokens += len(tokens)
         return _State(num_tokens + 1, num_recognizer_tokens, progress)
 
@@ -192,3 +190,19 @@ class GrammarMatcher:
             if within_budget is not valid:
                 set_bit(within_budget, token, is_complete)
         return TokenMask(within_budget, None if within_budget is valid else valid, is_complete)
+
+
+def _consume_all(recognizer: Recognizer, tokens: list[int]) -> bool:
+    """Moves the recognizer past all of the tokens, or none."""
+    for num_consumed, token in enumerate(tokens):
+        try:
+            if num_consumed:
+                checkpoint()
+            is_allowed = recognizer.consume_token(token)
+        except OutOfTime:
+            recognizer.rollback(num_consumed)
+            raise
+        if not is_allowed:
+            recognizer.rollback(num_consumed)
+            return False
+    return True

@@ -9,9 +9,11 @@ import os
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 _MAX_THREADS = 256  # each is started only when all others are busy
+_MAX_LATE_MASKS = 16 + (os.cpu_count() or 1) // 4  # at a low priority, 16 take about half of a busy core
 _LOW_PRIORITY = 12  # a nice value, which gives about 6% of a core that another thread wants
 
 
@@ -44,6 +46,21 @@ class MaskThreads:
         self.slow = ThreadPoolExecutor(
             _MAX_THREADS, "surefoot-slow-masks", lambda: _lower_priority(threading.get_native_id())
         )
+        self._late_masks: set[Future[Any]] = set()
+
+    @property
+    def num_late_masks(self) -> int:
+        """The masks that no step waits for and that are still being computed, even if their replies have ended."""
+        return len(self._late_masks)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether no mask may start, as it might be one more that cannot be stopped."""
+        return self.num_late_masks >= _MAX_LATE_MASKS
+
+    def add_late_mask(self, job: Future[Any]) -> None:
+        self._late_masks.add(job)
+        job.add_done_callback(self._late_masks.discard)
 
     def demote(self, thread: JobThread) -> None:
         """Lowers the priority of a quick thread whose work has turned out to be slow, and retires its pool."""

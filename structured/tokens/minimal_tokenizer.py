@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Mapping
 
+from surefoot.structured.work_limit import checkpoint
+
 _CHUNK_BYTES = 128
 _MAX_TOKEN_BYTES = 32  # longer tokens are rare, and are not used
 _CACHED_CHUNKS = 16384
@@ -55,6 +57,7 @@ class MinimalTokenizer:
         """
         if not text:
             return ()
+        checkpoint()
         best: tuple[int, ...] | None = None
         for end in range(min(len(text), _MAX_TOKEN_BYTES), 0, -1):
             token = self._usable_token(text[:end])

@@ -7,6 +7,7 @@ from surefoot.structured.matching.grammar_matcher import GrammarMatcher
 from surefoot.structured.tokens.bitmask import Mask, empty_mask, mask_words, set_bit
 from surefoot.structured.tools.boundary_tokens import BoundaryTokens
 from surefoot.structured.tools.reader import CallPhase, CallReader, Segment
+from surefoot.structured.work_limit import OutOfTime, WorkLimit, checkpoint, may_defer
 
 
 class _State(NamedTuple):
@@ -65,6 +66,7 @@ class CallRecognizer:
             past_arguments, _ = self._boundary_tokens.past_arguments(reader.json)
             token_words &= ~past_arguments
         for token in self._tokens_to_try(reader):
+            checkpoint()
             is_allowed = self.consume_token(token)
             if is_allowed:
                 self.rollback(1)
@@ -114,7 +116,11 @@ class CallRecognizer:
     def _consume_outside_call(self, reader: CallReader, answer: GrammarMatcher | None, token: int) -> _State | None:
         # The call format may have made a special token ordinary that is still special to the answer's grammar.
         if answer is not None and answer.vocabulary.grammar_bytes[token]:
-            fits_answer = answer.consume_token(token)
+            if reader.phase is CallPhase.UNDECIDED and may_defer():
+                with WorkLimit():  # the mask may have allowed the token only as the start of a call
+                    fits_answer = answer.consume_token(token)
+            else:
+                fits_answer = answer.consume_token(token)
             if fits_answer:
                 return _State(reader, answer, advanced=answer)
         if self._answer_is_free or reader.phase is CallPhase.UNDECIDED:
@@ -133,7 +139,12 @@ class CallRecognizer:
                 matcher = self._new_arguments_matcher(tool_idx)
             assert matcher is not None
             is_whole_token = text == self._token_bytes[token]
-            is_allowed = matcher.consume_token(token) if is_whole_token else matcher.consume_bytes(text)
+            try:
+                is_allowed = matcher.consume_token(token) if is_whole_token else matcher.consume_bytes(text)
+            except OutOfTime:
+                if advanced is not None:
+                    advanced.rollback(1)
+                raise
             if not is_allowed:
                 if advanced is not None:
                     advanced.rollback(1)

@@ -1,0 +1,105 @@
+"""Runs long Python work a slice at a time, between steps."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+from surefoot.structured.work_limit import OutOfTime, WorkLimit
+
+_GRACE_SECONDS = 0.005  # to reach a checkpoint after the end of a slice
+
+Result = TypeVar("Result")
+
+
+class SlicedJob(Generic[Result]):
+    """A function that runs only while `run_for` waits for it, and pauses at a checkpoint when that time is up.
+
+    It has a thread for the sake of its stack alone. Left to run freely, it would take the GIL from the engine's thread
+    after each of that thread's kernels. A library call that releases the GIL does go on after its slice.
+    """
+
+    def __init__(self, work: Callable[[], Result]) -> None:
+        self.future: Future[Result] = Future()
+        self._slices = _Slices()
+        self._thread = threading.Thread(
+            target=_run, args=(work, self._slices, self.future), name="surefoot-sliced-mask", daemon=True
+        )
+
+    def __del__(self) -> None:
+        self.cancel()
+
+    @property
+    def cpu_seconds(self) -> float:
+        """The CPU time that it had used at its latest pause, or at its end."""
+        return self._slices.cpu_seconds
+
+    @property
+    def has_left_step(self) -> bool:
+        """Whether it has done work that may not run within a step, however quick that turned out to be."""
+        return self._slices.has_left_step
+
+    def run_for(self, seconds: float) -> None:
+        """Lets it run for this long by the clock, unless it ends sooner."""
+        slices = self._slices
+        with slices.turn:
+            if self.future.done():
+                return
+            slices.end_time = time.monotonic() + seconds
+            slices.has_stopped.clear()
+            slices.turn.notify()
+        if self._thread.ident is None:
+            self._thread.start()
+        slices.has_stopped.wait(seconds + _GRACE_SECONDS)
+
+    def cancel(self) -> None:
+        """Ends it at its next checkpoint, with no result."""
+        with self._slices.turn:
+            self._slices.is_cancelled = True
+            self._slices.turn.notify()
+
+
+class _Slices(WorkLimit):
+    """What a job's thread shares with its owner. The thread does not keep the job alive, so a dropped job ends."""
+
+    def __init__(self) -> None:
+        self.turn = threading.Condition()
+        self.has_stopped = threading.Event()
+        self.has_stopped.set()
+        self.end_time = 0.0
+        self.cpu_seconds = 0.0
+        self.has_left_step = False
+        self.is_cancelled = False
+
+    def check(self) -> None:
+        if self.is_cancelled or time.monotonic() >= self.end_time:
+            self._pause()
+
+    def leave_step(self) -> None:
+        self.has_left_step = True
+
+    def _pause(self) -> None:
+        self.cpu_seconds = time.thread_time()
+        with self.turn:
+            if not self.is_cancelled and time.monotonic() >= self.end_time:
+                self.has_stopped.set()
+                self.turn.wait()
+        if self.is_cancelled:
+            raise OutOfTime
+
+
+def _run(work: Callable[[], Result], slices: _Slices, future: Future[Result]) -> None:
+    try:
+        try:
+            with slices:
+                result = work()
+        finally:
+            slices.cpu_seconds = time.thread_time()
+        future.set_result(result)
+    except OutOfTime:
+        future.cancel()
+    except BaseException as error:
+        future.set_exception(error)
+    with slices.turn:
+        slices.has_stopped.set()

@@ -1,0 +1,66 @@
+"""Keeps a sequence's masks within a step's time, and computes those that take longer between steps."""
+
+from collections.abc import Callable
+
+from surefoot.structured.matching.grammar_matcher import TokenMask
+from surefoot.structured.matching.sliced_job import SlicedJob
+from surefoot.structured.matching.timer import MaskTimer
+from surefoot.structured.work_limit import Deadline, OutOfTime
+
+MASK_SECONDS = 0.025
+"""The CPU time that one mask, or one token, may take within a step."""
+_SLOW_SECONDS = 0.015  # after a mask this slow, the next is computed before its step
+
+
+class SlowMasks:
+    """A mask that passes its deadline is given up. The sequence then sits out while a `SlicedJob` computes it again.
+
+    The job has the matcher to itself: it starts at the confirmed tokens, and no token can come before its result.
+    """
+
+    def __init__(self, compute_mask: Callable[[], TokenMask | None], timer: MaskTimer) -> None:
+        """`compute_mask` returns None if it waits for a `BackgroundRecognizer`."""
+        self.needs_head_start = False
+        """Whether the next mask should be computed before the step that needs it."""
+        self.job: SlicedJob[TokenMask | None] | None = None
+        self.ready: TokenMask | None = None
+        """The mask at the matcher's position, if a job has computed it. The matcher drops it when it moves."""
+        self._compute_mask = compute_mask
+        self._timer = timer
+        self._billed_seconds = 0.0  # of the job
+
+    def compute_within(self, seconds: float) -> TokenMask | None:
+        """The mask at the matcher's position, or None if it is late."""
+        if self.ready is not None or self.job is not None:
+            return self.ready
+        deadline = Deadline(seconds)
+        try:
+            with deadline:
+                token_mask = self._compute_mask()
+        except OutOfTime:
+            self.needs_head_start = True
+            return None
+        if seconds == MASK_SECONDS and deadline.has_passed:  # in a library's call, and the next may be longer still
+            self.needs_head_start = True
+        return token_mask
+
+    def run_slice(self, seconds: float) -> None:
+        """Starts on the mask at the matcher's position, or goes on with it, for this long by the clock."""
+        if self.job is None:
+            self.job = SlicedJob(self._compute_mask)
+            self._billed_seconds = 0.0
+        job = self.job
+        job.run_for(seconds)
+        is_done = job.future.done()
+        cpu_seconds = job.cpu_seconds
+        self._timer.total_seconds += cpu_seconds - self._billed_seconds
+        self._billed_seconds = cpu_seconds
+        if is_done:
+            self.job = None
+            self.ready = job.future.result()
+            self.needs_head_start = self.ready is None or job.has_left_step or cpu_seconds > _SLOW_SECONDS
+
+    def cancel(self) -> None:
+        """Ends the job of a sequence that has finished."""
+        if self.job is not None:
+            self.job.cancel()
