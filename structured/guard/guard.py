@@ -118,6 +118,7 @@ class Guard:
         self._classes = vocabulary.classes
         self._suspects = Suspects(self._parser, self._classes, self._token_bytes)
         self._reserve = Reserve(graph, self._finder, self._classes.max_brackets, self._classes.max_value_bytes)
+        vocabulary.minimal_tokenizer().encode(b"{}")  # builds its tables here, off the engine's thread
         self._is_grammar_exact = not graph.guarded_nodes
         # The instances that a completion may use to fill an array of unique items.
         self._filler_text = "".join(text for instances in graph.instances if len(instances) > 1 for text in instances)

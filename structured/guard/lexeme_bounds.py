@@ -4,7 +4,7 @@ import functools
 import math
 from itertools import filterfalse
 
-from surefoot.structured.guard.matches import ANY_STRING_CHARS, is_free_text
+from surefoot.structured.guard.matches import ANY_STRING_CHARS, excludes_every_ending
 from surefoot.structured.regex.regex import Regex, intersection
 
 MAX_CHAR_BYTES = 4
@@ -86,18 +86,12 @@ def _length_limits(regex: Regex) -> tuple[int, int | None] | None:
     return None
 
 
-def _excludes_every_ending(state: Regex) -> bool:
-    """Whether a negated pattern has already matched. Such dead states would far outnumber the live ones."""
-    negated = (part.parts[0] for part in state.parts if state.kind == "intersection" and part.kind == "complement")
-    return any(is_free_text(rest) and rest.min_length == 1 for each in negated for rest in each.alternatives)
-
-
 def _explored_bound(regex: Regex) -> float:
     """The longest distance from a state of the regex's DFA to a match, or infinity if it has too many states."""
     sources: dict[Regex, list[Regex]] = {regex: []}
     states = [regex]
     for state in states:  # the list grows during the loop
-        for next_state in filterfalse(_excludes_every_ending, state.transitions):
+        for next_state in filterfalse(excludes_every_ending, state.transitions):
             if next_state not in sources:
                 states.append(next_state)
             sources.setdefault(next_state, []).append(state)

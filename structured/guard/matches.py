@@ -3,11 +3,11 @@
 import functools
 import math
 from collections.abc import Iterator
-from itertools import islice
+from itertools import filterfalse, islice
 
 from surefoot.structured.regex.char_ranges import sample_chars
 from surefoot.structured.regex.json_text import json_string
-from surefoot.structured.regex.regex import ANY_STRING, Regex
+from surefoot.structured.regex.regex import ANY_STRING, Regex, union
 from surefoot.structured.work_limit import checkpoint
 
 _PLAIN_CHARS = 64  # the letters, the digits and two more, which `sample_chars` gives first
@@ -35,12 +35,24 @@ def is_free_text(rest: Regex) -> bool:
     return free_chars(rest) == math.inf
 
 
+def excludes_every_ending(rest: Regex) -> bool:
+    """Whether a negated pattern has already matched. Such dead states would far outnumber the live ones."""
+    negated = (part.parts[0] for part in rest.parts if rest.kind == "intersection" and part.kind == "complement")
+    return any(is_free_text(other) and other.min_length == 1 for each in negated for other in each.alternatives)
+
+
+@functools.lru_cache(4096)
+def without_dead_alternatives(rest: Regex) -> Regex:
+    """Drops the alternatives that exclude every ending, which a search would have to find out state by state."""
+    return union(*filterfalse(excludes_every_ending, rest.alternatives))
+
+
 def short_matches(regex: Regex) -> Iterator[str]:
     """All the matches, shortest first, except that those with rare characters come after all the plain ones."""
     if regex.shortest_match is None:
         return
     if regex.is_literal_set:
-        yield from sorted(sorted(literal.args[0] for literal in regex.alternatives), key=len)
+        yield from _sorted_literals(regex)
         return
     yield regex.shortest_match
     num_yielded = 1
@@ -51,6 +63,11 @@ def short_matches(regex: Regex) -> Iterator[str]:
         if len(matches) < count:
             return
         num_yielded = count
+
+
+@functools.lru_cache(256)
+def _sorted_literals(regex: Regex) -> list[str]:
+    return sorted(sorted(literal.args[0] for literal in regex.alternatives), key=len)
 
 
 @functools.lru_cache(256)

@@ -13,6 +13,7 @@ from typing import Any
 
 from surefoot.structured.guard.containers import NO_NODE, ArrayState, ContainerState, ObjectState
 from surefoot.structured.guard.keys import KeyTable
+from surefoot.structured.guard.matches import without_dead_alternatives
 from surefoot.structured.guard.state import ParserPhase, ParserState, StackLevel, Traits
 from surefoot.structured.json_schema.shapes import (
     ROOT_NODE,
@@ -24,6 +25,7 @@ from surefoot.structured.json_schema.shapes import (
 )
 from surefoot.structured.regex.json_text import WHITESPACE
 from surefoot.structured.regex.regex import NOTHING, Regex
+from surefoot.structured.work_limit import checkpoint
 
 _ENDS_UNQUOTED = WHITESPACE + ",]}"
 _STRING_BODY = re.compile(r'(?:[^"\\]|\\.)*', re.DOTALL)
@@ -203,6 +205,7 @@ class ShapeParser:
 
     def _end_value(self, level: StackLevel, nodes: list[int], text: str) -> ParserState | None:
         """Ends a value that is an instance of `nodes`, and keeps the containers at `level` that were expecting one."""
+        checkpoint()
         containers = [container for container in level.containers if container.child_node in nodes]
         if not level.traits.keeps_text:
             text = ""
@@ -266,6 +269,8 @@ def _derivatives(candidates: _Candidates, chars: str) -> _Candidates:
     for owner, rest in candidates:
         for char in chars:
             rest = rest.derivative(char)
+            if rest.has_complement:
+                rest = without_dead_alternatives(rest)
         if rest is not NOTHING:
             left.append((owner, rest))
     return tuple(left)

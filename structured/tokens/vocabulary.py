@@ -94,6 +94,10 @@ class Vocabulary:
         return {raw: token for token, raw in enumerate(self.grammar_bytes) if raw}
 
     @cached_property
+    def _sorted_tokens(self) -> list[bytes]:
+        return sorted(self._token_ids)
+
+    @cached_property
     def spaced_tokens(self) -> SpacedTokens:
         """The tokens that start with a space."""
         return SpacedTokens.of(self.grammar_bytes, self._token_ids)
@@ -106,7 +110,7 @@ class Vocabulary:
         if tokenizer is None:
             if len(self._minimal_tokenizers) >= _CACHED_MINIMAL_TOKENIZERS:
                 self._minimal_tokenizers.clear()
-            tokenizer = MinimalTokenizer(self._token_ids, banned, allowed)
+            tokenizer = MinimalTokenizer(self._token_ids, lambda: self._sorted_tokens, banned, allowed)
             self._minimal_tokenizers[banned, allowed] = tokenizer
         return tokenizer
 
