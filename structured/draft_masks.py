@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from surefoot.structured.backends.interface import MaskJob
 from surefoot.structured.matcher import Matcher, TokenMask
 from surefoot.structured.matching.roles import Role
-from surefoot.structured.matching.slow_masks import MASK_SECONDS
+from surefoot.structured.matching.slow_masks import MASK_SECONDS, MIN_MASK_SECONDS
 from surefoot.structured.tokens.bitmask import Mask, allows
 
 _STEP_SECONDS = 0.05
-_MIN_MASK_SECONDS = 0.005
 
 
 class StepAllowance:
@@ -21,9 +20,9 @@ class StepAllowance:
         self._seconds_left = _STEP_SECONDS
 
     def charge(self, seconds: float) -> None:
-        if seconds > _MIN_MASK_SECONDS:
-            self._seconds_left -= seconds - _MIN_MASK_SECONDS
-            self.mask_seconds = min(MASK_SECONDS, max(_MIN_MASK_SECONDS, self._seconds_left))
+        if seconds > MIN_MASK_SECONDS:
+            self._seconds_left -= seconds - MIN_MASK_SECONDS
+            self.mask_seconds = min(MASK_SECONDS, max(MIN_MASK_SECONDS, self._seconds_left))
 
 
 class DraftMasks:

@@ -44,14 +44,15 @@ class Deadline(WorkLimit):
 
     def __init__(self, seconds: float, may_defer: bool = False) -> None:
         self.may_defer = may_defer
+        self._earliest_end = time.monotonic() + seconds  # that clock is far quicker to read
         self._end = time.thread_time() + seconds
 
     @property
     def has_passed(self) -> bool:
-        return time.thread_time() > self._end
+        return time.monotonic() > self._earliest_end and time.thread_time() > self._end
 
     def check(self) -> None:
-        if time.thread_time() > self._end:
+        if time.monotonic() > self._earliest_end and self.has_passed:
             raise OutOfTime
 
     def leave_step(self) -> None:

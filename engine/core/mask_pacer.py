@@ -9,6 +9,7 @@ from typing import Any
 from surefoot.engine.core.scheduler import Scheduler
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.structured.matcher import Matcher
+from surefoot.structured.matching.sliced_job import SlicedJob
 from surefoot.structured.matching.threads import THREADS
 
 _SLOW_SECONDS = 0.002  # a sequence whose masks usually take longer is paced
@@ -42,6 +43,7 @@ class MaskPacer:
         self._max_background_masks = max(1, (os.cpu_count() or 1) // 4)
         self._accounts: dict[SequenceState, _Account] = {}
         self._last_time = time.monotonic()
+        self._has_run_a_slice = False  # before this step
 
     def hold(self, seq: SequenceState) -> None:
         """Preempts a sequence whose mask was late, as the device has gone on without a valid token for it."""
@@ -53,6 +55,7 @@ class MaskPacer:
         now = time.monotonic()
         elapsed = now - self._last_time
         self._last_time = now
+        self._has_run_a_slice = False
         self._update_accounts()
         if not self._accounts:
             return []
@@ -71,13 +74,13 @@ class MaskPacer:
 
     def wait_for_a_mask(self) -> None:
         """Keeps the loop from spinning while background masks are all that there is to do."""
-        if any(account.matcher.slow_masks.job for account in self._accounts.values()):
-            return  # its next slice is the wait
-        jobs = self._background_jobs()
-        if THREADS.is_full and self._accounts and not jobs:
-            time.sleep(_IDLE_WAIT_SECONDS)
-        elif jobs:
+        if self._has_run_a_slice:
+            return
+        jobs = self._background_jobs() + [job.future for job in self._sliced_jobs() if job.is_running]
+        if jobs:
             futures.wait(jobs, _IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
+        elif self._accounts and THREADS.is_full:
+            time.sleep(_IDLE_WAIT_SECONDS)
 
     def _update_accounts(self) -> None:
         """Opens an account for each sequence that has become slow, and closes those of the others."""
@@ -141,16 +144,27 @@ class MaskPacer:
         """Works on the next mask for up to `seconds`, or has another thread start on it. Returns the time it took."""
         started = time.monotonic()
         background = matcher.background
-        if matcher.slow_masks.job is not None:
-            matcher.slow_masks.run_slice(seconds)
-        elif background is not None and background.needs_head_start and not background.has_mask:
+        job = matcher.slow_masks.job
+        if job is None and background is not None and background.needs_head_start and not background.has_mask:
             # Masks whose replies have ended count too, as they cannot be stopped. But they must not block all others.
             has_room = THREADS.num_late_masks < self._max_background_masks or not self._background_jobs()
             if has_room and not background.is_busy:
                 background.start_mask()
-        elif sum(each.matcher.slow_masks.job is not None for each in self._accounts.values()) < _MAX_SLICED_JOBS:
+        elif self._may_run_slice(job):
             matcher.slow_masks.run_slice(seconds)
+            self._has_run_a_slice = True
         return time.monotonic() - started
+
+    def _may_run_slice(self, job: SlicedJob[Any] | None) -> bool:
+        """Whether to go on with the job, or to start one. Any slice may end in a library call that keeps a core."""
+        if job is not None and (job.is_running or job.future.done()):
+            return not job.is_running
+        jobs = self._sliced_jobs()
+        has_core = sum(each.is_running for each in jobs) < self._max_background_masks
+        return has_core and (job is not None or len(jobs) < _MAX_SLICED_JOBS)
+
+    def _sliced_jobs(self) -> list[SlicedJob[Any]]:
+        return [job for account in self._accounts.values() if (job := account.matcher.slow_masks.job)]
 
     def _background_jobs(self) -> list[futures.Future[Any]]:
         backgrounds = [account.matcher.background for account in self._accounts.values()]

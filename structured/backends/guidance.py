@@ -45,7 +45,8 @@ _limits = functools.partial(
     verbose_errors=False,
 )
 _TIGHT_LIMITS = _limits(step_lexer_fuel=200_000, step_max_items=50_000)  # the library's defaults, each about 20 ms
-_ROOMY_LIMITS = _limits(step_lexer_fuel=2_000_000, step_max_items=1_000_000)
+_DRY_RUN_LIMITS = _limits(step_lexer_fuel=2_000_000, step_max_items=1_000_000)
+_ROOMY_LIMITS = _limits(step_lexer_fuel=20_000_000, step_max_items=1_000_000)  # its lexer starts cold, in mid-reply
 
 
 class _TokenizerAdapter:
@@ -118,11 +119,12 @@ class GuidanceBackend:
         """
         sample = (terminal and terminal.shortest_match) or ""
         try:
-            recognizer = self.load(grammar)()
-            recognizer.compute_mask()
+            initial = self._initial_matcher(grammar, _DRY_RUN_LIMITS)
+            parser = GuidanceParser(initial, self._tokenizer.eos_token, is_tight=False)
+            parser.compute_mask()
             for byte in sample.encode()[:_DRY_RUN_BYTES]:
-                recognizer.consume_token(self._token_of_byte.get(byte, 0))
-                recognizer.compute_mask()
+                parser.consume_token(self._token_of_byte.get(byte, 0))
+                parser.compute_mask()
         except RuntimeError as error:
             raise DeclinedError(error, terminal) from None
 

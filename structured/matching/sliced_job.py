@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
+from surefoot.structured.matching.threads import JobThread
 from surefoot.structured.work_limit import OutOfTime, WorkLimit
 
 _GRACE_SECONDS = 0.005  # to reach a checkpoint after the end of a slice
@@ -32,8 +33,15 @@ class SlicedJob(Generic[Result]):
 
     @property
     def cpu_seconds(self) -> float:
-        """The CPU time that it had used at its latest pause, or at its end."""
-        return self._slices.cpu_seconds
+        """The CPU time that it has used."""
+        until_latest_stop = self._slices.cpu_seconds
+        thread = self._slices.thread
+        return until_latest_stop + (0 if thread is None else thread.cpu_seconds())
+
+    @property
+    def is_running(self) -> bool:
+        """Whether it has gone on past its slice, as it does in a long call to a library."""
+        return not self._slices.has_stopped.is_set()
 
     @property
     def has_left_step(self) -> bool:
@@ -68,7 +76,8 @@ class _Slices(WorkLimit):
         self.has_stopped = threading.Event()
         self.has_stopped.set()
         self.end_time = 0.0
-        self.cpu_seconds = 0.0
+        self.cpu_seconds = 0.0  # until its latest stop
+        self.thread: JobThread | None = None  # since then, while it runs
         self.has_left_step = False
         self.is_cancelled = False
 
@@ -79,23 +88,29 @@ class _Slices(WorkLimit):
     def leave_step(self) -> None:
         self.has_left_step = True
 
-    def _pause(self) -> None:
+    def stop_clock(self) -> None:
+        self.thread = None
         self.cpu_seconds = time.thread_time()
+
+    def _pause(self) -> None:
+        self.stop_clock()
         with self.turn:
             if not self.is_cancelled and time.monotonic() >= self.end_time:
                 self.has_stopped.set()
                 self.turn.wait()
         if self.is_cancelled:
             raise OutOfTime
+        self.thread = JobThread()
 
 
 def _run(work: Callable[[], Result], slices: _Slices, future: Future[Result]) -> None:
     try:
         try:
+            slices.thread = JobThread()
             with slices:
                 result = work()
         finally:
-            slices.cpu_seconds = time.thread_time()
+            slices.stop_clock()
         future.set_result(result)
     except OutOfTime:
         future.cancel()

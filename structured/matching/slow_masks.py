@@ -1,14 +1,18 @@
 """Keeps a sequence's masks within a step's time, and computes those that take longer between steps."""
 
 from collections.abc import Callable
+from typing import Any
 
 from surefoot.structured.matching.grammar_matcher import TokenMask
 from surefoot.structured.matching.sliced_job import SlicedJob
+from surefoot.structured.matching.threads import THREADS
 from surefoot.structured.matching.timer import MaskTimer
 from surefoot.structured.work_limit import Deadline, OutOfTime
 
 MASK_SECONDS = 0.025
 """The CPU time that one mask, or one token, may take within a step."""
+MIN_MASK_SECONDS = 0.005
+"""What it may take once the sequence, or the step, has had slow masks."""
 _SLOW_SECONDS = 0.015  # after a mask this slow, the next is computed before its step
 
 
@@ -33,7 +37,7 @@ class SlowMasks:
         """The mask at the matcher's position, or None if it is late."""
         if self.ready is not None or self.job is not None:
             return self.ready
-        deadline = Deadline(seconds)
+        deadline = Deadline(MIN_MASK_SECONDS if self.needs_head_start else seconds)
         try:
             with deadline:
                 token_mask = self._compute_mask()
@@ -52,15 +56,22 @@ class SlowMasks:
         job = self.job
         job.run_for(seconds)
         is_done = job.future.done()
-        cpu_seconds = job.cpu_seconds
+        cpu_seconds = max(job.cpu_seconds, self._billed_seconds)
         self._timer.total_seconds += cpu_seconds - self._billed_seconds
         self._billed_seconds = cpu_seconds
         if is_done:
             self.job = None
             self.ready = job.future.result()
-            self.needs_head_start = self.ready is None or job.has_left_step or cpu_seconds > _SLOW_SECONDS
+            self.take_note_of(job)
+            self.needs_head_start |= self.ready is None
+
+    def take_note_of(self, job: SlicedJob[Any]) -> None:
+        """Takes a finished job on the matcher as a sign of how long the next mask will take."""
+        self.needs_head_start = job.has_left_step or job.cpu_seconds > _SLOW_SECONDS
 
     def cancel(self) -> None:
         """Ends the job of a sequence that has finished."""
         if self.job is not None:
             self.job.cancel()
+            if self.job.is_running:
+                THREADS.add_late_mask(self.job.future)

@@ -14,7 +14,7 @@ from surefoot.engine.core import mask_pacer
 from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.inputs.tool_format import HERMES_FORMAT
 from surefoot.structured.backends import xgrammar
-from surefoot.structured.matching import background
+from surefoot.structured.matching import background, threads
 from surefoot.structured.matching.timer import MaskTimer
 from surefoot.structured.tools.tool_set import ToolSet
 from tests.helpers import internals, tiny
@@ -196,6 +196,28 @@ def test_an_answer_beside_tools_sits_out_too(target, gate):
     gate.open.set()
     run(engine)
     assert re.fullmatch(ON_XGRAMMAR["regex"], slow.output.text)
+
+
+def test_masks_of_replies_that_have_ended_count_towards_the_cap_on_threads(target, gate, monkeypatch):
+    monkeypatch.setattr(threads, "_MAX_LATE_MASKS", 2)
+    monkeypatch.setattr(threads.THREADS, "_late_masks", set())
+    engine = internals.engine(LLM(target, max_mask_seconds=600))
+    for length in range(1, 5):
+        engine.abort(engine.scheduler.running + engine._pacer.held)
+        [seq] = add(engine, SamplingParams(structured_outputs={**ON_XGRAMMAR, "regex": "a" * length}))
+        for _ in range(3):
+            engine.step()
+    assert threads.THREADS.num_late_masks == 2
+    assert gate.num_masks <= 2
+    gate.open.set()
+    run(engine)
+    assert seq.output.text == "aaaa"
+
+
+def test_a_reply_that_gets_no_thread_fails_in_the_end(target, monkeypatch):
+    monkeypatch.setattr(threads, "_MAX_LATE_MASKS", 0)
+    [result] = LLM(target, max_mask_seconds=0.003).generate([[5, 6]], SamplingParams(structured_outputs=ON_XGRAMMAR))
+    assert "held every thread" in str(result.error)
 
 
 def test_a_slow_parallel_call_is_not_held_against_its_quick_members():

@@ -1,6 +1,7 @@
 """What the guard costs, counted in Python calls so that the machine's speed does not matter."""
 
 import json
+import math
 import random
 import sys
 from itertools import product
@@ -11,7 +12,9 @@ from surefoot import compile_grammar
 from surefoot.structured.guard.cache import BoundedCache
 from surefoot.structured.guard.completion import CompletionFinder
 from surefoot.structured.matcher import MatcherOptions
+from surefoot.structured.regex.regex import Regex
 from surefoot.structured.tokens.bitmask import allows
+from surefoot.structured.tokens.vocabulary import Vocabulary
 from tests.helpers import tiny
 
 pytestmark = pytest.mark.slow
@@ -99,6 +102,43 @@ def test_no_completion_is_searched_for_until_the_budget_is_near(word_tokenizer, 
     assert not searches
     calls_per_token(word_tokenizer, constraint, text, budget=len(text))
     assert searches
+
+
+def test_branches_that_a_string_has_ruled_out_are_not_searched(monkeypatch):
+    states = ["NEW", "ON_APPROVAL", "ON_SIGNING", "ON_MODIFICATION", "EXECUTED", "DEPRECATED", "REJECTED"]
+    schema = {**STRING, "oneOf": [{"pattern": state} for state in states]}
+    guard = compile_grammar({"json": schema, "on_length": "close"})._compiled._guard
+    derivatives = []
+    compute = Regex._compute_derivative
+    monkeypatch.setattr(Regex, "_compute_derivative", lambda *args: derivatives.append(1) or compute(*args))
+    assert guard.advance(guard.start, b'"a NEW b', None).completion == b'"'
+    assert guard.advance(guard.start, b'"a NEW EXECUTED', None) is None
+    assert len(derivatives) < 5000
+
+
+def test_token_counts_agree_with_a_search_of_all_encodings():
+    rng = random.Random(0)
+    pieces = sorted({bytes(rng.choices(b"ab", k=rng.choice([1, 2, 3, 4, 5, 9, 17, 32]))) for _ in range(40)})
+    vocabulary = Vocabulary(pieces)
+    for _ in range(60):
+        banned = frozenset(rng.sample(range(len(pieces)), 3))
+        usable = [piece for token, piece in enumerate(pieces) if token not in banned]
+        text = b"".join(rng.choices(pieces, k=rng.randrange(1, 50)))
+        expected = 0
+        for end in range(len(text), 0, -128):  # a text is encoded in chunks, which are counted from its end
+            rests = {text[max(0, end - 128) : end]}
+            while rests and b"" not in rests:
+                rests = {rest[len(piece) :] for rest in rests for piece in usable if rest.startswith(piece)}
+                expected += 1 if rests else math.inf
+        tokenizer = vocabulary.minimal_tokenizer(banned)
+        tokens = tokenizer.encode(text)
+        if tokens is None:
+            assert expected == math.inf
+            assert not tokenizer.fits(text, len(text))
+        else:
+            assert (len(tokens), b"".join(pieces[token] for token in tokens)) == (expected, text)
+            assert tokenizer.fits(text, expected)
+            assert not tokenizer.fits(text, expected - 1)
 
 
 def test_a_bounded_cache_keeps_what_is_used_and_drops_the_rest():
