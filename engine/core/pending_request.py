@@ -11,6 +11,7 @@ from surefoot.errors import GrammarError, OptionError, SurefootError, one_line
 from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.constraint import Constraint
 from surefoot.structured.matcher import Matcher, MatcherOptions
+from surefoot.structured.matching.text_reader import TextReader
 from surefoot.structured.matching.threads import THREADS
 from surefoot.structured.reasoning_end import ReasoningEnd
 from surefoot.structured.tools.compiled import CompiledTools
@@ -29,6 +30,7 @@ class PendingRequest:
     reasoning_end: ReasoningEnd | None
     continued_text: str  # the start of the reply, if the prompt ends with it
     _reading: dict[SequenceState, Future[str]] = field(default_factory=dict, init=False)  # that text; one at a time
+    _readers: dict[SequenceState, TextReader] = field(default_factory=dict, init=False)  # likewise, between steps
 
     @property
     def awaited(self) -> Future[Any] | None:
@@ -83,6 +85,8 @@ class PendingRequest:
         seq.matcher = compiled.matcher(options) if compiled else Matcher(seq.text.vocabulary, None, None, options)
         if self.continued_text and seq.matcher.background is not None:
             self._reading[seq] = THREADS.slow.submit(seq.matcher.begin, self.continued_text)
+        elif self.continued_text and max_mask_seconds is not None:
+            self._readers[seq] = TextReader(seq.matcher, self.continued_text, max_mask_seconds)
         else:
             seq.constraint.answer_prefix = seq.matcher.begin(self.continued_text)
 
@@ -91,7 +95,11 @@ class PendingRequest:
         for seq, job in list(self._reading.items()):
             if job.done():
                 seq.constraint.answer_prefix = self._reading.pop(seq).result()
-        return not self._reading
+        for seq, reader in list(self._readers.items()):
+            if (answer_prefix := reader.read_on()) is not None:
+                seq.constraint.answer_prefix = answer_prefix
+                del self._readers[seq]
+        return not (self._reading or self._readers)
 
     def _matcher_options(self, seq: SequenceState, has_tools: bool) -> MatcherOptions:
         sampling = seq.sampling
