@@ -47,6 +47,8 @@ class DraftMasks:
         while self.lacks(offset) and self._advance_to(len(self.masks)):
             self.masks.append(matcher.mask_timer.measure(self._compute_mask))
             self._allowance.charge(matcher.mask_timer.last_seconds)
+            if matcher.mask_timer.last_own_seconds > MASK_SECONDS:  # a library's call has no checkpoints
+                matcher.slow_masks.needs_head_start = True
             if matcher.options.exempts_structure:
                 self.roles.append(matcher.role)
         return self.masks[offset] if offset < len(self.masks) else None

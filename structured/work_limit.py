@@ -10,6 +10,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Generic, TypeVar
 
+_UNTIMED_SECONDS = 0.001
+
 Value = TypeVar("Value")
 
 
@@ -40,20 +42,26 @@ class WorkLimit:
 
 
 class Deadline(WorkLimit):
-    """Raises `OutOfTime` after so much of this thread's CPU time."""
+    """Raises `OutOfTime` after so much of this thread's CPU time.
+
+    Reading that time is a system call, so it is counted only from the first checkpoint after `_UNTIMED_SECONDS`.
+    """
 
     def __init__(self, seconds: float, may_defer: bool = False) -> None:
         self.may_defer = may_defer
-        self._earliest_end = time.monotonic() + seconds  # that clock is far quicker to read
-        self._end = time.thread_time() + seconds
-
-    @property
-    def has_passed(self) -> bool:
-        return time.monotonic() > self._earliest_end and time.thread_time() > self._end
+        self._seconds = seconds
+        self._next_look = time.monotonic() + _UNTIMED_SECONDS
+        self._end: float | None = None
 
     def check(self) -> None:
-        if time.monotonic() > self._earliest_end and self.has_passed:
+        if time.monotonic() < self._next_look:
+            return
+        now = time.thread_time()
+        if self._end is None:
+            self._end = now + self._seconds - _UNTIMED_SECONDS
+        if now > self._end:
             raise OutOfTime
+        self._next_look = time.monotonic() + self._end - now
 
     def leave_step(self) -> None:
         raise OutOfTime

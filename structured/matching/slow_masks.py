@@ -37,16 +37,12 @@ class SlowMasks:
         """The mask at the matcher's position, or None if it is late."""
         if self.ready is not None or self.job is not None:
             return self.ready
-        deadline = Deadline(MIN_MASK_SECONDS if self.needs_head_start else seconds)
         try:
-            with deadline:
-                token_mask = self._compute_mask()
+            with Deadline(MIN_MASK_SECONDS if self.needs_head_start else seconds):
+                return self._compute_mask()
         except OutOfTime:
             self.needs_head_start = True
             return None
-        if seconds == MASK_SECONDS and deadline.has_passed:  # in a library's call, and the next may be longer still
-            self.needs_head_start = True
-        return token_mask
 
     def run_slice(self, seconds: float) -> None:
         """Starts on the mask at the matcher's position, or goes on with it, for this long by the clock."""

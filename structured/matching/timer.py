@@ -20,6 +20,7 @@ class MaskTimer:
     num_masks: int = 0
     total_seconds: float = 0.0
     last_seconds: float = 0.0
+    last_own_seconds: float = 0.0  # of the latest mask that was timed singly, without other threads' time
     usual_seconds: float = 0.0  # a moving average
     background_seconds: float = 0.0  # that other threads have spent on its masks
     _counted_background_seconds: float = 0.0
@@ -34,7 +35,8 @@ class MaskTimer:
         token_mask = compute_mask()
         in_background = self.background_seconds - self._counted_background_seconds
         self._counted_background_seconds += in_background
-        self.add(1, time.thread_time() - started + in_background)
+        self.last_own_seconds = time.thread_time() - started
+        self.add(1, self.last_own_seconds + in_background)
         return token_mask
 
     def add(self, num_masks: int, seconds_each: float, is_shared: bool = False) -> None:

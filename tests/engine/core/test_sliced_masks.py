@@ -131,17 +131,19 @@ def most_work_in_a_step(engine, costly):
     return most
 
 
+@pytest.mark.parametrize("speculation", ["off", "auto"])
 @pytest.mark.parametrize("request_idx", [0, -1], ids=["schema", "tool"])
-def test_a_long_mask_resumes_and_holds_no_step_for_long(target, plain, costly, request_idx):
+def test_a_long_mask_resumes_and_holds_no_step_for_long(target, plain, costly, request_idx, speculation):
     costly.num_masks = 0
     [expected] = replies(plain, [REQUESTS[request_idx]])
     costly.units, costly.num_masks = 500, 2
-    engine = internals.engine(LLM(target))
+    engine = internals.engine(LLM(target, speculative_config=speculation))
     prompt, options = REQUESTS[request_idx]
     [seq] = engine.add(prompt, SamplingParams(**{"seed": 0, "max_tokens": 45, "logprobs": 1, **options}))
     assert most_work_in_a_step(engine, costly) < 50
     assert seq.output == expected
-    assert costly.done < 2 * 500 + 2 * 50  # only the first tries were wasted
+    if speculation == "off":  # or drafts may try a mask in several steps before the reply gets there
+        assert costly.done < 2 * (500 + 30)  # only each first try was wasted
 
 
 def test_an_endless_mask_fails_alone_and_its_work_stops(target, costly):
