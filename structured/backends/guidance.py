@@ -11,7 +11,8 @@ from typing import Any
 
 import llguidance
 
-from surefoot.structured.backends.guidance_recognizer import GuidanceRecognizer, error_message
+from surefoot.structured.backends.guidance_parser import GuidanceParser, error_message
+from surefoot.structured.backends.guidance_recognizer import GuidanceRecognizer
 from surefoot.structured.backends.interface import (
     EBNF_ROOT,
     ROOT,
@@ -35,15 +36,17 @@ _SMALL_GRAMMAR_CHARS = 30_000
 _DRY_RUN_BYTES = 3
 _CACHED_TERMINALS = 4096
 _LARK_OPERATORS = {"concat": " ", "intersection": " & "}
-_LIMITS = llguidance.LLParserLimits(
+_limits = functools.partial(
+    llguidance.LLParserLimits,
     max_items_in_row=50_000,
     initial_lexer_fuel=20_000_000,
-    step_lexer_fuel=2_000_000,
-    step_max_items=1_000_000,
     max_grammar_size=5_000_000,
     precompute_large_lexemes=False,
     verbose_errors=False,
 )
+_TIGHT_LIMITS = _limits(step_lexer_fuel=200_000, step_max_items=50_000)  # the library's defaults, each about 20 ms
+_DRY_RUN_LIMITS = _limits(step_lexer_fuel=2_000_000, step_max_items=1_000_000)
+_ROOMY_LIMITS = _limits(step_lexer_fuel=20_000_000, step_max_items=1_000_000)  # its lexer starts cold, in mid-reply
 
 
 class _TokenizerAdapter:
@@ -90,10 +93,20 @@ class GuidanceBackend:
         return grammar
 
     def load(self, compiled: Any) -> Callable[[], Recognizer]:
-        initial = llguidance.LLMatcher(self._tokenizer, compiled, log_level=0, limits=_LIMITS)
-        if initial.is_error():
-            raise RuntimeError(error_message(initial))
-        return functools.partial(GuidanceRecognizer, initial, self._tokenizer.eos_token)
+        end_token = self._tokenizer.eos_token
+        tight = self._initial_matcher(compiled, _TIGHT_LIMITS)
+        roomy = functools.cache(lambda: self._initial_matcher(compiled, _ROOMY_LIMITS))  # few grammars ever need it
+        return functools.partial(
+            GuidanceRecognizer,
+            lambda: GuidanceParser(tight, end_token, is_tight=True),
+            lambda: GuidanceParser(roomy(), end_token, is_tight=False),
+        )
+
+    def _initial_matcher(self, grammar: str, limits: llguidance.LLParserLimits) -> llguidance.LLMatcher:
+        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        if matcher.is_error():
+            raise RuntimeError(error_message(matcher))
+        return matcher
 
     def _nested_grammar(self, rules: Rules) -> str:
         """Renders rules as a grammar within a user's, whose names and `%ignore` do not reach into it."""
@@ -106,11 +119,12 @@ class GuidanceBackend:
         """
         sample = (terminal and terminal.shortest_match) or ""
         try:
-            recognizer = self.load(grammar)()
-            recognizer.compute_mask()
+            initial = self._initial_matcher(grammar, _DRY_RUN_LIMITS)
+            parser = GuidanceParser(initial, self._tokenizer.eos_token, is_tight=False)
+            parser.compute_mask()
             for byte in sample.encode()[:_DRY_RUN_BYTES]:
-                recognizer.consume_token(self._token_of_byte.get(byte, 0))
-                recognizer.compute_mask()
+                parser.consume_token(self._token_of_byte.get(byte, 0))
+                parser.compute_mask()
         except RuntimeError as error:
             raise DeclinedError(error, terminal) from None
 
