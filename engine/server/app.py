@@ -73,7 +73,7 @@ def make_app(
     app.router.route_class = LargeBodyRoute
     service = Service(engine_thread.engine, model_name, defaults, config.max_response_logprobs)
     admission = AdmissionControl(engine_thread, metrics, config)
-    pacer = Pacer(lambda: engine_thread.num_open_sequences > 0)
+    pacer = app.state.pacer = Pacer(lambda: engine_thread.num_open_sequences > 0)
     _add_model_routes(app, service, admission, partial(GenerationResponse, engine_thread, admission, metrics, pacer))
     _add_monitoring_routes(app, engine_thread, metrics, config.max_step_seconds)
     for path, (file_name, media_type) in _PLAYGROUND_FILES.items():

@@ -1,7 +1,6 @@
 """Keeps a large body from holding up the event loop, where FastAPI parses and validates it."""
 
 import asyncio
-import json
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, get_type_hints
@@ -12,6 +11,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from surefoot.engine.server.config import LARGE_BODY_BYTES
 from surefoot.engine.server.errors import InvalidBodyError
+from surefoot.engine.server.json_decoding import loads_in_pieces
+from surefoot.engine.server.pacing import Pacer
 from surefoot.engine.server.request_limits import BODY_BYTES_KEY
 
 _VALIDATING_THREAD = ThreadPoolExecutor(1, "surefoot-large-body")
@@ -28,15 +29,19 @@ class _LargeRequest(Request):
         return await asyncio.get_running_loop().run_in_executor(_VALIDATING_THREAD, self._validate, await self.body())
 
     def _validate(self, body: bytes) -> Any:
+        pacer: Pacer = self.app.state.pacer
         try:
-            return self._body_type.validate_python(json.loads(body))
+            return self._body_type.validate_python(loads_in_pieces(body, pacer.rests()))
         except ValidationError as error:
             problems = [{**problem, "loc": ("body", *problem["loc"])} for problem in error.errors()]
             raise InvalidBodyError(problems) from None
 
 
 class LargeBodyRoute(APIRoute):
-    """A route that validates its argument `body` in a thread, if it is large. Such bodies take turns there."""
+    """A route that validates its argument `body` in a thread, if it is large. Such bodies take turns there.
+
+    The app must have a `Pacer` in `state.pacer`.
+    """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()

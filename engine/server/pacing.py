@@ -1,4 +1,4 @@
-"""Writes a large response a block at a time, so that it holds up neither the event loop nor the engine."""
+"""Spreads out the work on large responses and bodies, so that it holds up neither the event loop nor the engine."""
 
 import asyncio
 import time
@@ -28,6 +28,18 @@ class Pacer:
                 block = _next_block(pieces)
                 self._next_turn_time = time.monotonic() + _REST_PER_SECOND_OF_WORK * (time.thread_time() - started)
         yield block
+
+    def rests(self) -> Callable[[], None]:
+        """Returns a function for this thread to call between pieces of work. It sleeps while the engine has work."""
+        started = time.thread_time()
+
+        def rest() -> None:
+            nonlocal started
+            if self._is_engine_busy():
+                time.sleep(_REST_PER_SECOND_OF_WORK * (time.thread_time() - started))
+            started = time.thread_time()
+
+        return rest
 
 
 def _next_block(pieces: Iterator[str]) -> bytes:
