@@ -14,6 +14,7 @@ from surefoot.engine.core.mask_pacer import MaskPacer
 from surefoot.engine.core.pending_request import PendingRequest
 from surefoot.engine.core.scheduler import Scheduler
 from surefoot.engine.core.sequence import SequenceState
+from surefoot.engine.core.stream_pacer import StreamPacer
 from surefoot.engine.distributed.ranks import Ranks
 from surefoot.engine.inputs.processor import InputProcessor
 from surefoot.engine.inputs.prompts import EncodedPrompt
@@ -22,6 +23,7 @@ from surefoot.engine.worker.step_output import StepOutput
 from surefoot.kernels.types import Fault
 from surefoot.sampling.params import SamplingParams
 from surefoot.spec_decode.plan import DraftPlan
+from surefoot.structured.compile.turns import num_usable_cores
 
 _GRAMMAR_WAIT_SECONDS = 0.02
 
@@ -59,6 +61,8 @@ class Engine:
         self._in_flight: deque[LaunchedStep] = deque()
         self._pending: list[PendingRequest] = []
         self._pacer = MaskPacer(scheduler, self.config.max_mask_seconds)
+        self._timeline = runner.device_state.timeline
+        self._stream_pacer = None if self._timeline.overlaps_host else self._make_stream_pacer()
         self._is_closed = False
 
     @property
@@ -93,7 +97,8 @@ class Engine:
         plan = self.runner.plan_drafts(self.scheduler.running)
         if plan.needs_host_tokens or self._most_seqs_need_host_sync():
             updated += self._collect()
-        entries = self.scheduler.schedule(plan.max_draft_len)
+        started = self._timeline.now()
+        entries = self._schedule(plan)
         if not entries:
             if not self._in_flight:
                 self._pacer.wait_for_a_mask()
@@ -103,7 +108,10 @@ class Engine:
             updated += self._collect()
         self.runner.launch_sampler(launched, self.scheduler.is_current)
         self._in_flight.append(launched)
-        return updated + self._collect(keep=self.max_steps_in_flight - 1)
+        updated += self._collect(keep=self.max_steps_in_flight - 1)
+        if self._stream_pacer is not None:
+            self._stream_pacer.record_step(entries, self._timeline.now() - started)
+        return updated
 
     def queue_ready_requests(self) -> list[SequenceState]:
         """Hands the requests whose grammars are ready to the scheduler. Returns the sequences that were refused."""
@@ -148,6 +156,26 @@ class Engine:
         if self.device.type == "cuda":
             gc.collect()  # graphs and the objects whose stages they replay refer to each other
             torch.cuda.empty_cache()
+
+    def _make_stream_pacer(self) -> StreamPacer:
+        """Makes the pacer. If the forward pass uses every core, compiles also give way to its streams."""
+        speculative = self.config.speculative_config
+        limits_drafts = speculative is not None and speculative.num_speculative_tokens is None
+        pacer = StreamPacer(self.scheduler, self.runner.model.width, limits_drafts)
+        if torch.get_num_threads() >= num_usable_cores():
+            self.processor.compiler.must_spare_cores = pacer.has_streams
+        return pacer
+
+    def _schedule(self, plan: DraftPlan) -> list[Entry]:
+        pacer = self._stream_pacer
+        if pacer is None:
+            return self.scheduler.schedule(plan.max_draft_len)
+        allowance = pacer.next_allowance()
+
+        def max_draft_len(seq: SequenceState) -> int:
+            return min(plan.max_draft_len(seq), allowance.draft_len)
+
+        return self.scheduler.schedule(max_draft_len, allowance.prefill_cost, pacer.row_cost)
 
     def _wait_for_a_grammar_if_idle(self) -> None:
         """Keeps the loop from spinning while compiling is all that there is to do."""

@@ -28,6 +28,8 @@ class OutputStream:
 
     def __init__(self, seqs: Sequence[SequenceState], is_streamed: bool) -> None:
         self.seqs = seqs
+        for seq in seqs:
+            seq.is_streamed = is_streamed
         self.loop = asyncio.get_running_loop()
         self.wakeup = asyncio.Event()  # must be set on `loop`
         self._is_streamed = is_streamed

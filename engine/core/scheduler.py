@@ -8,6 +8,7 @@ device, which knows the true length, turns that into positions.
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import ceil, inf
 from operator import attrgetter
 from typing import Generic, TypeVar
 
@@ -93,6 +94,10 @@ class SchedulerLimits:
     draft_share: float = 0.0  # of the budget, which prefill chunks leave to drafts that want it
 
 
+def _unit_cost(_: SchedulerSequence) -> float:
+    return 1.0
+
+
 class Scheduler(Generic[Seq]):
     """First come, first served. When blocks run out, drafts shrink first, and then the newest sequence is preempted."""
 
@@ -105,6 +110,8 @@ class Scheduler(Generic[Seq]):
         self._free_slots = list(reversed(range(limits.num_slots)))
         self._slot_generations = [0] * limits.num_slots
         self._budget = 0  # tokens left in the step that is being scheduled
+        self._prefill_cost_left = inf
+        self._row_cost: Callable[[Seq], float] = _unit_cost
 
     def add(self, seq: Seq) -> None:
         """Queues a sequence, whose `max_length` must fit the empty pool."""
@@ -118,12 +125,18 @@ class Scheduler(Generic[Seq]):
             self.waiting.remove(seq)
 
     def schedule(
-        self, max_draft_len: Callable[[Seq], int] = attrgetter("max_draft_len")
+        self,
+        max_draft_len: Callable[[Seq], int] = attrgetter("max_draft_len"),
+        max_prefill_cost: float = inf,
+        row_cost: Callable[[Seq], float] = _unit_cost,
     ) -> list[ScheduledSequence[Seq]]:
         """Plans one step, with room for a draft of up to `max_draft_len(seq)` tokens for each decoding sequence.
 
-        Confirmed tokens get the blocks first, and the budget too, but for the drafts' share of it.
+        Confirmed tokens get the blocks first, and the budget too, but for the drafts' share of it. Prefill ends
+        with the row that reaches `max_prefill_cost`, where each of a sequence's rows costs `row_cost(seq)`.
         """
+        self._prefill_cost_left = max_prefill_cost
+        self._row_cost = row_cost
         wanted = {seq: length for seq in self.running if not seq.is_prefilling and (length := max_draft_len(seq))}
         spare_budget = max(0, self._limits.token_budget - len(self.running))
         reserved = min(sum(wanted.values()), int(self._limits.draft_share * spare_budget))
@@ -133,7 +146,7 @@ class Scheduler(Generic[Seq]):
         for seq in self.running:  # preemption shortens this list, from its end
             if self._budget and self._is_runnable(seq) and self._make_room(seq):
                 num_tokens[seq] = self._take_tokens(seq)
-        while self.num_preemptions == preemptions_before and self.waiting and self._budget:
+        while self.num_preemptions == preemptions_before and self.waiting and self._has_room_for_prefill():
             admitted = self._admit_next()
             if admitted is None:
                 break
@@ -166,7 +179,11 @@ class Scheduler(Generic[Seq]):
     def _is_runnable(self, seq: Seq) -> bool:
         waits_for_host = seq.needs_host_sync and seq.num_inflight_tokens > 0 and not seq.is_prefilling
         may_reach_max_length = seq.start_bound + 1 >= seq.max_length  # through the steps in flight
-        return not (waits_for_host or may_reach_max_length or seq.sits_out)
+        lacks_room = seq.is_prefilling and not self._has_room_for_prefill()
+        return not (waits_for_host or may_reach_max_length or lacks_room or seq.sits_out)
+
+    def _has_room_for_prefill(self) -> bool:
+        return self._budget > 0 and self._prefill_cost_left > 0
 
     def _block_hash(self, seq: Seq, index: int) -> bytes:
         hashes = seq.block_hashes
@@ -256,6 +273,10 @@ class Scheduler(Generic[Seq]):
     def _take_tokens(self, seq: Seq) -> int:
         """Gives the sequence's confirmed tokens their budget and blocks. Returns how many will run."""
         num_tokens = min(seq.num_uncomputed_tokens, self._budget)
+        if seq.is_prefilling:
+            row_cost = self._row_cost(seq)
+            num_tokens = ceil(min(num_tokens, self._prefill_cost_left / row_cost))
+            self._prefill_cost_left -= num_tokens * row_cost
         self._allocate(seq, seq.start_bound + num_tokens)
         self._budget -= num_tokens
         return num_tokens

@@ -46,6 +46,7 @@ class SequenceState(SchedulerSequence):
     output: CompletionOutput  # this sequence's entry in `request.outputs`
     sampling: SamplingMetadata
     text: ReplyText
+    is_streamed: bool = False  # whether a reader waits for each of its tokens
     salt: bytes = b""  # a digest of cache_salt
     prompt_index: PromptIndex | None = None  # shared by the request's sequences, if they speculate
     matcher: Matcher | None = None

@@ -16,6 +16,7 @@ from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.compile.pipeline import CompileResult
 from surefoot.structured.compile.shared_work import SharedWork
 from surefoot.structured.compile.special_tokens import extra_bytes, vocabulary_for
+from surefoot.structured.compile.turns import Turn
 from surefoot.structured.compile.worker import WorkerPool
 from surefoot.structured.constraint import BackendName, CompileJob
 from surefoot.structured.tokens.vocabulary import Vocabulary
@@ -25,7 +26,7 @@ from surefoot.structured.tools.tool_set import ToolSet
 
 CACHE_ENTRIES = 256
 CACHE_BYTES = 128 << 20
-_MAX_CONCURRENT_COMPILES = 4
+_MAX_WAITING_COMPILES = 512  # each has a thread, which waits for its turn and then for its worker
 # A tool set's thread only waits for its schemas. With this many, a set that is cached never queues behind others.
 _MAX_CONCURRENT_TOOL_SETS = 1024
 _CACHED_BOUNDARY_TOKENS = 4
@@ -44,9 +45,11 @@ class GrammarCompiler:
         """Called with the seconds that each compile took, whether it succeeded or not."""
         self.pending: set[Future[Any]] = set()
         """The compiles that are queued or running."""
+        self.must_spare_cores: Callable[[], bool] = lambda: False
+        """While this says so, compiles are paused for most of the time. It is called from their threads."""
         self._vocabulary = vocabulary
         self._workers = WorkerPool.shared()
-        self._threads = ThreadPoolExecutor(_MAX_CONCURRENT_COMPILES, "surefoot-grammar")
+        self._threads = ThreadPoolExecutor(_MAX_WAITING_COMPILES, "surefoot-grammar")
         self._tool_threads = ThreadPoolExecutor(_MAX_CONCURRENT_TOOL_SETS, "surefoot-tools")
         self._boundary_tokens = functools.lru_cache(_CACHED_BOUNDARY_TOKENS)(BoundaryTokens)
         self._cache: OrderedDict[CompileJob, SharedWork[CompiledGrammar]] = OrderedDict()
@@ -105,11 +108,16 @@ class GrammarCompiler:
             self._entry_bytes.pop(job, None)
 
     def _compile(self, job: CompileJob, seconds: float, abandoned: Future[None]) -> CompiledGrammar:
+        with Turn(self._workers.lanes, abandoned, self.must_spare_cores) as turn:
+            return self._compile_in_turn(job, seconds, turn)
+
+    def _compile_in_turn(self, job: CompileJob, seconds: float, turn: Turn) -> CompiledGrammar:
         vocabulary = vocabulary_for(job, self._vocabulary)
         pickled = b""
         started = time.perf_counter()
         try:
-            pickled = self._workers.compile(job, vocabulary, seconds, abandoned.done)
+            pickled = self._workers.compile(job, vocabulary, seconds, turn)
+            turn.leave()  # loading the result needs no worker
             result: CompileResult = pickle.loads(pickled)
             return CompiledGrammar(result, vocabulary, self._get_backend(result.backend, vocabulary))
         except (GrammarError, WorkerLostError, CancelledError):

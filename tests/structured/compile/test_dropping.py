@@ -6,9 +6,11 @@ import pickle
 import queue
 import signal
 import threading
+import time
 import weakref
 from concurrent import futures
 
+import psutil
 import pytest
 
 from surefoot import LLM, AsyncLLM, SamplingParams
@@ -21,6 +23,7 @@ from surefoot.errors import WorkerLostError
 from surefoot.structured.compile import compiler as compiler_module
 from surefoot.structured.compile import worker
 from surefoot.structured.compile.compiler import GrammarCompiler
+from surefoot.structured.compile.turns import Lanes, Turn
 from surefoot.structured.constraint import Constraint
 from surefoot.structured.tokens.vocabulary import Vocabulary
 from tests.helpers import internals, tiny
@@ -62,8 +65,26 @@ def started(monkeypatch):
     return processes
 
 
-def has_ended(process):
-    return process.wait(WAIT) is not None
+def has_dropped_its_job(process, pending):
+    """Whether these compiles end, and the worker then waits for its next job or has been killed."""
+    ended = threading.Semaphore(0)
+    for each in pending:
+        each.add_done_callback(lambda _: ended.release())
+    if not all(ended.acquire(timeout=WAIT) for _ in pending):
+        return False
+    if process.poll() is not None:
+        return True
+    watched = psutil.Process(process.pid)
+    used = sum(watched.cpu_times()[:2])
+    time.sleep(0.3)
+    return watched.status() != psutil.STATUS_STOPPED and sum(watched.cpu_times()[:2]) - used < 0.03
+
+
+def turn(is_abandoned):
+    abandoned = futures.Future()
+    if is_abandoned:
+        abandoned.set_result(None)
+    return Turn(Lanes(), abandoned, lambda: False)
 
 
 @pytest.mark.slow
@@ -72,12 +93,13 @@ def test_aborted_requests_leave_no_compile_behind(target, started):
     engine = internals.engine(llm)
     prompt = EncodedPrompt(None, [5])
     seqs = [seq for index in range(12) for seq in engine.add(prompt, SamplingParams(structured_outputs=slow(index)))]
-    running = [started.get(timeout=WAIT) for _ in range(4)]
+    running = started.get(timeout=WAIT)
+    pending = list(engine.processor.compiler.pending)
     engine.abort(seqs)
     reply = tiny.reply_of(llm.generate("hi", SamplingParams(structured_outputs={"choice": ["yes", "no"]})))
     assert reply.text in ("yes", "no")
-    assert all(map(has_ended, running))
-    assert started.empty()  # the other eight never began
+    assert has_dropped_its_job(running, pending)
+    assert started.qsize() < 4  # the other eight never began
 
 
 def test_a_shared_compile_goes_on_while_anyone_waits(compiler, monkeypatch):
@@ -85,10 +107,10 @@ def test_a_shared_compile_goes_on_while_anyone_waits(compiler, monkeypatch):
     jobs = []
     real_compile = worker.WorkerPool.compile
 
-    def held(self, job, vocabulary, seconds, is_abandoned):
+    def held(self, job, vocabulary, seconds, turn):
         may_start.wait(WAIT)
-        jobs.append((job, is_abandoned()))
-        return real_compile(self, job, vocabulary, seconds, is_abandoned)
+        jobs.append((job, turn.is_abandoned))
+        return real_compile(self, job, vocabulary, seconds, turn)
 
     monkeypatch.setattr(worker.WorkerPool, "compile", held)
     leaving, staying = (compiler.submit(YES_OR_NO, NO_LIMIT) for _ in range(2))
@@ -103,15 +125,13 @@ def test_a_dropped_compile_starts_again_for_the_next_request(compiler):
     assert compiler.submit(YES_OR_NO, NO_LIMIT).result(WAIT).grammar_matcher().consume_bytes(b"yes")
 
 
-def test_a_worker_that_is_still_starting_is_kept_for_the_next_job(monkeypatch):
-    monkeypatch.setattr(worker, "_ABANDON_POLL_SECONDS", 0.01)
+def test_a_worker_that_is_still_starting_is_kept_for_the_next_job():
     vocabulary = Vocabulary.of_single_bytes()
     starting = worker.CompileWorker()
     starting.process.send_signal(signal.SIGSTOP)
     with pytest.raises(futures.CancelledError):
-        starting.compile(Constraint(**slow(0)).job, vocabulary, NO_LIMIT, lambda: True)
-    starting.process.send_signal(signal.SIGCONT)
-    assert pickle.loads(starting.compile(YES_OR_NO, vocabulary, NO_LIMIT, lambda: False)).backend
+        starting.compile(Constraint(**slow(0)).job, vocabulary, NO_LIMIT, turn(is_abandoned=True))
+    assert pickle.loads(starting.compile(YES_OR_NO, vocabulary, NO_LIMIT, turn(is_abandoned=False))).backend
 
 
 def test_an_evicted_grammar_is_freed_without_the_collector(compiler, monkeypatch):
@@ -130,23 +150,21 @@ def test_abandoned_tools_drop_their_schemas(compiler, tokenizer, started):
     tools = [tool(name, {**tiny.endless()["json"], "title": name}) for name in ("first", "second")]
     future = compiler.submit_tools(build_tool_set(ToolOptions(detect_tool_format(tokenizer), tools)), None, NO_LIMIT)
     process = started.get(timeout=WAIT)
-    ended = threading.Semaphore(0)
     pending = list(compiler.pending)
-    for each in pending:
-        each.add_done_callback(lambda _: ended.release())
     future.cancel()
-    assert has_ended(process)
-    assert all(ended.acquire(timeout=WAIT) for _ in pending)
+    assert has_dropped_its_job(process, pending)
     assert started.empty()
 
 
 @pytest.mark.parametrize("is_preparing", [False, True])
 def test_cancelling_a_task_drops_its_compile(target, started, monkeypatch, is_preparing):
     may_return = threading.Event()
+    compilers = queue.Queue()
     real_process = InputProcessor.process
 
-    def held(*args):
-        request = real_process(*args)
+    def held(processor, *args):
+        request = real_process(processor, *args)
+        compilers.put(processor.compiler)
         if is_preparing:
             may_return.wait(WAIT)
         return request
@@ -157,10 +175,11 @@ def test_cancelling_a_task_drops_its_compile(target, started, monkeypatch, is_pr
         async with AsyncLLM(target, max_compile_seconds=NO_LIMIT) as llm:
             task = asyncio.ensure_future(anext(llm.generate("hi", SamplingParams(structured_outputs=slow(0)))))
             process = await asyncio.to_thread(started.get, timeout=WAIT)
+            [compiling] = compilers.get(timeout=WAIT).pending
             task.cancel()
             await asyncio.wait([task])
             may_return.set()
-            return await asyncio.to_thread(has_ended, process)
+            return await asyncio.to_thread(has_dropped_its_job, process, [compiling])
 
     assert asyncio.run(run())
 
