@@ -80,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("model")
     parser.add_argument("--seconds", type=float, default=10, help="after which a costly request's client hangs up")
-    parser.add_argument("--only", default="", help="send only the requests with this text in their names")
+    parser.add_argument("--only", nargs="+", default=[""], help="send only the requests with such text in their names")
     args, server_flags = parser.parse_known_args(argv)
     with ServerProcess([args.model, *server_flags]) as server:
         for request in (_ORDINARY, _OTHER_BACKEND):  # starts a compile worker, and imports the libraries
@@ -88,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         usual = _beside(server, _ORDINARY, args.seconds)  # first, as a costly request may leave work behind
         print_markdown_header(["Request", "Its status", "Longest gap, s", "Pace"])
         for name, request in COSTLY_REQUESTS.items():
-            if args.only not in name:
+            if not any(text in name for text in args.only):
                 continue
             costly = _beside(server, request, args.seconds)
             pace = costly.chunks_per_second / usual.chunks_per_second
