@@ -19,6 +19,8 @@ _SLOW_PLACES = 3
 _TIME_SHARE = 0.25  # that all compiles get between them, while they must spare the cores
 _BURST_SECONDS = 0.4  # of credit that can be saved
 _QUICK_RESERVE_SECONDS = 0.2  # of that, which slow compiles leave to quick ones
+# A step may barely advance while a worker runs. So all workers rest together, in every second period of this length.
+_REST_SECONDS = 0.1
 
 
 def num_usable_cores() -> int:
@@ -63,6 +65,10 @@ class TimeCredit:
         self._seconds = _BURST_SECONDS
         self._last_time = clock()
         self._lock = threading.Lock()
+
+    @property
+    def is_rest_time(self) -> bool:
+        return self._clock() % (2 * _REST_SECONDS) >= _REST_SECONDS
 
     def spend(self, seconds: float) -> float:
         """Returns the credit that is left. A debt is bounded, as short compiles run without asking."""
@@ -111,9 +117,16 @@ class Turn:
         return self._is_slow and quick in self._tickets and quick.has_waiters
 
     @property
+    def may_load(self) -> bool:
+        """Whether its worker may now start up or load a library. That is done once, so it needs no credit."""
+        return not (self._lanes.credit.is_rest_time and self._must_spare_cores())
+
+    @property
     def may_run(self) -> bool:
+        """Whether its worker may now compile."""
+        credit = self._lanes.credit
         reserve = _QUICK_RESERVE_SECONDS if self._is_slow else 0
-        return not self._must_spare_cores() or self._lanes.credit.spend(0) > reserve
+        return not self._must_spare_cores() or (not credit.is_rest_time and credit.spend(0) > reserve)
 
     def add_time(self, seconds: float) -> None:
         """Counts time for which its worker has compiled. Once it is slow, it moves to the slow lane when it can."""

@@ -110,6 +110,8 @@ class CompileWorker:
             if turn.is_abandoned:
                 self._set_paused(True)  # until another job needs it
                 raise CancelledError
+            self._set_paused(not turn.may_load)
+        self._set_paused(False)
         self.has_started = self._messages.recv() is Status.READY
 
     def _wait_for_response(self, seconds: float, turn: Turn) -> bytes | str:
@@ -133,13 +135,15 @@ class CompileWorker:
             elif turn.is_abandoned:
                 self._interrupt()
                 raise CancelledError
-            elif status is Status.COMPILING:
-                if not seconds_left:
-                    _kill(self.process, self._parent_pid)
-                    raise _too_slow(seconds)
-                if turn.must_give_way:
-                    self._interrupt()
-                    raise _GaveWayError
+            elif status is Status.LOADING:
+                self._set_paused(not turn.may_load)
+            elif not seconds_left:
+                _kill(self.process, self._parent_pid)
+                raise _too_slow(seconds)
+            elif turn.must_give_way:
+                self._interrupt()
+                raise _GaveWayError
+            else:
                 self._set_paused(not turn.may_run)
 
     def _interrupt(self) -> None:

@@ -61,7 +61,7 @@ def test_a_lane_gives_its_places_in_order():
 
 @pytest.mark.parametrize(("must_spare_cores", "num_slow", "share"), [(True, 1, 0.25), (True, 3, 0.25), (False, 1, 1)])
 def test_slow_compiles_share_a_quarter_of_the_time_beside_streams(must_spare_cores, num_slow, share):
-    now = 0.0
+    now = TICK / 2
     lanes = Lanes()
     lanes.credit = TimeCredit(lambda: now)
     slow = [Turn(lanes, futures.Future(), lambda: must_spare_cores) for _ in range(num_slow)]
@@ -74,6 +74,18 @@ def test_slow_compiles_share_a_quarter_of_the_time_beside_streams(must_spare_cor
                 ticks_run += 1
     assert ticks_run / 1000 == pytest.approx(share, abs=0.01)
     assert Turn(lanes, futures.Future(), lambda: must_spare_cores).may_run  # an ordinary compile does not wait
+
+
+def test_all_workers_rest_together_beside_streams():
+    now = TICK / 2
+    lanes = Lanes()
+    lanes.credit = TimeCredit(lambda: now)
+    sparing, free = (Turn(lanes, futures.Future(), must_spare) for must_spare in (lambda: True, lambda: False))
+    allowed = []
+    for _ in range(8):
+        allowed.append((sparing.may_load, sparing.may_run, free.may_load and free.may_run))
+        now += TICK
+    assert allowed == ([(True, True, True)] * 2 + [(False, False, True)] * 2) * 2
 
 
 @pytest.mark.slow
@@ -117,6 +129,14 @@ def test_a_pause_stops_the_worker_and_does_not_count_against_its_limit(workers, 
     assert "did not compile within 0.75 s" in str(future.exception(WAIT))
     assert enough.is_set()
     assert statuses.count(psutil.STATUS_STOPPED) > 20
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("workers")
+def test_a_worker_that_is_paused_while_it_starts_still_compiles():
+    compiler = GrammarCompiler(Vocabulary.of_single_bytes())
+    compiler.must_spare_cores = lambda: True
+    assert compiler.submit(Constraint(regex="a").job, NO_LIMIT).result(WAIT).grammar_matcher().consume_bytes(b"a")
 
 
 @pytest.mark.slow
