@@ -55,9 +55,9 @@ class TransformersDecoder:
         self.vocab_size = vocab_size
         self.context_length = context_length
         self.quant = quant
-        # The compiled kernels round the activations that they multiply by quantized weights.
+        # The compiled kernels round activations to 8 bits for a checkpoint's quantized weights.
         has_16_bit_products = kernels.rounds_activations and dtype != torch.float32
-        self._rounds_activations = has_16_bit_products or quant is not None or checkpoint.weights.is_quantized
+        self._rounds_activations = has_16_bit_products or checkpoint.weights.is_quantized
         # A float32 cache makes the probe more exact, but a GPU may lack the shared memory to attend to one.
         probe_dtype = torch.float32 if kernels.device.type == "cpu" else dtype
         self._attention_layers = AttentionLayers(kernels, context_length, dtype, probe_dtype)
