@@ -40,3 +40,28 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     else:
         result = tl.dot(a, b, acc, input_precision="ieee")
     return result
+
+
+@triton.jit
+def and_or(a: tl.tensor, MASK: tl.constexpr, b: tl.tensor) -> tl.tensor:
+    """a & MASK | b for int32, in one instruction. The compiler takes two if `b` is a constant too."""
+    if _IS_INTERPRETED:
+        result = a & MASK | b
+    else:
+        operands = [a, tl.full([], MASK, tl.int32), b]
+        result = tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.int32, True, 1)
+    return result
+
+
+@triton.jit
+def select_bytes(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.tensor:
+    """Four of the 8 bytes of two int32s, as an int32. Each of the low 4 nibbles of `selectors` names one, from 0 to 7."""
+    if _IS_INTERPRETED:
+        source = high.to(tl.int64) << 32 | low.to(tl.uint32, bitcast=True).to(tl.int64)
+        result = tl.zeros_like(selectors)
+        for byte in tl.static_range(4):
+            result |= (source >> (selectors >> 4 * byte & 7) * 8 & 0xFF).to(tl.int32) << 8 * byte
+    else:
+        operands = [low, high, selectors]
+        result = tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.int32, True, 1)
+    return result

@@ -1,26 +1,34 @@
 """Linear layers: an RMS norm, a GEMM, and a SwiGLU kernel.
 
-cuBLAS does the GEMM, unless the weights are quantized or the rows must be batch invariant.
+cuBLAS does the GEMM, unless the weights are quantized or the rows must be batch invariant. The `int8` option's weights
+are multiplied here, and those of every other quantized format in packed_gemm.py.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
 import torch
 import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from surefoot.kernels.quantization import QuantizedMatrix
+from surefoot.kernels.quantization import INT8, QuantizedMatrix
 from surefoot.kernels.triton.arithmetic import dot, downcast, program_id64
 from surefoot.kernels.triton.launch import ceil_div, launch, no_spill_options, specializing, tile_size
 from surefoot.kernels.triton.norm import rms_norm
+from surefoot.kernels.triton.packed_gemm import packed_gemm, unpack
+from surefoot.kernels.triton.packing import PackedMatrix, pack
 from surefoot.kernels.types import Masks, Norm
 from surefoot.kernels.weights import LinearWeight, Matrix, concat_biases
 
 _OUTPUT_ALIGNMENT = 16  # cuBLAS's fast kernels need aligned rows, and a vocabulary's size may be odd
 _OUTPUT_TILE = 32  # outputs for each program of gemm_kernel
 _SWIGLU_LANES = 1024
+
+# Past this many rows, it should be faster to dequantize a packed matrix once for cuBLAS than once for each tile of rows.
+_MAX_PACKED_GEMM_ROWS = 256
+_MAX_UNPACKED_WEIGHTS = 1 << 28  # bounds that short-lived copy; a large lm_head is never unpacked
 
 
 @specializing("out", "gate_up", "width", "stride")
@@ -98,7 +106,7 @@ def _invariant_gemm(x: Tensor, weight: Tensor) -> Tensor:
     return _triton_gemm(x, weight, None, row_tile=16, input_tile=32, num_stages=3)
 
 
-def _quantized_gemm(x: Tensor, matrix: QuantizedMatrix, batch_invariant: bool) -> Tensor:
+def _int8_gemm(x: Tensor, matrix: QuantizedMatrix, batch_invariant: bool) -> Tensor:
     if x.dtype == torch.float32:
         row_tile = 16
     elif batch_invariant:
@@ -123,33 +131,70 @@ def _stack_rows(parts: Sequence[Tensor], padding: int, device: torch.device) -> 
     return stacked
 
 
-def _stack_matrices(matrices: Sequence[Matrix], padding: int, device: torch.device) -> Matrix:
-    dense = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
-    if len(dense) == len(matrices):
-        return _stack_rows(dense, padding, device)
+def _place(matrices: Sequence[Matrix], device: torch.device) -> Matrix | PackedMatrix:
+    """Stacks matrices of one format on the device, in the layout of their GEMM, with rows of zeros after them."""
+    padding = -sum(matrix.shape[0] for matrix in matrices) % _OUTPUT_ALIGNMENT
     quantized = [matrix for matrix in matrices if isinstance(matrix, QuantizedMatrix)]
-    if dense or any(matrix.spec != quantized[0].spec for matrix in quantized):
-        raise TypeError("a Triton kernel needs a gate in the format of the matrix that it gates")
+    if not quantized:
+        return _stack_rows([matrix for matrix in matrices if isinstance(matrix, Tensor)], padding, device)
+    if quantized[0].spec != INT8:
+        return pack(QuantizedMatrix.concat(quantized) if len(quantized) > 1 else quantized[0], device)
     integers = _stack_rows([matrix.integers for matrix in quantized], padding, device)
     scales = _stack_rows([matrix.scales for matrix in quantized], padding, device)
     return replace(quantized[0], integers=integers, scales=scales)
 
 
+class _Gemm:
+    """Layers of one format that read the same inputs, as one matrix and one bias."""
+
+    def __init__(self, weights: Sequence[LinearWeight], device: torch.device, batch_invariant: bool) -> None:
+        self.outputs = sum(weight.outputs for weight in weights)
+        self._dtype = weights[0].matrix.dtype
+        self._batch_invariant = batch_invariant
+        self._matrix = matrix = _place([weight.matrix for weight in weights], device)
+        padded_outputs = matrix.padded_outputs if isinstance(matrix, PackedMatrix) else matrix.shape[0]
+        bias = concat_biases(weights)
+        self._bias = None if bias is None else pad(bias.to(device), (0, padded_outputs - self.outputs))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """[rows, inputs] -> [rows, outputs and padding] float32."""
+        y = self._multiply(x.to(self._dtype))
+        return y if self._bias is None else y.add_(self._bias)
+
+    def float_rows(self, ids: Tensor) -> Tensor:
+        if isinstance(self._matrix, PackedMatrix):
+            return unpack(self._matrix, ids.contiguous(), torch.float32)
+        if isinstance(self._matrix, QuantizedMatrix):
+            return self._matrix[ids].dequantize().contiguous()
+        return self._matrix.index_select(0, ids).float()
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        matrix = self._matrix
+        if isinstance(matrix, QuantizedMatrix):
+            return _int8_gemm(x, matrix, self._batch_invariant)
+        if isinstance(matrix, Tensor):
+            return _invariant_gemm(x, matrix) if self._batch_invariant else _library_gemm(x, matrix)
+        may_unpack = not self._batch_invariant and self.outputs * matrix.inputs <= _MAX_UNPACKED_WEIGHTS
+        if may_unpack and len(x) > _MAX_PACKED_GEMM_ROWS:
+            return _library_gemm(x, unpack(matrix, None, x.dtype))
+        return packed_gemm(x, matrix, self._batch_invariant)
+
+
 class TritonLinear:
-    """A `Linear` that computes every output, wanted or not. A gate and the layer that it gates share one GEMM."""
+    """A `Linear` that computes every output, wanted or not, of layers that read the same inputs.
+
+    Their outputs lie end to end, or with `is_gated` the first of two gates the second. Neighbours of one format share
+    a GEMM, and all share the norm.
+    """
 
     def __init__(
-        self, weight: LinearWeight, gate: LinearWeight | None, device: torch.device, batch_invariant: bool
+        self, weights: Sequence[LinearWeight], is_gated: bool, device: torch.device, batch_invariant: bool
     ) -> None:
-        parts = [weight] if gate is None else [gate, weight]
-        self._outputs = weight.outputs
-        self._is_gated = gate is not None
-        self._batch_invariant = batch_invariant
-        self._dtype = weight.matrix.dtype
-        padding = -(weight.outputs * len(parts)) % _OUTPUT_ALIGNMENT
-        self._matrix = _stack_matrices([part.matrix for part in parts], padding, device)
-        bias = concat_biases(parts)
-        self._bias = None if bias is None else pad(bias.to(device), (0, padding))
+        self._outputs = weights[-1].outputs if is_gated else sum(weight.outputs for weight in weights)
+        self._is_gated = is_gated
+        self._dtype = weights[0].matrix.dtype
+        runs = groupby(weights, lambda weight: weight.format)
+        self._gemms = [_Gemm(list(run), device, batch_invariant) for _, run in runs]
 
     def __call__(
         self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, wanted: Masks | None = None
@@ -164,22 +209,15 @@ class TritonLinear:
         return self._project(normed), total
 
     def embed(self, ids: Tensor) -> Tensor:
-        if isinstance(self._matrix, QuantizedMatrix):
-            return self._matrix[ids].dequantize().contiguous()
-        return self._matrix.index_select(0, ids).float()
+        [gemm] = self._gemms
+        return gemm.float_rows(ids)
 
     def _project(self, x: Tensor) -> Tensor:
-        y = self._gemm(x)
-        if self._bias is not None:
-            y += self._bias
+        if len(self._gemms) == 1:
+            y = self._gemms[0](x)
+        else:
+            y = torch.cat([gemm(x)[:, : gemm.outputs] for gemm in self._gemms], dim=1)
         return self._swiglu(y) if self._is_gated else y[:, : self._outputs].contiguous()
-
-    def _gemm(self, x: Tensor) -> Tensor:
-        if isinstance(self._matrix, QuantizedMatrix):
-            return _quantized_gemm(x, self._matrix, self._batch_invariant)
-        if self._batch_invariant:
-            return _invariant_gemm(x, self._matrix)
-        return _library_gemm(x, self._matrix)
 
     def _swiglu(self, gate_up: Tensor) -> Tensor:
         rows, stride = gate_up.shape

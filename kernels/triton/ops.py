@@ -34,7 +34,13 @@ class TritonKernels(ReferenceKernels):
         return len(launch.compiled_hashes)
 
     def linear(self, weight: LinearWeight, gate: LinearWeight | None = None) -> Linear:
-        return TritonLinear(weight, gate, self.device, self.is_batch_invariant)
+        return self.stacked_linear([weight]) if gate is None else self.gated_linear(weight, gate)
+
+    def gated_linear(self, weight: LinearWeight, gate: LinearWeight) -> Linear:
+        return TritonLinear([gate, weight], True, self.device, self.is_batch_invariant)
+
+    def stacked_linear(self, weights: Sequence[LinearWeight]) -> Linear:
+        return TritonLinear(weights, False, self.device, self.is_batch_invariant)
 
     def attention(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> Attention:
         return TritonAttention(spec, num_blocks, dtype, self.device, self.is_batch_invariant)
