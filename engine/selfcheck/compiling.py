@@ -17,9 +17,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from surefoot.engine.selfcheck.checks import Check, expect
-from surefoot.engine.selfcheck.pipelining import check_pipelined
+from surefoot.engine.selfcheck.pipelining import check_dequantizes_in_registers, check_pipelined
 from surefoot.kernels import triton as triton_package
 from surefoot.kernels.quantization import INT8
+from surefoot.kernels.random_weights import SAMPLE_SPECS, random_quantized
 from surefoot.kernels.triton.launch import WARP_SIZE, Launch, build_key, handled_by
 from surefoot.kernels.triton.ops import TritonKernels
 from surefoot.kernels.triton.verify import verify
@@ -49,6 +50,13 @@ _MODELS = (
 )
 _VOCAB_SIZES = (128_256, 151_665)  # Llama 3's, and Qwen2.5's, which is odd and so gets no vector loads
 _PASS_ROWS = (1, 32, 512)  # between them, every tile shape of the GEMMs and of attention
+_PACKED_CASES = (  # a format, a dtype and rows: between them, every tile shape and each way to decode an integer
+    ("q4_k", torch.bfloat16, 1),
+    ("q5_0", torch.float16, 64),
+    ("mxfp4", torch.bfloat16, 32),
+    ("fp8", torch.bfloat16, 1),
+    ("awq", torch.float16, 512),
+)
 
 
 def _meta(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -72,6 +80,14 @@ def _launch_layer_kernels(model: _ModelShape, kernels: TritonKernels) -> None:
         indices = _meta(rows, dtype=int64)
         qkv = _meta(rows, (model.heads + 2 * model.kv_heads) * model.head_dim)
         attention(qkv, PagedBatch(indices, indices, indices, block_table, [rows], _CONTEXT_LENGTH))
+
+
+def _launch_packed_kernels(kernels: TritonKernels) -> None:
+    inputs = _MODELS[0].hidden_size
+    for name, dtype, rows in _PACKED_CASES:
+        layer = kernels.linear(LinearWeight(random_quantized(SAMPLE_SPECS[name], 16, inputs, dtype)))
+        layer(_meta(rows, inputs))
+    layer.embed(_meta(8, dtype=int64))
 
 
 def _launch_sampling_kernels(vocab_size: int, kernels: TritonKernels) -> None:
@@ -102,6 +118,7 @@ def _record_launches() -> dict[str, list[Launch]]:
         for batch_invariant in (False, True):
             for model in _MODELS:
                 _launch_layer_kernels(model, TritonKernels(_META, batch_invariant))
+        _launch_packed_kernels(TritonKernels(_META, batch_invariant=False))
         for vocab_size in _VOCAB_SIZES:
             _launch_sampling_kernels(vocab_size, TritonKernels(_META, batch_invariant=False))
     return {name: list(builds.values()) for name, builds in launches.items()}
@@ -168,6 +185,12 @@ def _check_attention_is_pipelined(launches: list[Launch], capability: int) -> st
     return f"{len(buffers)} builds, with at least {min(buffers)} buffers each for keys and values"
 
 
+def _check_weights_stay_in_registers(launches: list[Launch], capability: int) -> str:
+    for compiled in _compile_all(launches, capability):
+        check_dequantizes_in_registers(compiled.asm["ttgir"])
+    return f"{len(launches)} builds"
+
+
 def _check_every_kernel_is_launched(launched: set[str]) -> None:
     sources = (path.read_text() for path in Path(triton_package.__file__).parent.glob("*.py"))
     defined = {name for source in sources for name in re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE)}
@@ -183,3 +206,5 @@ def compile_checks(targets: dict[int, int]) -> Iterator[Check]:
             yield Check(f"sm_{capability} {name}", partial(_check_kernel, kernel_launches, capability, shared_limit))
         check = partial(_check_attention_is_pipelined, launches["attention_kernel"], capability)
         yield Check(f"sm_{capability} attention overlaps its copies with its arithmetic", check)
+        check = partial(_check_weights_stay_in_registers, launches["packed_gemm_kernel"], capability)
+        yield Check(f"sm_{capability} the packed GEMM copies ahead, and dequantizes in registers", check)

@@ -24,17 +24,27 @@ def _num_buffers(loop: str, destination: str) -> int:
 
 
 def check_pipelined(ttgir: str) -> int:
-    """Checks that attention's later tiles are on their way during each dot, and returns the fewest buffers of any.
-
-    A wait lets its `num` newest groups of copies stay in flight. If that is at least one iteration's groups, then the
-    next keys and values are still being copied when the dots run.
-    """
+    """Checks that attention's later tiles are on their way during each dot, and returns the fewest buffers of any."""
     loop = _loop_with_dots(ttgir)
     expect(not re.search(r"\btt\.load ", loop), "no blocking load in the loop, such as one of the block table")
     buffers = [_num_buffers(loop, destination) for destination in _TILE_COPY.findall(loop)]
     expect(len(buffers) == 2, f"asynchronous copies of the keys and of the values, not {len(buffers)} in all")
     expect(min(buffers) >= 2, "at least two buffers each for the keys and the values")
+    _check_copies_stay_in_flight(loop)
+    return min(buffers)
+
+
+def check_dequantizes_in_registers(ttgir: str) -> None:
+    """Checks that the packed GEMM's later tiles are on their way, and that no weight goes back to shared memory."""
+    loop = _loop_with_dots(ttgir)
+    expect(not re.search(r"\btt\.load ", loop), "no blocking load in the loop, such as one of the scales")
+    expect(not re.search(r"ttg\.(local_alloc|local_store|convert_layout) ", loop), "weights to stay in registers")
+    _check_copies_stay_in_flight(loop)
+
+
+def _check_copies_stay_in_flight(loop: str) -> None:
+    """A wait lets its `num` newest groups of copies stay in flight. If that is at least one iteration's groups, then
+    the next tile is still being copied when the dots run."""
     groups = loop.count("ttg.async_commit_group")
     in_flight = min(map(int, _WAIT.findall(loop)), default=0)
     expect(in_flight >= groups, f"an iteration's {groups} copies to stay in flight past each wait, not {in_flight}")
-    return min(buffers)

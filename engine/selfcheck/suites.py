@@ -91,6 +91,7 @@ def device_checks(name: str, folder: Path) -> Iterator[Check]:
     # These take seconds to import, and `--compile` needs none of them.
     from transformers import logging
 
+    from surefoot.engine.selfcheck.format_checks import format_checks
     from surefoot.engine.selfcheck.generation_checks import GenerationChecks
     from surefoot.engine.selfcheck.layer_checks import layer_checks
     from surefoot.engine.selfcheck.logits_checks import logits_checks
@@ -106,7 +107,7 @@ def device_checks(name: str, folder: Path) -> Iterator[Check]:
 
     if skip_reason:
         reference = ReferenceKernels(device)
-        kernel_checks = [*layer_checks(reference, True), *logits_checks(reference)]
+        kernel_checks = [*layer_checks(reference, True), *format_checks(reference, True), *logits_checks(reference)]
         yield from skip_all((check.name for check in kernel_checks), skip_reason)
         generation_checks = GenerationChecks(folder, device.type, "reference").checks()
         if name == "interpreter":
@@ -118,8 +119,10 @@ def device_checks(name: str, folder: Path) -> Iterator[Check]:
     for backend in backends:
         invariant_kernels = select_kernels(device, backend, batch_invariant=True)
         if backend == "triton":  # the C kernels are always batch invariant, but Triton has a second set of layers
-            yield from _seeded(backend, layer_checks(select_kernels(device, backend), False))
-        yield from _seeded(f"{backend}, batch invariant", layer_checks(invariant_kernels, True))
+            kernels = select_kernels(device, backend)
+            yield from _seeded(backend, [*layer_checks(kernels, False), *format_checks(kernels, False)])
+        invariant_checks = [*layer_checks(invariant_kernels, True), *format_checks(invariant_kernels, True)]
+        yield from _seeded(f"{backend}, batch invariant", invariant_checks)
         yield from _seeded(backend, logits_checks(invariant_kernels))
     yield from GenerationChecks(folder, device.type, backends[0]).checks()
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from surefoot.kernels.reference.ops import ReferenceKernels
+from surefoot.kernels.reordered import is_reordered
 from surefoot.kernels.triton import draw, launch, tables, truncate, verify
 from surefoot.kernels.triton.adjust import adjust
 from surefoot.kernels.triton.attention import TritonAttention
@@ -34,12 +35,17 @@ class TritonKernels(ReferenceKernels):
         return len(launch.compiled_hashes)
 
     def linear(self, weight: LinearWeight, gate: LinearWeight | None = None) -> Linear:
-        return self.stacked_linear([weight]) if gate is None else self.gated_linear(weight, gate)
+        weights = [weight] if gate is None else [gate, weight]
+        return TritonLinear(weights, gate is not None, self.device, self.is_batch_invariant)
 
     def gated_linear(self, weight: LinearWeight, gate: LinearWeight) -> Linear:
-        return TritonLinear([gate, weight], True, self.device, self.is_batch_invariant)
+        if is_reordered(weight) or is_reordered(gate):
+            return super().gated_linear(weight, gate)
+        return self.linear(weight, gate)  # which takes mixed formats here
 
     def stacked_linear(self, weights: Sequence[LinearWeight]) -> Linear:
+        if any(map(is_reordered, weights)):
+            return super().stacked_linear(weights)
         return TritonLinear(weights, False, self.device, self.is_batch_invariant)
 
     def attention(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> Attention:

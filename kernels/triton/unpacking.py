@@ -61,7 +61,7 @@ def _add_plane(
 ) -> tl.tensor:
     """Sets WIDTH bits from PLACE on, in each of the slice's `bits`, from the plane at AT."""
     fields = _word(records, AT + FIRST * WIDTH // 8)[:, None] >> (positions * WIDTH)[None, :]
-    return and_or(fields << PLACE, ((1 << WIDTH) - 1) << PLACE, bits)
+    return and_or(fields << PLACE, (2**WIDTH - 1) * 2**PLACE, bits)
 
 
 @triton.jit
@@ -77,7 +77,7 @@ def _bias(PLACE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _unbias(bits: tl.tensor, zero: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
     """The integer that was set in `_bias(PLACE)`, less `zero`, as float32."""
-    return bits.to(tl.float32, bitcast=True) - (zero + (1 << (23 - PLACE)))
+    return bits.to(tl.float32, bitcast=True) - (zero + 2 ** (23 - PLACE))
 
 
 @triton.jit
@@ -86,7 +86,7 @@ def _integers(records: tl.tensor, positions: tl.tensor, FIRST: tl.constexpr, LAY
     place: tl.constexpr = FIRST // SLICE_INPUTS * LAYOUT.low_bits % 16
     bits = _bias(place)
     if LAYOUT.low_bits > 0:
-        bits = and_or(_low_bits(records, FIRST, place, LAYOUT), ((1 << LAYOUT.low_bits) - 1) << place, bits)
+        bits = and_or(_low_bits(records, FIRST, place, LAYOUT), (2**LAYOUT.low_bits - 1) * 2**place, bits)
     if LAYOUT.bits & 2:
         bits = _add_plane(bits, records, positions, LAYOUT.two_bits_at, 2, FIRST, place + LAYOUT.low_bits)
     if LAYOUT.bits & 1:
@@ -112,7 +112,7 @@ def _levels(records: tl.tensor, FIRST: tl.constexpr, LAYOUT: tl.constexpr) -> tl
     high = _eight_levels(integers & 0x7777, LAYOUT.high_levels)
     levels = select_bytes(low, high, and_or(integers >> 1, 0x4444, 0x3210))  # by each integer's top bit
     place: tl.constexpr = byte % 2 * 8
-    return _unbias(and_or(levels >> (byte // 2 * 16), 0xFF << place, _bias(place)), 128.0, place)
+    return _unbias(and_or(levels >> (byte // 2 * 16), 0xFF * 2**place, _bias(place)), 128.0, place)
 
 
 @triton.jit

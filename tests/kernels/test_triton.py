@@ -17,7 +17,14 @@ from surefoot.kernels.select import has_triton, select_kernels
 pytestmark = pytest.mark.skipif(not has_triton(), reason="Triton has no build for this platform")
 
 KERNEL_CHECKS = {check.name: check for check in device_checks("interpreter", Path()) if check.name.startswith("triton")}
-SLOW = ("long context", "uneven lengths", "prefill tiles", "top-p, vocabulary of 152,003")
+SLOW = ("long context", "uneven lengths", "prefill tiles", "top-p, vocabulary of 152,003", "quantized")
+# The interpreter is too slow for every format. These take each branch of the kernels between them.
+QUANTIZED = (
+    *(f"triton: quantized, {name}" for name in ("q3_k", "q5_k", "mxfp4", "gptq8", "fp8", "prefill")),
+    "triton: quantized, fused layers of mixed formats",
+    "triton, batch invariant: quantized, a narrow layer",
+)
+CHECK_NAMES = [*(name for name in KERNEL_CHECKS if "quantized" not in name), *QUANTIZED]
 
 
 def run_only_check(checks, phrase):
@@ -33,7 +40,7 @@ def interpreter_checks(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * any(part in name for part in SLOW)) for name in KERNEL_CHECKS],
+    [pytest.param(name, marks=[pytest.mark.slow] * any(part in name for part in SLOW)) for name in CHECK_NAMES],
 )
 def test_each_kernel_matches_its_reference(name):
     KERNEL_CHECKS[name].run()
@@ -80,6 +87,7 @@ def test_every_kernel_compiles_within_shared_memory_and_without_spills(target, c
     assert status == 0, out
     assert f"{target} attention_kernel: " in out
     assert f"{target} attention overlaps its copies with its arithmetic: " in out
+    assert f"{target} the packed GEMM copies ahead, and dequantizes in registers: " in out
     assert out.endswith(" ok, 0 failed, 0 skipped\n")
 
 

@@ -1,4 +1,4 @@
-"""Times single parts of a step on the device: a read of memory, attention, and the logits pipeline."""
+"""Times single parts of a step on the device: a read of memory, attention, a quantized GEMM, and the logits pipeline."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -10,12 +10,15 @@ import torch
 from surefoot.engine.selfcheck.random_inputs import copy_to, random_bitmasks, random_verify_batch, sequences_by_rule
 from surefoot.kernels.base import Kernels
 from surefoot.kernels.paging import blocks_for
+from surefoot.kernels.quantization import QuantSpec
+from surefoot.kernels.random_weights import random_quantized
 from surefoot.kernels.runtime.cuda_graphs import CudaCapture
 from surefoot.kernels.runtime.device import Stopwatch
 from surefoot.kernels.runtime.launcher import Launcher
 from surefoot.kernels.runtime.timeline import Timeline
 from surefoot.kernels.runtime.transfer import upload
 from surefoot.kernels.types import AttentionSpec, Masks, PagedBatch, Rule
+from surefoot.kernels.weights import LinearWeight
 from surefoot.sampling.device_state import DeviceState
 from surefoot.sampling.metadata import SamplingMetadata
 from surefoot.sampling.params import SamplingParams
@@ -24,6 +27,8 @@ from surefoot.spec_decode.verifier import verify
 
 _REPEATS = 9  # of a short measurement, whose median is reported
 _ATTENTION_LAYERS = 8  # each with its own cache, so that the L2 cache does not serve the reads
+_GEMM_LAYERS = 16  # for the same reason
+_DISTINCT_OUTPUTS = 64  # rows of a timed matrix, which repeats them
 
 # The batch on which the logits pipeline is timed.
 PIPELINE_SEQS = 64
@@ -79,6 +84,20 @@ def attention_seconds(kernels: Kernels, config: Any, seqs: Sequence[tuple[int, i
     qkv = torch.randn(sum(query_lens), (heads + 2 * kv_heads) * head_dim, device=device)
     layers = [kernels.attention(spec, sum(num_blocks), torch.bfloat16) for _ in range(_ATTENTION_LAYERS)]
     return _median_seconds(device, _as_graph(device, lambda: [layer(qkv, batch) for layer in layers])) / len(layers)
+
+
+@torch.inference_mode()
+def gemm_seconds(kernels: Kernels, spec: QuantSpec | None, outputs: int, inputs: int, rows: int) -> float:
+    """Times a linear layer with bfloat16 activations. Its weights are bfloat16 too if there is no `spec`."""
+    device = kernels.device
+    if spec is None:
+        weight = LinearWeight(torch.randn(_DISTINCT_OUTPUTS, inputs, device=device))
+    else:
+        weight = LinearWeight(random_quantized(spec, _DISTINCT_OUTPUTS, inputs).to(device))
+    weight = weight.cast(torch.bfloat16).select_outputs(torch.arange(outputs, device=device) % _DISTINCT_OUTPUTS)
+    layers = [kernels.linear(weight) for _ in range(_GEMM_LAYERS)]
+    x = torch.randn(rows, inputs, device=device, dtype=torch.bfloat16 if kernels.rounds_activations else torch.float32)
+    return _median_seconds(device, _as_graph(device, lambda: [layer(x) for layer in layers])) / len(layers)
 
 
 @torch.inference_mode()

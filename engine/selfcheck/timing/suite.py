@@ -21,6 +21,7 @@ from surefoot.engine.selfcheck.timing.engines import CONFIG_NAMES, SteeredEngine
 from surefoot.engine.selfcheck.timing.report import Report
 from surefoot.engine.selfcheck.timing.traffic import KINDS, Kind, Traffic
 from surefoot.engine.startup.free_memory import free_bytes
+from surefoot.kernels.random_weights import SAMPLE_SPECS
 from surefoot.kernels.runtime.cuda_graphs import GraphLauncher
 from surefoot.kernels.select import select_kernels
 from surefoot.kernels.types import Rule
@@ -36,6 +37,9 @@ _ATTENTION_CASES = {  # each sequence's rows, and its length with them
     "a prefill chunk of 449 beside 63 of 1k": [(449, 1024), *[(1, 1024)] * 63],
     "a prefill of 4k": [(4096, 4096)],
 }
+_GEMM_ROWS = (1, 16, 64, 256, 2048)
+_GEMM_FORMAT = "q4_k"
+_GEMM_BITS_PER_WEIGHT = 4.5  # with its scales and offsets, in a file
 
 # Plain decoding.
 _PROMPT_LEN = 128
@@ -65,6 +69,8 @@ class Timings:
         yield Check("memory bandwidth", self._report_bandwidth)
         for name, seqs in _ATTENTION_CASES.items():
             yield Check(f"attention, {name}", partial(self._time_attention, name, seqs))
+        for rows in _GEMM_ROWS:
+            yield Check(f"4-bit GEMM, {rows} rows", partial(self._time_gemm, rows))
         size = f"{kernels.PIPELINE_SEQS} x {kernels.PIPELINE_DRAFT_LEN + 1} rows of {self._config.vocab_size:,}"
         for rule in (Rule.COUPLED, Rule.BLOCK):
             for backend in ("auto", "reference"):
@@ -99,6 +105,19 @@ class Timings:
         self.report.add("attention", case=name, seconds=seconds, kv_bytes=kv_bytes, flops=flops)
         rates = f"{kv_bytes / seconds / 1e9:.0f} GB/s, {flops / seconds / 1e12:.0f} TFLOP/s"
         return f"{seconds * 1e6:.0f} us a layer, {rates}"
+
+    def _time_gemm(self, rows: int) -> str:
+        """Times the MLP's down projection, which is narrow, against the same layer in bfloat16."""
+        outputs, inputs = self._config.hidden_size, self._config.intermediate_size
+        backend = select_kernels(self._device, "auto")
+        seconds = kernels.gemm_seconds(backend, SAMPLE_SPECS[_GEMM_FORMAT], outputs, inputs, rows)
+        dense_seconds = kernels.gemm_seconds(backend, None, outputs, inputs, rows)
+        weight_bytes = outputs * inputs * _GEMM_BITS_PER_WEIGHT / 8
+        flops = 2 * rows * outputs * inputs
+        figures = {"seconds": seconds, "bfloat16_seconds": dense_seconds, "weight_bytes": weight_bytes, "flops": flops}
+        self.report.add("gemm", format=_GEMM_FORMAT, rows=rows, **figures)
+        rates = f"{weight_bytes / seconds / 1e9:.0f} GB/s, {flops / seconds / 1e12:.0f} TFLOP/s"
+        return f"{seconds * 1e6:.0f} us, {rates}, {dense_seconds / seconds:.2f} times bfloat16's speed"
 
     def _time_logits_pipeline(self, backend: str, rule: Rule) -> str:
         seconds = kernels.logits_pipeline_seconds(select_kernels(self._device, backend), self._config.vocab_size, rule)

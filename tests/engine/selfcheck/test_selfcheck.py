@@ -70,6 +70,7 @@ def test_the_timings_run_on_a_small_model_and_give_a_table_and_json(tmp_path, ca
     monkeypatch.setattr(suite, "_TRAFFIC_TOKENS", {1: 100, 5: 400})
     monkeypatch.setattr(suite, "_PREFILL_LENS", [600])
     monkeypatch.setattr(suite, "_ATTENTION_CASES", {"uneven": [(1, 900), (20, 40)]})
+    monkeypatch.setattr(suite, "_GEMM_ROWS", [3])
     monkeypatch.setattr(suite, "_TIMED_STEPS", 3)
     small = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "vocab_size": 4000}
     monkeypatch.setattr(
@@ -77,11 +78,12 @@ def test_the_timings_run_on_a_small_model_and_give_a_table_and_json(tmp_path, ca
     )
     outcomes = run_all(suites._timing_checks(tmp_path, tmp_path / "figures.json"))
     out = capsys.readouterr().out
-    assert outcomes == {"ok": 32}, out
+    assert outcomes == {"ok": 33}, out
     assert out.count("of the bandwidth floor") == 4
     assert "device idle  host ms/step" in out
     figures = json.loads((tmp_path / "figures.json").read_text())
     assert figures["format_version"] == 1
+    assert [(row["format"], row["rows"], row["flops"]) for row in figures["gemm"]] == [("q4_k", 3, 2 * 3 * 32 * 48)]
     loads = {(row["traffic"], row["batch"], row["config"]) for row in figures["traffic"]}
     assert loads == set(itertools.product(["text", "json", "mixed"], [1, 5], ["off", "auto", "head"]))
     assert all(row["speedup"] == row["tokens_per_pass"] == 1 for row in figures["traffic"] if row["config"] == "off")
