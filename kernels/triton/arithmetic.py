@@ -55,7 +55,7 @@ def and_or(a: tl.tensor, MASK: tl.constexpr, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def select_bytes(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.tensor:
-    """Four of the 8 bytes of two int32s, as an int32. Each of the low 4 nibbles of `selectors` names one, from 0 to 7."""
+    """Four of the 8 bytes of two int32s, as an int32. Each low nibble of `selectors` names one, from 0 to 7."""
     if _IS_INTERPRETED:
         source = high.to(tl.int64) << 32 | low.to(tl.uint32, bitcast=True).to(tl.int64)
         result = tl.zeros_like(selectors)

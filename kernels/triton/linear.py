@@ -26,7 +26,7 @@ _OUTPUT_ALIGNMENT = 16  # cuBLAS's fast kernels need aligned rows, and a vocabul
 _OUTPUT_TILE = 32  # outputs for each program of gemm_kernel
 _SWIGLU_LANES = 1024
 
-# Past this many rows, it should be faster to dequantize a packed matrix once for cuBLAS than once for each tile of rows.
+# Past this many rows, it should be faster to unpack a matrix once, for cuBLAS, than once for each tile of rows.
 _MAX_PACKED_GEMM_ROWS = 256
 _MAX_UNPACKED_WEIGHTS = 1 << 28  # bounds that short-lived copy; a large lm_head is never unpacked
 

@@ -154,7 +154,7 @@ def _records(matrix: QuantizedMatrix, layout: RecordLayout) -> Tensor:
 
 
 def _integer_bytes(unsigned: Tensor, layout: RecordLayout) -> list[Tensor]:
-    """[rows, tiles, TILE_INPUTS] uint8 -> the low bits and the planes that the format has, each [rows, tiles, bytes]."""
+    """[rows, tiles, TILE_INPUTS] uint8 -> the low bits and the planes of the format, each [rows, tiles, bytes]."""
     parts = []
     if layout.low_bits:
         slices_per_word = 32 // layout.low_bits

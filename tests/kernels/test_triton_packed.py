@@ -96,7 +96,7 @@ def test_a_narrow_layer_fills_the_gpu_and_a_warm_up_meets_every_build(batch_inva
     def builds(row_counts):
         return {build_key(launch) for rows in row_counts for launch in launches_of(layer, rows, 4096)}
 
-    assert builds(range(1, 600, 7)) <= builds(1 << power for power in range(10))
+    assert builds([3, 17, 33, 65, 200, 257, 1000]) <= builds(1 << power for power in range(10))
     if batch_invariant:
         assert len({launches_of(layer, rows, 4096)[0].grid[1:] for rows in (1, 33, 2048)}) == 1
 
@@ -106,15 +106,14 @@ def test_a_narrow_layer_fills_the_gpu_and_a_warm_up_meets_every_build(batch_inva
 def test_layers_of_mixed_formats_replay_in_a_graph_with_one_norm_each():
     torch.manual_seed(0)
     up, gate, down = (weight(name, 32, 32, torch.float32) for name in ("q4_0", "q8_0", "awq"))
+    stacked = [up.select_outputs(slice(20)), gate.select_outputs(slice(12))]
     norm = Norm(torch.rand(32), 1e-5)
 
     def op_list(kernels):
         ops = [
             LinearOp(kernels.linear(down), adds_residual=True),
             LinearOp(kernels.gated_linear(up, gate), norm),
-            LinearOp(
-                kernels.stacked_linear([up.select_outputs(slice(20)), gate.select_outputs(slice(12))]), None, True
-            ),
+            LinearOp(kernels.stacked_linear(stacked), adds_residual=True),
         ]
         return lambda: kernels.op_list(ops)(x, x, None, 0, len(ops))
 

@@ -1,4 +1,4 @@
-"""Times single parts of a step on the device: a read of memory, attention, a quantized GEMM, and the logits pipeline."""
+"""Times single parts of a step on the device: a read of memory, attention, a GEMM, and the logits pipeline."""
 
 import statistics
 from collections.abc import Callable, Sequence
