@@ -15,10 +15,14 @@ from surefoot.engine.models.architecture import Architecture
 from surefoot.engine.models.layers.reader import LayerReader, Partition
 from surefoot.engine.models.layers.stack import LocalLayerStack
 from surefoot.engine.models.weights.source import WeightSource
+from surefoot.errors import OptionError
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.quantization import QuantSpec
+from surefoot.kernels.quantization import GROUP_SIZES, QuantSpec
 from surefoot.kernels.types import Linear, Masks, Norm
 from surefoot.kernels.weights import LinearWeight
+
+_BLOCK_SIZES = (*GROUP_SIZES, 256)  # how many inputs may share a scale in a stored matrix
+_MAX_IMBALANCE = 1.125  # the largest share of an MLP over an even share, that is worth keeping blocks whole for
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class ShardConfig:
     """All that a rank needs to load its shard. Every rank gets the same one."""
 
     world_size: int
-    folder: Path
+    folder: Path  # or a GGUF file
     architecture: Architecture
     kernels: str
     batch_invariant: bool
@@ -42,7 +46,7 @@ def load_shard(config: ShardConfig, weights: WeightSource, kernels: Kernels, gro
 
 
 class ShardReader(LayerReader):
-    """Keeps one rank's share of each divided weight. A weight is cut first, and quantized after."""
+    """Keeps one rank's share of each divided weight. A weight is cut first, and quantized after, if it is dense."""
 
     def __init__(self, config: ShardConfig, weights: WeightSource, kernels: Kernels, group: Group) -> None:
         super().__init__(weights, config.architecture, kernels, config.dtype, config.quant, config.context_length)
@@ -57,21 +61,39 @@ class ShardReader(LayerReader):
         return _head_partition(own_heads, heads, head_dim), _head_partition(own_kv_heads, kv_heads, head_dim)
 
     def partition_units(self, size: int) -> Partition:
-        """Cuts between quantization groups if each rank can have one, so the weights round as on a single rank."""
         world_size = self._group.world_size
-        granularity = 1
-        if self.quant is not None and size > self.quant.group_size * (world_size - 1):
-            granularity = self.quant.group_size
-        chunk_of_unit = torch.arange(size) // granularity
+        chunk_of_unit = torch.arange(size) // self._unit_granularity(size)
         own_chunks = chunk_of_unit.unique().tensor_split(world_size)[self._group.rank]
         return Partition(size, torch.isin(chunk_of_unit, own_chunks).nonzero().flatten())
+
+    def _unit_granularity(self, size: int) -> int:
+        """The units between which an MLP may be cut. Each rank must get some.
+
+        Weights that are quantized here are cut between groups, so they round as on a single rank. Those that are stored
+        quantized are cut between the largest blocks that leave the shares about even, as a cut inside one costs memory.
+        """
+        world_size = self._group.world_size
+        if self.weights.is_quantized:
+            most_units = _MAX_IMBALANCE * size / world_size
+            even = [block for block in _BLOCK_SIZES if math.ceil(size / block / world_size) * block <= most_units]
+            candidates = [min(_BLOCK_SIZES), *even]
+        else:
+            candidates = [] if self.quant is None else [self.quant.group_size]
+        return max((units for units in candidates if size > units * (world_size - 1)), default=1)
 
     def column_parallel(self, name: str, outputs: Partition, inputs: int) -> LinearWeight:
         return self._convert(self.weights.linear(name, outputs.size, inputs).select_outputs(outputs.indices))
 
     def row_parallel(self, name: str, outputs: int, inputs: Partition) -> Linear:
         start = int(inputs.indices[0])  # the indices are consecutive
-        weight = self.weights.linear(name, outputs, inputs.size).slice_inputs(start, start + len(inputs.indices))
+        whole = self.weights.linear(name, outputs, inputs.size)
+        try:
+            weight = whole.slice_inputs(start, start + len(inputs.indices))
+        except ValueError as error:
+            raise OptionError(
+                f"tensor_parallel_size={self._group.world_size} gives a rank {len(inputs.indices)} inputs of the "
+                f"quantized {name!r}, which can only be cut at multiples of {min(GROUP_SIZES)}; lower it"
+            ) from error
         if self._group.rank != 0:
             weight = replace(weight, bias=None)
         return _RowParallelLinear(self.kernels.single_linear(self._convert(weight)), self._group)
