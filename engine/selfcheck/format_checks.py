@@ -6,6 +6,7 @@ from itertools import cycle
 
 import torch
 from torch import Tensor
+from torch.testing import assert_close
 
 from surefoot.engine.selfcheck.checks import Check, expect
 from surefoot.engine.selfcheck.layer_checks import REFERENCE
@@ -31,7 +32,8 @@ def _compare(kernels: Kernels, layer: Linear, reference: Linear, x: Tensor, dtyp
     actual = _run(kernels, layer, x)
     expected = _run(REFERENCE, reference, x)
     expect(actual.shape == expected.shape, f"the shape {list(expected.shape)}, not {list(actual.shape)}")
-    tolerance = max(1e-5, torch.finfo(dtype).eps) if kernels.rounds_activations else _INT8_ACTIVATIONS_TOLERANCE
+    is_compiled_for_cpu = kernels.device.type == "cpu" and not kernels.is_interpreted
+    tolerance = _INT8_ACTIVATIONS_TOLERANCE if is_compiled_for_cpu else max(1e-5, torch.finfo(dtype).eps)
     error = float((actual - expected).norm() / expected.norm())
     expect(error <= tolerance, f"an error of at most {tolerance:.2g} of the outputs' RMS, not {error:.2g}")
     return actual
@@ -49,7 +51,8 @@ def _check_layer(
     layer = kernels.linear(weight)
     reference = REFERENCE.linear(weight)
     ids = torch.tensor([outputs - 1, 0, outputs // 2, 0])
-    expect(layer.embed(ids.to(kernels.device)).cpu().equal(reference.embed(ids)), "exactly the stored weights")
+    rounding = 2e-7 if spec.scale_dtype == torch.float32 else 0  # a product with a 16-bit scale is exact in float32
+    assert_close(layer.embed(ids.to(kernels.device)).cpu(), reference.embed(ids), atol=rounding, rtol=0)
     x = torch.randn(rows, inputs)
     in_a_batch = _compare(kernels, layer, reference, x, dtype)
     if is_invariant:

@@ -88,7 +88,7 @@ def attention_seconds(kernels: Kernels, config: Any, seqs: Sequence[tuple[int, i
 
 @torch.inference_mode()
 def gemm_seconds(kernels: Kernels, spec: QuantSpec | None, outputs: int, inputs: int, rows: int) -> float:
-    """Times a linear layer with bfloat16 activations. Its weights are bfloat16 too if there is no `spec`."""
+    """Times a bfloat16 model's linear layer. Its weights are dense if there is no `spec`."""
     device = kernels.device
     if spec is None:
         weight = LinearWeight(torch.randn(_DISTINCT_OUTPUTS, inputs, device=device))
@@ -96,7 +96,7 @@ def gemm_seconds(kernels: Kernels, spec: QuantSpec | None, outputs: int, inputs:
         weight = LinearWeight(random_quantized(spec, _DISTINCT_OUTPUTS, inputs).to(device))
     weight = weight.cast(torch.bfloat16).select_outputs(torch.arange(outputs, device=device) % _DISTINCT_OUTPUTS)
     layers = [kernels.linear(weight) for _ in range(_GEMM_LAYERS)]
-    x = torch.randn(rows, inputs, device=device, dtype=torch.bfloat16 if kernels.rounds_activations else torch.float32)
+    x = torch.randn(rows, inputs, device=device, dtype=torch.bfloat16 if device.type == "cuda" else torch.float32)
     return _median_seconds(device, _as_graph(device, lambda: [layer(x) for layer in layers])) / len(layers)
 
 
