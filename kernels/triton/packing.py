@@ -171,4 +171,4 @@ def _pack_fields(values: Tensor, width: int) -> Tensor:
     """Packs the low `width` bits of each uint8 along the last dimension, the first value lowest."""
     fields = (values & ((1 << width) - 1)).unflatten(-1, (-1, 8 // width))
     shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=values.device)
-    return (fields << shifts).sum(-1, dtype=torch.uint8)
+    return torch.sum(fields << shifts, -1, dtype=torch.uint8)
