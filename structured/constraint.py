@@ -31,6 +31,16 @@ class JsonStyle(NamedTuple):
     any_key_order: bool
     max_whitespace: int
     max_digits: int
+    # Only a `%json` schema sets the rest, in `x-guidance`. The first three are patterns.
+    item_separator: str = ","
+    key_separator: str = ":"
+    whitespace_pattern: str | None = None  # takes the place of `max_whitespace`
+    banned_escapes: str = ""  # the letters that may not follow a backslash
+
+    @property
+    def has_standard_punctuation(self) -> bool:
+        """Whether the guard and the last check can read the text."""
+        return (self.item_separator, self.key_separator, self.whitespace_pattern) == (",", ":", None)
 
 
 class CompileJob(NamedTuple):

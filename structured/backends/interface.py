@@ -50,13 +50,13 @@ class Ebnf(NamedTuple):
 
 
 class Lark(NamedTuple):
-    """A user's grammar in llguidance's Lark notation, with `Rules` in place of each schema."""
+    """A user's grammar in Lark notation, with `Rules` in place of each schema."""
 
     pieces: list[str | Rules]
 
 
 class StructuralTag(NamedTuple):
-    """xgrammar's structural tag format, with `Rules` for each schema and pattern, and `Ebnf` for each grammar."""
+    """xgrammar's structural tag format, with `Rules` for each schema and pattern, and `Ebnf` or `Lark` grammars."""
 
     format: Any
 

@@ -14,7 +14,7 @@ import xgrammar
 from pydantic import ValidationError
 
 from surefoot.structured.backends.interface import DeclinedError, Ebnf, GrammarSource, Lark, Recognizer, Rules
-from surefoot.structured.backends.xgrammar_notation import render_ebnf
+from surefoot.structured.backends.xgrammar_notation import render_ebnf, render_lark
 from surefoot.structured.tokens.bitmask import Mask, mask_words
 
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+ ")  # the time and source line that xgrammar's errors start with
@@ -64,9 +64,11 @@ class XGrammarBackend:
         return functools.partial(_Recognizer, grammar, self._num_words)
 
     def _with_grammars(self, node: Any) -> Any:
-        """Copies a structural tag's format, with a grammar's text in place of each `Rules` and `Ebnf`."""
+        """Copies a structural tag's format, with a grammar's text in place of each `Rules`, `Ebnf` and `Lark`."""
         if isinstance(node, Rules | Ebnf):
             return {"type": "grammar", "grammar": render_ebnf(node, self._token_bytes, may_follow_text=True)}
+        if isinstance(node, Lark):
+            return {"type": "grammar", "syntax": "lark", "grammar": render_lark(node)}
         if isinstance(node, dict):
             return {key: self._with_grammars(child) for key, child in node.items()}
         if isinstance(node, list):

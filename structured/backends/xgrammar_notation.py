@@ -1,10 +1,10 @@
-"""Renders grammars in xgrammar's EBNF."""
+"""Renders grammars in xgrammar's EBNF, and in its Lark."""
 
 import functools
 import json
 from collections.abc import Sequence
 
-from surefoot.structured.backends.interface import EBNF_ROOT, ROOT, DeclinedError, Ebnf, Macro, Rules, TokenChoice
+from surefoot.structured.backends.interface import EBNF_ROOT, ROOT, DeclinedError, Ebnf, Lark, Macro, Rules, TokenChoice
 from surefoot.structured.backends.notation import render
 from surefoot.structured.regex.char_ranges import Ranges
 from surefoot.structured.regex.regex import EPSILON, Regex
@@ -36,6 +36,14 @@ def render_ebnf(grammar: Rules | Ebnf, token_bytes: Sequence[bytes], may_follow_
     for name, body in grammar.rules.items():
         lines.append(f"{labels[name]}{grammar.attributes.get(name, '')} ::= {render(body, render_leaf)}")
     return "\n".join(lines)
+
+
+def render_lark(grammar: Lark) -> str:
+    """The user's text, with each schema's rules as a grammar of their own, which the user's names do not reach."""
+    return "".join(
+        piece if isinstance(piece, str) else f"%lark {{\n{_RulesWriter(piece, is_lark=True).text}\n}}"
+        for piece in grammar.pieces
+    )
 
 
 def _leaves_after_text(grammar: Ebnf, may_follow_text: bool) -> set[str]:
@@ -95,36 +103,39 @@ def _token_choice(choice: TokenChoice, token_bytes: Sequence[bytes], may_follow_
     return f"{macro}({','.join(map(str, ids))})"
 
 
-def _char_class(ranges: Ranges) -> str:
-    return "[" + "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in ranges) + "]"
+def _char_class(ranges: Ranges, is_lark: bool = False) -> str:
+    text = "[" + "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in ranges) + "]"
+    return f"/{text}/" if is_lark else text
 
 
-def _text_leaf(regex: Regex) -> str | None:
+def _text_leaf(regex: Regex, is_lark: bool = False) -> str | None:
     if regex.kind == "char_class":
-        return _char_class(regex.args)
+        return _char_class(regex.args, is_lark)
     if regex.kind == "literal":
-        nul = _char_class(((0, 0),))
+        nul = _char_class(((0, 0),), is_lark)
         literals = (json.dumps(piece, ensure_ascii=False) for piece in regex.args[0].split("\0"))
         return f" {nul} ".join(literals)
     return None
 
 
 class _RulesWriter:
-    """Renders `Rules` as EBNF, into `text`."""
+    """Renders `Rules` as EBNF or as Lark, into `text`. Terminals become rules, which Lark names in lower case."""
 
-    def __init__(self, grammar: Rules) -> None:
+    def __init__(self, grammar: Rules, is_lark: bool = False) -> None:
+        self._is_lark = is_lark
+        self._defines = ":" if is_lark else " ::="
         self._state_names: dict[Regex, str] = {}
-        self._lines = [f"root ::= {ROOT}"]
+        self._lines = [] if is_lark else [f"root ::= {ROOT}"]
         for name, body in (*grammar.rules.items(), *grammar.terminals.items()):
             self._current_body = body  # to blame if there are too many states
-            self._lines.append(f"{name} ::= {render(body, self._render_leaf)}")
+            self._lines.append(f"{name.lower()}{self._defines} {render(body, self._render_leaf)}")
         self.text = "\n".join(self._lines)
 
     def _render_leaf(self, regex: Regex) -> str | None:
         if regex.kind == "rule_ref":
-            return str(regex.args[0])
+            return str(regex.args[0]).lower()
         if regex.is_classical or regex.kind == "union":
-            return _text_leaf(regex)
+            return _text_leaf(regex, self._is_lark)
         return self._add_automaton(regex)
 
     def _add_automaton(self, start: Regex) -> str:
@@ -148,6 +159,6 @@ class _RulesWriter:
             alternatives = [render(EPSILON, self._render_leaf)] if state.is_nullable else []
             for next_state, ranges in state.transitions.items():
                 if next_state.shortest_match is not None:
-                    alternatives.append(f"{_char_class(ranges)} {name_of(next_state)}")
-            self._lines.append(f"{name_of(state)} ::= {' | '.join(alternatives)}")
+                    alternatives.append(f"{_char_class(ranges, self._is_lark)} {name_of(next_state)}")
+            self._lines.append(f"{name_of(state)}{self._defines} {' | '.join(alternatives)}")
         return start_name

@@ -11,6 +11,7 @@ from surefoot.structured.matching.grammar_matcher import GrammarMatcher
 from surefoot.structured.matching.hints import DraftHints
 from surefoot.structured.matching.leading_space import find_spaced_starts
 from surefoot.structured.tags.recognizer import TagGuard, TagRecognizer
+from surefoot.structured.tags.validator import TagValidator
 from surefoot.structured.tokens.bitmask import mask_words
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
@@ -24,9 +25,15 @@ class CompiledGrammar:
         self.schema_summary = result.schema_summary
         self.vocabulary = vocabulary
         self._late_mask = LateMask()
-        self.validator = None if result.schema is None else SchemaValidator(*result.schema)
+        self.validator: SchemaValidator | TagValidator | None = (
+            None if result.schema is None else SchemaValidator(*result.schema)
+        )
         self._guard = None if result.shapes is None else Guard(result.shapes, vocabulary)
-        self._tag_guard = None if result.tag_layout is None else TagGuard(result.tag_layout, vocabulary)
+        self._tag_guard = None
+        if result.tag_layout is not None:
+            self.validator = TagValidator(result.tag_layout, result.tag_schemas)
+            if any(result.tag_layout.shapes):
+                self._tag_guard = TagGuard(result.tag_layout, vocabulary)
         self._new_backend_recognizer = backend.load(result.compiled)
         self.token_choices = result.tokens
         self.named_tokens = {

@@ -11,8 +11,6 @@ from surefoot.structured.backends.interface import (
     DeclinedError,
     Ebnf,
     GrammarSource,
-    Lark,
-    Rules,
     StructuralTag,
     TokenChoice,
 )
@@ -24,7 +22,8 @@ from surefoot.structured.json_schema.compile_schema import compile_schema
 from surefoot.structured.json_schema.shapes import ShapeGraph
 from surefoot.structured.json_schema.summary import SchemaSummary, summarize
 from surefoot.structured.lark.checks import check_lark
-from surefoot.structured.lark.source import InlineSchema, split_source
+from surefoot.structured.lark.schemas import with_schemas_compiled
+from surefoot.structured.lark.source import split_source
 from surefoot.structured.notes import SchemaNote
 from surefoot.structured.regex.regex import literal, union
 from surefoot.structured.tags.format import TagFormat
@@ -42,7 +41,8 @@ class CompileResult(NamedTuple):
     schema: tuple[Any, str] | None = None  # for the validator: the schema as enforced, and its JSON Schema version
     shapes: ShapeGraph | None = None  # for the guard, if one is needed
     schema_summary: SchemaSummary | None = None  # for lookup drafters
-    tag_layout: TagLayout | None = None  # for a structural tag whose schemas need the guard
+    tag_layout: TagLayout | None = None  # for a structural tag, if it is certain where its values are
+    tag_schemas: tuple[tuple[Any, str], ...] = ()  # as `schema`, for each schema of that layout
     tokens: tuple[TokenChoice, ...] = ()  # the whole tokens that a GBNF grammar asks for
 
 
@@ -104,27 +104,20 @@ def _compile_lark(job: CompileJob, get_backend: GetBackend) -> CompileResult:
     schema = source.only_schema
     if schema is not None:  # the whole reply is its value, so the guard and the last check can run
         return _compile_schema(job._replace(kind="json", text=schema.text, style=schema.style), get_backend)
-    pieces = [piece if isinstance(piece, str) else _inline_rules(piece, job, notes) for piece in source.pieces]
-    backend, compiled = _compile_source(job, get_backend, Lark(pieces))
+    backend, compiled = _compile_source(job, get_backend, with_schemas_compiled(source, job.strict, notes))
     check_lark(source.outline, notes)
     return CompileResult(backend, compiled, notes)
-
-
-def _inline_rules(schema: InlineSchema, job: CompileJob, notes: list[SchemaNote]) -> Rules:
-    try:
-        compiled = compile_schema(schema.text, schema.style, job.strict, lambda rules: rules, has_guard=False)
-    except GrammarError as error:
-        raise GrammarError(f"%json on line {schema.line} is refused: {error}") from None
-    notes += compiled.notes
-    return compiled.built
 
 
 def _compile_tag(job: CompileJob, get_backend: GetBackend, has_guard: bool = True) -> CompileResult:
     tag = TagFormat(json.loads(job.text), job, has_guard)
     backend, compiled = _compile_source(job, get_backend, StructuralTag(tag.format))
-    if not (has_guard and tag.needs_guard):
-        return CompileResult(backend, compiled, tag.notes)
-    layout = find_layout(tag.format, tag.schemas)
+    layout = None
+    if has_guard and tag.schemas:
+        layout = find_layout(tag.format, [(each.built, each.shapes) for each in tag.schemas])
+        if layout is None and tag.needs_guard:
+            return _compile_tag(job, get_backend, has_guard=False)
     if layout is None:
-        return _compile_tag(job, get_backend, has_guard=False)
-    return CompileResult(backend, compiled, tag.notes, tag_layout=layout)
+        return CompileResult(backend, compiled, tag.notes)
+    schemas = tuple((each.schema.contents, each.schema.draft) for each in tag.schemas)
+    return CompileResult(backend, compiled, tag.notes, tag_layout=layout, tag_schemas=schemas)

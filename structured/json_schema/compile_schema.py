@@ -13,6 +13,7 @@ from surefoot.structured.json_schema.pruning import prune
 from surefoot.structured.json_schema.rules import grammar_rules
 from surefoot.structured.json_schema.shape_builder import ShapeBuilder
 from surefoot.structured.json_schema.shapes import ROOT_NODE, ShapeGraph
+from surefoot.structured.json_schema.unguarded import enforce_without_guard
 from surefoot.structured.json_schema.unsatisfiable import pruned_subschema_notes, unsatisfiable_error
 from surefoot.structured.notes import SchemaNote
 
@@ -33,7 +34,7 @@ def compile_schema(
 
     A keyword that cannot be enforced raises `UnenforceableError`. Unless `strict`, it is dropped instead and the
     compile starts again. That includes a pattern that the backend declines, and without `has_guard` any keyword that
-    needs the guard.
+    only the guard can enforce.
     """
     document = SchemaDocument.parse(text)
     if style.declared_only:
@@ -76,11 +77,10 @@ def _compile_document(
     prune(graph)
     if not graph.instances[ROOT_NODE]:
         raise unsatisfiable_error(document.root, style)
-    if not has_guard:
-        _check_needs_no_guard(builder)
+    exact_numbers = None if has_guard else enforce_without_guard(builder)
     notes = [*builder.notes, *pruned_subschema_notes(builder)]
 
-    rules = grammar_rules(document, graph, style.max_whitespace)
+    rules = grammar_rules(document, graph, style, exact_numbers)
     try:
         return CompiledSchema(document, graph, notes, build(rules))
     except DeclinedError as error:
@@ -88,16 +88,6 @@ def _compile_document(
             raise
         assertion = builder.assertion_by_regex[error.terminal]
         raise UnenforceableError(assertion.subschema, assertion.keyword, str(error)) from None
-
-
-def _check_needs_no_guard(builder: ShapeBuilder) -> None:
-    for node, shapes in enumerate(builder.graph.nodes):
-        keyword = next((shape.guarded_keyword for shape in shapes if shape.guarded_keyword), None)
-        if keyword is not None:
-            subschemas = builder.subschemas_of(node)
-            culprit = next((subschema for subschema in subschemas if keyword in subschema.contents), subschemas[0])
-            reason = "it needs the guard, which runs only where it is certain that this schema's value starts"
-            raise UnenforceableError(culprit, keyword, reason)
 
 
 def _drop_keyword(error: UnenforceableError) -> None:

@@ -18,6 +18,7 @@ from surefoot.structured.regex.regex import ANY_CHAR, NOTHING, Regex, complement
 NoteNarrowed = Callable[[Subschema, str, str], None]
 """Records that a subschema's keyword was narrowed, and the reason."""
 
+FLOAT_DIVISION = "multiples that fail a validator's floating-point division are left out"
 _NON_MULTIPLE_PLACES = 6  # the decimals of a number that only has to avoid being a multiple
 _MAX_EXACT_DENOMINATOR = 1024  # a float with a larger denominator is taken to be a rounded decimal, as 0.01 is
 _MAX_EXACT_FLOAT_INTEGER = 2**53
@@ -70,8 +71,7 @@ def number_shapes(conjunction: Conjunction, max_digits: int, note_narrowed: Note
 
     for assertion in multiple_ofs:
         if assertion.argument.as_integer_ratio()[1] > _MAX_EXACT_DENOMINATOR:
-            reason = "multiples that fail a validator's floating-point division are left out"
-            note_narrowed(assertion.subschema, assertion.keyword, reason)
+            note_narrowed(assertion.subschema, assertion.keyword, FLOAT_DIVISION)
     divisors = tuple(assertion.argument for assertion in multiple_ofs if assertion.holds and assertion.argument != 1)
     non_divisors = tuple(assertion.argument for assertion in multiple_ofs if not assertion.holds)
     max_places = _max_places(form, divisors) if divisors or non_divisors else None

@@ -43,7 +43,7 @@ from surefoot.structured.json_schema.shapes import (
 )
 from surefoot.structured.notes import SchemaNote
 from surefoot.structured.regex import patterns
-from surefoot.structured.regex.json_text import has_small_complements, json_string
+from surefoot.structured.regex.json_text import has_small_complements, json_string, without_escapes
 from surefoot.structured.regex.regex import ANY_STRING, NOTHING, Regex, complement, intersection, literal, union
 
 _MAX_CONTAINS = 4
@@ -158,15 +158,21 @@ class ShapeBuilder:
 
     # Scalars.
 
+    def _json_string(self, contents: Regex, canonical: bool) -> Regex:
+        banned = self._style.banned_escapes
+        if banned:
+            contents = without_escapes(contents, banned)
+        return json_string(contents, canonical or "u" in banned)
+
     def _string_contents(self, conjunctions: Sequence[Conjunction]) -> Regex:
         return union(*(string_regex(conjunction, self._note_narrowed) for conjunction in conjunctions))
 
     def _string_shapes(self, conjunctions: Sequence[Conjunction]) -> list[ScalarShape]:
         """One shape for all the strings, or none."""
         contents = self._string_contents(conjunctions)
-        if contents is NOTHING:
+        regex = NOTHING if contents is NOTHING else self._json_string(contents, self._canonical_strings)
+        if regex is NOTHING:
             return []
-        regex = json_string(contents, self._canonical_strings)
         for conjunction in conjunctions:
             for assertion in conjunction.get(ScalarAssertion):
                 self.assertion_by_regex[regex] = assertion
@@ -209,13 +215,13 @@ class ShapeBuilder:
         named = []
         for key, requirements in conjunction.requirements_on_keys(named_keys).items():
             if key in intended_keys or not is_closed:
-                key_regex = json_string(literal(key), True) if allowed_names.matches(key) else NOTHING
+                key_regex = self._json_string(literal(key), True) if allowed_names.matches(key) else NOTHING
                 named.append(PropertyShape(key_regex, self._node_for(requirements), key in required_keys))
 
         additional = []
         for keys, requirements in self._additional_keys(conjunction, is_closed):
             unnamed_keys = intersection(keys, allowed_names, complement(union(*map(literal, named_keys))))
-            key_regex = json_string(unnamed_keys, self._canonical_strings)
+            key_regex = self._json_string(unnamed_keys, self._canonical_strings)
             additional.append(PropertyShape(key_regex, self._node_for(requirements)))
 
         is_ordered = not (self._style.any_key_order and named and len(named) + len(additional) > 1)

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -83,16 +83,26 @@ class SchemaValidator:
 
     def validate(self, text: str, validators: BoundedValidators | None = None) -> str | None:
         """Why `text` does not fit the schema. None if it fits, or if that cannot be decided within the time limit."""
-        validators = validators or _PER_THREAD.validators
-        try:
-            with validators.budget.spending():
-                errors = validators.make(self._draft, self._schema, self._resolver).iter_errors(json.loads(text))
-                error = best_match(islice(errors, 1))
-        except json.JSONDecodeError as error:
-            return one_line(error)
-        except Exception:
-            return None  # the grammar has accepted the text, and that stands
-        return None if error is None else f"{one_line(error.message)} at {json_pointer('#', *error.absolute_path)}"
+        return first_problem(((self, json.loads(each)) for each in [text]), validators)
+
+    def iter_errors(self, value: Any, validators: BoundedValidators) -> Iterator[Any]:
+        yield from validators.make(self._draft, self._schema, self._resolver).iter_errors(value)
+
+
+def first_problem(
+    values: Iterable[tuple[SchemaValidator, Any]], validators: BoundedValidators | None = None
+) -> str | None:
+    """Validates each value against its schema, all within one time limit. `values` may parse them as it goes."""
+    validators = validators or _PER_THREAD.validators
+    try:
+        with validators.budget.spending():
+            errors = (error for schema, value in values for error in schema.iter_errors(value, validators))
+            error = best_match(islice(errors, 1))
+    except json.JSONDecodeError as error:
+        return one_line(error)
+    except Exception:
+        return None  # the grammar has accepted the text, and that stands
+    return None if error is None else f"{one_line(error.message)} at {json_pointer('#', *error.absolute_path)}"
 
 
 def _root_resolver(schema: Any, draft: str) -> Any:

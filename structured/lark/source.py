@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from surefoot.errors import GrammarError, one_line
 from surefoot.structured.constraint import JsonStyle
 from surefoot.structured.json_schema.sources import schema_text
+from surefoot.structured.lark.json_options import apply_options
 from surefoot.structured.notes import SchemaNote
 
 # The branches without a group skip what may look like one of the others: strings, comments, regexes and tokens.
@@ -19,9 +20,6 @@ _LEXEME = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _ONLY_SCHEMA = re.compile(r"(?:\s|(?:#|//).*|%llguidance)*+start[ \t]*:[ \t]*%json(?:\s|(?:#|//).*)*+")
-# These only let llguidance compile a schema that it cannot enforce. We enforce it or refuse it.
-_LENIENCY_OPTIONS = ("lenient", "coerce_one_of")
-_DEFAULT_SEPARATORS = {"item_separator": ",", "key_separator": ":"}
 
 
 class InlineSchema(NamedTuple):
@@ -39,10 +37,11 @@ class LarkSource(NamedTuple):
 
     @property
     def only_schema(self) -> InlineSchema | None:
-        """The schema, if the grammar is nothing but `start: %json ...`."""
+        """The schema, if the grammar is nothing but `start: %json ...`, and its value is written as JSON."""
         if not _ONLY_SCHEMA.fullmatch(self.outline):
             return None
-        return next(piece for piece in self.pieces if isinstance(piece, InlineSchema))
+        schema = next(piece for piece in self.pieces if isinstance(piece, InlineSchema))
+        return schema if schema.style.has_standard_punctuation else None
 
 
 def split_source(text: str, style: JsonStyle, notes: list[SchemaNote]) -> LarkSource:
@@ -85,18 +84,7 @@ def _read_json(text: str, start: int, directive: str, line: int) -> tuple[Any, i
 
 
 def _inline_schema(schema: Any, style: JsonStyle, line: int) -> InlineSchema:
-    """Applies llguidance's own options, which it reads from `x-guidance`."""
     if not isinstance(schema, dict | bool):
         raise GrammarError(f"%json on line {line} is not followed by a schema; give an object")
     options = schema.pop("x-guidance", {}) if isinstance(schema, dict) else {}
-    if not isinstance(options, dict):
-        raise GrammarError(f"x-guidance, in %json on line {line}, is not an object; remove it")
-    for option, value in options.items():
-        if option == "whitespace_flexible":
-            style = style if value else style._replace(max_whitespace=0)
-        elif option not in _LENIENCY_OPTIONS and value not in (None, _DEFAULT_SEPARATORS.get(option)):
-            raise GrammarError(
-                f"x-guidance's {option!r}, in %json on line {line}, cannot be enforced; "
-                "remove it, and limit whitespace with max_whitespace"
-            )
-    return InlineSchema(schema_text(schema), style, line)
+    return InlineSchema(schema_text(schema), apply_options(options, style, line), line)

@@ -12,6 +12,7 @@ from surefoot.structured.regex.char_ranges import ALPHABET, Ranges, subtract
 from surefoot.structured.regex.regex import (
     ANY_CHAR,
     ANY_STRING,
+    NOTHING,
     Regex,
     char_class,
     complement,
@@ -28,6 +29,7 @@ _ASCII = (0, 0x7F)
 _MUST_ESCAPE = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))  # control characters, the quote and the backslash
 _MAX_COMPLEMENT_STATES = 400
 _QUOTE = literal('"')
+_OPERATORS = {"concat": concat, "union": union, "intersection": intersection}
 # What follows \u for a character beyond ASCII. # stands for a hexadecimal digit.
 _BASIC_PLANE = r"00[89a-fA-F]#|0[1-9a-fA-F]#{2}|[1-9a-cA-CefEF]#{3}|[dD][0-7]#{2}"
 _SURROGATE_PAIR = r"[dD][89abAB]#{2}\\u[dD][c-fC-F]#{2}"
@@ -68,6 +70,28 @@ def json_string(contents: Regex, canonical: bool) -> Regex:
         excluded = [complement(json_string(part.parts[0], True)) for part in parts if part.kind == "complement"]
         return intersection(*(included or [json_string(ANY_STRING, True)]), *excluded)
     return concat(_QUOTE, _escaped(contents, canonical), _QUOTE)
+
+
+def without_escapes(contents: Regex, letters: str) -> Regex:
+    """The strings of `contents` in whose canonical text no backslash is followed by one of the letters."""
+    escaped = (code for low, high in _MUST_ESCAPE for code in range(low, high + 1))
+    banned = [(code, code) for code in escaped if _canonical_text(chr(code))[2] in letters]
+    any_allowed = repeat(char_class(subtract(ALPHABET, banned)))
+
+    @functools.cache
+    def restrict(regex: Regex) -> Regex:
+        match regex.kind:
+            case "char_class":
+                return char_class(subtract(regex.args, banned))
+            case "literal":
+                return regex if any_allowed.matches(regex.args[0]) else NOTHING
+            case "repeat":
+                return repeat(restrict(regex.parts[0]), *regex.args[1:])
+            case "complement":
+                return intersection(any_allowed, regex)
+        return _OPERATORS[regex.kind](*map(restrict, regex.parts))
+
+    return restrict(contents)
 
 
 @functools.lru_cache(1024)
@@ -113,7 +137,7 @@ def _escaped(contents: Regex, canonical: bool) -> Regex:
             return repeat(parts[0], *contents.args[1:])
         case "complement":
             return intersection(repeat(_escaped_char(ALPHABET, True)), complement(parts[0]))
-    return {"concat": concat, "union": union, "intersection": intersection}[contents.kind](*parts)
+    return _OPERATORS[contents.kind](*parts)
 
 
 def _escaped_char(ranges: Ranges, canonical: bool) -> Regex:
