@@ -25,9 +25,9 @@ class CompiledGrammar:
         self.schema_summary = result.schema_summary
         self.vocabulary = vocabulary
         self._late_mask = LateMask()
-        self.validator: SchemaValidator | TagValidator | None = (
-            None if result.schema is None else SchemaValidator(*result.schema)
-        )
+        self.validator: SchemaValidator | TagValidator | None = None
+        if result.schema is not None:
+            self.validator = SchemaValidator(*result.schema)
         self._guard = None if result.shapes is None else Guard(result.shapes, vocabulary)
         self._tag_guard = None
         if result.tag_layout is not None:

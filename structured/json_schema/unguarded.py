@@ -38,10 +38,9 @@ def enforce_without_guard(builder: ShapeBuilder) -> ExactNumbers:
             if not isinstance(shape, ScalarShape):
                 raise UnenforceableError(culprit, keyword, _NEEDS_GUARD)
             numbers[shape] = _exact_numbers(shape, culprit, builder)
-    builder.notes = {
-        note._replace(kind="annotation", reason=_EXACT_DIVISION) if note.reason == FLOAT_DIVISION else note: None
-        for note in builder.notes
-    }
+    for note in [note for note in builder.notes if note.reason == FLOAT_DIVISION]:
+        del builder.notes[note]
+        builder.notes[SchemaNote("annotation", note.keyword, note.pointer, _EXACT_DIVISION)] = None
     return numbers
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from surefoot.errors import GrammarError, one_line
 from surefoot.structured.constraint import JsonStyle
+from surefoot.structured.json_schema.keywords import CONSTRAINING_KEYWORDS
 from surefoot.structured.json_schema.sources import schema_text
 from surefoot.structured.lark.json_options import apply_options
 from surefoot.structured.notes import SchemaNote
@@ -87,4 +88,6 @@ def _inline_schema(schema: Any, style: JsonStyle, line: int) -> InlineSchema:
     if not isinstance(schema, dict | bool):
         raise GrammarError(f"%json on line {line} is not followed by a schema; give an object")
     options = schema.pop("x-guidance", {}) if isinstance(schema, dict) else {}
+    if isinstance(schema, dict) and CONSTRAINING_KEYWORDS.isdisjoint(schema):
+        style = style._replace(declared_only=False)  # any value, as llguidance reads it; unknown keys get a note
     return InlineSchema(schema_text(schema), apply_options(options, style, line), line)
