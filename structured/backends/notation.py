@@ -1,5 +1,6 @@
 """Renders a `Regex` in the libraries' own notations. Every character set is spelt out, so no dialect is relied on."""
 
+import functools
 import re
 from collections.abc import Callable
 
@@ -39,7 +40,7 @@ def render_rust(regex: Regex, render_leaf: RenderLeaf) -> str:
 def rust_leaf(regex: Regex) -> str | None:
     """Renders a character set or a literal text in Rust's syntax."""
     if regex.kind == "char_class":
-        return "[" + "".join(_rust_range(low, high) for low, high in regex.args) + "]"
+        return _rust_class(regex)
     if regex.kind == "literal":
         return _rust_escape(regex.args[0])
     return None
@@ -49,6 +50,11 @@ def _quantifier(min_count: int, max_count: int | None) -> str:
     if max_count is not None:
         max_count = min(max_count, _MAX_REPEATS)
     return _SHORT_QUANTIFIERS.get((min_count, max_count), f"{{{min_count},{max_count or ''}}}")
+
+
+@functools.lru_cache(256)
+def _rust_class(regex: Regex) -> str:
+    return "[" + "".join(_rust_range(low, high) for low, high in regex.args) + "]"
 
 
 def _rust_range(low: int, high: int) -> str:

@@ -5,11 +5,13 @@ import json
 from collections.abc import Sequence
 
 from surefoot.structured.backends.interface import EBNF_ROOT, ROOT, DeclinedError, Ebnf, Lark, Macro, Rules, TokenChoice
-from surefoot.structured.backends.notation import render
+from surefoot.structured.backends.notation import RenderLeaf, render
 from surefoot.structured.regex.char_ranges import Ranges
-from surefoot.structured.regex.regex import EPSILON, Regex
+from surefoot.structured.regex.regex import ANY_CHAR, EPSILON, Regex, concat
 
 _MAX_AUTOMATON_STATES = 1000
+# The ranges beyond ASCII in one terminal. xgrammar's compile is quadratic in them, and \p{L} alone has about 700.
+_MAX_WIDE_RANGES = 12_000
 
 
 def render_ebnf(grammar: Rules | Ebnf, token_bytes: Sequence[bytes], may_follow_text: bool = False) -> str:
@@ -31,11 +33,15 @@ def render_ebnf(grammar: Rules | Ebnf, token_bytes: Sequence[bytes], may_follow_
             lines.append(f"{labels[name]} ::= {_token_choice(leaf, token_bytes, name in after_text)}")
 
     def render_leaf(regex: Regex) -> str | None:
-        return labels[regex.args[0]] if regex.kind == "rule_ref" else _text_leaf(regex)
+        if regex.kind == "rule_ref":
+            return labels[regex.args[0]]
+        # An attribute such as `lazy` gives the form of a rule a meaning.
+        return _text_leaf(regex) if grammar.attributes else _text_leaf(regex) or tails.render(regex)
 
+    tails = _TailRules(render_leaf, " ::=")
     for name, body in grammar.rules.items():
         lines.append(f"{labels[name]}{grammar.attributes.get(name, '')} ::= {render(body, render_leaf)}")
-    return "\n".join(lines)
+    return "\n".join([*lines, *tails.lines])
 
 
 def render_lark(grammar: Lark) -> str:
@@ -118,6 +124,44 @@ def _text_leaf(regex: Regex, is_lark: bool = False) -> str | None:
     return None
 
 
+class _TailRules:
+    """Moves the end of a sequence to a rule of its own, if it has a wide class that comes after a rule or a group.
+
+    xgrammar takes what follows a rule as its look-ahead, and there it keeps only the low byte of each end of a range.
+    So after `("a" | b)`, the class `[\\u0430-\\u044f]` would pass for `[0-O]`, and masks would be wrong.
+    """
+
+    def __init__(self, render_leaf: RenderLeaf, defines: str) -> None:
+        self.lines: list[str] = []
+        self._render_leaf = render_leaf
+        self._defines = defines
+        self._num_rules = 0
+
+    def render(self, regex: Regex) -> str | None:
+        """The text of a sequence that needs such rules, which are added to `lines`. None for any other regex."""
+        if regex.kind != "concat":
+            return None
+        runs: list[list[Regex]] = [[]]
+        follows_rule = False
+        for part in regex.parts:
+            chars = part.parts[0] if part.kind == "repeat" else part
+            if follows_rule and chars.kind == "char_class" and chars is not ANY_CHAR and chars.args[-1][1] > 0xFF:
+                runs.append([])
+                follows_rule = False
+            runs[-1].append(part)
+            follows_rule |= part.kind != "literal" and chars.kind != "char_class"
+            follows_rule |= part.kind == "repeat" and part.args[1:] != (0, None)
+        if len(runs) == 1:
+            return None
+        texts = [render(concat(*run), self._render_leaf) for run in runs]
+        text = texts.pop()
+        while texts:
+            self._num_rules += 1
+            self.lines.append(f"tail_{self._num_rules}{self._defines} {text}")
+            text = f"{texts.pop()} tail_{self._num_rules}"
+        return text
+
+
 class _RulesWriter:
     """Renders `Rules` as EBNF or as Lark, into `text`. Terminals become rules, which Lark names in lower case."""
 
@@ -125,18 +169,29 @@ class _RulesWriter:
         self._is_lark = is_lark
         self._defines = ":" if is_lark else " ::="
         self._state_names: dict[Regex, str] = {}
+        self._tails = _TailRules(self._render_leaf, self._defines)
         self._lines = [] if is_lark else [f"root ::= {ROOT}"]
         for name, body in (*grammar.rules.items(), *grammar.terminals.items()):
-            self._current_body = body  # to blame if there are too many states
+            self._current_body = body  # to blame if it is too large
+            self._num_wide_ranges = 0
             self._lines.append(f"{name.lower()}{self._defines} {render(body, self._render_leaf)}")
-        self.text = "\n".join(self._lines)
+        self.text = "\n".join([*self._lines, *self._tails.lines])
 
     def _render_leaf(self, regex: Regex) -> str | None:
         if regex.kind == "rule_ref":
             return str(regex.args[0]).lower()
+        if regex.kind == "char_class":
+            return self._char_class(regex.args)
         if regex.is_classical or regex.kind == "union":
-            return _text_leaf(regex, self._is_lark)
+            return _text_leaf(regex, self._is_lark) or self._tails.render(regex)
         return self._add_automaton(regex)
+
+    def _char_class(self, ranges: Ranges) -> str:
+        self._num_wide_ranges += sum(high > 0x7F for _, high in ranges)
+        if self._num_wide_ranges > _MAX_WIDE_RANGES:
+            reason = f"the rules on a string need over {_MAX_WIDE_RANGES:,} ranges of characters"
+            raise DeclinedError(reason, self._current_body)
+        return _char_class(ranges, self._is_lark)
 
     def _add_automaton(self, start: Regex) -> str:
         """Adds a rule for each state of the expression's automaton, and returns the name of the first.
@@ -159,6 +214,6 @@ class _RulesWriter:
             alternatives = [render(EPSILON, self._render_leaf)] if state.is_nullable else []
             for next_state, ranges in state.transitions.items():
                 if next_state.shortest_match is not None:
-                    alternatives.append(f"{_char_class(ranges, self._is_lark)} {name_of(next_state)}")
+                    alternatives.append(f"{self._char_class(ranges)} {name_of(next_state)}")
             self._lines.append(f"{name_of(state)}{self._defines} {' | '.join(alternatives)}")
         return start_name

@@ -279,6 +279,9 @@ class ShapeBuilder:
                     split.append(_KeyClass(intersection(keys, surely_matching), matched_patterns | {pattern}))
                     split.append(_KeyClass(intersection(keys, complement(maybe_matching)), matched_patterns))
             classes = [key_class for key_class in split if key_class.regex.shortest_match is not None]
+            if any(each.regex.shortest_match is None and not each.regex.is_provably_empty for each in split):
+                reason = "keys are left out where a bounded search found none that match, or none that do not"
+                self._note_narrowed(subschema, "patternProperties", reason)
             if len(classes) > _MAX_KEY_CLASSES:
                 reason = "keys that match many of its patterns at once are left out"
                 self._note_narrowed(subschema, "patternProperties", reason)

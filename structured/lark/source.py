@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from surefoot.errors import GrammarError, one_line
 from surefoot.structured.constraint import JsonStyle
 from surefoot.structured.json_schema.keywords import CONSTRAINING_KEYWORDS
+from surefoot.structured.json_schema.loose_syntax import walk
 from surefoot.structured.json_schema.sources import schema_text
 from surefoot.structured.lark.json_options import apply_options
 from surefoot.structured.notes import SchemaNote
@@ -21,6 +22,11 @@ _LEXEME = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _ONLY_SCHEMA = re.compile(r"(?:\s|(?:#|//).*|%llguidance)*+start[ \t]*:[ \t]*%json(?:\s|(?:#|//).*)*+")
+_ANNOTATION_TYPES = {
+    **dict.fromkeys(("title", "description", "$comment"), str),
+    **dict.fromkeys(("readOnly", "writeOnly", "deprecated"), bool),
+    "examples": list,
+}
 
 
 class InlineSchema(NamedTuple):
@@ -87,7 +93,20 @@ def _read_json(text: str, start: int, directive: str, line: int) -> tuple[Any, i
 def _inline_schema(schema: Any, style: JsonStyle, line: int) -> InlineSchema:
     if not isinstance(schema, dict | bool):
         raise GrammarError(f"%json on line {line} is not followed by a schema; give an object")
+    _tidy(schema)
     options = schema.pop("x-guidance", {}) if isinstance(schema, dict) else {}
     if isinstance(schema, dict) and CONSTRAINING_KEYWORDS.isdisjoint(schema):
         style = style._replace(declared_only=False)  # any value, as llguidance reads it; unknown keys get a note
     return InlineSchema(schema_text(schema), apply_options(options, style, line), line)
+
+
+def _tidy(root: Any) -> None:
+    """Mends, in place, the faults that change nothing in a schema's meaning, and that llguidance passes over."""
+    for _, schema in walk(root):
+        for keyword, expected in _ANNOTATION_TYPES.items():
+            if keyword in schema and not isinstance(schema[keyword], expected):
+                del schema[keyword]
+        for keyword in ("required", "type"):
+            names = schema.get(keyword)
+            if isinstance(names, list) and all(isinstance(name, str) for name in names):
+                schema[keyword] = list(dict.fromkeys(names))

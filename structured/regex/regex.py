@@ -20,6 +20,8 @@ RegexKind = Literal["char_class", "literal", "concat", "union", "intersection", 
 # The search for a shortest match gives up after this many states, plus some for each character that a match must have.
 _MAX_SEARCH_STATES = 4000
 _SEARCH_STATES_PER_CHAR = 4
+# It also gives up once their `transition_cost` is above this for each state that it may visit, as states can be huge.
+_SEARCH_COST_PER_STATE = 150
 
 
 class Regex:
@@ -141,15 +143,21 @@ class Regex:
     @cached_property
     def transitions(self) -> dict["Regex", Ranges]:
         """Each derivative other than `NOTHING`, with the characters that lead to it."""
-        classes_by_state: dict[Regex, list[Ranges]] = {}
-        for ranges in partition_alphabet(self.first_classes):
+        indices_by_state: dict[Regex, list[int]] = {}
+        for index, ranges in enumerate(partition_alphabet(self.first_classes)):
             state = self.derivative(chr(ranges[0][0]))
             if state is not NOTHING:
-                classes_by_state.setdefault(state, []).append(ranges)
-        return {
-            state: merge(chain(*classes)) if len(classes) > 1 else classes[0]
-            for state, classes in classes_by_state.items()
-        }
+                indices_by_state.setdefault(state, []).append(index)
+        return {state: _joined_sets(self.first_classes, tuple(indices)) for state, indices in indices_by_state.items()}
+
+    @cached_property
+    def _num_leading_nodes(self) -> int:
+        return 1 + sum(part._num_leading_nodes for _, part in self._leading_parts())
+
+    @property
+    def transition_cost(self) -> int:
+        """The most derivatives that `transitions` takes. It ignores caches, so a limit on it always ends alike."""
+        return self._num_leading_nodes * len(partition_alphabet(self.first_classes))
 
     @cached_property
     def shortest_match(self) -> str | None:
@@ -178,6 +186,7 @@ class Regex:
                 return min(matching)
 
         max_states = _MAX_SEARCH_STATES + _SEARCH_STATES_PER_CHAR * self.min_length
+        cost_left = max_states * _SEARCH_COST_PER_STATE
         queue = [(self.min_length, 0, "", self)]
         visited: set[Regex] = set()
         while queue and len(visited) < max_states:
@@ -186,6 +195,9 @@ class Regex:
                 return prefix
             if state not in visited:
                 visited.add(state)
+                cost_left -= state.transition_cost
+                if cost_left < 0:
+                    return None
                 for next_state, ranges in state.transitions.items():
                     longer = prefix + next(sample_chars(ranges))
                     heapq.heappush(queue, (len(longer) + next_state.min_length, -len(longer), longer, next_state))
@@ -222,6 +234,13 @@ def partition_alphabet(classes: frozenset[Regex]) -> tuple[Ranges, ...]:
             membership = tuple(contains(ranges, chr(low)) for ranges in members)
             by_membership.setdefault(membership, []).append((low, stop - 1))
     return tuple(map(merge, by_membership.values()))
+
+
+@lru_cache(4096)
+def _joined_sets(classes: frozenset[Regex], indices: tuple[int, ...]) -> Ranges:
+    """Some sets of `partition_alphabet` as one. Many states share it, and a set may have hundreds of ranges."""
+    sets = partition_alphabet(classes)
+    return merge(chain(*(sets[index] for index in indices))) if len(indices) > 1 else sets[indices[0]]
 
 
 def char_class(ranges: Iterable[tuple[int, int]]) -> Regex:
