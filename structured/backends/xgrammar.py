@@ -7,7 +7,7 @@ own readers ignore or misread some of their input, so schemas, patterns and gram
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xgrammar
@@ -18,6 +18,15 @@ from surefoot.structured.backends.xgrammar_notation import render_ebnf, render_l
 from surefoot.structured.tokens.bitmask import Mask, mask_words
 
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+ ")  # the time and source line that xgrammar's errors start with
+# A serialized grammar has a copy of its whole automaton for each rule: 900 rules take hundreds of megabytes.
+_MAX_SERIALIZED_RULES = 100
+
+
+class _CheckedSource(NamedTuple):
+    """A grammar that the worker has compiled as a trial, and that `load` compiles again."""
+
+    source: str | xgrammar.StructuralTag
+    padding: bytes  # as large as the loaded grammar, since the cache counts an entry by its stored size
 
 
 class _Recognizer:
@@ -44,24 +53,33 @@ class XGrammarBackend:
         self._tokenizer_info = xgrammar.TokenizerInfo([*token_bytes, b""], stop_token_ids=[end_token])
         self._num_words = mask_words(end_token + 1)
 
-    def compile(self, source: GrammarSource) -> str:
+    def compile(self, source: GrammarSource) -> str | _CheckedSource:
         if isinstance(source, Lark):
             raise DeclinedError("only guidance reads Lark grammars")
-        compiler = xgrammar.GrammarCompiler(self._tokenizer_info, max_threads=2, cache_enabled=False)
+        rendered: str | xgrammar.StructuralTag
         try:
             if isinstance(source, Rules | Ebnf):
-                compiled = compiler.compile_grammar(render_ebnf(source, self._token_bytes))
+                rendered = render_ebnf(source, self._token_bytes)
             else:
                 tag_format = self._with_grammars(source.format)
-                tag = xgrammar.StructuralTag.model_validate({"format": tag_format}, extra="forbid")
-                compiled = compiler.compile_structural_tag(tag)
+                rendered = xgrammar.StructuralTag.model_validate({"format": tag_format}, extra="forbid")
+            compiled = self._compile(rendered)
         except (RuntimeError, TypeError, UnicodeError, ValidationError) as error:
             raise DeclinedError(_LOG_PREFIX.sub("", str(error))) from None
+        if str(compiled.grammar).count("\n") > _MAX_SERIALIZED_RULES:
+            return _CheckedSource(rendered, bytes(compiled.memory_size_bytes))
         return str(compiled.serialize_json())
 
     def load(self, compiled: Any) -> Callable[[], Recognizer]:
-        grammar = xgrammar.CompiledGrammar.deserialize_json(compiled, self._tokenizer_info)
+        if isinstance(compiled, _CheckedSource):
+            grammar = self._compile(compiled.source)
+        else:
+            grammar = xgrammar.CompiledGrammar.deserialize_json(compiled, self._tokenizer_info)
         return functools.partial(_Recognizer, grammar, self._num_words)
+
+    def _compile(self, source: str | xgrammar.StructuralTag) -> xgrammar.CompiledGrammar:
+        compiler = xgrammar.GrammarCompiler(self._tokenizer_info, max_threads=2, cache_enabled=False)
+        return compiler.compile_grammar(source) if isinstance(source, str) else compiler.compile_structural_tag(source)
 
     def _with_grammars(self, node: Any) -> Any:
         """Copies a structural tag's format, with a grammar's text in place of each `Rules`, `Ebnf` and `Lark`."""

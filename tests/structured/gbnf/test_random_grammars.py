@@ -145,6 +145,21 @@ def test_a_token_that_runs_on_past_a_repeat_is_checked_to_its_end():
 
 
 @pytest.mark.parametrize(
+    ("text", "is_allowed"),
+    [
+        ('root ::= ("a" | b) [^-] "é"\nb ::= [-é]', False),
+        ('root ::= .? [^-a] "é"', False),
+        ('root ::= ("a" | "é" root) [\\u042d] "é" | ("a" | "é") [\\u0420-\\u044f] "é"', False),
+        ('root ::= ("a" | "é") [+-\\u0100] "é"', True),
+    ],
+)
+def test_a_class_beyond_one_byte_is_exact_after_a_group(text, is_allowed):
+    job = Constraint(grammar=text, backend="xgrammar").job
+    recognizer = get_backend("xgrammar").load(compile_constraint(job, get_backend).compiled)()
+    assert allows(recognizer.compute_mask(), TOKENS.index("a-")) == is_allowed
+
+
+@pytest.mark.parametrize(
     ("backend", "has_tokens"), [("auto", False), ("auto", True), ("xgrammar", False), ("guidance", False)]
 )
 def test_a_random_grammar_admits_its_language(backend, has_tokens):

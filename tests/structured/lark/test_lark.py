@@ -26,7 +26,6 @@ def noted(grammar):
         (f'start: "x"\n  | "y" %json {json.dumps(UNIQUE)}', "%json on line 2 is refused: the schema's 'uniqueItems'"),
         pytest.param('start: "\ud800"', "lone surrogate", id="surrogate"),
         ('start: "x" %json {"type": ', "not followed by JSON"),
-        ('start: %json {"x-guidance": {"item_separator": ";"}}', "'item_separator'"),
     ],
 )
 def test_what_cannot_finish_or_be_enforced_is_refused(text, message):

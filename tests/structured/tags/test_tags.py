@@ -44,6 +44,7 @@ THINKING = {"type": "tag", "begin": "(", "content": {"type": "any_text"}, "end":
         (sequence(THINKING, CALLS), "(<u>[1,1];))<u>[1];", "())<u>[1,1];"),
         ({"type": "tags_with_separator", "tags": CALLS["tags"], "separator": ","}, "<7>7;,<u>[1];", "<7>7;,<7>8;"),
         (tag("", SEVENS, ""), "70", "71"),
+        (sequence({"type": "any_text"}, tag("<", SEVENS)), "a<14;", "a<15;"),
         (tag("=", {"anyOf": [UNIQUE, {"type": "boolean"}]}, "!"), "=false!", "=[2,2]!"),
         ({"type": "dispatch", "rules": [["x=", tag("", UNIQUE)]]}, "xx=[1];y", "xx=[1,1];y"),
         ({"type": "grammar", "grammar": r"root ::= [\x30-\x39a-f]{5} | "}, "0123f", "Hello"),
@@ -60,7 +61,7 @@ def test_the_tag_admits_one_text_and_rejects_the_other(tag_format, admitted, rej
     [
         {"type": "or", "elements": [tag("<", UNIQUE), tag("<", {"type": "array"})]},
         sequence({"type": "any_text"}, tag("<", UNIQUE)),
-        tag("<", SEVENS, "0"),
+        tag("<", {"anyOf": [UNIQUE, {"type": "integer"}]}, "0"),
     ],
 )
 def test_the_guard_is_refused_where_a_value_has_no_certain_place(tag_format):
@@ -70,10 +71,35 @@ def test_the_guard_is_refused_where_a_value_has_no_certain_place(tag_format):
     assert [note.kind for note in compile_grammar({**constraint, "strict": False}).notes] == ["dropped"]
 
 
-def test_a_schema_in_a_lark_format_is_refused():
+def test_a_lark_format_that_is_only_a_schema_has_the_guard():
     tag_format = {"type": "grammar", "syntax": "lark", "grammar": f"start: %json {json.dumps(UNIQUE)}"}
-    with pytest.raises(GrammarError, match="use a json_schema format"):
-        compile_grammar({"structural_tag": {"format": tag_format}})
+    grammar = compile_grammar({"structural_tag": {"format": tag_format}})
+    assert grammar.admits("[1,2]")
+    assert not grammar.admits("[1,1]")
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ('[1,1] é <u>[1, 2];<7>14;<s>"<7>1;";', None),
+        ("é<u>[1];<u>[2,2];", "2 is there twice"),
+        ('<s>"é";<7>15;', "15 is not a multiple of 7"),
+        ("<s>1;", "is not of type 'string'"),
+        ("<u>[1,];", "Expecting value"),
+    ],
+)
+def test_the_last_check_validates_each_value_against_its_own_schema(text, problem):
+    job = Constraint(structural_tag={"format": CALLS}).job
+    found = compiler.GrammarCompiler(Vocabulary.of_single_bytes()).submit(job, 60).result().validator.validate(text)
+    assert found is None if problem is None else problem in found
+
+
+def test_a_tag_with_many_rules_is_stored_in_linear_size():
+    properties = {f"key{index}": {"type": "string", "minLength": index % 3} for index in range(150)}
+    job = Constraint(structural_tag={"format": tag("<", {"type": "object", "properties": properties})}).job
+    grammars = compiler.GrammarCompiler(Vocabulary.of_single_bytes())
+    assert grammars.submit(job, 60).result().grammar_matcher().consume_bytes(b'<{"key3":"","key149":"ab"};')
+    assert grammars._entry_bytes[job] < 5 << 20
 
 
 def check_calls(text):
