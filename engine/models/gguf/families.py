@@ -163,7 +163,7 @@ class GGUFFamily:
         return parts
 
     def _all_parts(self) -> dict[str, Part]:
-        parts = {}
+        parts: dict[str, Part] = {}
         for stored_name in self.tensors:
             found = {_OUTER_NAMES[stored_name]: Part(stored_name)} if stored_name in _OUTER_NAMES else {}
             if match := _LAYER_TENSOR.fullmatch(stored_name):

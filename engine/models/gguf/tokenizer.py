@@ -36,7 +36,7 @@ def build_tokenizer(metadata: Metadata) -> PreTrainedTokenizerBase:
         for name, key in _ROLES.items()
         if (token := vocab.special_id(key)) is not None and vocab.types[token] in _ADDED_TYPES
     }
-    return PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+    return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         # Early Gemma 4 files say false, and the model does not work without one.
         add_bos_token="bos_token" in named and (settings.get("add_bos_token", bool, adds_bos) or model == "gemma4"),

@@ -30,7 +30,7 @@ class GGUFVocab:
         if settings.values.get("suppress_tokens"):
             raise settings.unsupported_error("tokens that must never be written (tokenizer.ggml.suppress_tokens)")
         tokens = settings.array("tokens", str, [])
-        types = settings.array("token_type", int, [TokenType.NORMAL] * len(tokens))
+        types = settings.array("token_type", int, [int(TokenType.NORMAL)] * len(tokens))
         if len(types) < len(tokens):
             raise settings.bad_value_error("token_type")
         size = len(tokens)
@@ -47,9 +47,9 @@ class GGUFVocab:
             raise settings.damaged_error("one of its tokens is listed twice, or is far too long")
 
         self.stop_ids = self._stop_ids()
-        for token in {*self.stop_ids, self.special_id("bos")} - {None}:
-            assert token is not None
-            self.types[token] = TokenType.CONTROL
+        for control in (*self.stop_ids, self.special_id("bos")):
+            if control is not None:
+                self.types[control] = TokenType.CONTROL
 
     def special_id(self, role: str) -> int | None:
         """The id of the token for a role such as "bos", if there is one."""
