@@ -18,6 +18,7 @@ from surefoot.kernels.weights import Matrix
 _FLOAT_TYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 # The gguf package can dequantize these, and they have no `QuantSpec`.
 _EXPANDED_TYPES = {"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0", "NVFP4"}
+_F16_EXPONENT = 0x7C00  # all ones in an infinity or a NaN
 _CHUNK_WEIGHTS = 1 << 20  # expanded at a time
 
 
@@ -90,7 +91,10 @@ def _model_dtype(matrix_types: set[Type]) -> torch.dtype:
 
 
 def _is_finite(values: Tensor | None) -> bool:
-    return values is None or (math.isfinite(values.amax()) and math.isfinite(values.amin()))
+    """Tests the bits in numpy, as waking torch's threads for each tensor is slow on a busy machine."""
+    if values is None or values.dtype != torch.float16:  # MXFP4's scales are always finite
+        return True
+    return bool((values.numpy().view(np.uint16) & _F16_EXPONENT).max() != _F16_EXPONENT)
 
 
 def _expand(tensor: StoredTensor, rows: NDArray[np.uint8]) -> Tensor:
