@@ -3,9 +3,11 @@
 import argparse
 import dataclasses
 import gc
+import importlib
 import json
 import logging
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from surefoot.engine.cli.flags import add_model_argument, add_option_flags, read_options
@@ -37,7 +39,11 @@ def run(args: argparse.Namespace) -> None:
     if needs_full_result and not args.full_result:
         raise OptionError("--n and logprobs give more than one text can show; add --full-result")
     text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if args.prompt == "-" else args.prompt
-    _check_constraint(params, config)
+    with ThreadPoolExecutor(1) as pool:  # the check waits for another process, so the slow imports run meanwhile
+        checked = pool.submit(_check_constraint, params, config)
+        with collector_paused():
+            importlib.import_module("torch")
+        checked.result()
 
     result = _generate(args, text, config, params)
     if result.error is None or result.outputs[0].token_ids:

@@ -1,6 +1,7 @@
 """The base class of a model family: a model's sizes, and how its layers are put together."""
 
 from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -89,7 +90,13 @@ class Architecture(ABC):
         return DecoderLayer(self.read_mixer(reader, prefix, index), self.read_feed_forward(reader, prefix, index))
 
     def read_layers(self, reader: LayerReader) -> list[DecoderLayer]:
-        return [self.read_layer(reader, f"model.layers.{index}", index) for index in range(self.num_layers)]
+        def read(index: int) -> DecoderLayer:
+            return self.read_layer(reader, f"model.layers.{index}", index)
+
+        if reader.layers_at_once == 1:
+            return [read(index) for index in range(self.num_layers)]
+        with ThreadPoolExecutor(reader.layers_at_once) as pool:
+            return list(pool.map(read, range(self.num_layers)))
 
     def rope_table(self, num_positions: int) -> Tensor:
         """[positions, head_dim]: cosines, then sines."""

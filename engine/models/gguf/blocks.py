@@ -19,7 +19,7 @@ Array = NDArray[Any]
 Blocks = dict[str, Array]  # each field of a run of blocks, as contiguous bytes
 Fields = dict[str, Array]  # by the names in `QuantizedMatrix`: bytes that hold int8, or 16-bit floats
 
-_CHUNK_WEIGHTS = 1 << 19  # unpacked at a time, so that the temporaries stay in cache
+_CHUNK_WEIGHTS = 1 << 21  # unpacked at a time, so that the temporaries stay in cache
 _F16_SIGN = 0x8000
 
 

@@ -49,6 +49,12 @@ class LayerReader:
         self.quant = quant
         self.rope_table = architecture.rope_table(context_length).to(kernels.device)
 
+    @property
+    def layers_at_once(self) -> int:
+        """Unpacking a quantized file keeps only one core busy, so two layers are read at once. More would cost memory."""
+        is_worthwhile = self.weights.is_quantized and self.kernels.device.type == "cpu" and torch.get_num_threads() > 1
+        return 2 if is_worthwhile else 1
+
     def norm(self, name: str, size: int) -> Norm:
         weight = self.weights.tensor(f"{name}.weight", size)
         return Norm(weight.to(self.kernels.device, torch.float32, copy=True), self.architecture.norm_eps)

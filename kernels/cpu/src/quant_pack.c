@@ -10,7 +10,8 @@ int64_t quant_packed_bytes(const sf_matrix *matrix) {
 }
 
 /* Puts the `width` bits from `shift` of each byte of a strip into a plane, and returns the end of the plane. */
-static uvec *pack_plane(uvec *plane, const uvec *strip, int width, int shift) {
+INLINE uvec *pack_plane(uvec *restrict plane, const uvec *strip, int width, int shift) {
+#pragma GCC unroll 16
     for (int i = 0; width && i < STRIP_VECTORS; i++)
         plane[i * width / 8] |= (strip[i] >> shift & each_byte((1 << width) - 1)) << i * width % 8;
     return plane + 2 * width;
@@ -22,15 +23,21 @@ static void pack_strips(const quant_layout *layout, const int8_t *const *rows, i
     const uint8_t bias = quant->bits < 8 ? -quant->min_integer : 0;
     for (int64_t strip = 0; strip < layout->strips; strip++) {
         /* Groups of 16 may end half way through the last strip. */
-        const int k_steps = min64(STRIP_INPUTS, row_length - strip * STRIP_INPUTS) / 4;
+        const int is_whole = (strip + 1) * STRIP_INPUTS <= row_length;
         uint32_t words[STRIP_INPUTS / 4][PANEL_WIDTH] = {0};
         for (int column = 0; column < PANEL_WIDTH; column++)
-            for (int k_step = 0; rows[column] && k_step < k_steps; k_step++)
-                memcpy(&words[k_step][column], rows[column] + strip * STRIP_INPUTS + 4 * k_step, 4);
+            if (rows[column]) {
+                const int8_t *from = rows[column] + strip * STRIP_INPUTS;
+                for (int k_step = 0; k_step < 4; k_step++) memcpy(&words[k_step][column], from + 4 * k_step, 4);
+                if (is_whole)
+                    for (int k_step = 4; k_step < 8; k_step++) memcpy(&words[k_step][column], from + 4 * k_step, 4);
+            }
         uvec unpacked[STRIP_VECTORS];
         memcpy(unpacked, words, sizeof unpacked);
         for (int i = 0; i < STRIP_VECTORS; i++) unpacked[i] = (uvec)((u8vec)unpacked[i] + bias);
-        uvec *high_plane = pack_plane((uvec *)strip_at(layout, panel, strip), unpacked, low_bits, 0);
+        uvec *low_plane = (uvec *)strip_at(layout, panel, strip);
+        uvec *high_plane = low_bits == 4 ? pack_plane(low_plane, unpacked, 4, 0) /* the commonest, as a constant */
+                                         : pack_plane(low_plane, unpacked, low_bits, 0);
         pack_plane(high_plane, unpacked, quant->bits - low_bits, low_bits);
     }
 }
@@ -40,10 +47,11 @@ static void pack_record_part(const quant_layout *layout, const char *from, int64
                              int64_t panel, int64_t column) {
     const int64_t bytes = record_part_bytes(layout->quant, part);
     const int64_t size = part < SF_SUB_SCALES ? bytes : 1; /* of one number */
-    for (int64_t block = 0; block < blocks; block++, from += bytes) {
-        char *to = record_at(layout, panel, block) + layout->part_start[part] + column * size;
-        for (int64_t i = 0; i < bytes; i++) to[part < SF_SUB_SCALES ? i : i * PANEL_WIDTH] = from[i];
-    }
+    const int64_t step = part < SF_SUB_SCALES ? 1 : PANEL_WIDTH;
+    const int64_t record_bytes = layout->record_bytes;
+    char *to = record_at(layout, panel, 0) + layout->part_start[part] + column * size;
+    for (int64_t i = 0; i < bytes; i++)
+        for (int64_t block = 0; block < blocks; block++) to[block * record_bytes + i * step] = from[block * bytes + i];
 }
 
 void sf_pack_quantized(const sf_matrix *matrix, const sf_quant_source *sources, int threads) {
