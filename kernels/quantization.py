@@ -19,6 +19,7 @@ GROUP_SIZES = (16, 32, 64, 128)
 FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 """The values of 4-bit floats, doubled so that they are integers. The scale is halved to match."""
 
+_BLOCK_SIZE = 256  # of a format with several groups to a block
 _CPU_CHUNK_WEIGHTS = 1 << 18  # rounded at a time on a CPU, so that their float32 copies stay in cache
 _GPU_CHUNKS = 8  # a GPU rounds a matrix in this many parts, which bounds the memory for the float32 copies
 _MIN_SCALE = 1e-37  # keeps a group of zeros from dividing by zero
@@ -99,7 +100,8 @@ class QuantizedMatrix:
             if spec.offset is Offset.FLOAT:
                 expected["sub_offsets"] = expected["sub_scales"]
         actual = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in self._tensors().items()}
-        if actual != expected or spec.group_size not in GROUP_SIZES:
+        has_known_sizes = spec.group_size in GROUP_SIZES and spec.block_size in (spec.group_size, _BLOCK_SIZE)
+        if actual != expected or not has_known_sizes:
             raise TypeError(f"{spec} calls for the tensors {expected}, not {actual}")
 
     def __getitem__(self, rows: Tensor | slice) -> Self:

@@ -26,7 +26,7 @@ class CpuKernels(ReferenceKernels):
         self.name = name
         self._library = library
         self._use_bfloat16_pairs = name == AVX512_BF16
-        self.int8_is_faster = name != "portable"
+        self.int8_is_faster = name.startswith("avx")
         self.rounds_activations = self._use_bfloat16_pairs
         self.required_dtype = torch.bfloat16 if self._use_bfloat16_pairs else None
 

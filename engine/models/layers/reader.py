@@ -51,7 +51,7 @@ class LayerReader:
 
     @property
     def layers_at_once(self) -> int:
-        """Unpacking a quantized file keeps only one core busy, so two layers are read at once. More would cost memory."""
+        """Unpacking a quantized file keeps one core busy, so two layers are read at once. More would cost memory."""
         is_worthwhile = self.weights.is_quantized and self.kernels.device.type == "cpu" and torch.get_num_threads() > 1
         return 2 if is_worthwhile else 1
 
