@@ -51,6 +51,8 @@ class EngineConfig(Options):
     """Most sequences in progress at once."""
     max_num_batched_tokens: int = Field(default=512, ge=1)
     """Most tokens in one step: chunked prefill, decoding and draft tokens together. On a GPU the default is 2048."""
+    pace_streams: bool = True
+    """On a CPU, slow other requests' prompts, drafts and compiles so that a streamed reply keeps its pace."""
     enable_prefix_caching: bool = True
     """Reuse the KV cache of a prefix that an earlier request had."""
     kv_cache_memory_bytes: int | None = Field(default=None, ge=1)

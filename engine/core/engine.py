@@ -62,7 +62,8 @@ class Engine:
         self._pending: list[PendingRequest] = []
         self._pacer = MaskPacer(scheduler, self.config.max_mask_seconds)
         self._timeline = runner.device_state.timeline
-        self._stream_pacer = None if self._timeline.overlaps_host else self._make_stream_pacer()
+        paces_streams = self.config.pace_streams and not self._timeline.overlaps_host
+        self._stream_pacer = self._make_stream_pacer() if paces_streams else None
         self._is_closed = False
 
     @property

@@ -88,7 +88,9 @@ class StreamPacer:
             bare = PassSize(round(bare_rows), len(decoding))
             # One row of prefill always runs, whatever it costs, so its debt needs a bound.
             self._prefill_credit = max(-_PREFILL_BURST, self._prefill_credit - self._added_steps(bare, prefill_rows, 0))
-            self._draft_credit -= self._added_steps(bare, num_draft_tokens, num_draft_tokens)
+            # Every sequence may spend all of the draft credit in one step, so that debt needs a bound too.
+            draft_steps = self._added_steps(bare, num_draft_tokens, num_draft_tokens)
+            self._draft_credit = max(-_DRAFT_BURST, self._draft_credit - draft_steps)
 
     def _follow_streams(self, streams: Sequence[SequenceState]) -> None:
         """Updates the average number of tokens that each stream gains in a step."""

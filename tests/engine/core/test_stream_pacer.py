@@ -103,6 +103,12 @@ def test_a_reply_that_is_not_streamed_limits_nothing(long_target):
     assert len(simulated.gaps_until_done(simulated.add(LONG_PROMPT, max_tokens=1))) == 2
 
 
+def test_pacing_can_be_turned_off(long_target):
+    simulated = Simulated(long_target, pace_streams=False)
+    simulated.add_plain()
+    assert len(simulated.gaps_until_done(simulated.add(LONG_PROMPT, max_tokens=1))) == 2
+
+
 def test_a_short_prompt_is_not_held_back(long_target):
     simulated = Simulated(long_target, speculative_config="off")
     simulated.add_plain()
