@@ -11,7 +11,7 @@ from surefoot.structured.tokens.bitmask import Mask, allows
 _STEP_SECONDS = 0.05
 
 
-class StepAllowance:
+class MaskTimeBudget:
     """The time that one step's slow masks have between them. Once it is spent, a mask is soon late."""
 
     def __init__(self) -> None:
@@ -28,9 +28,9 @@ class StepAllowance:
 class DraftMasks:
     """The masks along a draft. Computing them advances the matcher into the draft, until `rollback`."""
 
-    def __init__(self, matcher: Matcher, allowance: StepAllowance | None = None) -> None:
+    def __init__(self, matcher: Matcher, time_budget: MaskTimeBudget | None = None) -> None:
         self.matcher = matcher
-        self._allowance = allowance or StepAllowance()
+        self._time_budget = time_budget or MaskTimeBudget()
         self.draft: list[int] = []  # the draft tokens that have reached the host
         self.masks: list[TokenMask] = []  # by offset: masks[j] is for the token after j draft tokens
         self.roles: list[Role] = []  # by offset, if penalties exempt structure
@@ -46,9 +46,9 @@ class DraftMasks:
         matcher = self.matcher
         while self.lacks(offset) and self._advance_to(len(self.masks)):
             self.masks.append(matcher.mask_timer.measure(self._compute_mask))
-            self._allowance.charge(matcher.mask_timer.last_seconds)
+            self._time_budget.charge(matcher.mask_timer.last_seconds)
             if matcher.mask_timer.last_own_seconds > MASK_SECONDS:  # a library's call has no checkpoints
-                matcher.slow_masks.needs_head_start = True
+                matcher.slow_masks.note_slow_work()
             if matcher.options.exempts_structure:
                 self.roles.append(matcher.role)
         return self.masks[offset] if offset < len(self.masks) else None
@@ -101,7 +101,7 @@ class DraftMasks:
             self._num_consumed = 0
 
     def _compute_mask(self) -> TokenMask:
-        return self.matcher.compute_mask(self._allowance.mask_seconds)
+        return self.matcher.compute_mask(self._time_budget.mask_seconds)
 
     def _advance_to(self, end: int) -> bool:
         """Moves the matcher past the first `end` draft tokens. Returns False if the draft ends before there."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from surefoot.kernels.types import Masks, Roles
 from surefoot.structured.backends.interface import MaskJob
-from surefoot.structured.draft_masks import DraftMasks, StepAllowance
+from surefoot.structured.draft_masks import DraftMasks, MaskTimeBudget
 from surefoot.structured.matcher import Matcher, TokenMask
 from surefoot.structured.matching.roles import Role
 from surefoot.structured.tokens.bitmask import empty_mask, full_mask, mask_words
@@ -53,9 +53,9 @@ class StepMasks:
     """
 
     def __init__(self, matchers: Sequence[Matcher | None], vocab_size: int) -> None:
-        allowance = StepAllowance()
+        time_budget = MaskTimeBudget()
         self.seqs = {
-            seq_idx: DraftMasks(matcher, allowance) for seq_idx, matcher in enumerate(matchers) if matcher is not None
+            seq_idx: DraftMasks(matcher, time_budget) for seq_idx, matcher in enumerate(matchers) if matcher is not None
         }
         """By seq_idx, the sequences that have a matcher."""
         self._num_words = mask_words(vocab_size)

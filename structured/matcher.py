@@ -58,16 +58,15 @@ class Matcher:
         guard: Guard | None,
         options: MatcherOptions,
         hints: DraftHints = _NO_HINTS,
-        background: BackgroundRecognizer | None = None,
+        mask_timer: MaskTimer | None = None,
         spaced_starts: Mask | None = None,
     ) -> None:
         self.vocabulary = vocabulary
         self.options = options
         self.hints = hints
-        self.mask_timer = MaskTimer() if background is None else background.timer
+        self.mask_timer = mask_timer or MaskTimer()
         self._calls = recognizer if isinstance(recognizer, CallRecognizer) else None
-        self.background = background
-        """The recognizer, or a part of it, if that runs in other threads."""
+        self._recognizer = recognizer
         self._was_late = False
         self._budget = None
         if options.close_within is not None:
@@ -87,7 +86,7 @@ class Matcher:
             self._leading_space = LeadingSpaceMatcher(self._grammar, spaced_starts, self._budget is not None)
         self._outermost = self._reasoning or self._leading_space or self._grammar
         self._is_limited = options.max_mask_seconds is not None
-        self.slow_masks = SlowMasks(functools.partial(_compute_mask, self._outermost, background), self.mask_timer)
+        self.slow_masks = SlowMasks(functools.partial(_compute_mask, self._outermost, recognizer), self.mask_timer)
         self._roles = None
         if options.exempts_structure:
             self._roles = RoleTracker(JsonScanner() if self._calls is None else self._calls.reader)
@@ -95,6 +94,11 @@ class Matcher:
         if isinstance(recognizer, BatchRecognizer) and not (guard or self._reasoning or self._roles):
             self._batch_recognizer = recognizer
         self._stop_ids_with_text = [token for token in options.stop_ids if vocabulary.grammar_bytes[token]]
+
+    @property
+    def background(self) -> BackgroundRecognizer | None:
+        """The recognizer, or the part of it that decides this position, if that runs in other threads."""
+        return _background_of(self._recognizer)
 
     @property
     def batch_recognizer(self) -> BatchRecognizer | None:
@@ -215,7 +219,7 @@ class Matcher:
                 with Deadline(MASK_SECONDS, may_defer=True):
                     return self._outermost.consume_token(token)
             except OutOfTime:  # in a part that cannot be left for later
-                self.slow_masks.needs_head_start = True
+                self.slow_masks.note_slow_work()
         return self._outermost.consume_token(token)
 
     def _answer_in(self, data: bytes) -> bytes:
@@ -242,10 +246,17 @@ class Matcher:
         return role is not Role.FREE_TEXT and not allows(self.vocabulary.role_masks[role], token)
 
 
+def _background_of(recognizer: Recognizer | None) -> BackgroundRecognizer | None:
+    if isinstance(recognizer, CallRecognizer):
+        recognizer = recognizer.inner_recognizer
+    return recognizer if isinstance(recognizer, BackgroundRecognizer) else None
+
+
 def _compute_mask(
-    matcher: GrammarMatcher | ReasoningMatcher | LeadingSpaceMatcher, background: BackgroundRecognizer | None
+    matcher: GrammarMatcher | ReasoningMatcher | LeadingSpaceMatcher, recognizer: Recognizer | None
 ) -> TokenMask | None:
     """The matcher's mask, or None if the part of it that runs in other threads is late."""
+    background = _background_of(recognizer)
     if background is None:
         return matcher.compute_mask()
     if background.is_busy:  # so it cannot say which tokens it allows

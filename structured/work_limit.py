@@ -6,13 +6,9 @@ Every loop that may run for long calls `checkpoint`. Under a `Deadline` that rai
 
 import threading
 import time
-from collections.abc import Callable
 from types import TracebackType
-from typing import Any, Generic, TypeVar
 
 _UNTIMED_SECONDS = 0.001
-
-Value = TypeVar("Value")
 
 
 class OutOfTime(BaseException):
@@ -37,8 +33,8 @@ class WorkLimit:
     def check(self) -> None:
         """Called at each `checkpoint`."""
 
-    def leave_step(self) -> None:
-        """Called at each `leave_step`."""
+    def require_outside_step(self) -> None:
+        """Called at each `require_outside_step`."""
 
 
 class Deadline(WorkLimit):
@@ -63,7 +59,7 @@ class Deadline(WorkLimit):
             raise OutOfTime
         self._next_look = time.monotonic() + self._end - now
 
-    def leave_step(self) -> None:
+    def require_outside_step(self) -> None:
         raise OutOfTime
 
 
@@ -79,25 +75,11 @@ def checkpoint() -> None:
     _CURRENT.limit.check()
 
 
-def leave_step() -> None:
+def require_outside_step() -> None:
     """Comes before a library call that may be long and has no checkpoints, and so must not run within a step."""
-    _CURRENT.limit.leave_step()
+    _CURRENT.limit.require_outside_step()
 
 
 def may_defer() -> bool:
     """Whether the token being consumed is known to be allowed, so that slow work on it may wait for the next mask."""
     return _CURRENT.limit.may_defer
-
-
-class cached_property(Generic[Value]):
-    """Stands in for that of `functools`, which in Python 3.11 holds one lock for all instances while it computes."""
-
-    def __init__(self, compute: Callable[[Any], Value]) -> None:
-        self._compute = compute
-        self.__doc__ = compute.__doc__
-
-    def __get__(self, instance: object, owner: type | None = None) -> Value:
-        if instance is None:
-            return self  # type: ignore[return-value]
-        value = vars(instance)[self._compute.__name__] = self._compute(instance)
-        return value

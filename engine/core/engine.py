@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import torch
 
+from surefoot.cgroups import num_usable_cores
 from surefoot.engine.core import output_processor
 from surefoot.engine.core.mask_pacer import MaskPacer
-from surefoot.engine.core.pending_request import PendingRequest
+from surefoot.engine.core.pending_request import ATTACH_SECONDS_PER_STEP, PendingRequest
 from surefoot.engine.core.scheduler import Scheduler
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.core.stream_pacer import StreamPacer
@@ -23,7 +24,6 @@ from surefoot.engine.worker.step_output import StepOutput
 from surefoot.kernels.types import Fault
 from surefoot.sampling.params import SamplingParams
 from surefoot.spec_decode.plan import DraftPlan
-from surefoot.structured.compile.turns import num_usable_cores
 
 _GRAMMAR_WAIT_SECONDS = 0.02
 
@@ -60,14 +60,14 @@ class Engine:
         """Called with each sequence that a step ends, while it still has its blocks."""
         self._in_flight: deque[LaunchedStep] = deque()
         self._pending: list[PendingRequest] = []
-        self._pacer = MaskPacer(scheduler, self.config.max_mask_seconds)
+        self._mask_pacer = MaskPacer(scheduler, self.config.max_mask_seconds)
         self._timeline = runner.device_state.timeline
         self._stream_pacer = None if self._timeline.overlaps_host else self._make_stream_pacer()
         self._is_closed = False
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._pending or self.scheduler.waiting or self.scheduler.running or self._pacer.held)
+        return bool(self._pending or self.scheduler.waiting or self.scheduler.running or self._mask_pacer.held)
 
     def add(self, prompt: EncodedPrompt, params: SamplingParams) -> list[SequenceState]:
         """Checks a request and queues its sequences. If it raises, the engine is unchanged.
@@ -93,7 +93,7 @@ class Engine:
 
     def step(self) -> list[SequenceState]:
         """Launches one step, and returns the sequences that earlier steps, or this one, have advanced or ended."""
-        updated = self.queue_ready_requests() + self._pacer.pace()
+        updated = self.queue_ready_requests() + self._mask_pacer.pace()
         plan = self.runner.plan_drafts(self.scheduler.running)
         if plan.needs_host_tokens or self._most_seqs_need_host_sync():
             updated += self._collect()
@@ -101,7 +101,7 @@ class Engine:
         entries = self._schedule(plan)
         if not entries:
             if not self._in_flight:
-                self._pacer.wait_for_a_mask()
+                self._mask_pacer.wait_for_a_mask()
             return updated + self._collect(keep=len(self._in_flight) - 1)
         launched = self._launch_forward(entries, plan)
         if launched.masks_need_earlier_steps:  # the device runs the forward pass meanwhile
@@ -120,23 +120,26 @@ class Engine:
         self._wait_for_a_grammar_if_idle()
         refused = []
         still_pending = []
+        overran = []  # the request that used up the time goes last, so that it cannot keep the others waiting
+        deadline = time.monotonic() + ATTACH_SECONDS_PER_STEP
         for request in self._pending:
-            seqs = request.attach_matchers(self.config.max_mask_seconds) if request.is_ready else None
+            had_time = time.monotonic() < deadline
+            seqs = request.attach_matchers(self.config.max_mask_seconds, deadline) if request.is_ready else None
             if seqs is None:
-                still_pending.append(request)
+                (overran if had_time and time.monotonic() >= deadline else still_pending).append(request)
                 continue
             for seq in seqs:
                 if seq.is_finished:
                     refused.append(seq)
                 else:
                     self.scheduler.add(seq)
-        self._pending = still_pending
+        self._pending = still_pending + overran
         return refused
 
     def stats(self) -> EngineStats:
         scheduler = self.scheduler
         return EngineStats(
-            num_running=len(scheduler.running) + len(self._pacer.held),
+            num_running=len(scheduler.running) + len(self._mask_pacer.held),
             num_waiting=len(scheduler.waiting) + sum(len(request.seqs) for request in self._pending),
             num_preemptions=scheduler.num_preemptions,
             kv_cache_usage=1 - scheduler.pool.num_free / scheduler.pool.size,
@@ -179,7 +182,7 @@ class Engine:
 
     def _wait_for_a_grammar_if_idle(self) -> None:
         """Keeps the loop from spinning while compiling is all that there is to do."""
-        if self.scheduler.waiting or self.scheduler.running or self._pacer.held:
+        if self.scheduler.waiting or self.scheduler.running or self._mask_pacer.held:
             return
         jobs = [job for request in self._pending if (job := request.awaited)]
         if len(jobs) == len(self._pending):
@@ -226,5 +229,5 @@ class Engine:
                     callback(seq)
                 self.scheduler.remove(seq)
             elif was_late:
-                self._pacer.hold(seq)
+                self._mask_pacer.hold(seq)
         return [entry.seq for entry, _ in outputs]

@@ -1,11 +1,11 @@
 """Makes sequences with slow masks sit out steps, so that the others keep their pace."""
 
-import os
 import time
 from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
+from surefoot.cgroups import num_usable_cores
 from surefoot.engine.core.scheduler import Scheduler
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.structured.matcher import Matcher
@@ -40,8 +40,9 @@ class MaskPacer:
         """Sequences whose mask came too late for their step. They are out of the scheduler until it is ready."""
         self._scheduler = scheduler
         self._max_mask_seconds = max_mask_seconds
-        self._max_background_masks = max(1, (os.cpu_count() or 1) // 4)
+        self._max_background_masks = max(1, num_usable_cores() // 4)
         self._accounts: dict[SequenceState, _Account] = {}
+        self._cancelled_jobs: list[SlicedJob[Any]] = []  # each keeps a core until its library call returns
         self._last_time = time.monotonic()
         self._has_run_a_slice = False  # before this step
 
@@ -56,6 +57,7 @@ class MaskPacer:
         elapsed = now - self._last_time
         self._last_time = now
         self._has_run_a_slice = False
+        self._cancelled_jobs = [job for job in self._cancelled_jobs if job.is_running]
         self._update_accounts()
         if not self._accounts:
             return []
@@ -63,7 +65,7 @@ class MaskPacer:
         for seq, why in failed.items():
             seq.fail(why)
             self._scheduler.remove(seq)
-            self._accounts.pop(seq).matcher.slow_masks.cancel()
+            self._cancel_job(self._accounts.pop(seq).matcher)
         self._settle_accounts(elapsed)
         self._give_turns()
         for seq in self.held:
@@ -91,12 +93,17 @@ class MaskPacer:
             account = self._accounts.pop(seq)
             seq.max_draft_len = account.max_draft_len
             if seq.is_finished:
-                account.matcher.slow_masks.cancel()
+                self._cancel_job(account.matcher)
         for seq, matcher in slow.items():
             if seq not in self._accounts:
                 self._accounts[seq] = _Account(matcher, seq.max_draft_len, matcher.mask_timer.total_seconds)
         if not slow:
             self.held = []
+
+    def _cancel_job(self, matcher: Matcher) -> None:
+        matcher.slow_masks.cancel()
+        if matcher.slow_masks.job is not None:
+            self._cancelled_jobs.append(matcher.slow_masks.job)
 
     def _failure(self, matcher: Matcher) -> str | None:
         """Why the sequence must fail, if it must."""
@@ -164,7 +171,8 @@ class MaskPacer:
         return has_core and (job is not None or len(jobs) < _MAX_SLICED_JOBS)
 
     def _sliced_jobs(self) -> list[SlicedJob[Any]]:
-        return [job for account in self._accounts.values() if (job := account.matcher.slow_masks.job)]
+        jobs = [job for account in self._accounts.values() if (job := account.matcher.slow_masks.job)]
+        return jobs + self._cancelled_jobs
 
     def _background_jobs(self) -> list[futures.Future[Any]]:
         backgrounds = [account.matcher.background for account in self._accounts.values()]

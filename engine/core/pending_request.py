@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from math import inf
 from typing import Any
 
 from surefoot.engine.core.sequence import SequenceState
@@ -12,15 +13,14 @@ from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.constraint import Constraint
 from surefoot.structured.matcher import Matcher, MatcherOptions
 from surefoot.structured.matching.text_reader import TextReader
-from surefoot.structured.matching.threads import THREADS
 from surefoot.structured.reasoning_end import ReasoningEnd
 from surefoot.structured.tools.compiled import CompiledTools
 
-# A matcher may have a long message to consume first, and a request may have many replies.
-_ATTACH_SECONDS_PER_STEP = 0.01
+ATTACH_SECONDS_PER_STEP = 0.01
+"""What all pending requests may add to a step. Each may have many replies, and a long message to read for each."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class PendingRequest:
     """A request that has passed the quick checks. Its sequences can be scheduled once they have their matchers."""
 
@@ -29,13 +29,12 @@ class PendingRequest:
     grammar: Future[CompiledGrammar] | Future[CompiledTools] | None
     reasoning_end: ReasoningEnd | None
     continued_text: str  # the start of the reply, if the prompt ends with it
-    _reading: dict[SequenceState, Future[str]] = field(default_factory=dict, init=False)  # that text; one at a time
-    _readers: dict[SequenceState, TextReader] = field(default_factory=dict, init=False)  # likewise, between steps
+    _reading: tuple[SequenceState, TextReader] | None = field(default=None, init=False)  # one sequence at a time
 
     @property
     def awaited(self) -> Future[Any] | None:
         """The work in other threads that it waits for, or last waited for."""
-        return next(iter(self._reading.values()), None) or self.grammar
+        return (self._reading and self._reading[1].awaited) or self.grammar
 
     @property
     def is_ready(self) -> bool:
@@ -45,26 +44,25 @@ class PendingRequest:
         """Stops waiting for the grammar. Its compile is dropped, unless another request waits for it too."""
         if self.grammar is not None:
             self.grammar.cancel()
-        for seq in self._reading:
-            if seq.matcher is not None and seq.matcher.background is not None:
-                seq.matcher.background.cancel()
+        if self._reading is not None:
+            self._reading[1].cancel()
 
-    def attach_matchers(self, max_mask_seconds: float | None) -> list[SequenceState] | None:
+    def attach_matchers(self, max_mask_seconds: float | None, deadline: float = inf) -> list[SequenceState] | None:
         """Gives each unfinished sequence its matcher, or fails them all if the grammar was refused. Returns them.
 
-        If that takes long it returns None, and goes on at the next call. Without `max_mask_seconds`, no mask is late.
+        If `time.monotonic()` passes `deadline` first, it returns None, and goes on at the next call. Without
+        `max_mask_seconds`, no mask is late.
         """
         seqs = [seq for seq in self.seqs if not seq.is_finished]
         if self.grammar is None and self.reasoning_end is None:
             return seqs
-        deadline = time.thread_time() + _ATTACH_SECONDS_PER_STEP
         try:
             compiled = None if self.grammar is None else self.grammar.result()
             for index, seq in enumerate([seq for seq in seqs if seq.matcher is None]):
-                if (index > 0 and time.thread_time() > deadline) or not self._has_read_continued_text():
+                if (index > 0 and time.monotonic() > deadline) or not self._has_read_continued_text(deadline):
                     return None
                 self._attach_matcher(seq, compiled, max_mask_seconds)
-            if not self._has_read_continued_text():
+            if not self._has_read_continued_text(deadline):
                 return None
         except Exception as error:  # whatever it is, it must fail this request alone
             for seq in seqs:
@@ -83,23 +81,22 @@ class PendingRequest:
         options = self._matcher_options(seq, has_tools=isinstance(compiled, CompiledTools))
         options = replace(options, max_mask_seconds=max_mask_seconds)
         seq.matcher = compiled.matcher(options) if compiled else Matcher(seq.text.vocabulary, None, None, options)
-        if self.continued_text and seq.matcher.background is not None:
-            self._reading[seq] = THREADS.slow.submit(seq.matcher.begin, self.continued_text)
-        elif self.continued_text and max_mask_seconds is not None:
-            self._readers[seq] = TextReader(seq.matcher, self.continued_text, max_mask_seconds)
+        if self.continued_text and max_mask_seconds is not None:
+            self._reading = (seq, TextReader(seq.matcher, self.continued_text, max_mask_seconds))
         else:
             seq.constraint.answer_prefix = seq.matcher.begin(self.continued_text)
 
-    def _has_read_continued_text(self) -> bool:
-        """Takes the result of a matcher that is reading the text in the background, if it is done."""
-        for seq, job in list(self._reading.items()):
-            if job.done():
-                seq.constraint.answer_prefix = self._reading.pop(seq).result()
-        for seq, reader in list(self._readers.items()):
-            if (answer_prefix := reader.read_on()) is not None:
-                seq.constraint.answer_prefix = answer_prefix
-                del self._readers[seq]
-        return not (self._reading or self._readers)
+    def _has_read_continued_text(self, deadline: float) -> bool:
+        """Goes on with the sequence that is reading the text, if there is one."""
+        if self._reading is None:
+            return True
+        seq, reader = self._reading
+        answer_prefix = reader.read_on(min(deadline - time.monotonic(), ATTACH_SECONDS_PER_STEP))
+        if answer_prefix is None:
+            return False
+        seq.constraint.answer_prefix = answer_prefix
+        self._reading = None
+        return True
 
     def _matcher_options(self, seq: SequenceState, has_tools: bool) -> MatcherOptions:
         sampling = seq.sampling

@@ -34,6 +34,7 @@ class SchedulerSequence:
     blocks: list[Block] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
     prefill_end: int = 0  # len(tokens) when it was last admitted
+    has_sampled: bool = False  # its reply has begun, so after a preemption it goes before other prompts
     num_computed_tokens: int = 0  # confirmed positions that are in the target's KV cache
     num_inflight_tokens: int = 0  # positions past those that steps in flight may add
     num_cached_tokens: int | None = None  # prefix cache hits, at its first admission
@@ -134,6 +135,7 @@ class Scheduler(Generic[Seq]):
 
         Confirmed tokens get the blocks first, and the budget too, but for the drafts' share of it. Prefill ends
         with the row that reaches `max_prefill_cost`, where each of a sequence's rows costs `row_cost(seq)`.
+        Preempted replies get their rows before prompts do.
         """
         self._prefill_cost_left = max_prefill_cost
         self._row_cost = row_cost
@@ -144,12 +146,16 @@ class Scheduler(Generic[Seq]):
         num_tokens: dict[Seq, int] = {}
         preemptions_before = self.num_preemptions
         for seq in self.running:  # preemption shortens this list, from its end
-            if self._budget and self._is_runnable(seq) and self._make_room(seq):
+            if self._budget and not seq.is_prefilling and self._is_runnable(seq) and self._make_room(seq):
                 num_tokens[seq] = self._take_tokens(seq)
-        while self.num_preemptions == preemptions_before and self.waiting and self._has_room_for_prefill():
-            admitted = self._admit_next()
-            if admitted is None:
-                break
+        may_admit = self.num_preemptions == preemptions_before
+        prefilling = [seq for seq in self.running if seq.is_prefilling]
+        resuming = [seq for seq in prefilling if seq.has_sampled]
+        num_tokens |= self._continue_prefills(resuming)
+        while may_admit and self.waiting and self.waiting[0].has_sampled and (admitted := self._admit_next()):
+            num_tokens[admitted] = self._take_tokens(admitted)
+        num_tokens |= self._continue_prefills([seq for seq in prefilling if not seq.has_sampled])
+        while may_admit and self.waiting and (admitted := self._admit_next()):
             num_tokens[admitted] = self._take_tokens(admitted)
         self._budget += reserved
         return self._add_drafts(num_tokens, wanted)
@@ -166,6 +172,7 @@ class Scheduler(Generic[Seq]):
     def complete(self, entry: ScheduledSequence[Seq], num_accepted: int) -> None:
         """Records a finished step, once its new tokens are in `seq.tokens`. Rejected drafts are simply not counted."""
         seq = entry.seq
+        seq.has_sampled |= entry.samples
         seq.num_inflight_tokens -= entry.num_tokens + entry.max_draft_len
         seq.num_computed_tokens = min(seq.num_computed_tokens + entry.num_tokens + num_accepted, len(seq.tokens) - 1)
         while seq.cache_scope is not None and seq.num_published_blocks < seq.num_computed_tokens // BLOCK_SIZE:
@@ -175,6 +182,10 @@ class Scheduler(Generic[Seq]):
         while seq.num_draft_kv_blocks < min(seq.num_computed_tokens, seq.num_draft_computed_tokens) // BLOCK_SIZE:
             seq.blocks[seq.num_draft_kv_blocks].has_draft_kv = True
             seq.num_draft_kv_blocks += 1
+
+    def _continue_prefills(self, seqs: list[Seq]) -> dict[Seq, int]:
+        """Gives rows to running prefills, which have their blocks already, for as long as there is room."""
+        return {seq: self._take_tokens(seq) for seq in seqs if self._is_runnable(seq)}
 
     def _is_runnable(self, seq: Seq) -> bool:
         waits_for_host = seq.needs_host_sync and seq.num_inflight_tokens > 0 and not seq.is_prefilling
@@ -222,7 +233,7 @@ class Scheduler(Generic[Seq]):
         It takes the blocks for its whole prompt at once, so a prefill never has to preempt or be half wasted.
         """
         seq = self.waiting[0]
-        hits = self._cached_prefix(seq) if self._free_slots else None
+        hits = self._cached_prefix(seq) if self._free_slots and self._has_room_for_prefill() else None
         if hits is None:
             return None
         needed = blocks_for(len(seq.tokens)) - sum(block.ref_count > 0 for block in hits)

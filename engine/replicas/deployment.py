@@ -1,7 +1,6 @@
 """Asks Ray Serve for the replicas, and serves the API in front of them."""
 
 import logging
-import os
 import re
 import socket
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
 from surefoot import errors
+from surefoot.cgroups import num_usable_cores
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.models.gguf.locate import absolute_name
 from surefoot.engine.replicas.cluster import ray_connection
@@ -23,7 +23,6 @@ from surefoot.engine.replicas.replica import Replica, ReplicaConfig
 from surefoot.engine.server.config import PUBLIC_PATHS, ServerConfig
 from surefoot.engine.server.http_server import run_app
 from surefoot.engine.server.request_limits import RequestLimitsMiddleware
-from surefoot.engine.startup.threads import cpu_quota
 from surefoot.errors import GenerationError, OptionError, SurefootError, one_line
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
@@ -84,9 +83,7 @@ def _cpus_per_replica(config: EngineConfig, num_replicas: int, is_local: bool) -
         return config.num_threads
     if not is_local:
         return config.tensor_parallel_size
-    num_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    num_cores = min(num_cores, cpu_quota() or num_cores)
-    return max(config.tensor_parallel_size, num_cores // num_replicas)
+    return max(config.tensor_parallel_size, num_usable_cores() // num_replicas)
 
 
 def _gpus_per_replica(config: EngineConfig, num_replicas: int, is_local: bool) -> int:

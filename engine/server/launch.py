@@ -18,6 +18,7 @@ from surefoot.engine.server.http_server import SHUTTING_DOWN, run_app
 from surefoot.engine.server.metrics import Metrics
 from surefoot.engine.startup.build import start_engine
 from surefoot.sampling.params import SamplingParams
+from surefoot.structured.compile.worker import kill_workers
 from surefoot.structured.constraint import MAX_COMPILE_SECONDS, Constraint
 
 _ENGINE_CLOSE_SECONDS = 10
@@ -39,6 +40,7 @@ def serve(
         has_closed = engine_thread.close(SHUTTING_DOWN, _ENGINE_CLOSE_SECONDS)
         if not has_closed:
             logging.getLogger("surefoot").error("the engine is stuck in a step; exiting without it")
+            kill_workers()
             os._exit(1)  # an ordinary exit would wait for any pool of threads that the step is stuck in
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from surefoot.engine.startup.cgroups import cgroup_folders
+from surefoot.cgroups import cgroup_folders
 
 
 class _CgroupFiles(NamedTuple):

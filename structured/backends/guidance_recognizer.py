@@ -11,7 +11,7 @@ from typing import cast
 from surefoot.structured.backends.guidance_parser import GuidanceParser
 from surefoot.structured.backends.interface import BatchRecognizer, MaskJob
 from surefoot.structured.tokens.bitmask import Mask
-from surefoot.structured.work_limit import checkpoint, leave_step, may_defer
+from surefoot.structured.work_limit import checkpoint, may_defer, require_outside_step
 
 _QUICK_SECONDS = 0.005
 _FIRST_PATIENCE = 4
@@ -74,7 +74,7 @@ class GuidanceRecognizer(BatchRecognizer):
 
     def _catch_up(self) -> None:
         """Brings a parser with roomy limits to the recognizer's position."""
-        leave_step()
+        require_outside_step()
         if self._parser.has_given_up:
             roomy = self._new_roomy()
             self._unread[:0] = self._parser.tokens

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from surefoot.structured.backends.interface import DeclinedError, Ebnf, GrammarSource, Lark, Recognizer, Rules
 from surefoot.structured.backends.xgrammar_notation import render_ebnf, render_lark
 from surefoot.structured.tokens.bitmask import Mask, mask_words
-from surefoot.structured.work_limit import leave_step
+from surefoot.structured.work_limit import require_outside_step
 
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+ ")  # the time and source line that xgrammar's errors start with
 # A serialized grammar has a copy of its whole automaton for each rule: 900 rules take hundreds of megabytes.
@@ -36,7 +36,7 @@ class _Recognizer:
         self._num_words = num_words
 
     def compute_mask(self) -> Mask:
-        leave_step()  # the library has no limit on its work
+        require_outside_step()  # the library has no limit on its work
         mask = np.empty(self._num_words, np.uint32)
         self._matcher.fill_next_token_bitmask(mask.view(np.int32))
         return mask
@@ -65,7 +65,7 @@ class XGrammarBackend:
             else:
                 tag_format = self._with_grammars(source.format)
                 rendered = xgrammar.StructuralTag.model_validate({"format": tag_format}, extra="forbid")
-            compiled = self._compile(rendered)
+            compiled = self._compile(rendered, max_threads=2)
         except (RuntimeError, TypeError, UnicodeError, ValidationError) as error:
             raise DeclinedError(_LOG_PREFIX.sub("", str(error))) from None
         if str(compiled.grammar).count("\n") > _MAX_SERIALIZED_RULES:
@@ -74,13 +74,13 @@ class XGrammarBackend:
 
     def load(self, compiled: Any) -> Callable[[], Recognizer]:
         if isinstance(compiled, _CheckedSource):
-            grammar = self._compile(compiled.source)
+            grammar = self._compile(compiled.source, max_threads=1)  # beside the engine's forward pass
         else:
             grammar = xgrammar.CompiledGrammar.deserialize_json(compiled, self._tokenizer_info)
         return functools.partial(_Recognizer, grammar, self._num_words)
 
-    def _compile(self, source: str | xgrammar.StructuralTag) -> xgrammar.CompiledGrammar:
-        compiler = xgrammar.GrammarCompiler(self._tokenizer_info, max_threads=2, cache_enabled=False)
+    def _compile(self, source: str | xgrammar.StructuralTag, max_threads: int) -> xgrammar.CompiledGrammar:
+        compiler = xgrammar.GrammarCompiler(self._tokenizer_info, max_threads=max_threads, cache_enabled=False)
         return compiler.compile_grammar(source) if isinstance(source, str) else compiler.compile_structural_tag(source)
 
     def _with_grammars(self, node: Any) -> Any:

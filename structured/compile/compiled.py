@@ -10,6 +10,7 @@ from surefoot.structured.matching.background import BackgroundRecognizer, LateMa
 from surefoot.structured.matching.grammar_matcher import GrammarMatcher
 from surefoot.structured.matching.hints import DraftHints
 from surefoot.structured.matching.leading_space import find_spaced_starts
+from surefoot.structured.matching.timer import MaskTimer
 from surefoot.structured.tags.recognizer import TagGuard, TagRecognizer
 from surefoot.structured.tags.validator import TagValidator
 from surefoot.structured.tokens.bitmask import mask_words
@@ -47,17 +48,17 @@ class CompiledGrammar:
 
     def matcher(self, options: MatcherOptions) -> Matcher:
         """A new matcher for one sequence."""
-        recognizer, background = self._reply_recognizer(options)
+        timer = MaskTimer()
+        recognizer = self._reply_recognizer(options, timer)
         hints = DraftHints(self.schema_summary)
-        return Matcher(self.vocabulary, recognizer, self._guard, options, hints, background, self._spaced_starts)
+        return Matcher(self.vocabulary, recognizer, self._guard, options, hints, timer, self._spaced_starts)
 
-    def answer_matcher(self, options: MatcherOptions) -> tuple[GrammarMatcher, BackgroundRecognizer | None]:
-        """A new matcher for a reply that may call a tool instead, and its recognizer if that runs in other threads."""
-        recognizer, background = self._reply_recognizer(options)
-        return GrammarMatcher(self.vocabulary, recognizer, self._guard), background
+    def part_matcher(self, options: MatcherOptions, timer: MaskTimer) -> GrammarMatcher:
+        """A new matcher for one part of a reply that may call tools: its answer, or a call's arguments."""
+        return GrammarMatcher(self.vocabulary, self._reply_recognizer(options, timer), self._guard)
 
     def grammar_matcher(self) -> GrammarMatcher:
-        """A new matcher for a text that is only part of a reply, such as a tool call's arguments."""
+        """A new matcher for checking a text, whose masks are computed in the caller's thread."""
         return GrammarMatcher(self.vocabulary, self.recognizer(), self._guard)
 
     def recognizer(self) -> Recognizer:
@@ -65,13 +66,12 @@ class CompiledGrammar:
         recognizer = self._new_backend_recognizer()
         return recognizer if self._tag_guard is None else TagRecognizer(recognizer, self._tag_guard)
 
-    def _reply_recognizer(self, options: MatcherOptions) -> tuple[Recognizer, BackgroundRecognizer | None]:
-        """A recognizer for a whole reply. In an engine it runs in other threads, unless its library limits its work."""
+    def _reply_recognizer(self, options: MatcherOptions, timer: MaskTimer) -> Recognizer:
+        """A recognizer for a reply. In an engine it runs in other threads, unless its library limits its work."""
         recognizer = self.recognizer()
         if named_stop_ids := self.named_tokens.intersection(options.stop_ids):
             recognizer = StopTokenRecognizer(recognizer, named_stop_ids, self.vocabulary.size)
         if options.max_mask_seconds is None or isinstance(recognizer, BatchRecognizer):
-            return recognizer, None
+            return recognizer
         num_words = mask_words(self.vocabulary.size + 1)
-        background = BackgroundRecognizer(recognizer, num_words, self._late_mask, options.max_mask_seconds)
-        return background, background
+        return BackgroundRecognizer(recognizer, num_words, self._late_mask, options.max_mask_seconds, timer)

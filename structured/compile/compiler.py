@@ -117,9 +117,9 @@ class GrammarCompiler:
         started = time.perf_counter()
         try:
             pickled = self._workers.compile(job, vocabulary, seconds, turn)
-            turn.leave()  # loading the result needs no worker
-            result: CompileResult = pickle.loads(pickled)
-            return CompiledGrammar(result, vocabulary, self._get_backend(result.backend, vocabulary))
+            if turn.is_slow:  # its load may be as slow, and cannot give way
+                turn.wait_in_slow_lane()
+            return self._load(pickled, vocabulary, turn)
         except (GrammarError, WorkerLostError, CancelledError):
             raise
         except Exception as error:
@@ -128,6 +128,16 @@ class GrammarCompiler:
             self._record_size_and_evict(job, len(job.text) + len(pickled) + extra_bytes(vocabulary, self._vocabulary))
             for callback in self.on_compiled:
                 callback(time.perf_counter() - started)
+
+    def _load(self, pickled: bytes, vocabulary: Vocabulary, turn: Turn) -> CompiledGrammar:
+        """Loads a worker's result. That may repeat the compile, so it is part of the turn, but it cannot be paused."""
+        result: CompileResult = pickle.loads(pickled)
+        backend = self._get_backend(result.backend, vocabulary)
+        started = time.perf_counter()
+        try:
+            return CompiledGrammar(result, vocabulary, backend)
+        finally:
+            turn.add_time(time.perf_counter() - started)
 
     def _record_size_and_evict(self, job: CompileJob, num_bytes: int) -> None:
         """Records the size of a finished entry, and evicts the least recently used entries until the cache fits."""

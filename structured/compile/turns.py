@@ -1,16 +1,17 @@
 """Decides which compiles have a worker, and when they may use the cores.
 
-Every compile starts in the quick lane. One that turns out to be slow leaves it for the slow lane, so ordinary
-constraints never wait for a slow one to end.
+Every compile starts in the quick lane. One that turns out to be slow leaves it for the slow lane, so only
+slow compiles wait for a slow one to end.
 """
 
-import os
 import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import CancelledError, Future
 from typing import Self
+
+from surefoot.cgroups import num_usable_cores
 
 _QUICK_SECONDS = 0.2  # a compile that has run for longer is slow
 _MAX_QUICK_PLACES = 4
@@ -19,12 +20,9 @@ _SLOW_PLACES = 3
 _TIME_SHARE = 0.25  # that all compiles get between them, while they must spare the cores
 _BURST_SECONDS = 0.4  # of credit that can be saved
 _QUICK_RESERVE_SECONDS = 0.2  # of that, which slow compiles leave to quick ones
+_MAX_PAUSE_SECONDS = 1.0  # after which a compile runs briefly without credit, as quick ones may never leave it any
 # A step may barely advance while a worker runs. So all workers rest together, in every second period of this length.
 _REST_SECONDS = 0.1
-
-
-def num_usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Lane:
@@ -61,19 +59,19 @@ class TimeCredit:
     """The seconds for which workers may run while they must spare the cores. It grows with the clock."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+        self.clock = clock
         self._seconds = _BURST_SECONDS
         self._last_time = clock()
         self._lock = threading.Lock()
 
     @property
     def is_rest_time(self) -> bool:
-        return self._clock() % (2 * _REST_SECONDS) >= _REST_SECONDS
+        return self.clock() % (2 * _REST_SECONDS) >= _REST_SECONDS
 
     def spend(self, seconds: float) -> float:
         """Returns the credit that is left. A debt is bounded, as short compiles run without asking."""
         with self._lock:
-            now = self._clock()
+            now = self.clock()
             earned = _TIME_SHARE * (now - self._last_time)
             self._last_time = now
             self._seconds = max(-_BURST_SECONDS, min(self._seconds + earned, _BURST_SECONDS) - seconds)
@@ -98,6 +96,7 @@ class Turn:
         self._must_spare_cores = must_spare_cores
         self._tickets: dict[Lane, Future[None]] = {}
         self._seconds_run = 0.0
+        self._last_run_time = lanes.credit.clock()
 
     def __enter__(self) -> Self:
         self._wait_for_place(self._lanes.quick)
@@ -110,11 +109,11 @@ class Turn:
     def is_abandoned(self) -> bool:
         return self._abandoned.done()
 
-    @property
     def must_give_way(self) -> bool:
-        """Whether it is slow and holds up others in the quick lane, as the slow lane is full."""
+        """Whether it is slow and holds up others in the quick lane. It first takes any place in the slow lane."""
+        self._change_lanes_if_slow()
         quick = self._lanes.quick
-        return self._is_slow and quick in self._tickets and quick.has_waiters
+        return self.is_slow and quick in self._tickets and quick.has_waiters
 
     @property
     def may_load(self) -> bool:
@@ -125,16 +124,17 @@ class Turn:
     def may_run(self) -> bool:
         """Whether its worker may now compile."""
         credit = self._lanes.credit
-        reserve = _QUICK_RESERVE_SECONDS if self._is_slow else 0
-        return not self._must_spare_cores() or (not credit.is_rest_time and credit.spend(0) > reserve)
+        reserve = _QUICK_RESERVE_SECONDS if self.is_slow else 0
+        is_overdue = credit.clock() - self._last_run_time > _MAX_PAUSE_SECONDS
+        return not self._must_spare_cores() or (not credit.is_rest_time and (is_overdue or credit.spend(0) > reserve))
 
     def add_time(self, seconds: float) -> None:
-        """Counts time for which its worker has compiled. Once it is slow, it moves to the slow lane when it can."""
+        """Counts time for which it has compiled. Once it is slow, it moves to the slow lane when it can."""
         self._seconds_run += seconds
+        self._last_run_time = self._lanes.credit.clock()
         if self._must_spare_cores():
             self._lanes.credit.spend(seconds)
-        if self._is_slow and self._ticket_for(self._lanes.slow).done():
-            self._leave_lane(self._lanes.quick)
+        self._change_lanes_if_slow()
 
     def wait_in_slow_lane(self) -> None:
         """Gives up its place in the quick lane, and waits for one in the slow lane."""
@@ -146,8 +146,12 @@ class Turn:
             self._leave_lane(lane)
 
     @property
-    def _is_slow(self) -> bool:
+    def is_slow(self) -> bool:
         return self._seconds_run > _QUICK_SECONDS
+
+    def _change_lanes_if_slow(self) -> None:
+        if self.is_slow and self._ticket_for(self._lanes.slow).done():
+            self._leave_lane(self._lanes.quick)
 
     def _ticket_for(self, lane: Lane) -> Future[None]:
         if lane not in self._tickets:

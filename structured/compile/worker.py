@@ -28,9 +28,13 @@ _POLL_SECONDS = 0.05  # how often a running compile is looked at; most end soone
 _INTERRUPT_SECONDS = 0.2  # after which a worker that has not dropped its job is killed, as in a library's native code
 # A process brings these on itself. Any other signal came from outside, as from an operator or the OOM killer.
 _CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
-_BOOTSTRAP = (
+# PR_SET_PDEATHSIG, so that a paused worker goes on and finds the engine gone. The signal also comes when only the
+# thread that started the worker ends, so it must be a harmless one.
+_WAKE_IF_ORPHANED = f"import ctypes; ctypes.CDLL(None).prctl(1, {signal.SIGCONT:d}); "
+_BOOTSTRAP = (_WAKE_IF_ORPHANED if sys.platform == "linux" else "") + (
     "import sys; sys.path[:] = sys.argv[1:]; from surefoot.structured.compile.worker_main import serve; serve()"
 )
+_WORKERS: weakref.WeakSet["CompileWorker"] = weakref.WeakSet()
 
 
 class _GaveWayError(Exception):
@@ -48,6 +52,13 @@ def _kill(process: subprocess.Popen[bytes], parent_pid: int) -> None:
         process.kill()
         with contextlib.suppress(OSError), process:  # closes the pipes, and waits
             pass
+
+
+def kill_workers() -> None:
+    """Kills every worker. It is for `os._exit`, which skips the finalizers that would do so."""
+    for worker in list(_WORKERS):
+        if worker.is_usable:
+            worker.process.kill()
 
 
 def _too_slow(seconds: float) -> GrammarError:
@@ -79,6 +90,7 @@ class CompileWorker:
         self._is_paused = False
         self._vocabulary_digest = b""  # of the vocabulary that the worker has
         weakref.finalize(self, _kill, self.process, self._parent_pid)
+        _WORKERS.add(self)
 
     @property
     def is_usable(self) -> bool:
@@ -108,7 +120,7 @@ class CompileWorker:
     def _wait_until_started(self, turn: Turn) -> None:
         while not self._messages.poll(_POLL_SECONDS):
             if turn.is_abandoned:
-                self._set_paused(True)  # until another job needs it
+                self._set_paused(False)  # an idle worker must be able to see that the engine has ended
                 raise CancelledError
             self._set_paused(not turn.may_load)
         self._set_paused(False)
@@ -140,7 +152,7 @@ class CompileWorker:
             elif not seconds_left:
                 _kill(self.process, self._parent_pid)
                 raise _too_slow(seconds)
-            elif turn.must_give_way:
+            elif turn.must_give_way():
                 self._interrupt()
                 raise _GaveWayError
             else:

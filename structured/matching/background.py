@@ -37,9 +37,11 @@ class BackgroundRecognizer:
     While the wrapped recognizer is busy, moves are only noted. It makes them before its next piece of work.
     """
 
-    def __init__(self, recognizer: Recognizer, num_words: int, late_mask: LateMask, max_seconds: float) -> None:
+    def __init__(
+        self, recognizer: Recognizer, num_words: int, late_mask: LateMask, max_seconds: float, timer: MaskTimer
+    ) -> None:
         """`max_seconds` limits the CPU time for a mask, and for the tokens between two, such as a continued text."""
-        self.timer = MaskTimer()
+        self._timer = timer
         self.num_late = 0  # masks that came back empty as they were not ready
         self.job: futures.Future[Mask] | None = None
         self._is_slow = False
@@ -134,10 +136,6 @@ class BackgroundRecognizer:
             self._num_to_roll_back += num_tokens - num_noted
             self._has_moved = True
 
-    def cancel(self) -> None:
-        """Makes any text that another thread is feeding it end at the next token."""
-        self._max_seconds = -1
-
     def _is_known_to_allow(self, token: int) -> bool:
         return self.job is not None and self.has_mask and allows(self.job.result(), token)
 
@@ -172,5 +170,5 @@ class BackgroundRecognizer:
         mask = self._recognizer.compute_mask()
         seconds = time.thread_time() - started
         self._is_slow = seconds > _SLOW_SECONDS
-        self.timer.background_seconds += seconds
+        self._timer.background_seconds += seconds
         return mask

@@ -59,7 +59,7 @@ class GrammarMatcher:
         self.vocabulary = vocabulary
         self.stop_ids = stop_ids
         self.is_constrained = recognizer is not None
-        self._recognizer = recognizer
+        self.recognizer = recognizer
         self._guard = guard
         self._budget = budget
         self._num_words = mask_words(vocabulary.size)
@@ -154,8 +154,8 @@ class GrammarMatcher:
 
     def _rollback_recognizer(self, from_state: _State, to_state: _State) -> None:
         num_tokens = from_state.num_recognizer_tokens - to_state.num_recognizer_tokens
-        if self._recognizer is not None and num_tokens > 0:
-            self._recognizer.rollback(num_tokens)
+        if self.recognizer is not None and num_tokens > 0:
+            self.recognizer.rollback(num_tokens)
 
     def _guard_budget(self, state: _State) -> RemainingBudget | None:
         return None if self._budget is None else self._budget.left_after(state.num_tokens + 1)
@@ -167,19 +167,19 @@ class GrammarMatcher:
             progress = self._guard.advance(progress, data, budget)
             if progress is None:
                 return None
-        if self._recognizer is not None:
+        if self.recognizer is not None:
             tokens = self.vocabulary.minimal_tokenizer().encode(data) if token is None else [token]
-            if tokens is None or not _consume_all(self._recognizer, tokens):
+            if tokens is None or not _consume_all(self.recognizer, tokens):
                 return None
             num_recognizer_tokens += len(tokens)
         return _State(num_tokens + 1, num_recognizer_tokens, progress)
 
     def _mask_at(self, state: _State) -> TokenMask:
-        if self._recognizer is None:
+        if self.recognizer is None:
             return TokenMask(full_mask(self._num_words), may_stop=True)
         # The libraries stop on an id of their own, just past the vocabulary. If they were given the real stop tokens,
         # they would also allow those in the middle of the text, wherever their bytes fit.
-        library_mask = self._recognizer.compute_mask()
+        library_mask = self.recognizer.compute_mask()
         is_complete = allows(library_mask, self.vocabulary.size)
         valid = within_budget = library_mask[: self._num_words]
         if self._guard is not None and state.progress is not None:

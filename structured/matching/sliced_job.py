@@ -44,9 +44,9 @@ class SlicedJob(Generic[Result]):
         return not self._slices.has_stopped.is_set()
 
     @property
-    def has_left_step(self) -> bool:
+    def must_run_outside_step(self) -> bool:
         """Whether it has done work that may not run within a step, however quick that turned out to be."""
-        return self._slices.has_left_step
+        return self._slices.must_run_outside_step
 
     def run_for(self, seconds: float) -> None:
         """Lets it run for this long by the clock, unless it ends sooner."""
@@ -78,15 +78,15 @@ class _Slices(WorkLimit):
         self.end_time = 0.0
         self.cpu_seconds = 0.0  # until its latest stop
         self.thread: JobThread | None = None  # since then, while it runs
-        self.has_left_step = False
+        self.must_run_outside_step = False
         self.is_cancelled = False
 
     def check(self) -> None:
         if self.is_cancelled or time.monotonic() >= self.end_time:
             self._pause()
 
-    def leave_step(self) -> None:
-        self.has_left_step = True
+    def require_outside_step(self) -> None:
+        self.must_run_outside_step = True
 
     def stop_clock(self) -> None:
         self.thread = None

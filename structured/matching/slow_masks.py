@@ -14,6 +14,7 @@ MASK_SECONDS = 0.025
 MIN_MASK_SECONDS = 0.005
 """What it may take once the sequence, or the step, has had slow masks."""
 _SLOW_SECONDS = 0.015  # after a mask this slow, the next is computed before its step
+_QUICK_MASKS_TO_RECOVER = 8  # in a row; each late mask costs a preemption, so one quick mask proves too little
 
 
 class SlowMasks:
@@ -24,14 +25,22 @@ class SlowMasks:
 
     def __init__(self, compute_mask: Callable[[], TokenMask | None], timer: MaskTimer) -> None:
         """`compute_mask` returns None if it waits for a `BackgroundRecognizer`."""
-        self.needs_head_start = False
-        """Whether the next mask should be computed before the step that needs it."""
         self.job: SlicedJob[TokenMask | None] | None = None
         self.ready: TokenMask | None = None
         """The mask at the matcher's position, if a job has computed it. The matcher drops it when it moves."""
         self._compute_mask = compute_mask
         self._timer = timer
         self._billed_seconds = 0.0  # of the job
+        self._num_head_starts = 0  # that are left, if every mask from here is quick
+
+    @property
+    def needs_head_start(self) -> bool:
+        """Whether the next mask should be computed before the step that needs it."""
+        return self._num_head_starts > 0
+
+    def note_slow_work(self) -> None:
+        """Has the next masks computed before their steps, until several in a row have been quick."""
+        self._num_head_starts = _QUICK_MASKS_TO_RECOVER
 
     def compute_within(self, seconds: float) -> TokenMask | None:
         """The mask at the matcher's position, or None if it is late."""
@@ -41,7 +50,7 @@ class SlowMasks:
             with Deadline(MIN_MASK_SECONDS if self.needs_head_start else seconds):
                 return self._compute_mask()
         except OutOfTime:
-            self.needs_head_start = True
+            self.note_slow_work()
             return None
 
     def run_slice(self, seconds: float) -> None:
@@ -58,12 +67,15 @@ class SlowMasks:
         if is_done:
             self.job = None
             self.ready = job.future.result()
-            self.take_note_of(job)
-            self.needs_head_start |= self.ready is None
+            if self.ready is not None:
+                self.take_note_of(job)
 
     def take_note_of(self, job: SlicedJob[Any]) -> None:
         """Takes a finished job on the matcher as a sign of how long the next mask will take."""
-        self.needs_head_start = job.has_left_step or job.cpu_seconds > _SLOW_SECONDS
+        if job.must_run_outside_step or job.cpu_seconds > _SLOW_SECONDS:
+            self.note_slow_work()
+        elif self.needs_head_start:
+            self._num_head_starts -= 1
 
     def cancel(self) -> None:
         """Ends the job of a sequence that has finished."""

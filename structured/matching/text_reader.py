@@ -1,11 +1,10 @@
 """Feeds a matcher the message to continue, which may be long, without holding up a step."""
 
 import functools
+from concurrent.futures import Future
 
 from surefoot.structured.matcher import Matcher
 from surefoot.structured.matching.sliced_job import SlicedJob
-
-_SLICE_SECONDS = 0.01
 
 
 class TextReader:
@@ -16,10 +15,19 @@ class TextReader:
         self._max_seconds = max_seconds
         self._job = SlicedJob(functools.partial(matcher.begin, text))
 
-    def read_on(self) -> str | None:
-        """Runs one slice. Returns what `begin` returns, or None if there is more to read."""
+    @property
+    def awaited(self) -> Future[str] | None:
+        """The result, while a library call has gone on past its slice and there is nothing to do but wait."""
+        return self._job.future if self._job.is_running else None
+
+    def cancel(self) -> None:
+        self._job.cancel()
+
+    def read_on(self, seconds: float) -> str | None:
+        """Reads for up to `seconds` by the clock. Returns what `begin` returns, or None if there is more to read."""
         job = self._job
-        job.run_for(_SLICE_SECONDS)
+        if seconds > 0 and not job.is_running:
+            job.run_for(seconds)
         if job.future.done():
             self._matcher.slow_masks.take_note_of(job)
             return job.future.result()

@@ -12,8 +12,10 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from surefoot.cgroups import num_usable_cores
+
 _MAX_THREADS = 256  # each is started only when all others are busy
-_MAX_LATE_MASKS = 16 + (os.cpu_count() or 1) // 4  # at a low priority, 16 take about half of a busy core
+_MAX_LATE_MASKS = 16 + num_usable_cores() // 4  # at a low priority, 16 take about half of a busy core
 _LOW_PRIORITY = 12  # a nice value, which gives about 6% of a core that another thread wants
 
 

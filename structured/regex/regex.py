@@ -13,8 +13,9 @@ from itertools import chain, pairwise
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
+from surefoot.structured.regex.cached_property import cached_property
 from surefoot.structured.regex.char_ranges import ALPHABET, SURROGATES, Ranges, contains, merge, sample_chars, subtract
-from surefoot.structured.work_limit import cached_property, checkpoint
+from surefoot.structured.work_limit import checkpoint
 
 RegexKind = Literal["char_class", "literal", "concat", "union", "intersection", "complement", "repeat", "rule_ref"]
 

@@ -8,6 +8,7 @@ from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.constraint import CompileJob, Constraint
 from surefoot.structured.matcher import Matcher, MatcherOptions
 from surefoot.structured.matching.hints import CallHints, DraftHints
+from surefoot.structured.matching.timer import MaskTimer
 from surefoot.structured.tools.boundary_tokens import BoundaryTokens
 from surefoot.structured.tools.parser import CallParser
 from surefoot.structured.tools.reader import CallReader
@@ -40,17 +41,18 @@ class CompiledTools:
     def matcher(self, options: MatcherOptions) -> Matcher:
         """A new matcher for one sequence."""
         start = CallReader.at_start(self._syntax)
-        answer_matcher = background = None
+        timer = MaskTimer()
+        answer_matcher = None
         if self._answer is not None and not start.is_calling:
-            answer_matcher, background = self._answer.answer_matcher(options)
+            answer_matcher = self._answer.part_matcher(options, timer)
         recognizer = CallRecognizer(
-            start, self._boundary_tokens, lambda tool_idx: self._tools[tool_idx].grammar_matcher(), answer_matcher
+            start, self._boundary_tokens, lambda idx: self._tools[idx].part_matcher(options, timer), answer_matcher
         )
         hints = DraftHints(
             schema_summary=None if self._answer is None else self._answer.schema_summary,
             calls=CallHints(start, [tool.schema_summary for tool in self._tools]),
         )
-        return Matcher(self.vocabulary, recognizer, None, options, hints, background)
+        return Matcher(self.vocabulary, recognizer, None, options, hints, timer)
 
     def validate(self, text: str) -> str | None:
         """Checks each call's arguments, or else the answer, against its schema. Returns the first error, if any."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from surefoot.structured.backends.interface import Recognizer
 from surefoot.structured.matching.grammar_matcher import GrammarMatcher
 from surefoot.structured.tokens.bitmask import Mask, empty_mask, mask_words, set_bit
 from surefoot.structured.tools.boundary_tokens import BoundaryTokens
@@ -44,6 +45,12 @@ class CallRecognizer:
     def reader(self) -> CallReader:
         """The position after the tokens consumed so far."""
         return self._states[-1].reader
+
+    @property
+    def inner_recognizer(self) -> Recognizer | None:
+        """That of the arguments being written, or of the answer while the text may be one."""
+        matcher = self._states[-1].matcher
+        return None if matcher is None else matcher.recognizer
 
     def compute_mask(self) -> Mask:
         """Starts from the mask of the current phase, and tries one by one the tokens that may leave that phase."""

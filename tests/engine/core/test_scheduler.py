@@ -170,3 +170,22 @@ def test_used_pages_are_taken_before_new_ones():
     for _ in range(50):
         pool.release([pool.allocate() for _ in range(3)])
     assert pool.num_touched == 3
+
+
+def test_a_preempted_reply_resumes_ahead_of_a_running_prefill():
+    scheduler = Scheduler(BlockPool(100), SchedulerLimits(num_slots=2, token_budget=8))
+    reply, prompt = (SchedulerSequence(tokens=[1] * size, max_length=500, cache_scope=None) for size in (10, 400))
+
+    def step():
+        entries = scheduler.schedule()
+        for entry in entries:
+            entry.seq.tokens += [1] * entry.samples
+            scheduler.complete(entry, 0)
+        return [(entry.seq, entry.num_tokens) for entry in entries]
+
+    scheduler.add(reply)
+    scheduler.add(prompt)
+    assert [step(), step()] == [[(reply, 8)], [(reply, 2), (prompt, 6)]]
+    scheduler.remove(reply)
+    scheduler.waiting.appendleft(reply)
+    assert [step(), step(), step()] == [[(reply, 8)], [(reply, 3), (prompt, 5)], [(reply, 1), (prompt, 7)]]

@@ -3,18 +3,25 @@
 import itertools
 import random
 import threading
+import time
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from surefoot import LLM, SamplingParams
+from surefoot.engine.core import engine as engine_module
+from surefoot.engine.core import pending_request
 from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.inputs.tool_format import HERMES_FORMAT
 from surefoot.structured import work_limit
-from surefoot.structured.backends import guidance
+from surefoot.structured.backends import guidance, xgrammar
 from surefoot.structured.backends.guidance_parser import GuidanceParser
+from surefoot.structured.constraint import Constraint
 from surefoot.structured.guard.guard import Guard
-from surefoot.structured.matching import sliced_job
+from surefoot.structured.matching import background, sliced_job, slow_masks
+from surefoot.structured.matching.text_reader import TextReader
+from surefoot.structured.matching.timer import MaskTimer
 from surefoot.structured.tools.tool_set import ToolSet
 from tests.engine.core.test_slow_masks import FREE, add, run
 from tests.helpers import internals, tiny
@@ -50,7 +57,7 @@ def replies(llm, requests, seed=0):
 
 def record_holds(llm, monkeypatch):
     held = []
-    pacer = internals.engine(llm)._pacer
+    pacer = internals.engine(llm)._mask_pacer
     monkeypatch.setattr(pacer, "hold", lambda seq, hold=pacer.hold: held.append(seq) or hold(seq))
     return held
 
@@ -175,7 +182,7 @@ def test_many_slow_replies_share_one_allowance(target, costly, monkeypatch):
     monkeypatch.setattr("torch.get_num_threads", lambda: 1)
     engine = internals.engine(LLM(target, max_mask_seconds=3600))
     seqs = add(engine, SamplingParams(n=16, max_tokens=45, structured_outputs=CLOSING))
-    while len(engine._pacer.held) < 16:
+    while len(engine._mask_pacer.held) < 16:
         before = costly.done
         engine.step()
         assert costly.done - before < 200  # a deadline each would make 400
@@ -197,3 +204,79 @@ def test_a_message_to_continue_is_read_in_slices(target, costly, monkeypatch, un
     assert ("max_mask_seconds=1" in str(seq.request.error)) == (units > 1000)
     assert bool(seq.output.token_ids) == (units < 1000)
     join_jobs()
+
+
+@pytest.mark.parametrize(("num_requests", "n"), [(1, 16), (16, 1)])
+def test_messages_to_continue_share_one_deadline(target, costly, monkeypatch, num_requests, n):
+    costly.units = 9
+    for module in (engine_module, pending_request):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=work_limit.time.monotonic))
+    monkeypatch.setattr("surefoot.structured.matcher.Matcher.begin", lambda *_: costly.work() or "")
+    engine = internals.engine(LLM(target))
+    prompt, options = REQUESTS[4]
+    for _ in range(num_requests):
+        engine.add(prompt, SamplingParams(n=n, max_tokens=45, **options))
+    while len(engine.scheduler.waiting) < 16:
+        before = costly.done
+        assert not engine.queue_ready_requests()
+        assert costly.done - before <= 12
+    assert costly.done == 16 * 9
+
+
+def test_a_reader_in_a_library_call_is_not_waited_for(monkeypatch):
+    may_return = threading.Event()
+    reader = TextReader(SimpleNamespace(begin=lambda _: may_return.wait(60)), "text", 3600)
+    assert reader.read_on(0.001) is None
+    monkeypatch.setattr(sliced_job.SlicedJob, "run_for", lambda *_: pytest.fail("it waited"))
+    assert reader.read_on(0.001) is None
+    may_return.set()
+    join_jobs()
+
+
+def test_a_head_start_ends_only_after_several_quick_masks_in_a_row():
+    masks = slow_masks.SlowMasks(object, MaskTimer())
+    for num_quick in (slow_masks._QUICK_MASKS_TO_RECOVER - 1, slow_masks._QUICK_MASKS_TO_RECOVER):
+        masks.note_slow_work()
+        for _ in range(num_quick):
+            assert masks.needs_head_start
+            masks.take_note_of(SimpleNamespace(must_run_outside_step=False, cpu_seconds=0))
+    assert not masks.needs_head_start
+
+
+def test_a_cancelled_job_counts_until_its_library_call_returns(target):
+    pacer = internals.engine(LLM(target))._mask_pacer
+    pacer._max_background_masks = 1
+    may_return = threading.Event()
+    masks = slow_masks.SlowMasks(lambda: may_return.wait(60), MaskTimer())
+    masks.run_slice(0.001)
+    pacer._cancel_job(SimpleNamespace(slow_masks=masks))
+    pacer.pace()
+    assert not pacer._may_run_slice(None)
+    may_return.set()
+    join_jobs()
+    assert pacer._may_run_slice(None)
+
+
+@pytest.mark.parametrize("late_share", [0, 0.3])
+def test_tool_arguments_on_xgrammar_are_late_only_if_slow(target, drafter, plain, monkeypatch, late_share):
+    monkeypatch.setattr("surefoot.structured.tools.compiled.Constraint", partial(Constraint, backend="xgrammar"))
+    monkeypatch.setattr(background, "MAX_WAIT_SECONDS", 0.004 if late_share else 60)
+    monkeypatch.setattr(work_limit.Deadline, "check", lambda _: None)
+    monkeypatch.setattr("surefoot.structured.draft_masks.MASK_SECONDS", 60)
+    expected = replies(plain, REQUESTS[-1:])
+    rng = random.Random(0)
+    threads = []
+    compute_mask = xgrammar._Recognizer.compute_mask
+
+    def sometimes_slow(recognizer):
+        threads.append(threading.current_thread().name)
+        time.sleep(0.02 if rng.random() < late_share else 0)
+        return compute_mask(recognizer)
+
+    monkeypatch.setattr(xgrammar._Recognizer, "compute_mask", sometimes_slow)
+    llm = LLM(target, speculative_config=tiny.drafting(drafter, 4))
+    held = record_holds(llm, monkeypatch)
+    assert replies(llm, REQUESTS[-1:]) == expected
+    assert bool(held) == bool(late_share)
+    assert threads
+    assert all(name.startswith(("surefoot-masks", "surefoot-slow-masks")) for name in threads)

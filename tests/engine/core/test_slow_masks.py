@@ -61,7 +61,7 @@ def test_others_go_on_while_a_mask_is_late(target, plain, gate, is_async):
     while not free.is_finished:
         engine.step()
     assert not any(seq.output.token_ids or seq.is_finished for seq in slow)
-    assert gate.num_masks <= 1 + engine._pacer._max_background_masks  # not one for each reply
+    assert gate.num_masks <= 1 + engine._mask_pacer._max_background_masks  # not one for each reply
     gate.open.set()
     run(engine)
     assert [seq.output for seq in slow] == plain.generate([[5, 6]], params)[0].outputs
@@ -102,7 +102,7 @@ def test_masks_that_are_late_at_random_do_not_change_a_reply(target, drafter, pl
 
     monkeypatch.setattr(xgrammar._Recognizer, "compute_mask", sometimes_slow)
     held = []
-    pacer = internals.engine(llm)._pacer
+    pacer = internals.engine(llm)._mask_pacer
     monkeypatch.setattr(pacer, "hold", lambda seq, hold=pacer.hold: held.append(len(seq.tokens)) or hold(seq))
     assert [result.outputs for result in llm.generate([[5, 6]] * 3, params)] == expected
     assert len(set(held)) > 1
@@ -203,7 +203,7 @@ def test_masks_of_replies_that_have_ended_count_towards_the_cap_on_threads(targe
     monkeypatch.setattr(threads.THREADS, "_late_masks", set())
     engine = internals.engine(LLM(target, max_mask_seconds=600))
     for length in range(1, 5):
-        engine.abort(engine.scheduler.running + engine._pacer.held)
+        engine.abort(engine.scheduler.running + engine._mask_pacer.held)
         [seq] = add(engine, SamplingParams(structured_outputs={**ON_XGRAMMAR, "regex": "a" * length}))
         for _ in range(3):
             engine.step()

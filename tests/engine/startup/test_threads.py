@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from surefoot import LLM
+from surefoot import LLM, cgroups
 from surefoot.engine.startup import threads
 
 V1 = "3:cpu,cpuacct:/docker/abc\n2:cpuset:/\n0::/"
@@ -48,3 +48,10 @@ def test_the_quota_lowers_only_the_default(tmp_path, monkeypatch, target, cores,
     torch.set_num_threads(4)
     LLM(target, **options)
     assert torch.get_num_threads() == expected
+
+
+@pytest.mark.parametrize(("quota", "expected"), [(None, 8), (3, 3), (64, 8)])
+def test_usable_cores_keep_within_the_quota(monkeypatch, quota, expected):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setattr(cgroups, "cpu_quota", lambda: quota)
+    assert cgroups.num_usable_cores() == expected

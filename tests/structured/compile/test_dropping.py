@@ -21,7 +21,7 @@ from surefoot.engine.inputs.tool_prompt import ToolOptions, build_tool_set
 from surefoot.engine.server.errors import to_api_error
 from surefoot.errors import WorkerLostError
 from surefoot.structured.compile import compiler as compiler_module
-from surefoot.structured.compile import worker
+from surefoot.structured.compile import turns, worker
 from surefoot.structured.compile.compiler import GrammarCompiler
 from surefoot.structured.compile.turns import Lanes, Turn
 from surefoot.structured.constraint import Constraint
@@ -88,18 +88,22 @@ def turn(is_abandoned):
 
 
 @pytest.mark.slow
-def test_aborted_requests_leave_no_compile_behind(target, started):
+def test_aborted_requests_leave_no_compile_behind(target, started, monkeypatch):
+    monkeypatch.setattr(worker.WorkerPool, "shared", worker.WorkerPool)
+    monkeypatch.setattr(turns, "num_usable_cores", lambda: 64)
+    monkeypatch.setattr(turns, "_MAX_QUICK_PLACES", 4)
+    monkeypatch.setattr(turns, "_QUICK_SECONDS", NO_LIMIT)
     llm = LLM(target, max_compile_seconds=NO_LIMIT)
     engine = internals.engine(llm)
     prompt = EncodedPrompt(None, [5])
     seqs = [seq for index in range(12) for seq in engine.add(prompt, SamplingParams(structured_outputs=slow(index)))]
-    running = started.get(timeout=WAIT)
+    running = [started.get(timeout=WAIT) for _ in range(4)]
     pending = list(engine.processor.compiler.pending)
     engine.abort(seqs)
     reply = tiny.reply_of(llm.generate("hi", SamplingParams(structured_outputs={"choice": ["yes", "no"]})))
     assert reply.text in ("yes", "no")
-    assert has_dropped_its_job(running, pending)
-    assert started.qsize() < 4  # the other eight never began
+    assert all(has_dropped_its_job(process, pending) for process in running)
+    assert started.empty()  # the other eight never began
 
 
 def test_a_shared_compile_goes_on_while_anyone_waits(compiler, monkeypatch):
@@ -131,6 +135,8 @@ def test_a_worker_that_is_still_starting_is_kept_for_the_next_job():
     starting.process.send_signal(signal.SIGSTOP)
     with pytest.raises(futures.CancelledError):
         starting.compile(Constraint(**slow(0)).job, vocabulary, NO_LIMIT, turn(is_abandoned=True))
+    assert not starting._is_paused
+    starting.process.send_signal(signal.SIGCONT)
     assert pickle.loads(starting.compile(YES_OR_NO, vocabulary, NO_LIMIT, turn(is_abandoned=False))).backend
 
 

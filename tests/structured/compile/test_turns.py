@@ -10,6 +10,7 @@ from concurrent import futures
 import psutil
 import pytest
 
+from surefoot.structured.compile import compiler as compiler_module
 from surefoot.structured.compile import turns, worker
 from surefoot.structured.compile.compiler import GrammarCompiler
 from surefoot.structured.compile.turns import Lane, Lanes, TimeCredit, Turn
@@ -164,3 +165,61 @@ def test_a_paused_worker_ends_with_an_engine_that_is_killed():
         os.kill(engine.pid, signal.SIGKILL)
     _, alive = psutil.wait_procs([paused], timeout=5)
     assert not alive or paused.status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has subreapers")
+@pytest.mark.parametrize(("last_act", "status"), [("pass", 0), ("w.kill_workers()", -signal.SIGKILL)])
+def test_a_paused_worker_ends_with_its_engine_under_a_subreaper(last_act, status):
+    engine = (
+        "import os; from surefoot.structured.compile import worker as w; worker = w.CompileWorker(); "
+        "worker._messages.recv(); worker._set_paused(True); os.waitpid(worker.process.pid, os.WUNTRACED); "
+        f"{last_act}; os._exit(1)"
+    )
+    subreaper = (  # 36 is PR_SET_CHILD_SUBREAPER
+        "import ctypes, os, subprocess, sys; ctypes.CDLL(None).prctl(36, 1); "
+        "subprocess.run([sys.executable, '-c', sys.argv[1]]); print(os.waitstatus_to_exitcode(os.wait()[1]))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", subreaper, engine], timeout=WAIT, start_new_session=True)
+    assert int(output) == status
+
+
+def test_steady_quick_compiles_do_not_pause_a_slow_one_for_ever():
+    now = TICK / 2
+    lanes = Lanes()
+    lanes.credit = TimeCredit(lambda: now)
+    slow = Turn(lanes, futures.Future(), lambda: True)
+    slow.add_time(0.25)
+    ticks_run = 0
+    for _ in range(200):
+        now += TICK
+        lanes.credit.spend(TICK)
+        if slow.may_run:
+            slow.add_time(TICK)
+            ticks_run += 1
+    assert 8 <= ticks_run <= 10
+
+
+@pytest.mark.usefixtures("workers")
+def test_a_paused_compile_takes_its_slow_place_instead_of_giving_way():
+    lanes = Lanes()
+    ahead = lanes.slow.join()
+    with Turn(lanes, futures.Future(), lambda: False) as turn:
+        turn.add_time(1)
+        waiter = lanes.quick.join()
+        assert turn.must_give_way()
+        lanes.slow.leave(ahead)
+        assert not turn.must_give_way()
+        assert waiter.done()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("workers")
+def test_a_load_keeps_the_turn_and_is_charged(monkeypatch):
+    compiler = GrammarCompiler(Vocabulary.of_single_bytes())
+    lanes = compiler._workers.lanes
+    events = []
+    monkeypatch.setattr(Turn, "add_time", lambda *_: events.append("charged"))
+    monkeypatch.setattr(compiler_module, "CompiledGrammar", lambda *_: events.append(lanes.quick.join().done()))
+    compiler.submit(Constraint(regex="a").job, NO_LIMIT).result(WAIT)
+    assert events[-2:] == [False, "charged"]

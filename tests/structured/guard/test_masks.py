@@ -145,7 +145,7 @@ def check_against_every_token(tokenizer, rng, constraint, budget):
         mask, without_closing, _ = matcher.compute_mask()
         valid = set(allowed_tokens(mask if without_closing is None else without_closing))
         room = budget - num_tokens - 1
-        for token in text_tokens(inner._recognizer.compute_mask(), token_bytes):
+        for token in text_tokens(inner.recognizer.compute_mask(), token_bytes):
             data = token_bytes[token]
             after = finder.parser.consume_bytes(parser_state, data)
             completion = after and finder.shortest_completion(after)
