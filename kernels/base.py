@@ -71,7 +71,8 @@ class Kernels(ABC):
     def linear(self, weight: LinearWeight, gate: LinearWeight | None = None) -> Linear:
         """A linear layer that owns a copy of its weights. With a gate it computes silu(gate(x)) * weight(x).
 
-        The gate must have the weight's format. `gated_linear` takes any.
+        The gate must have the weight's format. `gated_linear` takes any. A caller with a checkpoint's matrix uses
+        `single_linear`, as that matrix's columns may be reordered.
         """
 
     def single_linear(self, weight: LinearWeight) -> Linear:

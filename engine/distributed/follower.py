@@ -74,7 +74,7 @@ def _serve(load: LoadShard, commands: queue.SimpleQueue[Command], answers: IO[by
     torch.set_num_threads(load.num_threads)
     group = Group(load.rank, config.world_size, load.device, config.batch_invariant)
     kernels = select_kernels(load.device, config.kernels, config.batch_invariant)
-    stack = load_shard(config, config.weights or open_weights(config.folder), kernels, group)
+    stack = load_shard(config, config.weights or open_weights(config.weights_path), kernels, group)
     send(answers, free_bytes(load.device))
     while True:
         match commands.get():

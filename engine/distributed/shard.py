@@ -30,14 +30,14 @@ class ShardConfig:
     """All that a rank needs to load its shard. Every rank gets the same one."""
 
     world_size: int
-    folder: Path  # or a GGUF file
+    weights_path: Path  # a folder or a GGUF file
     architecture: Architecture
     kernels: str
     batch_invariant: bool
     dtype: torch.dtype
     quant: QuantSpec | None
     context_length: int
-    weights: WeightSource | None = None  # given where `folder` does not tell them all, as with an adapter
+    weights: WeightSource | None = None  # given where `weights_path` does not tell them all, as with an adapter
 
 
 def load_shard(config: ShardConfig, weights: WeightSource, kernels: Kernels, group: Group) -> LocalLayerStack:

@@ -15,7 +15,7 @@ from ray.serve.handle import DeploymentHandle
 
 from surefoot import errors
 from surefoot.engine.config import EngineConfig
-from surefoot.engine.models.gguf.locate import absolute_name
+from surefoot.engine.models.weights.names import absolute_name
 from surefoot.engine.replicas.cluster import ray_connection
 from surefoot.engine.replicas.metrics_aggregator import MetricsAggregator
 from surefoot.engine.replicas.proxy import Proxy

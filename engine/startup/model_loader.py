@@ -14,7 +14,6 @@ from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.models.decoder import Decoder
 from surefoot.engine.models.eagle.checkpoint import EagleCheckpoint
 from surefoot.engine.models.eagle.network import EagleHead
-from surefoot.engine.models.weights.adapter.checkpoint import AdapterCheckpoint
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.model_files import ModelFiles
 from surefoot.engine.models.widened import WidenedModel
@@ -134,14 +133,14 @@ class ModelLoader:
         dtype = self._choose_dtype(target, quant, num_devices=len(set(devices)))
         shard_config = ShardConfig(
             world_size=len(devices),
-            folder=target.local_folder(),
+            weights_path=target.weights_path(),
             architecture=target.architecture,
             kernels=self.kernels.name,
             batch_invariant=self.config.batch_invariant,
             dtype=dtype,
             quant=quant,
             context_length=self.context_length,
-            weights=target.weights if isinstance(target, AdapterCheckpoint) else None,
+            weights=None if target.adapter is None else target.weights,
         )
         stack = TensorParallelStack(shard_config, target.weights, self.kernels, devices)
         try:

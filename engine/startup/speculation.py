@@ -73,7 +73,7 @@ def _open_gguf_drafter(
             f"{str(model)!r} is a GGUF file, and EAGLE heads are read only from their original files; give the head's "
             'folder, or "method": "draft_model"'
         )
-    drafter = open_checkpoint(model, speculative.revision, tokenizer=config.tokenizer)
+    drafter = open_checkpoint(model, speculative.revision, config.trust_remote_code, config.tokenizer)
     _check_tokenizer(target, drafter)
     return drafter
 

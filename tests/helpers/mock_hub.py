@@ -29,6 +29,12 @@ class _Handler(BaseHTTPRequestHandler):
             status = 200
             names = [path.relative_to(hub.folder).as_posix() for path in hub.folder.rglob("*") if path.is_file()]
             body = json.dumps([{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names]).encode()
+        elif hub.gguf and "expand=gguf" in self.path:
+            status = 200
+            body = json.dumps({"id": NAME, "gguf": hub.gguf}).encode()
+        elif hub.is_gated and is_file:
+            status = 401
+            headers = {"X-Error-Code": "GatedRepo"}
         elif not is_file or filename in hub.failing or "*" in hub.failing:  # only GGUF needs a listing
             status = 503
         elif (hub.folder / filename).is_file():
@@ -56,6 +62,8 @@ def serve(monkeypatch, folder, cache):
     """Points the hub's client at the mock. Files in `failing` get a 503, and a mirror's 404 has none of the headers."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
     server.state = SimpleNamespace(folder=Path(folder), failing=set(), asked=[], is_mirror=False, lists_files=False)
+    server.state.is_gated = False
+    server.state.gguf = None  # what the hub has read from one of the GGUF files
     url = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", url)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")

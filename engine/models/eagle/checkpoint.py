@@ -18,6 +18,7 @@ from surefoot.engine.models.eagle.config import (
 )
 from surefoot.engine.models.weights.adapter.files import AdapterFiles
 from surefoot.engine.models.weights.checkpoint import Checkpoint
+from surefoot.engine.models.weights.file_store import FileStore
 from surefoot.engine.models.weights.model_files import SAFETENSORS_NAMES, ModelFiles
 from surefoot.engine.models.weights.pickle_source import PickleSource
 from surefoot.engine.models.weights.source import WeightSource
@@ -29,7 +30,7 @@ _COPIES_FOR_TRAINING = ("verifier_lm_head.weight", "verifier_norm.weight")  # of
 
 def detect_eagle_method(name: str | Path, revision: str | None) -> EagleMethod | None:
     """The method that a drafter calls for, if it is plainly an EAGLE head. Only config.json is fetched."""
-    raw_config = AdapterFiles(name, revision).read_model_config()  # an adapter has none
+    raw_config = FileStore(name, revision).read_model_config()  # an adapter has none
     return None if raw_config is None else method_from_config(raw_config)
 
 
@@ -152,7 +153,7 @@ class EagleCheckpoint(ModelFiles):
         return super()._may_be_unused(name) or name == "t2d" or name in _COPIES_FOR_TRAINING
 
     def _open_weights(self) -> WeightSource:
-        if AdapterFiles(self.name, self._revision).read_config() is not None:
+        if AdapterFiles(self.name, self.revision).read_config() is not None:
             raise ModelError(f"the head {self.name!r} has an adapter, which is not supported for heads; merge it first")
         if path := self._find_first(*SAFETENSORS_NAMES, "pytorch_model.bin"):
             return PickleSource(self.name, path) if path.suffix == ".bin" else self._open_safetensors(path)

@@ -10,11 +10,11 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from surefoot.engine.models.architecture import Architecture
 from surefoot.engine.models.gguf.families import ROPE_FACTORS
 from surefoot.engine.models.gguf.header import read_header
-from surefoot.engine.models.gguf.locate import is_on_hub
 from surefoot.engine.models.gguf.source import GGUFSource
 from surefoot.engine.models.gguf.tokenizer import build_tokenizer, read_chat_template
 from surefoot.engine.models.gguf.vocab import GGUFVocab
 from surefoot.engine.models.weights.checkpoint import Checkpoint
+from surefoot.engine.models.weights.names import is_on_hub
 from surefoot.engine.models.weights.source import WeightSource
 from surefoot.errors import ModelError, one_line
 
@@ -81,7 +81,7 @@ class GGUFCheckpoint(Checkpoint):
     def stored_dtype(self) -> torch.dtype:
         return self._source.dtype
 
-    def local_folder(self) -> Path:
+    def weights_path(self) -> Path:
         """The first file itself, as its folder may hold other models."""
         return self._header.path.absolute()
 

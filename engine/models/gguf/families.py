@@ -25,10 +25,17 @@ _OUTER_NAMES = {
     ROPE_FACTORS: ROPE_FACTORS,
 }
 _MAX_CONTEXT = 1 << 22  # RoPE's table has a row for each position, so a damaged length must not reach it
-_YARN_NAMES = {"yarn_attn_factor": "attention_factor", "yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
+_YARN_NAMES = {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
 
 # Settings that do not bear on the output, and others with the value at which they change nothing.
-_DESCRIPTIVE_SETTINGS = {"vocab_size", "rope.scaling.finetuned", "tensor_data_layout", "attention.layer_norm_epsilon"}
+_DESCRIPTIVE_SETTINGS = {
+    *("vocab_size", "rope.scaling.finetuned", "tensor_data_layout", "attention.layer_norm_epsilon"),
+    # The converter writes these for any model whose config has them, and llama.cpp ignores them for these families.
+    *("use_parallel_residual", "rope.freq_base_swa", "rope.dimension_sections"),
+    *("expert_group_count", "expert_group_used_count", "expert_gating_func"),
+    # So too this one, which may be YaRN's whole factor or a multiplier of it: the file does not say which.
+    "rope.scaling.yarn_attn_factor",
+}
 _NEUTRAL_SETTINGS = {
     "expert_count": 0,
     "expert_used_count": 0,
@@ -229,9 +236,13 @@ def read_family(header: Header) -> GGUFFamily:
     if file_kind != "model":
         raise ModelError(f"{name!r} is of the type {file_kind[:80]!r}, not a model; give the model's own GGUF file")
     architecture = header.metadata.get("general.architecture", str)
+    check_architecture(name, architecture)
+    return GGUF_FAMILIES[architecture](header, architecture)
+
+
+def check_architecture(name: str, architecture: str) -> None:
     if architecture not in GGUF_FAMILIES:
         raise ModelError(
             f"{name!r} has the architecture {architecture[:80]!r}, and GGUF files run only for "
             f"{', '.join(GGUF_FAMILIES)}; use the model's safetensors"
         )
-    return GGUF_FAMILIES[architecture](header, architecture)

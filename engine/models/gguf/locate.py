@@ -6,22 +6,29 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from huggingface_hub import HfApi
+
 from surefoot.engine.models.weights.file_store import FileStore
-from surefoot.engine.models.weights.hub import HubError, hub_error
-from surefoot.engine.models.weights.model_files import SAFETENSORS_NAMES
+from surefoot.engine.models.weights.hub import QUICK_TIMEOUT_SECONDS, HubError, hub_error, is_cached
+from surefoot.engine.models.weights.model_files import SAFETENSORS_NAMES, VOCABULARY_FILES
+from surefoot.engine.models.weights.names import as_path
 from surefoot.errors import ModelError
 
 _MAGIC = b"GGUF"
 _SUFFIX = ".gguf"
 _SHARD_NAME = re.compile(r"(.*)-([0-9]{5})-of-((?!00000)[0-9]{5})(\.gguf)", re.IGNORECASE)
 _TAG = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q[0-9]|MXFP4|NVFP4|B?FP?16|FP?32)\w*", re.IGNORECASE)
+_DRAFTER_NAME = re.compile(r"(?:mtp|eagle3|dflash|dspark)-[^/]*$")  # lower case only, as in llama.cpp
 _OTHER_MODEL_FILES = {*SAFETENSORS_NAMES, "adapter_config.json"}
 
 
-def find_gguf(name: str | Path, revision: str | None) -> Path | None:
-    """The path of the file or of a shard, with all shards downloaded. None if `name` is some other kind of model."""
+def find_gguf(name: str | Path, revision: str | None, for_tokenizer: bool = False) -> Path | None:
+    """The path of the file or of a shard, with all shards downloaded. None if `name` is some other kind of model.
+
+    With `for_tokenizer`, a tokenizer's own files come before a GGUF file, and that may be of any architecture.
+    """
     name = str(name)
-    path = _as_path(name)
+    path = as_path(name)
     is_named_gguf = name.lower().endswith(_SUFFIX)
     if os.path.isfile(path):  # noqa: PTH113 (pathlib raises for a name that is too long)
         if not (is_named_gguf or _starts_as_gguf(path)):
@@ -30,27 +37,16 @@ def find_gguf(name: str | Path, revision: str | None) -> Path | None:
             raise ModelError(f"{name!r} is a file, which has no revision {revision!r}; remove that option")
         return path
     if name and os.path.isdir(path):  # noqa: PTH112
-        return _find_in(FileStore(name, revision), tag=None)
+        return _find_in(FileStore(name, revision), None, for_tokenizer)
     store, _, tag = name.rpartition(":")
-    if store and tag and (os.path.isdir(_as_path(store)) or _is_hub_name(store)):  # noqa: PTH112
-        return _find_in(FileStore(store, revision), tag)
+    if store and tag and (os.path.isdir(as_path(store)) or _is_hub_name(store)):  # noqa: PTH112
+        return _find_in(FileStore(store, revision), tag, for_tokenizer)
     if name.endswith(_SUFFIX):
         raise ModelError(f"there is no file {name!r}; give a GGUF file's path, or a hub name such as org/name:Q4_K_M")
     if "gguf" in name.lower() and _is_hub_name(name):
         with contextlib.suppress(HubError):  # the cache may still hold a model of another format
-            return _find_in(FileStore(name, revision), tag=None)
+            return _find_in(FileStore(name, revision), None, for_tokenizer)
     return None
-
-
-def is_on_hub(name: str) -> bool:
-    """Whether a model's name, with or without its tag, is no path on this machine."""
-    return not any(os.path.exists(_as_path(path)) for path in (name, name.rpartition(":")[0] or name))  # noqa: PTH110
-
-
-def absolute_name(name: str | Path) -> str:
-    """A model's name that means the same from any working directory. Links stay, as a shard is known by its name."""
-    name = str(name)
-    return name if not name or is_on_hub(name) else str(_as_path(name).absolute())
 
 
 def has_gguf_magic(path: Path) -> bool:
@@ -67,10 +63,6 @@ def shard_names(filename: str) -> list[str]:
     return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
 
 
-def _as_path(name: str) -> Path:
-    return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib raises for an unknown user)
-
-
 def _starts_as_gguf(path: Path) -> bool:
     """Some programs store their models under names with no suffix."""
     try:
@@ -83,16 +75,21 @@ def _is_hub_name(name: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) is not None
 
 
-def _find_in(store: FileStore, tag: str | None) -> Path | None:
+def _find_in(store: FileStore, tag: str | None, for_tokenizer: bool) -> Path | None:
     filenames, failure = store.list_files()
     if store.folder is not None and tag is None:  # a folder further down is another model's
         filenames = [name for name in filenames if "/" not in name]
-    if tag is None and not _OTHER_MODEL_FILES.isdisjoint(filenames):
+    preferred = VOCABULARY_FILES if for_tokenizer else _OTHER_MODEL_FILES
+    if tag is None and any(name in preferred for name in filenames):
         return None
-    models = _models(filenames)
+    all_models = _models(filenames)
+    models = {stem: name for stem, name in all_models.items() if not _DRAFTER_NAME.search(name)} or all_models
     matches = list(models) if tag is None else _matching(models, tag)
     if len(matches) == 1:
-        first, *_ = map(store.find_shard, shard_names(models[matches[0]]))
+        shards = shard_names(models[matches[0]])
+        if store.folder is None and not (failure or for_tokenizer or is_cached(store.name, store.revision, shards[0])):
+            _check_architecture_on_hub(store, all_models)
+        first, *_ = map(store.find_shard, shards)
         return first
     if failure and not matches:
         raise hub_error(store.name, f"a GGUF file for {tag!r}" if tag else "a GGUF file", failure)
@@ -106,6 +103,24 @@ def _find_in(store: FileStore, tag: str | None) -> Path | None:
         f"{store.name!r} {cause}{f' for {tag!r}' if tag else ''}; "
         f"choose one of {', '.join(choices)}, as in {store.name}:{choices[0]}"
     )
+
+
+def _check_architecture_on_hub(store: FileStore, stems: Iterable[str]) -> None:
+    """Refuses an architecture before the download, if the hub tells it.
+
+    The hub describes one file of its own choice. So it is believed only if all are versions of one model.
+    """
+    from surefoot.engine.models.gguf.families import check_architecture  # imported late, as it needs the gguf package
+
+    if len({_TAG.sub("", stem.rpartition("/")[2]).lower() for stem in stems}) > 1:
+        return
+    try:
+        info = HfApi().model_info(store.name, revision=store.revision, expand=["gguf"], timeout=QUICK_TIMEOUT_SECONDS)
+        architecture = (info.gguf or {}).get("architecture")
+    except Exception:  # the file's own header is checked in any case
+        return
+    if architecture and isinstance(architecture, str) and architecture != "clip":  # a projector's
+        check_architecture(store.name, architecture)
 
 
 def _models(filenames: Iterable[str]) -> dict[str, str]:

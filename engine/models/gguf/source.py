@@ -13,6 +13,7 @@ from surefoot.engine.models.gguf.blocks import BLOCK_TYPES, unpack_matrix
 from surefoot.engine.models.gguf.families import read_family
 from surefoot.engine.models.gguf.header import Header, StoredTensor, unknown_type_error
 from surefoot.engine.models.weights.source import WeightSource
+from surefoot.kernels.quantization import Offset
 from surefoot.kernels.weights import Matrix
 
 _FLOAT_TYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
@@ -47,7 +48,7 @@ class GGUFSource(WeightSource):
 
     @property
     def packed_nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._header.tensors.values() if tensor.type in BLOCK_TYPES)
+        return sum(_loaded_nbytes(tensor) for tensor in self._header.tensors.values() if tensor.type in BLOCK_TYPES)
 
     @property
     def is_quantized(self) -> bool:
@@ -81,6 +82,14 @@ class GGUFSource(WeightSource):
         if not all(map(_is_finite, (matrix.scales, matrix.offsets))):
             raise self._header.metadata.damaged_error(f"{part.stored_name!r} has a scale that is not a number")
         return matrix
+
+
+def _loaded_nbytes(tensor: StoredTensor) -> int:
+    """The size of a packed matrix in memory, where the small scales of a K-quant take a whole byte each."""
+    spec = BLOCK_TYPES[tensor.type].spec
+    small_scale_bytes = spec.groups_per_block if spec.groups_per_block > 1 else 0
+    scale_bytes = (spec.scale_dtype.itemsize + small_scale_bytes) * (1 if spec.offset is Offset.NONE else 2)
+    return math.prod(tensor.shape) // spec.block_size * (spec.block_size * spec.bits // 8 + scale_bytes)
 
 
 def _model_dtype(matrix_types: set[Type]) -> torch.dtype:

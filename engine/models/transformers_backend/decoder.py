@@ -19,7 +19,6 @@ from surefoot.engine.models.transformers_backend.attention import (
 from surefoot.engine.models.transformers_backend.invariance import BatchInvariantActivations
 from surefoot.engine.models.transformers_backend.loading import load_pretrained, transformers_silenced
 from surefoot.engine.models.transformers_backend.packing import WeightPacker
-from surefoot.engine.models.weights.adapter.checkpoint import AdapterCheckpoint
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.errors import ModelError, one_line
 from surefoot.kernels.base import Kernels
@@ -63,9 +62,8 @@ class TransformersDecoder:
         self._attention_layers = AttentionLayers(kernels, context_length, dtype, probe_dtype)
         with transformers_silenced():
             model, placeholders = load_pretrained(checkpoint, dtype)
-            adapter = checkpoint.adapter if isinstance(checkpoint, AdapterCheckpoint) else None
             try:
-                WeightPacker(kernels, dtype, quant, placeholders, adapter).pack(model)
+                WeightPacker(kernels, dtype, quant, placeholders, checkpoint.adapter).pack(model)
                 self._adopt(model, kernels)
             except (ModelError, torch.OutOfMemoryError, MemoryError):
                 raise

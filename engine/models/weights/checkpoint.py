@@ -4,7 +4,7 @@ import hashlib
 import json
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers  # its Auto classes are slow to import, and a GGUF file needs none
@@ -27,6 +27,9 @@ from surefoot.engine.models.weights.tokenizer_files import TokenizerFiles, is_em
 from surefoot.errors import ModelError, one_line
 from surefoot.kernels.weights import Matrix, to_dense
 
+if TYPE_CHECKING:
+    from surefoot.engine.models.weights.adapter.lora import LoraAdapter
+
 FINAL_NORM = "model.norm"
 _EMBEDDING = "model.embed_tokens.weight"
 _LM_HEAD = "lm_head.weight"
@@ -34,6 +37,9 @@ _LM_HEAD = "lm_head.weight"
 
 class Checkpoint(ModelFiles):
     """A target or a draft model on disk. Reads the config and tokenizer at once, and the weights on first use."""
+
+    adapter: "LoraAdapter | None" = None
+    """What is merged into the weights as they load."""
 
     def __init__(
         self,

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+from collections.abc import Iterable
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,14 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from surefoot.engine.models.weights.hub import HubError, cached_snapshot, hub_error, is_known_to_lack
+from surefoot.engine.models.weights.hub import (
+    HubError,
+    cached_snapshot,
+    hub_confirms,
+    hub_error,
+    is_cached,
+    is_known_to_lack,
+)
 from surefoot.errors import ModelError, one_line
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
@@ -31,7 +39,7 @@ class FileStore:
         self.name = str(name)
         folder = Path(os.path.expanduser(self.name))  # noqa: PTH111 (pathlib raises for an unknown user)
         self.folder = folder if self.name and folder.is_dir() else None
-        self._revision = revision
+        self.revision = revision
         if self.folder and revision:
             raise ModelError(f"{self.name!r} is a folder, which has no revision {revision!r}; remove that option")
 
@@ -43,12 +51,28 @@ class FileStore:
         if self.folder is not None:
             return _files_under(self.folder), None
         try:
-            return HfApi().list_repo_files(self.name, revision=self._revision), None
+            return HfApi().list_repo_files(self.name, revision=self.revision), None
         except Exception as error:  # the hub's HTTP client has errors of its own
-            snapshot = cached_snapshot(self.name, self._revision)
+            snapshot = cached_snapshot(self.name, self.revision)
             if snapshot is None and isinstance(error, _NAME_ERRORS):
                 raise self._name_error(error) from None
             return [] if snapshot is None else _files_under(snapshot), error
+
+    def read_model_config(self) -> dict[str, Any] | None:
+        """config.json, or None if there is none."""
+        return self._read_json("config.json")
+
+    def _find_rare(self, filename: str, signs_of_use: Iterable[str]) -> Path | None:
+        """As `_find`, for a file that few models have, and that whatever filled the cache may never have asked for.
+
+        If one of `signs_of_use` is cached and this file is not, it is missing unless the hub says otherwise at once.
+        """
+        hub_model = self.name, self.revision
+        if self.folder is None and not is_cached(*hub_model, filename):
+            was_used = any(is_cached(*hub_model, sign) for sign in signs_of_use)
+            if was_used and not hub_confirms(*hub_model, filename):
+                return None
+        return self._find(filename)
 
     def _find_first(self, *filenames: str) -> Path | None:
         """The first of these alternatives that can be had. A failure of the hub matters only if none can."""
@@ -77,12 +101,15 @@ class FileStore:
         if self.folder is not None:
             path = self.folder / filename
             return path if path.is_file() else None
+        hub_model = self.name, self.revision
+        if is_known_to_lack(*hub_model, filename) and not hub_confirms(*hub_model, filename):
+            return None
         try:
-            return Path(hf_hub_download(self.name, filename, revision=self._revision))
+            return Path(hf_hub_download(self.name, filename, revision=self.revision))
         except LocalEntryNotFoundError as error:
             failure = hub_error(self.name, filename, error)
             # A mirror's 404 lacks the header by which the client knows a missing file.
-            if failure.status == HTTPStatus.NOT_FOUND or is_known_to_lack(self.name, self._revision, filename):
+            if failure.status == HTTPStatus.NOT_FOUND:
                 return None
             raise failure from error
         except EntryNotFoundError:
@@ -111,7 +138,7 @@ class FileStore:
 
     def _name_error(self, error: Exception) -> ModelError:
         if isinstance(error, RevisionNotFoundError):
-            return ModelError(f"{self.name!r} has no revision {self._revision!r}; give a branch, tag or commit")
+            return ModelError(f"{self.name!r} has no revision {self.revision!r}; give a branch, tag or commit")
         if isinstance(error, GatedRepoError):
             return ModelError(f"{self.name!r} is gated; ask for access on the hub, then run `hf auth login`")
         return self._not_found_error("no folder or public hub model has that name")

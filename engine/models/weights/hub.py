@@ -8,6 +8,8 @@ from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 
 from surefoot.errors import ModelError, one_line
 
+QUICK_TIMEOUT_SECONDS = 3  # for a question that loading can do without
+
 
 class HubError(ModelError):
     """A file is not in the cache, and the hub has not said whether it exists."""
@@ -31,12 +33,27 @@ def hub_error(model: str, filename: str, error: BaseException) -> HubError:
     return HubError(f"{message}; {advice}, or give the model's folder", status)
 
 
+def is_cached(model: str, revision: str | None, filename: str) -> bool:
+    with contextlib.suppress(ValueError):  # not a hub name
+        return isinstance(huggingface_hub.try_to_load_from_cache(model, filename, revision=revision), str)
+    return False
+
+
+def hub_confirms(model: str, revision: str | None, filename: str) -> bool:
+    """Whether the hub says that the file exists. It is asked once, where a download would retry for 23 seconds."""
+    with contextlib.suppress(Exception):  # the hub's HTTP client has errors of its own
+        url = huggingface_hub.hf_hub_url(model, filename, revision=revision)
+        huggingface_hub.get_hf_file_metadata(url, timeout=QUICK_TIMEOUT_SECONDS)
+        return True
+    return False
+
+
 def is_known_to_lack(model: str, revision: str | None, filename: str) -> bool:
     """Whether the cache shows that the model has no such file: from an earlier 404, or from a whole download."""
-    cached = huggingface_hub.try_to_load_from_cache(model, filename, revision=revision)
-    if cached is not None:
-        return not isinstance(cached, str)  # a path, or the mark of a missing file
-    with contextlib.suppress(Exception):  # no listing is cached, or this release of the client keeps none
+    with contextlib.suppress(Exception):  # not a hub name, or no listing is cached, or this client keeps none
+        cached = huggingface_hub.try_to_load_from_cache(model, filename, revision=revision)
+        if cached is not None:
+            return not isinstance(cached, str)  # a path, or the mark of a missing file
         return all(file.path != filename for file in huggingface_hub.get_cached_repo_tree(model, revision=revision))
     return False
 

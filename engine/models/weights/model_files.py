@@ -10,6 +10,7 @@ from surefoot.engine.models.weights.source import WeightSource
 from surefoot.errors import ModelError
 
 SAFETENSORS_NAMES = ("model.safetensors", "model.safetensors.index.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
 class ModelFiles(FileStore):
@@ -17,7 +18,7 @@ class ModelFiles(FileStore):
 
     def __init__(self, name: str | Path, revision: str | None) -> None:
         super().__init__(name, revision)
-        raw_config = self._read_json("config.json")
+        raw_config = self.read_model_config()
         if raw_config is None:
             raise self._not_found_error("it has no config.json")
         self.raw_config = raw_config
@@ -26,7 +27,7 @@ class ModelFiles(FileStore):
     def weights(self) -> WeightSource:
         return self._open_weights()
 
-    def local_folder(self) -> Path:
+    def weights_path(self) -> Path:
         """Fetches the weights, and returns the folder on this machine that holds them and the config."""
         _ = self.weights
         config_path = self._find("config.json")

@@ -40,7 +40,7 @@ def open_tokenizer(name: str | Path, trust_remote_code: bool = False) -> "PreTra
     """The tokenizer in a folder, a hub repository or a GGUF file. It needs no model beside it."""
     from surefoot.engine.models.weights.tokenizer_files import load_named_tokenizer
 
-    path = find_gguf(name, None)
+    path = find_gguf(name, None, for_tokenizer=True)
     if path is None:
         return load_named_tokenizer(name, trust_remote_code)
     from surefoot.engine.models.gguf.header import read_header

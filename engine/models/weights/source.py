@@ -30,7 +30,7 @@ class WeightSource(ABC):
     @property
     @abstractmethod
     def nbytes(self) -> int:
-        """The size of all the tensors, as they are stored."""
+        """The size of all the tensors, as they are stored, but with the scales of packed ones as they are loaded."""
 
     @property
     def packed_nbytes(self) -> int:

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.models.weights.file_store import FileStore
 from surefoot.engine.models.weights.hub import HubError
+from surefoot.engine.models.weights.model_files import VOCABULARY_FILES
 from surefoot.errors import ModelError, one_line
 
 
@@ -39,14 +40,14 @@ class TokenizerFiles(FileStore):
         """`options` are for `from_pretrained`. transformers takes a file that the hub fails to give for one that does
         not exist, so each file that matters is also asked for here."""
         tokenizer_config = self._read_json("tokenizer_config.json") or {}
-        vocabulary = self._find("tokenizer.json") or self._find("tekken.json")
+        vocabulary = self._find("tokenizer.json") or self._find_rare("tekken.json", VOCABULARY_FILES)
         if not tokenizer_config.get("chat_template"):
             self._fetch_chat_template()
         if vocabulary is not None and vocabulary.name == "tekken.json":
             return self._convert_tekken(vocabulary, tokenizer_config.get("chat_template"))
         # With mistral-common installed, the default is its tokenizer, which has no template and hides its vocabulary.
         tokenizer: PreTrainedTokenizerBase = transformers.AutoTokenizer.from_pretrained(
-            str(self.folder or self.name), revision=self._revision, mistral_format=False, **options
+            str(self.folder or self.name), revision=self.revision, mistral_format=False, **options
         )
         if tokenizer.eos_token is None:
             self._find("special_tokens_map.json")

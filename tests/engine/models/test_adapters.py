@@ -174,13 +174,59 @@ def test_a_base_on_the_hub_at_a_revision(tmp_path, monkeypatch, adapter, target)
     assert [path.name for path in tmp_path.glob("cache/*/refs/*")] == ["older"]
 
 
-def test_cached_weights_load_while_the_hub_cannot_tell_of_an_adapter(tmp_path, monkeypatch, target, caplog):
+@pytest.mark.parametrize("is_marked", [False, True], ids=["never asked", "known to lack"])
+@pytest.mark.parametrize("fault", ["offline", "failing", "gated"])
+def test_a_cached_model_loads_at_once_and_quietly(tmp_path, monkeypatch, target, caplog, fault, is_marked):
     with mock_hub.serve(monkeypatch, target, tmp_path / "cache") as hub:
-        hub.is_mirror = True
         names = open_checkpoint(mock_hub.NAME).weights.names
-        hub.failing.add("adapter_config.json")
+        if not is_marked:
+            [mark] = tmp_path.glob("cache/*/.no_exist/*/adapter_config.json")
+            mark.unlink()
+        hub.asked.clear()
+        caplog.clear()
+        hub.failing.add("*")
+        hub.is_gated = fault == "gated"
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", fault == "offline")
         assert open_checkpoint(mock_hub.NAME).weights.names == names
-    assert "run without an adapter" in caplog.text
+    assert hub.asked.count("adapter_config.json") <= 1
+    assert not [record for record in caplog.records if record.name == "surefoot"]
+
+
+def test_an_adapter_added_to_a_cached_repository_applies_to_the_base_that_it_names(
+    tmp_path, monkeypatch, adapter, target
+):
+    served = Path(shutil.copytree(target, tmp_path / "served"))
+    edit_tensors(served / "model.safetensors", {"model.layers.1.self_attn.q_proj.weight": lambda weight: weight + 4})
+    with mock_hub.serve(monkeypatch, served, tmp_path / "cache"):
+        assert open_checkpoint(mock_hub.NAME).weights.names
+        shutil.copytree(adapter, served, dirs_exist_ok=True)
+        assert open_checkpoint(mock_hub.NAME).adapter is not None
+        check_is_merged(mock_hub.NAME, target)
+
+
+def test_a_leftover_config_is_no_adapter(tmp_path, target, caplog):
+    whole = Path(shutil.copytree(target, tmp_path / "whole"))
+    (whole / "adapter_config.json").write_text(json.dumps({"peft_type": "IA3"}))
+    assert open_checkpoint(whole).adapter is None
+    assert "its own weights run as they are" in caplog.text
+
+
+def test_unsloths_marks(tmp_path, monkeypatch, adapter, target):
+    marks = {"revision": "unsloth", "unsloth_training_method": "lora"}
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=mock_hub.NAME, **marks)
+    with mock_hub.serve(monkeypatch, target, tmp_path / "cache"):
+        check_is_merged(adapter, target)
+    assert [path.name for path in tmp_path.glob("cache/*/refs/*")] == ["main"]
+
+
+def test_a_base_that_cannot_be_used_says_where_to_name_another(tmp_path, adapter, target):
+    bnb = Path(shutil.copytree(target, tmp_path / "bnb"))
+    edit_json(bnb / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    for base in (str(bnb), "/trainer/models/base", "C:\\models\\base"):
+        edit_json(adapter / "adapter_config.json", base_model_name_or_path=base)
+        with pytest.raises(ModelError, match=r"; set base_model_name_or_path in its adapter_config\.json") as raised:
+            open_checkpoint(adapter)
+        assert "GGUF" not in str(raised.value)
 
 
 def test_a_template_without_a_vocabulary(adapter):
@@ -209,12 +255,12 @@ def test_a_pickle_may_hold_only_tensors(tmp_path, adapter, target):
 
 
 def test_an_adapter_is_never_left_out(tmp_path, adapter, target, heads):
-    whole = Path(shutil.copytree(target, tmp_path / "whole"))
     head = Path(shutil.copytree(heads["eagle"][0]["model"], tmp_path / "head"))
-    for folder in (whole, head):
-        shutil.copy(adapter / "adapter_config.json", folder)
+    shutil.copytree(adapter, head, dirs_exist_ok=True)
+    (tmp_path / "bare").mkdir()
+    shutil.copy(adapter / "adapter_config.json", tmp_path / "bare")
     with pytest.raises(ModelError, match=r"but no adapter_model\.safetensors"):
-        LLM(str(whole))
+        LLM(str(tmp_path / "bare"))
     with pytest.raises(ModelError, match="has an adapter"):
         LLM(target, speculative_config={"method": "eagle", "model": str(head)})
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(adapter))

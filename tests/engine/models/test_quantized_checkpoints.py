@@ -11,7 +11,10 @@ import torch
 from torch.testing import assert_close
 
 from surefoot import LLM, ModelError, SamplingParams
+from surefoot.engine.models.weights.hub import HubError
 from surefoot.engine.models.weights.opening import open_checkpoint, open_weights
+from surefoot.engine.models.weights.quantized.source import with_quantized_layers
+from surefoot.engine.models.weights.safetensors_source import SafetensorsSource
 from surefoot.kernels.quantization import Offset, QuantizedMatrix
 from tests import ON_GPU
 from tests.helpers import mock_hub, tiny
@@ -209,6 +212,30 @@ def test_the_file_adds_to_the_config(tmp_path, tokenizer):
     folder, _ = save_quantized(tmp_path, tokenizer, GPTQ, FORMATS["gptq v2"][1])
     (folder / "quantize_config.json").write_text(json.dumps({"checkpoint_format": "gptq_v2"}))
     check_logits(folder)
+
+
+@pytest.mark.parametrize("layout", [{}, {"checkpoint_format": "gptq"}])
+def test_full_settings_need_no_side_file_offline(tmp_path, tokenizer, layout):
+    folder, _ = save_quantized(tmp_path, tokenizer, GPTQ | layout, pack_gptq)
+    asked = []
+
+    def read_json(filename):
+        asked.append(filename)
+        raise HubError("offline")
+
+    stored = SafetensorsSource("tiny", [folder / "model.safetensors"])
+    assert with_quantized_layers(stored, {"quantization_config": GPTQ | layout}, read_json).is_quantized
+    assert asked == ([] if layout else ["quantize_config.json"])
+    with pytest.raises(HubError):
+        with_quantized_layers(stored, {"quantization_config": {"quant_method": "gptq"}}, read_json)
+
+
+def test_nvfp4_is_counted_at_its_size_in_memory(tmp_path, tokenizer):
+    folder, _ = save_quantized(tmp_path, tokenizer, {"quant_algo": "NVFP4"}, pack_modelopt_nvfp4)
+    weights = open_weights(folder)
+    packed = [matrix for matrix in map(weights.load, weights.names) if not isinstance(matrix, torch.Tensor)]
+    loaded_bytes = sum(matrix.shape.numel() / 2 + matrix.scales.nbytes for matrix in packed)
+    assert weights.packed_nbytes == pytest.approx(loaded_bytes, rel=0.01)
 
 
 def test_rounding_that_is_skipped_is_logged_once(tmp_path, tokenizer, caplog):

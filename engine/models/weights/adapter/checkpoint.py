@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,13 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.models.weights.adapter.config import ADAPTER_CONFIG, MERGE_ADVICE, LoraConfig
-from surefoot.engine.models.weights.adapter.files import AdapterFiles
+from surefoot.engine.models.weights.adapter.files import ADAPTER_WEIGHT_FILES, AdapterFiles
 from surefoot.engine.models.weights.adapter.lora import LoraAdapter
 from surefoot.engine.models.weights.adapter.source import MergedSource
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.file_store import FileStore
-from surefoot.engine.models.weights.model_files import SAFETENSORS_NAMES
+from surefoot.engine.models.weights.hub import HubError
+from surefoot.engine.models.weights.model_files import SAFETENSORS_NAMES, VOCABULARY_FILES
 from surefoot.engine.models.weights.pickle_source import PickleSource
 from surefoot.engine.models.weights.safetensors_source import SafetensorsSource
 from surefoot.engine.models.weights.source import WeightSource
@@ -23,11 +25,13 @@ from surefoot.engine.models.weights.tokenizer_files import TokenizerFiles
 from surefoot.errors import ModelError, one_line
 
 _TIED_NAMES = ("model.embed_tokens.weight", "lm_head.weight")
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_GGUF_NAME = re.compile(r".*\.gguf|.*/.*:[\w.-]+", re.IGNORECASE)
 
 
 class AdapterCheckpoint(Checkpoint):
     """The config is the base's. The tokenizer, the chat template and the stop ids are the adapter's, if it has them."""
+
+    adapter: LoraAdapter
 
     def __init__(
         self,
@@ -52,44 +56,47 @@ class AdapterCheckpoint(Checkpoint):
             self._use_own_tokenizer(trust_remote_code)
 
     def _open_adapter_tensors(self) -> WeightSource:
-        path = self._find_first("adapter_model.safetensors", "adapter_model.bin")
+        path = self._find_first(*ADAPTER_WEIGHT_FILES)
         if path is None:
-            raise ModelError(
-                f"{self.name!r} has an {ADAPTER_CONFIG}, but no adapter_model.safetensors; restore that file, or "
-                f"remove {ADAPTER_CONFIG} if the adapter is merged into weights beside it"
-            )
+            raise ModelError(f"{self.name!r} has an {ADAPTER_CONFIG}, but no adapter_model.safetensors; restore it")
         return PickleSource(self.name, path) if path.suffix == ".bin" else SafetensorsSource(self.name, [path])
 
     def _open_base(
         self, config: LoraConfig, trust_remote_code: bool, tokenizer: PreTrainedTokenizerBase | None
     ) -> Checkpoint:
-        """As in transformers, a whole model beside the adapter is its base, whichever one the config names."""
-        if self._find("config.json") and self._find_first(*SAFETENSORS_NAMES):
+        """As in transformers, a whole model in the adapter's folder is its base, but not one in its repository."""
+        if self.folder and self._find("config.json") and self._find_first(*SAFETENSORS_NAMES):
             message = "%r holds a model and an adapter, which is merged into it; if it is merged already, remove %s"
             logging.getLogger("surefoot").warning(message, self.name, ADAPTER_CONFIG)
-            return Checkpoint(self.name, self._revision, trust_remote_code, tokenizer)
+            return Checkpoint(self.name, self.revision, trust_remote_code, tokenizer)
         name = config.base_model_name_or_path
         if name is None:
-            raise ModelError(
-                f"the adapter {self.name!r} names no base; set base_model_name_or_path in {ADAPTER_CONFIG}"
-            )
+            raise self._base_error("it names no base")
         files = AdapterFiles(name, None)
-        if files.folder is None and (name.lower().endswith(".gguf") or ":" in name):
-            raise ModelError(f"the base of the adapter {self.name!r} is GGUF; name its safetensors in {ADAPTER_CONFIG}")
+        if files.folder is None and _GGUF_NAME.fullmatch(name):
+            raise self._base_error(f"{name!r} is GGUF")
         try:
             revision = None if files.folder else config.revision  # peft keeps it for a folder too
             if AdapterFiles(name, revision).read_config() is None:
                 return Checkpoint(name, revision, trust_remote_code, tokenizer)
         except ModelError as error:
-            raise ModelError(
-                f"the adapter {self.name!r} needs the base_model_name_or_path in its {ADAPTER_CONFIG}: {error}"
-            ) from error
+            cause, _, advice = str(error).partition("; ")
+            if isinstance(error, HubError) or "hf auth login" in advice or "trust_remote_code" in advice:
+                raise ModelError(f"the adapter {self.name!r} needs its base: {error}") from error
+            raise self._base_error(cause) from error  # the base's own advice is for a name that the user gave
         raise ModelError(f"the base of the adapter {self.name!r} is an adapter too, {name!r}; {MERGE_ADVICE}")
+
+    def _base_error(self, cause: str) -> ModelError:
+        download = "" if self.folder else "copy the adapter to a folder with `hf download --local-dir`, then "
+        return ModelError(
+            f"cannot use the base of the adapter {self.name!r}: {cause}; {download}set base_model_name_or_path in its "
+            f"{ADAPTER_CONFIG} to the folder or hub name of the base's 16-bit safetensors, and revision to null"
+        )
 
     def _use_own_tokenizer(self, trust_remote_code: bool) -> None:
         try:
-            if self._find_first(*_VOCABULARY_FILES):
-                files = TokenizerFiles(self.name, self._revision)
+            if self._find_first(*VOCABULARY_FILES):
+                files = TokenizerFiles(self.name, self.revision)
                 self.tokenizer = files.load(config=self.config, trust_remote_code=trust_remote_code)
                 self.tokenizer.chat_template = self.tokenizer.chat_template or self.base.tokenizer.chat_template
             else:
@@ -127,9 +134,9 @@ class AdapterCheckpoint(Checkpoint):
     def stored_dtype(self) -> torch.dtype:
         return self.base.stored_dtype
 
-    def local_folder(self) -> Path:
+    def weights_path(self) -> Path:
         """The base's, so it is not enough to open `weights` from."""
-        return self.base.local_folder()
+        return self.base.weights_path()
 
     def _open_weights(self) -> WeightSource:
         tied_names = _TIED_NAMES if getattr(self.config, "tie_word_embeddings", False) else ()

@@ -9,6 +9,7 @@ from surefoot.errors import ModelError, one_line
 
 ADAPTER_CONFIG = "adapter_config.json"
 MERGE_ADVICE = "merge it with peft's merge_and_unload, and load the saved model"
+_UNSLOTH_MARK = "unsloth"  # Unsloth saves it as the revision, though no base has such a branch
 
 # Any other setting must be empty.
 _KNOWN_SETTINGS = {
@@ -51,14 +52,14 @@ class LoraConfig:
     @classmethod
     def parse(cls, name: str, raw: dict[str, Any]) -> Self:
         refused = [key for key, values in _SUPPORTED_VALUES.items() if raw.get(key) not in values]
-        refused += [key for key in raw if raw[key] and key not in _KNOWN_SETTINGS and key not in _SUPPORTED_VALUES]
+        refused += [key for key in raw if raw[key] and not _is_known(key)]
         if refused:
             setting = f"{refused[0]} {one_line(repr(raw.get(refused[0])), 60)}"
             raise ModelError(f"the adapter {name!r} has the {setting}, which is not supported; {MERGE_ADVICE}")
         try:
             return cls(
                 base_model_name_or_path=_text(raw.get("base_model_name_or_path")),
-                revision=_text(raw.get("revision")),
+                revision=None if raw.get("revision") == _UNSLOTH_MARK else _text(raw.get("revision")),
                 r=int(raw.get("r", 8)),
                 lora_alpha=_finite(raw.get("lora_alpha", 8)),
                 rank_pattern={_pattern(key): int(rank) for key, rank in (raw.get("rank_pattern") or {}).items()},
@@ -80,6 +81,11 @@ class LoraConfig:
         alphas = (alpha for pattern, alpha in self.alpha_pattern.items() if pattern.match(module))
         rank = self.rank(module)
         return next(alphas, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def _is_known(key: str) -> bool:
+    """Unsloth's own keys only describe how the adapter was trained."""
+    return key in _KNOWN_SETTINGS or key in _SUPPORTED_VALUES or key.startswith("unsloth_")
 
 
 def _pattern(key: str) -> re.Pattern[str]:

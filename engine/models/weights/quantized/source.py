@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
+from surefoot.engine.models.weights.hub import HubError
 from surefoot.engine.models.weights.quantized import awq_gptq, scaled
 from surefoot.engine.models.weights.quantized.config import (
     SIDE_FILES,
@@ -28,6 +29,9 @@ _SURE_SIGNS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv
 _ACTIVATION_NAMES = {"input_scale", "input_zero_point", "input_global_scale", "activation_scale", "input_scale_ub"}
 _ACTIVATION_NAMES |= {"output_scale", "output_zero_point", "q_scale", "q_zero_point", "prob_scale"}
 _KV_CACHE_NAMES = {"k_scale", "v_scale", "kv_scale", "k_zero_point", "v_zero_point"}
+# By method: the settings without which config.json needs its side file.
+_ESSENTIAL_SETTINGS = {"gptq": {"bits", "group_size"}, "awq": {"bits", "group_size"}, "modelopt": {"quant_algo"}}
+_LAYOUT_SETTINGS = {"checkpoint_format", "format", "version", "quant_algo"}  # any one of them names the layout
 
 
 def with_quantized_layers(
@@ -74,8 +78,17 @@ def _with_side_file(settings: Any, read_json: Callable[[str], Settings | None]) 
     if settings and not isinstance(settings, dict):
         return settings
     for filename, method in SIDE_FILES.items():
-        if (not settings or method_of(settings) == method) and (side_settings := read_json(filename)):
-            return {"quant_method": method} | side_settings | (settings or {})
+        if settings and method_of(settings) != method:
+            continue
+        is_enough = bool(settings) and _ESSENTIAL_SETTINGS[method] <= settings.keys()
+        if is_enough and _LAYOUT_SETTINGS & settings.keys():
+            break
+        try:
+            if side_settings := read_json(filename):
+                return {"quant_method": method} | side_settings | (settings or {})
+        except HubError as error:  # with no hub, config.json alone decides, as it always does in transformers
+            if not is_enough or error.status is not None:
+                raise
     return settings
 
 
@@ -122,11 +135,19 @@ class QuantizedSource(WeightSource):
 
     @property
     def nbytes(self) -> int:
-        return self._stored.nbytes
+        return self._stored.nbytes + self._widening_nbytes
 
     @cached_property
     def packed_nbytes(self) -> int:
-        return self._stored.nbytes_of(f"{prefix}.{part}" for prefix, parts in self._layers.items() for part in parts)
+        names = (f"{prefix}.{part}" for prefix, parts in self._layers.items() for part in parts)
+        return self._stored.nbytes_of(names) + self._widening_nbytes
+
+    @cached_property
+    def _widening_nbytes(self) -> int:
+        """What NVFP4's scales grow by. Each is stored in one byte, and takes four once the global scale is in it."""
+        layers = (prefix for prefix, parts in self._layers.items() if parts & {"weight_global_scale", "weight_scale_2"})
+        names = (f"{prefix}.weight_scale" for prefix in layers)
+        return 3 * self._stored.nbytes_of(name for name in names if name in self._stored)
 
     def load(self, name: str) -> Matrix:
         prefix, _, last = name.rpartition(".")

@@ -7,9 +7,12 @@ import pytest
 from huggingface_hub import constants
 
 from surefoot import ModelError
-from surefoot.engine.models.gguf.locate import absolute_name, find_gguf
-from surefoot.engine.models.weights.opening import open_checkpoint
-from tests.helpers import mock_hub
+from surefoot.engine.config import EngineConfig
+from surefoot.engine.models.gguf.locate import find_gguf
+from surefoot.engine.models.weights.names import absolute_name
+from surefoot.engine.models.weights.opening import open_checkpoint, open_tokenizer
+from surefoot.engine.startup import speculation
+from tests.helpers import mock_hub, tiny
 
 REPO = "someone/tiny-GGUF"
 FILES = [
@@ -111,3 +114,43 @@ def test_names_for_another_working_directory(tmp_path, save, monkeypatch):
     assert absolute_name("link.gguf") == str(tmp_path / "link.gguf")
     assert absolute_name("folder:Q8_0") == f"{tmp_path}/folder:Q8_0"
     assert absolute_name(f"{REPO}:Q8_0") == f"{REPO}:Q8_0"
+
+
+def test_a_tag_passes_over_the_drafters_beside_a_model(tmp_path):
+    for prefix in ("mtp-", "eagle3-", "dflash-", "dspark-", ""):
+        (tmp_path / f"{prefix}Tiny-MTP-Q8_0.gguf").touch()
+    assert find_gguf(f"{tmp_path}:Q8_0", None).name == "Tiny-MTP-Q8_0.gguf"
+
+
+def test_the_hubs_architecture_is_refused_before_the_download(hub):
+    hub.gguf = {"architecture": "gemma3"}
+    assert find_gguf(f"{REPO}:Q4_K_M", None)  # among several models, the hub may describe another
+    for name in FILES[9:]:
+        (hub.folder / name).unlink()
+    hub.asked.clear()
+    with pytest.raises(ModelError, match="has the architecture 'gemma3'"):
+        find_gguf(f"{REPO}:Q4_K", None)
+    assert not any(hub.asked)
+    assert find_gguf(f"{REPO}:Q4_K", None, for_tokenizer=True)
+    for tag, hub.gguf in (("IQ4_XS", {"architecture": "clip"}), ("Q8_K_XL", None)):  # None is a 503
+        assert find_gguf(f"{REPO}:{tag}", None)
+
+
+def test_a_folders_tokenizer_comes_before_its_gguf_file(tmp_path, save):
+    save()
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.add_tokens(["<mine>"])
+    tokenizer.save_pretrained(tmp_path)
+    assert "<mine>" in open_tokenizer(tmp_path).get_vocab()
+
+
+def test_a_drafters_tokenizer_may_run_its_own_code(save, target, monkeypatch):
+    checkpoint = open_checkpoint(target)
+    calls = []
+    monkeypatch.setattr(
+        "surefoot.engine.models.weights.opening.open_tokenizer",
+        lambda *arguments: calls.append(arguments) or checkpoint.tokenizer,
+    )
+    config = EngineConfig(tokenizer=target, trust_remote_code=True, speculative_config={"model": save()})
+    speculation.open_drafter(config, checkpoint)
+    assert [trusts for _, trusts in calls] == [True]

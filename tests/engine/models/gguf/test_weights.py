@@ -66,11 +66,11 @@ LINEAR = {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}
         ("llama", {"rope_parameters": LINEAR}, {"rope.scale_linear": 2.0}),
         ("llama", {}, {"rope.scaling.type": "none", "rope.scaling.factor": 2.0}),
         ("mistral", {"sliding_window": 9, "head_dim": 16}, {"attention.sliding_window": 9}),
-        ("qwen2", {"rope_parameters": YARN}, YARN_SETTINGS),
+        ("qwen2", {"rope_parameters": YARN}, YARN_SETTINGS | {"use_parallel_residual": True}),
         (
             "qwen3",
-            {"head_dim": 20, "rope_parameters": YARN | {"attention_factor": 1.5, "beta_fast": 4.0}},
-            YARN_SETTINGS | {"rope.scaling.yarn_attn_factor": 1.5, "rope.scaling.yarn_beta_fast": 4.0},
+            {"head_dim": 20, "rope_parameters": YARN | {"beta_fast": 4.0}},
+            YARN_SETTINGS | {"rope.scaling.yarn_attn_factor": 0.878, "rope.scaling.yarn_beta_fast": 4.0},
         ),
     ],
 )
@@ -151,3 +151,9 @@ def test_the_file_does_not_stay_mapped(packed, save):
     paths = packed[0], save()
     engines = [LLM(path) for path in paths]
     assert not {mapping.path for mapping in psutil.Process().memory_maps()} & set(paths), engines
+
+
+def test_q2_k_is_counted_at_its_size_in_memory(tmp_path, tokenizer):
+    path = gguf_files.save(tmp_path / "a.gguf", gguf_files.wide_model(len(tokenizer)), tokenizer, [Type.Q2_K])
+    stored_bytes = sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors if tensor.tensor_type == Type.Q2_K)
+    assert open_checkpoint(path).weights.packed_nbytes == stored_bytes * 100 / 84 > 0
