@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.models.weights.file_store import FileStore
 from surefoot.engine.models.weights.hub import HubError
-from surefoot.engine.models.weights.model_files import VOCABULARY_FILES
+from surefoot.engine.models.weights.model_files import SAFETENSORS_NAMES, VOCABULARY_FILES
 from surefoot.errors import ModelError, one_line
 
 
@@ -64,7 +64,7 @@ class TokenizerFiles(FileStore):
     def _fetch_chat_template(self) -> None:
         """A base model has no template, and must still load offline. So only an error from the hub is raised."""
         try:
-            self._find("chat_template.jinja")
+            self._find_rare("chat_template.jinja", signs_of_use=SAFETENSORS_NAMES)
         except HubError as error:
             if error.status is not None:
                 raise

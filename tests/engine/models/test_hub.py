@@ -60,11 +60,14 @@ def test_offline_with_a_partial_cache(hub, monkeypatch, tmp_path, filename):
         load()
 
 
-def test_offline_without_the_template_is_a_warning(hub, monkeypatch, tmp_path, caplog):
+def test_offline_without_the_template_is_a_warning_unless_the_weights_are_cached(hub, monkeypatch, tmp_path, caplog):
     load()
-    drop_from_cache(tmp_path, "chat_template.jinja")
+    drop_from_cache(tmp_path, "chat_template.jinja")  # as for a base model from a mirror, whose 404 leaves no mark
     go_offline(monkeypatch)
     assert load() == {tiny.EOS, EXTRA_STOP}
+    assert "chat_template.jinja" not in caplog.text
+    drop_from_cache(tmp_path, "model.safetensors")
+    assert Checkpoint(NAME).eos_ids == {tiny.EOS, EXTRA_STOP}
     assert "may have a chat_template.jinja" in caplog.text
 
 

@@ -131,9 +131,9 @@ def test_int8_rounds_a_file_of_floats_and_refuses_a_quantized_one(packed, save, 
 def test_packed_weights_count_at_their_own_size_whatever_the_dtype(packed, tmp_path, tokenizer, monkeypatch):
     path, model = packed
     file_bytes = Path(path).stat().st_size
-    monkeypatch.setattr(model_loader, "free_bytes", lambda _: file_bytes)
+    monkeypatch.setattr(model_loader, "free_bytes", lambda _: 1.05 * file_bytes)  # K-quants grow a little
     LLM(path, dtype="float32")
-    monkeypatch.setattr(model_loader, "free_bytes", lambda _: 0.95 * file_bytes)
+    monkeypatch.setattr(model_loader, "free_bytes", lambda _: file_bytes)
     with pytest.raises(ModelError, match="is free"):
         LLM(path)
 
