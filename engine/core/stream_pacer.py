@@ -15,7 +15,7 @@ from surefoot.engine.core.sequence import SequenceState
 from surefoot.spec_decode.adaptive.cost_model import PassCost
 from surefoot.spec_decode.types import PassSize
 
-_PREFILL_SHARE = 0.5  # of a bare step, which each request with a prompt to compute earns in a step
+_PREFILL_SHARE = 0.45  # of a bare step, which each request with a prompt to compute earns in a step
 _PREFILL_BURST = 16.0  # bare steps of credit that can be saved, so that a short prompt goes at full speed
 _MAX_STEP_SECONDS = 0.15  # up to which prefill may fill a step
 _MAX_STEP_RATIO = 4.0  # or up to this many bare steps if that is longer, as smaller chunks would waste time
@@ -30,7 +30,7 @@ _MAX_COUNTED_WAITING = 256  # sequences; the length of a step is the tighter lim
 _FIRST_KNEE = 6.0  # see `PassCost`
 # A layer's weights take about 24 * width**2 operations a row, and its attention 4 * width for each earlier position.
 _POSITIONS_PER_WIDTH = 6
-_PROMPT_LOGPROBS_COST = 0.7  # of a row's lm_head and ranking, as a share of its layers' cost in a small model
+_PROMPT_LOGPROBS_COST = 1.3  # of a row's lm_head and ranking, as a share of its layers' cost in a small model
 
 
 class StepAllowance(NamedTuple):
@@ -86,11 +86,13 @@ class StreamPacer:
         self._cost.observe(PassSize(num_rows, sum(entry.samples for entry in entries), num_draft_tokens), seconds)
         if decoding:
             bare = PassSize(round(bare_rows), len(decoding))
-            # One row of prefill always runs, whatever it costs, so its debt needs a bound.
-            self._prefill_credit = max(-_PREFILL_BURST, self._prefill_credit - self._added_steps(bare, prefill_rows, 0))
-            # Every sequence may spend all of the draft credit in one step, so that debt needs a bound too.
-            draft_steps = self._added_steps(bare, num_draft_tokens, num_draft_tokens)
-            self._draft_credit = max(-_DRAFT_BURST, self._draft_credit - draft_steps)
+            prefill_steps = self._added_steps(bare, prefill_rows, 0)
+            # A lone sequence's drafts delay nobody else.
+            draft_steps = self._added_steps(bare, num_draft_tokens, num_draft_tokens) if len(decoding) > 1 else 0
+            # Debts need bounds: one row of prefill always runs, and every sequence may spend all of the draft credit.
+            self._prefill_credit = max(-_PREFILL_BURST, self._prefill_credit - prefill_steps)
+            # Drafts get only the time that prefill leaves.
+            self._draft_credit = max(-_DRAFT_BURST, self._draft_credit - draft_steps - prefill_steps)
 
     def _follow_streams(self, streams: Sequence[SequenceState]) -> None:
         """Updates the average number of tokens that each stream gains in a step."""
@@ -115,11 +117,10 @@ class StreamPacer:
         return max(1, _most_rows(allowed, lambda num_rows: self._added_steps(bare, num_rows, 0)))
 
     def _draft_allowance(self, bare: PassSize) -> int:
-        if bare.num_seqs == 1 or not self._limits_drafts:  # a lone sequence's drafts delay nobody else
-            self._draft_credit = _DRAFT_BURST
-            return _MAX_ROWS
         earned = min(self._tokens_per_step.values()) / _PACE_KEPT - 1
         self._draft_credit = min(self._draft_credit + earned, _DRAFT_BURST)
+        if bare.num_seqs == 1 or not self._limits_drafts:
+            return _MAX_ROWS
         # Few sequences have a long draft in any one step, so each may use all the credit. A debt is repaid later.
         return _most_rows(self._draft_credit, lambda num_rows: self._added_steps(bare, num_rows, num_rows))
 

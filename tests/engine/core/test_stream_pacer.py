@@ -152,6 +152,17 @@ def test_streams_that_all_gain_from_drafts_keep_them(long_target, num_streams):
     assert seconds[True] < 1.03 * seconds[False]
 
 
+def test_a_series_of_short_drafted_replies_leaves_a_stream_its_pace(long_target):
+    simulated = Simulated(long_target)
+    simulated.add_plain()
+    gaps = []
+    for _ in range(30):
+        gaps += simulated.gaps_until_done(simulated.add([8] * 15, max_tokens=16, allowed_token_ids=[8]))
+        simulated.engine.step()  # in which the stream is alone
+    assert max(simulated.rows) > 8
+    assert pace(gaps[len(gaps) // 2 :]) > 0.65
+
+
 def test_a_fixed_draft_length_is_kept(long_target):
     simulated = Simulated(long_target, speculative_config={"num_speculative_tokens": 12})
     simulated.add_plain()
