@@ -120,8 +120,9 @@ class Engine:
             return []
         self._wait_for_a_grammar_if_idle()
         refused = []
-        still_pending = []
-        overran = []  # the request that used up the time goes last, so that it cannot keep the others waiting
+        still_pending: list[PendingRequest] = []
+        # The request that used up the time goes last, so that it cannot keep the others waiting.
+        overran: list[PendingRequest] = []
         deadline = time.monotonic() + ATTACH_SECONDS_PER_STEP
         for request in self._pending:
             had_time = time.monotonic() < deadline
