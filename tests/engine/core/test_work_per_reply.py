@@ -1,11 +1,13 @@
 """What depends only on a request's prompt is done once for all its replies, and outside the step."""
 
+import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from surefoot import LLM, SamplingParams
-from surefoot.engine.core import block_pool, pending_request
+from surefoot.engine.core import block_pool
 from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.server.protocol import CompletionRequest
 from surefoot.engine.server.service import Service
@@ -76,8 +78,12 @@ def test_hashes_made_beforehand_are_the_schedulers(target, heads, length):
 
 
 def test_slow_matchers_are_made_over_several_steps(plain, count, monkeypatch):
-    monkeypatch.setattr(pending_request, "_ATTACH_SECONDS_PER_STEP", -1)
     count(Matcher, "begin")
+    # By this clock, each matcher takes twice the time that a step has for them.
+    clock = SimpleNamespace(monotonic=lambda: 60 * count.calls["begin"], perf_counter=time.perf_counter)
+    for module in ("surefoot.engine.core.engine", "surefoot.engine.core.pending_request"):
+        monkeypatch.setattr(f"{module}.time", clock)
+        monkeypatch.setattr(f"{module}.ATTACH_SECONDS_PER_STEP", 30)
     engine = internals.engine(plain)
     prompt = EncodedPrompt(None, [5], continued="ab")
     request = engine.processor.process(prompt, SamplingParams(n=4, structured_outputs={"regex": "abc"}))

@@ -84,7 +84,7 @@ def test_a_library_that_gives_up_is_an_error_and_not_a_stop(target, monkeypatch)
 
     def break_down(self, token):
         is_allowed = real_consume(self, token)
-        self._matcher.consume_token(0)  # a forbidden token, which leaves llguidance in its error state
+        self._parser._matcher.consume_token(0)  # a forbidden token, which leaves llguidance in its error state
         return is_allowed
 
     monkeypatch.setattr(GuidanceRecognizer, "consume_token", break_down)
@@ -93,7 +93,8 @@ def test_a_library_that_gives_up_is_an_error_and_not_a_stop(target, monkeypatch)
     ]
     broken, healthy = llm.generate(["hi"] * 2, params)
     assert isinstance(broken.error, GenerationError)
-    assert "the grammar failed after 1 tokens" in str(broken.error)
+    # The first failure is under tight limits, so the parser is rebuilt with roomy ones. The second is final.
+    assert "the grammar failed after 2 tokens" in str(broken.error)
     assert len(healthy.outputs[0].text) == 9
 
 
@@ -140,9 +141,9 @@ def test_slow_masks_are_computed_in_threads_with_the_same_result(speculating, mo
     threads = set()
     real_compute_mask = Matcher.compute_mask
 
-    def watched(self):
+    def watched(self, *args):
         threads.add(threading.get_ident())
-        return real_compute_mask(self)
+        return real_compute_mask(self, *args)
 
     monkeypatch.setattr(masks, "_MIN_SECONDS_FOR_A_THREAD", -1)
     monkeypatch.setattr(masks.torch, "get_num_threads", lambda: 2)

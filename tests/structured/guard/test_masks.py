@@ -138,7 +138,7 @@ def check_against_every_token(tokenizer, rng, constraint, budget):
     token_bytes = matcher.vocabulary.grammar_bytes
     fits = matcher.options.minimal_tokenizer.fits
     for num_tokens, (text, allowed) in enumerate(walk(rng, matcher, min(budget, 30))):
-        parser_state, finder, _ = inner._states[-1].progress
+        parser_state, finder, *_ = inner._states[-1].progress.settled()
         reserve = guard._reserve.after_any_token(parser_state.level)
         known = inner.closing_text
         assert validator.is_valid(json.loads(text + known))
