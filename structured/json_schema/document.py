@@ -65,7 +65,11 @@ class Subschema:
             pointer = json_pointer(self.pointer, *steps)
             if not isinstance(contents, dict | bool):  # under another draft's keyword, the metaschema may not see it
                 raise GrammarError(f"the schema is broken at {pointer}: it is not a schema; correct it")
-            resolver = self.document.resolver_inside(contents, self.resolver)
+            try:
+                resolver = self.document.resolver_inside(contents, self.resolver)
+            except ValueError as error:  # from joining its id to the base URI
+                cause = f"its $id, or an enclosing one, is not a URI ({error})"
+                raise GrammarError(f"the schema is broken at {pointer}: {cause}; correct it") from None
             self._related[steps] = self.document.subschema(contents, pointer, resolver, self.draft)
         return self._related[steps]
 

@@ -192,6 +192,8 @@ def tagged(*schemas):
         ({"structural_tag": {"structures": []}}, "is malformed"),
         ({"structural_tag": {"format": {"type": "const_string", "value": "a", "valeu": "b"}}}, "valeu"),
         ({"json": {"enum": [1], "$ref": "#/gone"}}, "points at nothing"),
+        ({"json": {"$id": "http://[", "items": {"$id": "a"}}}, "at #/items: its $id, or an enclosing one"),
+        ({"json": {"$id": "http://a", "items": {"$id": "http://["}}}, "at #/items: its $id, or an enclosing one"),
         ({"json": {"$schema": DRAFT_4, "$ref": 5}}, "reference 5"),
         ({"json": {"$ref": "https://example.com/pet.json"}}, "'https://example.com/pet.json' is remote"),
         ({"json": {"$ref": "#"}}, "leads back to itself"),
