@@ -79,7 +79,10 @@ def test_json_is_followed_past_thinking_and_from_a_continued_message(target):
 
 
 @pytest.mark.parametrize("method", ["auto", "ngram", "draft_model"])
-def test_no_illegal_draft_reaches_the_target(target, drafter, method):
+def test_no_illegal_draft_reaches_the_target(target, drafter, method, monkeypatch):
+    # A late mask is empty and stops the drafts, so a pause of the process must not make one late.
+    for limit in ("draft_masks.MASK_SECONDS", "draft_masks.MIN_MASK_SECONDS", "matching.slow_masks.MIN_MASK_SECONDS"):
+        monkeypatch.setattr(f"surefoot.structured.{limit}", 60)
     llm = engine(target, 6, method=method, combine=True, **({"model": drafter} if method == "draft_model" else {}))
     checked = []
 
