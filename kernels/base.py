@@ -10,16 +10,20 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from surefoot.kernels.experts import Experts, ExpertsSpec, Routing
 from surefoot.kernels.mixed import GatedLinear, StackedLinear
+from surefoot.kernels.op_types import Op, OpList
+from surefoot.kernels.recurrent import DeltaRule, DeltaRuleSpec, ShortConv, ShortConvSpec
 from surefoot.kernels.reordered import GatheredLinear, as_stored, is_reordered, shared_order
 from surefoot.kernels.types import (
+    SILU,
+    Activation,
     Attention,
     AttentionSpec,
     Bias,
     Linear,
     Masks,
-    Op,
-    OpList,
+    Norm,
     Penalties,
     VerifyBatch,
     VerifyResult,
@@ -68,8 +72,8 @@ class Kernels(ABC):
     # The model's layers.
 
     @abstractmethod
-    def linear(self, weight: LinearWeight, gate: LinearWeight | None = None) -> Linear:
-        """A linear layer that owns a copy of its weights. With a gate it computes silu(gate(x)) * weight(x).
+    def linear(self, weight: LinearWeight, gate: LinearWeight | None = None, activation: Activation = SILU) -> Linear:
+        """A linear layer that owns a copy of its weights. With a gate, it applies gate(x) to weight(x).
 
         The gate must have the weight's format. `gated_linear` takes any. A caller with a checkpoint's matrix uses
         `single_linear`, as that matrix's columns may be reordered.
@@ -79,14 +83,14 @@ class Kernels(ABC):
         """As `linear`, but it also takes a matrix whose columns are reordered."""
         return self.stacked_linear([weight]) if is_reordered(weight) else self.linear(weight)
 
-    def gated_linear(self, weight: LinearWeight, gate: LinearWeight) -> Linear:
-        """silu(gate(x)) * weight(x), in one GEMM if the two have one format."""
+    def gated_linear(self, weight: LinearWeight, gate: LinearWeight, activation: Activation = SILU) -> Linear:
+        """Applies gate(x) to weight(x), in one GEMM if the two have one format."""
         if (order := shared_order([weight, gate])) is not None:
-            stored = self.gated_linear(as_stored(weight), as_stored(gate))
+            stored = self.gated_linear(as_stored(weight), as_stored(gate), activation)
             return GatheredLinear(stored, order.to(self.device), weight.inputs)
         if weight.format == gate.format and not (is_reordered(weight) or is_reordered(gate)):
-            return self.linear(weight, gate)
-        return GatedLinear(self.single_linear(weight), self.single_linear(gate))
+            return self.linear(weight, gate, activation)
+        return GatedLinear(self.single_linear(weight), self.single_linear(gate), activation, self.gate)
 
     def stacked_linear(self, weights: Sequence[LinearWeight]) -> Linear:
         """Layers that read the same inputs, with their outputs end to end. Neighbours of one format share a GEMM."""
@@ -106,6 +110,41 @@ class Kernels(ABC):
     @abstractmethod
     def kv_elements_per_token(self, spec: AttentionSpec) -> int:
         """How many numbers `attention` caches for each token, the layout's padding included."""
+
+    @abstractmethod
+    def short_conv(self, spec: ShortConvSpec, num_blocks: int) -> ShortConv:
+        """One layer's gated short convolution, with a new cache of `num_blocks` blocks."""
+
+    @abstractmethod
+    def delta_rule(self, spec: DeltaRuleSpec, num_states: int, num_snapshots: int) -> DeltaRule:
+        """One layer's gated delta rule, with a state for each of the first `num_states` slots."""
+
+    def delta_rule_state_floats(self, spec: DeltaRuleSpec) -> int:
+        """How many numbers are in one state of `delta_rule`, the layout's padding included."""
+        return spec.value_heads * spec.key_dim * spec.value_dim
+
+    @abstractmethod
+    def experts(self, spec: ExpertsSpec) -> Experts:
+        """One layer's mixture of experts, which owns a copy of its weights."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """[rows, routing.num_logits] -> the ids and the weights of each row's experts, both [rows, num_chosen].
+
+        The best expert comes first, and of two that tie, the lower id. A row's ids differ, whatever its logits are.
+        """
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        """[rows, width] -> (residual + norm(x)) * scale, in float32."""
+
+    @abstractmethod
+    def gate(self, gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
+        """Applies gates to values of the same shape, [rows, width]."""
+
+    @abstractmethod
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """Replaces [rows, vocab] logits with cap * tanh(logits / cap)."""
 
     @abstractmethod
     def op_list(self, ops: Sequence[Op]) -> OpList:

@@ -1,13 +1,12 @@
 """Fused layers whose matrices differ in format, and so take a GEMM each. A Q4_K_M file has such Q, K and V."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
-from surefoot.kernels.types import Linear, Masks, Norm
+from surefoot.kernels.types import Activation, Linear, Masks, Norm
 
 
 @dataclass(frozen=True)
@@ -28,18 +27,17 @@ class StackedLinear:
 
 @dataclass(frozen=True)
 class GatedLinear:
-    """A `Linear` that computes silu(gate(x)) * up(x)."""
+    """A `Linear` that applies gate(x) to up(x)."""
 
     up: Linear
     gate: Linear
+    activation: Activation
+    apply_gate: Callable[[Tensor, Tensor, Activation], Tensor]  # `Kernels.gate`
 
     def __call__(
         self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, wanted: Masks | None = None
     ) -> Tensor:
-        # Row by row on a CPU, where torch's silu rounds the tail of a tensor differently from the rest.
-        gates = self.gate(x, norm).float()
-        gates = torch.stack([silu(row) for row in gates]) if gates.is_cpu and len(gates) else silu(gates)
-        y = gates * self.up(x, norm)
+        y = self.apply_gate(self.gate(x, norm), self.up(x, norm), self.activation)
         return y if residual is None else y + residual
 
     def embed(self, ids: Tensor) -> Tensor:

@@ -4,12 +4,14 @@ Activations and logits are float32, and indices are int64. Attention and a gated
 dtype instead, because only another linear layer reads their output.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import accumulate
 from typing import NamedTuple, Protocol, Self
 
+import numpy as np
 from torch import Tensor
 
 from surefoot.kernels.runtime.transfer import upload
@@ -104,17 +106,56 @@ class Norm(NamedTuple):
     eps: float
 
 
+class Activation(NamedTuple):
+    """How a gate g is applied to a value v: g * sigmoid(slope * g + cubic * g^3) * (v + offset).
+
+    First g is capped at `limit`, and v is clamped to within it. The defaults give SwiGLU.
+    """
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    offset: float = 0.0
+
+
+SILU = Activation()
+GELU_TANH = Activation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+
+
 @dataclass(frozen=True)
 class AttentionSpec:
-    """One layer's causal, grouped-query attention with rotary embeddings."""
+    """One layer's causal, grouped-query attention with rotary embeddings.
+
+    A row of its input has these heads, end to end: output gates if it has them, queries, keys and values.
+    """
 
     heads: int
     kv_heads: int
     head_dim: int
-    rope: Tensor  # [positions, head_dim] float32: cosines, then sines
+    # [positions, 2 pairs] float32: cosines, then sines. Pair i is the dimensions i and i + head_dim / 2. With fewer
+    # pairs than that, the other dimensions are not rotated.
+    rope: Tensor
     window: int  # a token sees this many positions, its own included
-    query_norm: Norm | None = None  # applied to each head before RoPE; given together with key_norm
-    key_norm: Norm | None = None
+    query_norm: Norm | None = None  # applied to each head before RoPE
+    key_norm: Norm | None = None  # with the same eps
+    norms_values: bool = False  # each value head gets an RMS norm with that eps, and with no weight
+    scale: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
+    query_scales: Tensor | None = None  # [positions] float32: multiplies the queries at each position
+    soft_cap: float | None = None  # a scaled score becomes soft_cap * tanh(score / soft_cap)
+    sinks: Tensor | None = None  # [heads] float32: one more score in each head's softmax, whose value is zero
+    has_output_gate: bool = False  # the output is multiplied by the sigmoid of the gates
+    reuses_kv: bool = False  # the input has no keys or values, as another layer caches them
+    uses_window_table: bool = False  # its blocks are listed in `PagedBatch.window_table`
+
+    @property
+    def input_heads(self) -> tuple[int, int, int, int]:
+        """The numbers of gates, queries, keys and values in a row of the input."""
+        kv_heads = 0 if self.reuses_kv else self.kv_heads
+        return self.heads if self.has_output_gate else 0, self.heads, kv_heads, kv_heads
+
+    @property
+    def score_scale(self) -> float:
+        return float(1 / np.sqrt(np.float32(self.head_dim))) if self.scale is None else self.scale
 
 
 @dataclass(frozen=True)
@@ -132,6 +173,18 @@ class PagedBatch:
     query_bounds: Sequence[int]  # for each sequence, an upper bound on its tokens in this pass
     context_bound: int  # greater than every position
     wanted_rows: Tensor | None = None  # if given, the model's output for any other token may be anything
+    # As block_table, for the layers whose blocks are freed behind a window. Entries for those blocks are stale.
+    window_table: Tensor | None = None
+    # [sequences] a recurrent state is saved up to this position. No later pass may start before it, or change a token
+    # before it. By default that is the end of the sequence's tokens in this pass.
+    confirmed_lengths: Tensor | None = None
+    # [slots, blocks] the snapshot to take when a saved state reaches the end of a block, or NO_SNAPSHOT.
+    snapshot_table: Tensor | None = None
+    layer_inputs: Tensor | None = None  # [layers, tokens, width] per-layer embeddings, for `LayerInputOp`
+
+    def table(self, is_windowed: bool) -> Tensor:
+        """The block table of a layer."""
+        return self.window_table if is_windowed and self.window_table is not None else self.block_table
 
     @classmethod
     def of(cls, block_table: Tensor, slots: Tensor, starts: Tensor, lengths: Sequence[int], context_bound: int) -> Self:
@@ -159,31 +212,7 @@ class Attention(Protocol):
     """One layer's attention, with that layer's KV cache in the backend's own layout."""
 
     def __call__(self, qkv: Tensor, batch: PagedBatch) -> Tensor:
-        """[tokens, (heads + 2 kv_heads) head_dim] -> [tokens, heads head_dim]. Applies RoPE, caches, then attends."""
+        """[tokens, input heads * head_dim] -> [tokens, heads * head_dim]. Applies RoPE, caches, then attends."""
 
-
-class LinearOp(NamedTuple):
-    """A linear layer in an `OpList`."""
-
-    linear: Linear
-    norm: Norm | None = None  # applied to the input
-    adds_residual: bool = False  # the output is added to the residual stream, and the sum is the op's result
-
-
-class AttentionOp(NamedTuple):
-    """Attention in an `OpList`."""
-
-    attention: Attention
-
-
-Op = LinearOp | AttentionOp
-
-
-class OpList(Protocol):
-    """Runs a model's layers as a chain of ops, each of which reads the result of the one before.
-
-    Two ops in a row must not both add the residual, as the second would overwrite its own input.
-    """
-
-    def __call__(self, x: Tensor, residual: Tensor, batch: PagedBatch, start: int, end: int) -> Tensor:
-        """Runs the ops from `start` up to `end`, the first on `x`. Returns the new [tokens, hidden] residual stream."""
+    def sharing_cache(self, spec: AttentionSpec) -> "Attention":
+        """A later layer's attention, which reads this one's KV cache. Its spec has `reuses_kv`."""

@@ -20,6 +20,7 @@ from surefoot.engine.selfcheck.timing.recording import RecordedReply, Script
 from surefoot.engine.startup import speculation
 from surefoot.engine.startup.build import assemble_engine, make_device_state
 from surefoot.engine.worker.model_runner import ModelRunner
+from surefoot.kernels.paging import CacheCost, CacheSize
 from surefoot.kernels.reference.ops import ReferenceKernels
 from surefoot.kernels.types import Masks, PagedBatch
 from surefoot.sampling.pipeline import LogitRows, PipelineFlags
@@ -46,7 +47,7 @@ class _ScriptedKernels(ReferenceKernels):
 class _Network:
     context_length = _CONTEXT_LENGTH
     width = 1
-    block_bytes = 0
+    cache_cost = CacheCost()
     layers_cost: Cost
     logits_cost: Cost
 
@@ -54,7 +55,7 @@ class _Network:
         self._script = script
         self._timeline = timeline
 
-    def allocate_cache(self, num_blocks: int) -> None:
+    def allocate_cache(self, size: CacheSize) -> None:
         return
 
     def logits(self, hidden: Tensor, wanted: Masks | None = None) -> Tensor:
@@ -124,6 +125,6 @@ def start_modelled_engine(
     drafts = speculation.make_draft_buffer(config, state, proposer)
     target = cast(LanguageModel, _Target(script, timeline))
     runner = ModelRunner(target, state, drafts, proposer, config.max_num_batched_tokens)
-    runner.allocate_cache(_NUM_BLOCKS)
+    runner.allocate_cache(CacheSize(_NUM_BLOCKS))
     stop_ids = frozenset([tokenizer.eos_token_id])
-    return assemble_engine(config, runner, tokenizer, vocabulary, stop_ids, _CONTEXT_LENGTH, _NUM_BLOCKS)
+    return assemble_engine(config, runner, tokenizer, vocabulary, stop_ids, _CONTEXT_LENGTH, CacheSize(_NUM_BLOCKS))

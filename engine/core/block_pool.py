@@ -67,6 +67,12 @@ class BlockPool:
             if block.ref_count == 0:
                 self._free_list(block)[block.id] = block
 
+    def recycle(self, block: Block) -> None:
+        """Makes an unused block one of the first to be taken. Until then it stays in the prefix cache."""
+        if self._kept.get(block.id) is block:
+            block.is_kept = False
+            self._recyclable[block.id] = self._kept.pop(block.id)
+
     def publish(self, block: Block, content_hash: bytes, keep: bool) -> None:
         """Adds a full block of confirmed tokens to the prefix cache, unless an equal block is there already."""
         if content_hash not in self._by_hash:

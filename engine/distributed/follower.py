@@ -11,16 +11,24 @@ from typing import IO
 
 import torch
 
+from surefoot.engine.distributed.batch_rows import empty_rows, unpack_batch
 from surefoot.engine.distributed.group import Group
-from surefoot.engine.distributed.messages import AllocateCache, Command, Connect, Failure, LoadShard, RunLayers, send
+from surefoot.engine.distributed.messages import (
+    AllocateCache,
+    Command,
+    Connect,
+    Failure,
+    LoadShard,
+    RestoreState,
+    RunLayers,
+    send,
+)
 from surefoot.engine.distributed.shard import load_shard
-from surefoot.engine.models.layers.stack import LayerStack
 from surefoot.engine.models.weights.opening import open_weights
 from surefoot.engine.startup.free_memory import free_bytes
 from surefoot.errors import SurefootError, one_line
 from surefoot.kernels.runtime.device import use_device
 from surefoot.kernels.select import select_kernels
-from surefoot.kernels.types import PagedBatch
 
 _STDOUT = 1
 _STDERR = 2
@@ -76,23 +84,19 @@ def _serve(load: LoadShard, commands: queue.SimpleQueue[Command], answers: IO[by
     kernels = select_kernels(load.device, config.kernels, config.batch_invariant)
     stack = load_shard(config, config.weights or open_weights(config.weights_path), kernels, group)
     send(answers, free_bytes(load.device))
+    num_states = 0
     while True:
         match commands.get():
             case RunLayers() as run:
-                _run_layers(run, stack, group, config.architecture.hidden_size, load.device)
+                batch = unpack_batch(run, group.broadcast(empty_rows(run, load.device)), num_states)
+                shape = sum(run.query_lengths), config.architecture.hidden_size
+                x = group.broadcast(torch.empty(shape, dtype=torch.float32, device=load.device))
+                stack(x, batch, run.start, run.end)
+            case RestoreState() as restore:
+                stack.restore_state(*restore)
             case Connect():
                 group.connect(load.rendezvous_folder)
-            case AllocateCache(num_blocks):
-                stack.allocate_cache(num_blocks)
+            case AllocateCache(size):
+                stack.allocate_cache(size)
+                num_states = size.num_states
                 send(answers, None)
-
-
-def _run_layers(run: RunLayers, stack: LayerStack, group: Group, hidden_size: int, device: torch.device) -> None:
-    num_seqs = len(run.query_lengths)
-    num_tokens = sum(run.query_lengths)
-    starts_and_blocks = group.broadcast(torch.empty((num_seqs, 1 + run.table_width), dtype=torch.int64, device=device))
-    x = group.broadcast(torch.empty((num_tokens, hidden_size), dtype=torch.float32, device=device))
-    starts = starts_and_blocks[:, 0]
-    block_table = starts_and_blocks[:, 1:].contiguous()
-    slots = torch.arange(num_seqs, device=device)
-    stack(x, PagedBatch.of(block_table, slots, starts, run.query_lengths, run.context_bound), run.start, run.end)

@@ -10,7 +10,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from surefoot.engine.distributed.messages import AllocateCache, RunLayers
+from surefoot.engine.distributed.batch_rows import pack_batch
+from surefoot.engine.distributed.messages import AllocateCache, RestoreState
 from surefoot.engine.distributed.ranks import Ranks
 from surefoot.engine.distributed.shard import ShardConfig, load_shard
 from surefoot.engine.models.registry import family_names
@@ -18,7 +19,7 @@ from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.source import WeightSource
 from surefoot.errors import OptionError, SurefootError, one_line
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.paging import blocks_for
+from surefoot.kernels.paging import CacheCost, CacheSize
 from surefoot.kernels.types import PagedBatch
 
 
@@ -32,6 +33,8 @@ def rank_devices(target: Checkpoint, size: int, first: torch.device) -> list[tor
     if heads % size:
         sizes = ", ".join(str(divisor) for divisor in range(1, heads + 1) if heads % divisor == 0)
         raise OptionError(f"tensor_parallel_size={size} does not divide the model's {heads} heads; give one of {sizes}")
+    if obstacle := target.architecture.tensor_parallel_obstacle(size):
+        raise OptionError(f"{target.name!r} cannot have tensor_parallel_size={size}, as {obstacle}; lower it")
     if not torch.distributed.is_available():
         raise OptionError("this build of torch has no torch.distributed; leave tensor_parallel_size at 1")
     if first.type == "cpu":
@@ -57,24 +60,24 @@ class TensorParallelStack:
             self.ranks.close()
             raise
         ranks_on_this_device = devices.count(devices[0])  # ranks on the CPU all share its memory
-        self.block_bytes = self.shard.block_bytes * ranks_on_this_device
+        self.cache_cost = sum([self.shard.cache_cost] * ranks_on_this_device, CacheCost())
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        self.ranks.send_command(AllocateCache(num_blocks))
-        self.shard.allocate_cache(num_blocks)
+    def allocate_cache(self, size: CacheSize) -> None:
+        self.ranks.send_command(AllocateCache(size))
+        self.shard.allocate_cache(size)
         self.ranks.wait_for_answers()
 
+    def restore_state(self, slot: int, snapshot: int, position: int) -> None:
+        self.ranks.send_command(RestoreState(slot, snapshot, position))
+        self.shard.restore_state(slot, snapshot, position)
+
     def __call__(self, x: Tensor, batch: PagedBatch, start: int, end: int) -> Tensor:
-        # No CUDA graph is captured over ranks, so the batch has no padding and its bounds are the true lengths.
-        first_rows = batch.query_start[:-1]
-        blocks = batch.block_table[batch.slots[first_rows], : blocks_for(batch.context_bound)]
-        starts_and_blocks = torch.cat([batch.positions[first_rows, None], blocks], dim=1)
-        command = RunLayers(list(batch.query_bounds), batch.context_bound, blocks.shape[1], start, end)
+        command, rows = pack_batch(batch, start, end)
         with _interrupt_deferred(), _num_threads(self.ranks.threads_per_rank):
             try:
                 with self.ranks.watching():
                     self.ranks.send_command(command)
-                    self.ranks.group.broadcast(starts_and_blocks)
+                    self.ranks.group.broadcast(rows)
                     self.ranks.group.broadcast(x)
                     return self.shard(x, replace(batch, wanted_rows=None), start, end)  # as the followers do
             except SurefootError:

@@ -7,6 +7,7 @@ from typing import IO, NamedTuple
 import torch
 
 from surefoot.engine.distributed.shard import ShardConfig
+from surefoot.kernels.paging import CacheSize
 
 
 class LoadShard(NamedTuple):
@@ -27,24 +28,33 @@ class Connect(NamedTuple):
 class AllocateCache(NamedTuple):
     """It is answered with None."""
 
-    num_blocks: int
+    size: CacheSize
+
+
+class RestoreState(NamedTuple):
+    """The arguments of `LayerStack.restore_state`. It has no answer."""
+
+    slot: int
+    snapshot: int
+    position: int
 
 
 class RunLayers(NamedTuple):
     """Run the layers from `start` up to `end`. It has no answer.
 
-    Two broadcasts follow: [sequences, 1 + table_width] with each sequence's first position and block ids, and then the
-    [tokens, hidden] states.
+    Two broadcasts follow: the rows of `pack_batch`, and then the [tokens, hidden] states.
     """
 
     query_lengths: Sequence[int]
     context_bound: int
     table_width: int
+    has_windows: bool
+    has_snapshots: bool
     start: int
     end: int
 
 
-Command = Connect | AllocateCache | RunLayers
+Command = Connect | AllocateCache | RestoreState | RunLayers
 """Those that may follow `LoadShard`."""
 
 

@@ -1,10 +1,11 @@
-"""One rank's shard of the layers, cut as in Megatron-LM: some attention heads, and some units of each MLP.
+"""One rank's shard of the layers, cut as in Megatron-LM: some heads, some units of each MLP, some experts.
 
 Each half of a layer then ends in an all-reduce. The layers say which weights are cut along which dimension.
 """
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -12,11 +13,13 @@ from torch import Tensor
 
 from surefoot.engine.distributed.group import Group
 from surefoot.engine.models.architecture import Architecture
+from surefoot.engine.models.layers.cache import CacheUse
 from surefoot.engine.models.layers.reader import LayerReader, Partition
 from surefoot.engine.models.layers.stack import LocalLayerStack
 from surefoot.engine.models.weights.source import WeightSource
 from surefoot.errors import OptionError
 from surefoot.kernels.base import Kernels
+from surefoot.kernels.experts import Experts, ExpertsSpec
 from surefoot.kernels.quantization import GROUP_SIZES, QuantSpec
 from surefoot.kernels.types import Linear, Masks, Norm
 from surefoot.kernels.weights import LinearWeight
@@ -38,6 +41,7 @@ class ShardConfig:
     quant: QuantSpec | None
     context_length: int
     weights: WeightSource | None = None  # given where `weights_path` does not tell them all, as with an adapter
+    cache_use: CacheUse = field(default_factory=CacheUse)
 
 
 def load_shard(config: ShardConfig, weights: WeightSource, kernels: Kernels, group: Group) -> LocalLayerStack:
@@ -49,7 +53,9 @@ class ShardReader(LayerReader):
     """Keeps one rank's share of each divided weight. A weight is cut first, and quantized after, if it is dense."""
 
     def __init__(self, config: ShardConfig, weights: WeightSource, kernels: Kernels, group: Group) -> None:
-        super().__init__(weights, config.architecture, kernels, config.dtype, config.quant, config.context_length)
+        super().__init__(
+            weights, config.architecture, kernels, config.dtype, config.quant, config.context_length, config.cache_use
+        )
         self._group = group
 
     def partition_heads(self, heads: int, kv_heads: int, head_dim: int) -> tuple[Partition, Partition]:
@@ -81,8 +87,15 @@ class ShardReader(LayerReader):
             candidates = [] if self.quant is None else [self.quant.group_size]
         return max((units for units in candidates if size > units * (world_size - 1)), default=1)
 
+    def partition_experts(self, num_experts: int) -> Sequence[int]:
+        """Each expert stays whole, so it may have any format."""
+        return range(self._group.rank, num_experts, self._group.world_size)
+
+    def experts(self, spec: ExpertsSpec) -> Experts:
+        return _ParallelExperts(super().experts(spec), self._group)
+
     def column_parallel(self, name: str, outputs: Partition, inputs: int) -> LinearWeight:
-        return self._convert(self.weights.linear(name, outputs.size, inputs).select_outputs(outputs.indices))
+        return self.convert(self.weights.linear(name, outputs.size, inputs).select_outputs(outputs.indices))
 
     def row_parallel(self, name: str, outputs: int, inputs: Partition) -> Linear:
         start = int(inputs.indices[0])  # the indices are consecutive
@@ -96,11 +109,22 @@ class ShardReader(LayerReader):
             ) from error
         if self._group.rank != 0:
             weight = replace(weight, bias=None)
-        return _RowParallelLinear(self.kernels.single_linear(self._convert(weight)), self._group)
+        return _RowParallelLinear(self.kernels.single_linear(self.convert(weight)), self._group)
 
 
 def _head_partition(own_heads: Tensor, heads: int, head_dim: int) -> Partition:
     return Partition(heads * head_dim, (own_heads[:, None] * head_dim + torch.arange(head_dim)).flatten())
+
+
+class _ParallelExperts:
+    """Sums what each rank's experts give. Only rank 0 adds the residual."""
+
+    def __init__(self, shard: Experts, group: Group) -> None:
+        self._shard = shard
+        self._group = group
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._group.all_reduce(self._shard(x, residual if self._group.rank == 0 else None))
 
 
 class _RowParallelLinear:

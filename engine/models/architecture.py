@@ -1,21 +1,24 @@
 """The base class of a model family: a model's sizes, and how its layers are put together."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-import torch
 from torch import Tensor
 
+from surefoot.engine.models.layers.attention import AttentionSettings
 from surefoot.engine.models.layers.base import DecoderLayer, FeedForward, TokenMixer
+from surefoot.engine.models.layers.experts import ExpertSettings
 from surefoot.engine.models.layers.reader import LayerReader
+from surefoot.engine.models.rope import ROPE_TYPES, Rope, all_rope_parameters, stated_context_length
 
-# The other types change their frequencies with the sequence's length, which would invalidate cached keys.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+LayerInputs = Callable[[Tensor, Tensor], Tensor]
+"""Makes `PagedBatch.layer_inputs` from a pass's tokens and their embeddings."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Architecture(ABC):
     """One model's sizes, read from its transformers config. Each family is a subclass, listed in registry.py.
 
@@ -23,18 +26,25 @@ class Architecture(ABC):
     """
 
     family_name: ClassVar[str]  # as messages spell it
+    activations: ClassVar[tuple[str, ...]] = ("silu", "swish")  # the config's names for the one that it has
+    layer_types: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")  # that it implements
+    has_partial_rope: ClassVar[bool] = False
+    norm_offset: ClassVar[float] = 0.0  # is added to the weights of its norms
+    final_norm_name: ClassVar[str] = "model.norm"
 
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
+    intermediate_size: int  # of a dense MLP
     heads: int
     kv_heads: int
     head_dim: int
     context_length: int
-    windows: tuple[int | None, ...]  # each layer's sliding window, or None for full attention
+    windows: tuple[int | None, ...]  # each layer's sliding window, or None
     norm_eps: float
-    rope_frequencies: Tensor  # [head_dim / 2]
-    rope_scale: float  # multiplies the cosines and sines
+    rope: Rope
+    experts: ExpertSettings | None = None
+    embedding_scale: float = 1.0
+    logit_soft_cap: float | None = None
 
     @abstractmethod
     def read_mixer(self, reader: LayerReader, prefix: str, index: int) -> TokenMixer[Any]:
@@ -45,46 +55,71 @@ class Architecture(ABC):
         """The feed-forward part of the same layer."""
 
     @classmethod
-    def sliding_windows(cls, config: Any) -> list[int | None]:
-        """Each layer's window. By default every layer has full attention."""
-        return [None for _ in range(config.num_hidden_layers)]
-
-    @classmethod
     def unsupported_setting(cls, config: Any) -> str | None:
         """Names a setting of the config that the family's layers do not implement, if there is one."""
-        rope = config.rope_parameters
-        rope_type = rope.get("rope_type", "default")
-        if rope_type not in _ROPE_TYPES:
-            return f"RoPE of type {rope_type!r}"
-        if rope.get("partial_rotary_factor", 1) != 1 or _head_dim(config) % 2:
+        for rope in all_rope_parameters(config):
+            if (rope_type := rope.get("rope_type", "default")) not in ROPE_TYPES:
+                return f"RoPE of type {rope_type!r}"
+            is_partial = rope.get("partial_rotary_factor", 1) != 1 and rope_type != "proportional"
+            if is_partial and not cls.has_partial_rope:
+                return "partial RoPE"
+        activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", "silu")
+        if activation not in cls.activations:
+            return f"the activation {activation!r}"
+        if unknown_types := set(getattr(config, "layer_types", None) or ()) - set(cls.layer_types):
+            return f"{min(unknown_types)!r} layers"
+        if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+            return "bidirectional attention"
+        kv_heads, head_dim = cls.read_head_sizes(config)
+        if head_dim % 2:
             return "partial RoPE"
-        if config.hidden_act not in ("silu", "swish"):
-            return f"the activation {config.hidden_act!r}"
-        if config.num_attention_heads % config.num_key_value_heads:
+        if config.num_attention_heads % kv_heads:
             return "KV heads that do not divide its heads"
         return None
 
     @classmethod
     def from_config(cls, config: Any) -> Self:
         """The config must have no `unsupported_setting`."""
-        rope_frequencies, rope_scale = _rope_frequencies(config)
-        return cls(
-            vocab_size=config.vocab_size,
-            hidden_size=config.hidden_size,
-            intermediate_size=config.intermediate_size,
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_dim=_head_dim(config),
-            context_length=stated_context_length(config),
-            windows=tuple(cls.sliding_windows(config)),
-            norm_eps=config.rms_norm_eps,
-            rope_frequencies=rope_frequencies,
-            rope_scale=rope_scale,
-        )
+        return cls(**cls.read_fields(config))
+
+    @classmethod
+    def read_fields(cls, config: Any) -> dict[str, Any]:
+        """The constructor's arguments. A family adds those of its own fields."""
+        kv_heads, head_dim = cls.read_head_sizes(config)
+        return {
+            "vocab_size": config.vocab_size,
+            "hidden_size": config.hidden_size,
+            "intermediate_size": getattr(config, "intermediate_size", 4 * config.hidden_size),  # absent if all are MoE
+            "heads": config.num_attention_heads,
+            "kv_heads": kv_heads,
+            "head_dim": head_dim,
+            "context_length": stated_context_length(config),
+            "windows": tuple(cls.sliding_windows(config)),
+            "norm_eps": config.rms_norm_eps if hasattr(config, "rms_norm_eps") else config.norm_eps,
+            "rope": cls.read_rope(config),
+        }
+
+    @classmethod
+    def read_head_sizes(cls, config: Any) -> tuple[int, int]:
+        """The number of KV heads, and head_dim."""
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return config.num_key_value_heads, head_dim
+
+    @classmethod
+    def read_rope(cls, config: Any) -> Rope:
+        return Rope.from_config(config, cls.read_head_sizes(config)[1])
+
+    @classmethod
+    def sliding_windows(cls, config: Any) -> list[int | None]:
+        """Each layer's window. By default every layer has full attention."""
+        return [None for _ in range(config.num_hidden_layers)]
 
     @property
     def num_layers(self) -> int:
         return len(self.windows)
+
+    def attention_settings(self, index: int) -> AttentionSettings:
+        return AttentionSettings(self.kv_heads, self.head_dim, self.rope, self.windows[index])
 
     def read_layer(self, reader: LayerReader, prefix: str, index: int) -> DecoderLayer:
         return DecoderLayer(self.read_mixer(reader, prefix, index), self.read_feed_forward(reader, prefix, index))
@@ -98,34 +133,21 @@ class Architecture(ABC):
         with ThreadPoolExecutor(reader.layers_at_once) as pool:
             return list(pool.map(read, range(self.num_layers)))
 
-    def rope_table(self, num_positions: int) -> Tensor:
-        """[positions, head_dim]: cosines, then sines."""
-        angles = torch.arange(num_positions, dtype=torch.float32)[:, None] * self.rope_frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=1) * self.rope_scale
+    def read_layer_inputs(self, reader: LayerReader, vocab_size: int) -> LayerInputs | None:
+        """The per-layer embeddings of the first `vocab_size` tokens, if the model has them."""
+        return None
+
+    def may_be_unused(self, tensor_name: str) -> bool:
+        """Whether published files have this tensor of a layer, although the model does not read it."""
+        return False
+
+    def tensor_parallel_obstacle(self, world_size: int) -> str | None:
+        """Why the layers cannot be divided between this many ranks, which divide the attention heads."""
+        if self.experts is not None and self.experts.num_experts < world_size:
+            return f"it has only {self.experts.num_experts} experts"
+        return None
 
 
-def stated_context_length(config: Any) -> int:
-    """The context that a config allows. YaRN may extend it while max_position_embeddings keeps its old value."""
-    length = config.max_position_embeddings
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "yarn" and rope.get("factor"):
-        length = max(length, rope["factor"] * rope["original_max_position_embeddings"])
-    return int(length)
-
-
-def _head_dim(config: Any) -> int:
-    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
-
-
-def _rope_frequencies(config: Any) -> tuple[Tensor, float]:
-    """RoPE's [head_dim / 2] frequencies, and the factor for its cosines and sines."""
-    rope = config.rope_parameters
-    rope_type = rope.get("rope_type", "default")
-    if rope_type == "default":
-        head_dim = _head_dim(config)
-        return 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
-    # Imported late, so that the other tensor-parallel ranks need not load transformers.
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-    frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](config)
-    return frequencies, scale
+def windows_by_layer_type(config: Any) -> list[int | None]:
+    """The config's sliding window, for the layers that its `layer_types` mark."""
+    return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]

@@ -5,6 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from surefoot.kernels.paging import CacheCost, CacheSize
 from surefoot.kernels.quantization import QuantSpec
 from surefoot.kernels.types import Linear, Masks, Norm, PagedBatch
 from surefoot.spec_decode.types import HiddenStateSink
@@ -25,11 +26,14 @@ class LanguageModel(Protocol):
     final_norm: Norm | None  # None if `forward` has already applied it
 
     @property
-    def block_bytes(self) -> int:
-        """The bytes of one block of the KV cache, over all layers."""
+    def cache_cost(self) -> CacheCost:
+        """What its caches take, over all layers."""
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        """Replaces the KV cache with an empty one. This must come before the first pass."""
+    def allocate_cache(self, size: CacheSize) -> None:
+        """Replaces the caches with empty ones. This must come before the first pass."""
+
+    def restore_state(self, slot: int, snapshot: int, position: int) -> None:
+        """Makes a slot's recurrent states go on from a snapshot that was taken at `position`."""
 
     def forward(self, tokens: Tensor, batch: PagedBatch, sink: HiddenStateSink | None = None) -> Tensor:
         """[tokens] -> [tokens, width]. Fills the KV cache, and gives `sink` the aux hidden states that it asks for."""

@@ -6,10 +6,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from surefoot.engine.models.layers.cache import CacheUse
 from surefoot.engine.models.layers.reader import LayerReader
 from surefoot.engine.models.layers.stack import LayerStack, LocalLayerStack
-from surefoot.engine.models.weights.checkpoint import FINAL_NORM, Checkpoint
+from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.kernels.base import Kernels
+from surefoot.kernels.paging import CacheCost, CacheSize
 from surefoot.kernels.quantization import QuantSpec
 from surefoot.kernels.types import Masks, Norm, PagedBatch
 from surefoot.spec_decode.types import HiddenStateSink
@@ -31,6 +33,7 @@ class Decoder:
         context_length: int,
         quant: QuantSpec | None = None,
         stack: LayerStack | None = None,
+        cache_use: CacheUse | None = None,
     ) -> None:
         arch = checkpoint.architecture
         self.context_length = context_length
@@ -39,30 +42,42 @@ class Decoder:
         self.dtype = dtype
         self.quant = quant
         self._num_layers = arch.num_layers
+        self._kernels = kernels
+        self._embedding_scale = torch.tensor(arch.embedding_scale, dtype=dtype).item()  # rounded, as in training
+        self._logit_soft_cap = arch.logit_soft_cap
 
-        reader = LayerReader(checkpoint.weights, arch, kernels, dtype, quant, context_length)
+        reader = LayerReader(checkpoint.weights, arch, kernels, dtype, quant, context_length, cache_use)
         self.embedding = reader.vocab_layer(checkpoint.embedding_matrix()[:vocab_size])
         if checkpoint.ties_lm_head(vocab_size):
             self.lm_head = self.embedding
         else:
             self.lm_head = reader.vocab_layer(checkpoint.lm_head_matrix()[:vocab_size])
+        self._layer_inputs = arch.read_layer_inputs(reader, vocab_size)
         self.stack = stack or LocalLayerStack(kernels, arch.read_layers(reader))
-        self.final_norm: Norm | None = reader.norm(FINAL_NORM, arch.hidden_size)
-        checkpoint.check_all_read()
+        self.final_norm: Norm | None = reader.norm(arch.final_norm_name, arch.hidden_size)
+        checkpoint.check_all_read(is_sharded=stack is not None)
 
     @property
-    def block_bytes(self) -> int:
-        return self.stack.block_bytes
+    def cache_cost(self) -> CacheCost:
+        return self.stack.cache_cost
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        self.stack.allocate_cache(num_blocks)
+    def allocate_cache(self, size: CacheSize) -> None:
+        self.stack.allocate_cache(size)
+
+    def restore_state(self, slot: int, snapshot: int, position: int) -> None:
+        self.stack.restore_state(slot, snapshot, position)
 
     def forward(self, tokens: Tensor, batch: PagedBatch, sink: HiddenStateSink | None = None) -> Tensor:
         """[tokens] -> [tokens, hidden], before the final norm. The layers run in one call between aux hidden states."""
         aux_layers = () if sink is None else sink.aux_hidden_state_layers
         if self._num_layers in aux_layers:
             batch = replace(batch, wanted_rows=None)  # the sink wants every row
-        entering = {0: self.embedding.embed(tokens)}  # the residual stream, by the layer that it enters
+        embedded = self.embedding.embed(tokens)
+        if self._embedding_scale != 1:
+            embedded *= self._embedding_scale
+        if self._layer_inputs is not None:
+            batch = replace(batch, layer_inputs=self._layer_inputs(tokens, embedded))
+        entering = {0: embedded}  # the residual stream, by the layer that it enters
         for start, end in pairwise(sorted({0, *aux_layers, self._num_layers})):
             entering[end] = self.stack(entering[start], batch, start, end)
         if sink is not None:
@@ -70,4 +85,7 @@ class Decoder:
         return entering[self._num_layers]
 
     def logits(self, hidden: Tensor, wanted: Masks | None = None) -> Tensor:
-        return self.lm_head(hidden, self.final_norm, wanted=wanted)
+        logits = self.lm_head(hidden, self.final_norm, wanted=wanted)
+        if self._logit_soft_cap is not None:
+            self._kernels.soft_cap(logits, self._logit_soft_cap)
+        return logits

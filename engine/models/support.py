@@ -3,7 +3,7 @@
 import logging
 from typing import Any, NamedTuple
 
-from surefoot.engine.models.architecture import stated_context_length
+from surefoot.engine.models.rope import all_rope_parameters, stated_context_length
 from surefoot.errors import ModelError
 
 _CAUSAL_LM_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -24,7 +24,8 @@ def cannot_run_error(name: str, raw_config: dict[str, Any], reason: str) -> Mode
     label = f"model_type {raw_config.get('model_type')!r}"
     if classes := raw_config.get("architectures"):
         label = f"{classes[0]}, {label}"
-    return ModelError(f"{name!r} ({label}) cannot run, as {reason}; use a decoder-only model with ordinary attention")
+    advice = "use a family that docs/models.md lists, or another decoder-only model with ordinary attention"
+    return ModelError(f"{name!r} ({label}) cannot run, as {reason}; {advice}")
 
 
 def check_is_causal_lm(name: str, raw_config: dict[str, Any], config: Any) -> None:
@@ -48,11 +49,17 @@ def check_names_no_weights_file(name: str, raw_config: dict[str, Any]) -> None:
         )
 
 
-def transformers_backend_dims(name: str, raw_config: dict[str, Any], config: Any) -> ModelDims:
-    """The sizes of a model that the transformers backend is to run. Refuses a model that it cannot run."""
+def transformers_backend_dims(
+    name: str, raw_config: dict[str, Any], config: Any, own_reason: str | None = None
+) -> ModelDims:
+    """The sizes of a model that the transformers backend is to run. Refuses a model that it cannot run.
+
+    `own_reason` says why our own decoder does not run it, if that knows its family.
+    """
     text_config = config.get_text_config(decoder=True)
     if reason := _unsupported_reason(config, text_config):
-        raise cannot_run_error(name, raw_config, reason)
+        both = reason if own_reason is None else f"{own_reason}, which needs the transformers backend, but {reason}"
+        raise cannot_run_error(name, raw_config, both)
     context_length = _context_with_fixed_rope(name, text_config)
     return ModelDims(text_config.vocab_size, text_config.hidden_size, text_config.num_hidden_layers, context_length)
 
@@ -64,7 +71,7 @@ def _unsupported_reason(config: Any, text_config: Any) -> str | None:
     unknown_types = sorted(set(getattr(text_config, "layer_types", None) or ()) - _PAGEABLE_LAYER_TYPES)
     has_recurrent_layers = any(word in layer_type for layer_type in unknown_types for word in _RECURRENT_LAYER_WORDS)
     if has_recurrent_layers or getattr(model_class, "_is_stateful", False):
-        return "it keeps a recurrent state, which cannot be paged, or rolled back after a rejected draft"
+        return "it keeps a recurrent state, which only Surefoot's own decoder can take back after a rejected draft"
     if unknown_types:
         return f"the paged kernels have no {unknown_types[0]!r} layers"
     if getattr(text_config, "attention_chunk_size", None):
@@ -84,9 +91,7 @@ def _context_with_fixed_rope(name: str, text_config: Any) -> int:
     LongRoPE changes them past the model's original length. Dynamic RoPE does so only past the stated context.
     """
     context_length = stated_context_length(text_config)
-    parameters = getattr(text_config, "rope_parameters", None) or {}
-    by_layer_type = [entry for entry in parameters.values() if isinstance(entry, dict)]
-    for rope in (parameters, *by_layer_type):
+    for rope in all_rope_parameters(text_config):
         if rope.get("rope_type") == "longrope" and rope["original_max_position_embeddings"] < context_length:
             context_length = rope["original_max_position_embeddings"]
             message = "the context of %r is %d tokens, as its RoPE changes beyond that"

@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from surefoot.engine.models.base import LanguageModel
+from surefoot.kernels.paging import CacheCost, CacheSize
 from surefoot.kernels.types import Masks, PagedBatch
 from surefoot.structured.tokens.bitmask import mask_words
 
@@ -24,11 +25,11 @@ class WidenedModel:
         self._num_missing = vocab_size - model.vocab_size
 
     @property
-    def block_bytes(self) -> int:
-        return self._model.block_bytes
+    def cache_cost(self) -> CacheCost:
+        return self._model.cache_cost
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        self._model.allocate_cache(num_blocks)
+    def allocate_cache(self, size: CacheSize) -> None:
+        self._model.allocate_cache(size)
 
     def forward(self, tokens: Tensor, batch: PagedBatch) -> Tensor:
         return self._model.forward(tokens.clamp(max=self._model.vocab_size - 1), batch)

@@ -15,12 +15,13 @@ from torch.testing import assert_close
 from surefoot.engine.selfcheck.checks import Check, Skipped, expect
 from surefoot.engine.startup.free_memory import free_bytes
 from surefoot.kernels.base import Kernels
+from surefoot.kernels.op_types import LinearOp, MixerOp, Op
 from surefoot.kernels.paging import BLOCK_SIZE, blocks_for
 from surefoot.kernels.quantization import INT8, QuantSpec
 from surefoot.kernels.reference.ops import ReferenceKernels
 from surefoot.kernels.runtime.launcher import Launcher
 from surefoot.kernels.runtime.timeline import Timeline
-from surefoot.kernels.types import AttentionOp, AttentionSpec, LinearOp, Norm, Op, PagedBatch
+from surefoot.kernels.types import AttentionSpec, Norm, PagedBatch
 from surefoot.kernels.weights import LinearWeight
 
 REFERENCE = ReferenceKernels(torch.device("cpu"))
@@ -202,7 +203,7 @@ def _random_layers(kernels: Kernels, shape: _AttentionShape, hidden: int, window
         spec = _random_spec(shape._replace(window=window), BLOCK_SIZE, kernels.device)
         ops += [
             LinearOp(kernels.linear(weight((shape.heads + 2 * shape.kv_heads) * shape.head_dim, hidden)), norm()),
-            AttentionOp(kernels.attention(spec, 2, torch.float32)),
+            MixerOp(kernels.attention(spec, 2, torch.float32)),
             LinearOp(kernels.linear(weight(hidden, shape.heads * shape.head_dim)), adds_residual=True),
             LinearOp(kernels.linear(weight(hidden, hidden), weight(hidden, hidden)), norm()),
             LinearOp(kernels.linear(weight(hidden, hidden)), adds_residual=True),

@@ -10,6 +10,10 @@ from surefoot.engine.config import EngineConfig
 from surefoot.engine.core.block_pool import BlockPool
 from surefoot.engine.core.engine import Engine
 from surefoot.engine.core.scheduler import Scheduler, SchedulerLimits
+from surefoot.engine.core.sequence import SequenceState
+from surefoot.engine.core.snapshot_cache import SnapshotCache
+from surefoot.engine.core.tail_cache import TailCache
+from surefoot.engine.core.window_cache import WindowCache
 from surefoot.engine.distributed.leader import rank_devices
 from surefoot.engine.distributed.ranks import Ranks
 from surefoot.engine.inputs.processor import InputProcessor
@@ -22,6 +26,7 @@ from surefoot.engine.startup.threads import set_threads
 from surefoot.engine.worker.model_runner import ModelRunner
 from surefoot.errors import ModelError, OptionError
 from surefoot.kernels.base import Kernels
+from surefoot.kernels.paging import CacheCost, CacheSize
 from surefoot.kernels.runtime.buckets import ShapeBuckets
 from surefoot.kernels.runtime.cuda_graphs import Capture, CudaCapture, GraphLauncher
 from surefoot.kernels.runtime.device import use_device
@@ -104,13 +109,14 @@ def _build_engine(
             drafter = speculation.make_drafter(config.speculative_config, device_state, draft_network, step_budget)
             ratio = 0 if draft_files is None else loader.drafter_size_ratio(draft_files, target)
             proposer = speculation.make_proposer(config, device_state, drafter, ratio, target.tokenizer, vocabulary)
+            proposer.tuner.expect_experts(_active_expert_share(target), _active_expert_share(draft_files))
         drafts = speculation.make_draft_buffer(config, device_state, proposer)
         runner = ModelRunner(model, device_state, drafts, proposer, config.max_num_batched_tokens)
-        num_blocks = kv_sizing.count_blocks(config, runner, ranks, allocated_before, engines_on_host)
-    max_model_len = kv_sizing.fit_context(config, context_length, num_blocks)
+        cache_size = kv_sizing.size_cache(config, runner, ranks, allocated_before, engines_on_host)
+    max_model_len = kv_sizing.fit_context(config, context_length, cache_size.num_blocks)
     with out_of_memory_as(OptionError, "making the KV cache", "lower gpu_memory_utilization or kv_cache_memory_bytes"):
-        runner.allocate_cache(num_blocks)
-    return assemble_engine(config, runner, target.tokenizer, vocabulary, eos_ids, max_model_len, num_blocks, ranks)
+        runner.allocate_cache(cache_size)
+    return assemble_engine(config, runner, target.tokenizer, vocabulary, eos_ids, max_model_len, cache_size, ranks)
 
 
 def assemble_engine(
@@ -120,7 +126,7 @@ def assemble_engine(
     vocabulary: Vocabulary,
     eos_ids: frozenset[int],
     max_model_len: int,
-    num_blocks: int,
+    cache_size: CacheSize,
     ranks: Ranks | None = None,
 ) -> Engine:
     """Warms up a model runner that has its KV cache, and builds the host's side around it."""
@@ -135,14 +141,29 @@ def assemble_engine(
         config, tokenizer, vocabulary, eos_ids, max_model_len, state.max_draft_len, lookup_factory, hash_lookahead
     )
     limits = SchedulerLimits(
-        num_slots=config.max_num_seqs,
+        num_slots=cache_size.num_states or config.max_num_seqs,
         token_budget=config.max_num_batched_tokens,
         hash_lookahead=hash_lookahead,
         draft_share=_GPU_DRAFT_SHARE if state.timeline.overlaps_host else 0,
+        drafter_is_recurrent=proposer is not None and proposer.drafter.is_recurrent,
     )
-    return Engine(
-        processor, Scheduler(BlockPool(num_blocks), limits), runner, 2 if config.async_scheduling else 1, ranks
+    scheduler: Scheduler[SequenceState] = Scheduler(
+        BlockPool(cache_size.num_blocks), limits, _tail_cache(runner.model.cache_cost, cache_size)
     )
+    return Engine(processor, scheduler, runner, 2 if config.async_scheduling else 1, ranks)
+
+
+def _tail_cache(cost: CacheCost, size: CacheSize) -> TailCache:
+    assert not (cost.state_bytes and cost.window), "no family has both recurrent states and windows"
+    if cost.state_bytes:
+        return SnapshotCache(BlockPool(size.num_snapshots))
+    return WindowCache(BlockPool(size.num_window_blocks), cost.window) if cost.window else TailCache()
+
+
+def _active_expert_share(files: object) -> float:
+    """The share of a model's experts that one token uses. It is 1 for a dense model, or where it is not known."""
+    experts = files.architecture.experts if isinstance(files, Checkpoint) and files.is_native else None
+    return 1.0 if experts is None else experts.top_k / experts.num_experts
 
 
 def _context_length(target: Checkpoint, config: EngineConfig) -> int:

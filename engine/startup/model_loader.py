@@ -14,6 +14,7 @@ from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.models.decoder import Decoder
 from surefoot.engine.models.eagle.checkpoint import EagleCheckpoint
 from surefoot.engine.models.eagle.network import EagleHead
+from surefoot.engine.models.layers.cache import CacheUse
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.model_files import ModelFiles
 from surefoot.engine.models.widened import WidenedModel
@@ -21,6 +22,7 @@ from surefoot.engine.startup.free_memory import free_bytes
 from surefoot.errors import ModelError, OptionError
 from surefoot.kernels.base import Kernels
 from surefoot.kernels.quantization import INT8, QUANT_SPECS, QuantSpec
+from surefoot.spec_decode.config import MAX_TUNED_DRAFT_LEN
 from surefoot.spec_decode.drafters.draft_model import DraftModel
 
 
@@ -111,7 +113,8 @@ class ModelLoader:
         context_length = min(self.context_length, checkpoint.dims.context_length)
         vocab_size = min(self.vocab_size, checkpoint.dims.vocab_size)
         if checkpoint.is_native:
-            return Decoder(checkpoint, self.kernels, dtype, vocab_size, context_length, quant)
+            cache_use = self._cache_use(is_target)
+            return Decoder(checkpoint, self.kernels, dtype, vocab_size, context_length, quant, cache_use=cache_use)
         # Imported late, as it takes seconds.
         from surefoot.engine.models.transformers_backend.decoder import TransformersDecoder
 
@@ -119,6 +122,14 @@ class ModelLoader:
         if is_target and not model.is_batch_invariant:
             self._report_batch_dependence(checkpoint.name)
         return model
+
+    def _cache_use(self, is_target: bool) -> CacheUse:
+        """The rings of recurrent layers have one size for every draft length that the tuner could choose."""
+        speculative = self.config.speculative_config
+        draft_len = max(MAX_TUNED_DRAFT_LEN, (speculative and speculative.num_speculative_tokens) or 0)
+        if is_target:
+            return CacheUse(frees_windows=True, max_unconfirmed=draft_len)
+        return CacheUse(max_unconfirmed=2 * draft_len + 1)  # a drafter also runs the tokens of a step in flight
 
     def _report_batch_dependence(self, name: str) -> None:
         """Refuses if batch invariance was asked for, and warns if the kernels would otherwise have given it."""
@@ -140,6 +151,7 @@ class ModelLoader:
             dtype=dtype,
             quant=quant,
             context_length=self.context_length,
+            cache_use=self._cache_use(is_target=True),
             weights=None if target.adapter is None else target.weights,
         )
         stack = TensorParallelStack(shard_config, target.weights, self.kernels, devices)

@@ -18,13 +18,15 @@ from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.worker.logprobs import PromptLogprobs
 from surefoot.engine.worker.sampler import Sampler, SamplerOutput
 from surefoot.engine.worker.step_output import StepOutput
+from surefoot.engine.worker.tail_table import TailTable
 from surefoot.errors import GenerationError
+from surefoot.kernels.paging import CacheCost, CacheSize
 from surefoot.kernels.runtime.buckets import ShapeBuckets
 from surefoot.kernels.runtime.device import use_device
 from surefoot.kernels.runtime.inputs import PAD_INDEX, BatchShape, PaddedBatch
 from surefoot.kernels.runtime.memory import lazy_zeros, out_of_memory_as
 from surefoot.kernels.runtime.timeline import Span
-from surefoot.kernels.runtime.transfer import upload
+from surefoot.kernels.runtime.transfer import write_entries
 from surefoot.sampling.batch import StepBatch
 from surefoot.sampling.device_state import DeviceState
 from surefoot.sampling.logprobs import RankedLogprobs
@@ -81,28 +83,34 @@ class ModelRunner:
         self.proposer = proposer
         self.hidden_state_sink = None if proposer is None else proposer.drafter.hidden_state_sink
         self._timeline = device_state.timeline
+        self._tail_table: TailTable | None = None
         # The forward pass's output has one address, so that any graph of the sampler can follow any of the pass.
         self._hidden = lazy_zeros((max_num_rows, model.width), torch.float32, device_state.device)
         self._sampler = Sampler(model, device_state, drafts, self._hidden)
         self._last_launch_time = self._timeline.host_clock()
 
     @property
-    def block_bytes(self) -> int:
-        """The memory that one block takes, in the target's cache and the drafter's together."""
-        return self.model.block_bytes + (0 if self.proposer is None else self.proposer.drafter.block_bytes)
+    def cache_cost(self) -> CacheCost:
+        """That of the target and the drafter together."""
+        return self.model.cache_cost + (CacheCost() if self.proposer is None else self.proposer.drafter.cache_cost)
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        """Allocates the KV caches, with one more block for padding to write to."""
-        self.model.allocate_cache(num_blocks + 1)
+    def allocate_cache(self, size: CacheSize) -> None:
+        """Allocates the caches, with one more block of each kind for padding to write to."""
+        state = self.device_state
+        padded = replace(size, num_blocks=size.num_blocks + 1, num_window_blocks=size.num_window_blocks + 1)
+        self.model.allocate_cache(padded)
         if self.proposer is not None:
-            self.proposer.drafter.allocate_cache(num_blocks + 1)
-        self.device_state.block_table[self.device_state.slot_state.pad_slot] = num_blocks
+            self.proposer.drafter.allocate_cache(padded)
+        state.block_table[state.slot_state.pad_slot] = size.num_blocks
+        cost = self.model.cache_cost
+        if cost.window_block_bytes or cost.state_bytes:
+            self._tail_table = TailTable(self.model, state, size)
 
     @torch.inference_mode()
     def profile_run(self, num_rows: int, num_sampled_rows: int) -> None:
         """Makes the tensors of the largest step, so that their peak memory can be measured."""
         state = self.device_state
-        self.allocate_cache(0)
+        self.allocate_cache(CacheSize(0))
         if self.proposer is not None:
             self.proposer.drafter.profile_run()
         tokens, batch = state.dummy_batch(num_rows, state.context_length)
@@ -234,9 +242,9 @@ class ModelRunner:
                 state.slot_state.admit(entry.slot, seq.tokens, seq.sampling, seq.constraint.penalty_exempt_tokens)
             for column, block_id in enumerate(entry.new_block_ids, entry.first_new_block):
                 new_blocks += (entry.slot, column, block_id)
-        if new_blocks:
-            slots, columns, block_ids = upload(new_blocks, state.device).view(-1, 3).unbind(1)
-            state.block_table[slots, columns] = block_ids
+        write_entries(state.block_table, new_blocks)
+        if self._tail_table is not None:
+            self._tail_table.update(entries)
 
     def _forward(self, entries: Sequence[Entry], padded: PaddedBatch) -> None:
         """Launches the target over each sequence's confirmed tokens and draft."""
@@ -252,8 +260,10 @@ class ModelRunner:
         distances_from_end: Tensor,
         wanted_rows: Tensor | None,
     ) -> None:
-        starts = self.device_state.slot_state.lengths[slots] - distances_from_end
-        tokens, batch = self.device_state.input_builder(shape, slots, query_start, starts)
+        lengths = self.device_state.slot_state.lengths[slots]
+        tokens, batch = self.device_state.input_builder(shape, slots, query_start, lengths - distances_from_end)
+        if self._tail_table is not None:
+            batch = self._tail_table.added_to(batch, lengths)
         if wanted_rows is not None:
             batch = replace(batch, wanted_rows=wanted_rows)
         self._hidden[: shape.num_rows] = self.model.forward(tokens, batch, self.hidden_state_sink)

@@ -2,7 +2,8 @@
 
 import ctypes
 import functools
-from ctypes import POINTER, c_float, c_int, c_int8, c_int64, c_void_p
+from ctypes import c_float, c_int, c_int8, c_int64, c_void_p
+from enum import IntEnum
 from pathlib import Path
 
 import torch
@@ -22,9 +23,27 @@ QUANTIZED_CODE = 5
 # The values of sf_offset.
 OFFSET_CODES = {Offset.NONE: 0, Offset.FLOAT: 1, Offset.ZERO_POINT: 2}
 
-# The values of sf_op_kind.
-LINEAR_OP_CODE = 0
-ATTENTION_OP_CODE = 1
+STATE_STRIP = 32
+
+
+class OpKind(IntEnum):
+    LINEAR = 0
+    ATTENTION = 1
+    SHORT_CONV = 2
+    DELTA_RULE = 3
+    EXPERTS = 4
+    NORM = 5
+    LAYER_INPUT = 6
+    FORK = 7
+    JOIN = 8
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class ActivationStruct(ctypes.Structure):
+    _fields_ = _fields(c_float, "slope cubic limit offset")
 
 
 class QuantStruct(ctypes.Structure):
@@ -53,46 +72,74 @@ class MatrixStruct(ctypes.Structure):
         ("dtype", c_int64),
         ("gated", c_int64),
         ("quant", QuantStruct),
+        ("activation", ActivationStruct),
     )
 
 
 class AttentionStruct(ctypes.Structure):
     _fields_ = (
-        ("keys", c_void_p),
-        ("values", c_void_p),
-        ("rope", c_void_p),
-        ("query_norm", c_void_p),
-        ("key_norm", c_void_p),
-        ("heads", c_int64),
-        ("kv_heads", c_int64),
-        ("head_dim", c_int64),
-        ("window", c_int64),
-        ("dtype", c_int64),
+        *_fields(c_void_p, "keys values rope query_norm key_norm"),
+        *_fields(c_int64, "heads kv_heads head_dim window dtype"),
+        ("norm_eps", c_float),
+        ("rope_pairs", c_int64),
+        *_fields(c_float, "scale soft_cap"),
+        *_fields(c_void_p, "sinks query_scales"),
+        *_fields(c_int64, "norms_values has_output_gate reuses_kv uses_window_table"),
+    )
+
+
+class ShortConvStruct(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "inputs weight bias"), *_fields(c_int64, "taps channels uses_window_table"))
+
+
+class DeltaRuleStruct(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "states saved_positions ring snapshot_states snapshot_inputs"),
+        *_fields(c_void_p, "conv decay_rates decay_biases norm"),
+        *_fields(c_int64, "num_states key_heads value_heads key_dim value_dim taps ring_length tiles_key_heads"),
+        ("norm_eps", c_float),
+    )
+
+
+class RoutingStruct(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int64, "num_experts top_k uses_sigmoid normalizes has_shared_expert"),
+        *_fields(c_void_p, "selection_bias expert_scales"),
+    )
+
+
+class ExpertStruct(ctypes.Structure):
+    _fields_ = _fields(MatrixStruct, "gate_up down")
+
+
+class ExpertsStruct(ctypes.Structure):
+    _fields_ = (
+        ("routing", RoutingStruct),
+        ("router", MatrixStruct),
+        *_fields(c_void_p, "experts router_norm norm"),
         ("norm_eps", c_float),
     )
 
 
 class BatchStruct(ctypes.Structure):
     _fields_ = (
-        ("positions", c_void_p),
-        ("slots", c_void_p),
-        ("query_start", c_void_p),
-        ("block_table", c_void_p),
-        ("tokens", c_int64),
-        ("sequences", c_int64),
-        ("table_width", c_int64),
+        *_fields(c_void_p, "positions slots query_start block_table"),
+        *_fields(c_int64, "tokens sequences table_width"),
+        *_fields(c_void_p, "window_table confirmed_lengths snapshot_table layer_inputs"),
     )
 
 
 class OpStruct(ctypes.Structure):
     _fields_ = (
-        ("kind", c_int64),
-        ("attention", POINTER(AttentionStruct)),
-        ("matrices", POINTER(MatrixStruct)),
+        *_fields(c_int64, "kind width"),
+        ("layer", c_void_p),
         ("num_matrices", c_int64),
         ("norm", c_void_p),
         ("norm_eps", c_float),
         ("adds_residual", c_int64),
+        ("scale", c_float),
+        ("layer_index", c_int64),
+        ("activation", ActivationStruct),
     )
 
 
@@ -108,8 +155,10 @@ _SIGNATURES = {  # each function's arguments, as keys of _C_TYPES, and its resul
     "sf_pack_quantized": ("ppi", None),
     "sf_embed": ("pppl", None),
     "sf_linear": ("pplppfpppi", c_int),
-    "sf_attend": ("ppppi", c_int),
+    "sf_run_op": ("ppppi", c_int),
     "sf_run_ops": ("ppplpi", c_int),
+    "sf_route": ("ppplp", None),
+    "sf_soft_cap": ("plfi", None),
     "sf_mask": ("pllppi", None),
     "sf_penalize": ("pllppppplppi", None),
     "sf_truncate": ("pllpi", c_int),

@@ -1,7 +1,7 @@
 """Linear layers on the compiled kernels. src/gemm.h and src/quant.h give the layouts of their weights."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from surefoot.kernels.cpu.bindings import (
     INT8_CODE,
     OFFSET_CODES,
     QUANTIZED_CODE,
+    ActivationStruct,
     MatrixStruct,
     QuantStruct,
     address,
@@ -20,7 +21,7 @@ from surefoot.kernels.cpu.bindings import (
 )
 from surefoot.kernels.quantization import INT8, QuantizedMatrix, QuantSpec
 from surefoot.kernels.runtime.memory import weight_buffer
-from surefoot.kernels.types import Masks, Norm
+from surefoot.kernels.types import SILU, Activation, Masks, Norm
 from surefoot.kernels.weights import LinearWeight, Matrix, concat_biases
 
 _MAX_NARROW_BYTE = 63  # a wider range of values is unpacked with its sign, and takes a slower micro-kernel
@@ -72,8 +73,15 @@ class CpuLinear:
     """A `Linear` whose weights are packed into panels. `use_bfloat16_pairs` needs a processor with AVX512-BF16."""
 
     def __init__(
-        self, library: ctypes.CDLL, weight: LinearWeight, gate: LinearWeight | None, use_bfloat16_pairs: bool
+        self,
+        library: ctypes.CDLL,
+        weight: LinearWeight,
+        gate: LinearWeight | None,
+        use_bfloat16_pairs: bool,
+        activation: Activation = SILU,
+        allocate: Callable[[int], Tensor] | None = None,
     ) -> None:
+        """`allocate` returns that many bytes of zeros for the panels. By default they get a buffer of their own."""
         if gate is not None and gate.format != weight.format:
             raise TypeError("a CPU kernel needs a gate in the format of the matrix that it gates")
         parts = [weight] if gate is None else [gate, weight]
@@ -87,11 +95,13 @@ class CpuLinear:
             outputs=self._outputs,
             dtype=_storage_code(weight.matrix, use_bfloat16_pairs),
             gated=gate is not None,
+            activation=ActivationStruct(*activation),
         )
         if isinstance(weight.matrix, QuantizedMatrix):
             self.struct.quant = quant_struct(weight.matrix.spec)
         self.pointer = ctypes.pointer(self.struct)
-        self._panels = weight_buffer((library.sf_packed_bytes(self.pointer),), torch.uint8)
+        num_bytes = library.sf_packed_bytes(self.pointer)
+        self._panels = allocate(num_bytes) if allocate else weight_buffer((num_bytes,), torch.uint8)
         self.struct.panels = self._panels.data_ptr()
         self._pack([part.matrix for part in parts])
 

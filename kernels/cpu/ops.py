@@ -1,17 +1,25 @@
 """The CPU backend: the ops of base.py on the compiled kernels. They use as many threads as torch does."""
 
+import contextlib
 import ctypes
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, int32, int64
 
-from surefoot.kernels.cpu.bindings import AVX512_BF16, address, check_status
-from surefoot.kernels.cpu.layers import CPU, CpuAttention, CpuOpList
+from surefoot.kernels.cpu.bindings import AVX512_BF16, STATE_STRIP, BatchStruct, address, check_status
+from surefoot.kernels.cpu.experts import CpuExperts, routing_struct
 from surefoot.kernels.cpu.linear import CpuLinear
+from surefoot.kernels.cpu.mixers import CPU, CpuAttention, CpuDeltaRule, CpuShortConv
+from surefoot.kernels.cpu.op_list import CpuOpList
+from surefoot.kernels.cpu.op_structs import layer_input_struct, norm_struct, run_op
+from surefoot.kernels.experts import Experts, ExpertsSpec, IrregularExpertsError, Routing
+from surefoot.kernels.op_types import LayerInputOp, NormOp, Op, OpList
 from surefoot.kernels.paging import BLOCK_SIZE
+from surefoot.kernels.recurrent import DeltaRule, DeltaRuleSpec, ShortConv, ShortConvSpec
+from surefoot.kernels.reference.experts import LoopedExperts
 from surefoot.kernels.reference.ops import ReferenceKernels
-from surefoot.kernels.types import Attention, AttentionSpec, Bias, Linear, Masks, Op, OpList
+from surefoot.kernels.types import SILU, Activation, Attention, AttentionSpec, Bias, Linear, Masks, Norm
 from surefoot.kernels.weights import LinearWeight
 
 
@@ -30,8 +38,8 @@ class CpuKernels(ReferenceKernels):
         self.rounds_activations = self._use_bfloat16_pairs
         self.required_dtype = torch.bfloat16 if self._use_bfloat16_pairs else None
 
-    def linear(self, weight: LinearWeight, gate: LinearWeight | None = None) -> Linear:
-        return CpuLinear(self._library, weight, gate, self._use_bfloat16_pairs)
+    def linear(self, weight: LinearWeight, gate: LinearWeight | None = None, activation: Activation = SILU) -> Linear:
+        return CpuLinear(self._library, weight, gate, self._use_bfloat16_pairs, activation)
 
     def attention(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> Attention:
         return CpuAttention(self._library, spec, num_blocks, dtype)
@@ -39,6 +47,38 @@ class CpuKernels(ReferenceKernels):
     def kv_elements_per_token(self, spec: AttentionSpec) -> int:
         value_padding = -spec.head_dim % BLOCK_SIZE
         return spec.kv_heads * (2 * spec.head_dim + value_padding)
+
+    def short_conv(self, spec: ShortConvSpec, num_blocks: int) -> ShortConv:
+        return CpuShortConv(self._library, spec, num_blocks)
+
+    def delta_rule(self, spec: DeltaRuleSpec, num_states: int, num_snapshots: int) -> DeltaRule:
+        return CpuDeltaRule(self._library, spec, self.delta_rule_state_floats(spec), num_states, num_snapshots)
+
+    def delta_rule_state_floats(self, spec: DeltaRuleSpec) -> int:
+        return spec.value_heads * spec.key_dim * (spec.value_dim + -spec.value_dim % STATE_STRIP)
+
+    def experts(self, spec: ExpertsSpec) -> Experts:
+        with contextlib.suppress(IrregularExpertsError):
+            return CpuExperts(self._library, spec, self._use_bfloat16_pairs)
+        return LoopedExperts(self, spec, gathers_rows=True)
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        weights = logits.new_empty((len(logits), routing.num_chosen))
+        ids = torch.empty_like(weights, dtype=int64)
+        struct = ctypes.byref(routing_struct(routing))
+        self._library.sf_route(address(ids, int64), address(weights), address(logits), len(logits), struct)
+        return ids, weights
+
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        op = norm_struct(NormOp(norm, residual is not None, scale))
+        return run_op(self._library, op, x, BatchStruct(tokens=len(x)), residual)
+
+    def gate(self, gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
+        op = layer_input_struct(LayerInputOp(0, activation), width=gates.shape[1])
+        return run_op(self._library, op, gates, BatchStruct(tokens=len(gates), layer_inputs=address(values)))
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        self._library.sf_soft_cap(address(logits), logits.numel(), cap, torch.get_num_threads())
 
     def op_list(self, ops: Sequence[Op]) -> OpList:
         if all(CpuOpList.can_run(op) for op in ops):

@@ -1,7 +1,7 @@
-"""Linear layers, paged attention and the loop over ops, in plain torch."""
+"""Linear layers and paged attention, in plain torch."""
 
+import copy
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from surefoot.kernels.paging import BLOCK_SIZE, blocks_for
 from surefoot.kernels.runtime.memory import lazy_zeros
-from surefoot.kernels.types import AttentionOp, AttentionSpec, Masks, Norm, Op, PagedBatch
+from surefoot.kernels.types import Activation, Attention, AttentionSpec, Masks, Norm, PagedBatch
 from surefoot.kernels.weights import LinearWeight, to_dense
 
 _CHUNK_WEIGHTS = 1 << 20  # converted to float32 at a time, so that the copy stays in cache
@@ -19,6 +19,12 @@ _CHUNK_SCORES = 1 << 25  # attention scores at a time; those of a whole prefill 
 def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     """Applies the norm, if there is one, to the last dimension."""
     return x if norm is None else functional.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
+
+
+def apply_gate(gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
+    slope, cubic, limit, offset = activation
+    gates = gates.clamp(max=limit)
+    return gates * torch.sigmoid(gates * (slope + cubic * gates * gates)) * (values.clamp(-limit, limit) + offset)
 
 
 class _Projection:
@@ -46,7 +52,10 @@ class _Projection:
 class ReferenceLinear:
     """A `Linear` that computes every output, wanted or not."""
 
-    def __init__(self, weight: LinearWeight, gate: LinearWeight | None, device: torch.device) -> None:
+    def __init__(
+        self, weight: LinearWeight, gate: LinearWeight | None, activation: Activation, device: torch.device
+    ) -> None:
+        self._activation = activation
         self._projection = _Projection(weight, device)
         self._gate = None if gate is None else _Projection(gate, device)
 
@@ -56,35 +65,20 @@ class ReferenceLinear:
         x = rms_norm(x, norm)
         y = self._projection(x)
         if self._gate is not None:
-            y = functional.silu(self._gate(x)) * y
+            y = apply_gate(self._gate(x), y, self._activation)
         return y if residual is None else y + residual
 
     def embed(self, ids: Tensor) -> Tensor:
         return self._projection.float_rows(ids).contiguous()
 
 
-class ReferenceOpList:
-    """An `OpList` that calls each op from Python, so it can run the ops of any backend."""
-
-    def __init__(self, ops: Sequence[Op]) -> None:
-        self._ops = list(ops)
-
-    def __call__(self, x: Tensor, residual: Tensor, batch: PagedBatch, start: int, end: int) -> Tensor:
-        for op in self._ops[start:end]:
-            if isinstance(op, AttentionOp):
-                x = op.attention(x, batch)
-            elif op.adds_residual:
-                x = op.linear(x, op.norm, residual)
-                residual = x
-            else:
-                x = op.linear(x, op.norm)
-        return residual
-
-
 def _apply_rope(x: Tensor, rope: Tensor) -> Tensor:
-    """Rotates [tokens, heads, head_dim] by [tokens, head_dim] cosines and sines. Dimension i pairs with i + half."""
-    cos, sin = rope[:, None].chunk(2, dim=-1)
+    """Rotates [tokens, heads, head_dim] by [tokens, 2 pairs] cosines and sines. Dimension i pairs with i + half."""
     first, second = x.chunk(2, dim=-1)
+    cos, sin = rope[:, None].chunk(2, dim=-1)
+    unrotated = (0, first.shape[-1] - cos.shape[-1])
+    cos = functional.pad(cos, unrotated, value=1)
+    sin = functional.pad(sin, unrotated, value=0)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
@@ -97,10 +91,21 @@ class ReferenceAttention:
         self._keys = lazy_zeros(shape, dtype, device)
         self._values = lazy_zeros(shape, dtype, device)
 
+    def sharing_cache(self, spec: AttentionSpec) -> Attention:
+        reader = copy.copy(self)
+        reader._spec = spec
+        return reader
+
     def __call__(self, qkv: Tensor, batch: PagedBatch) -> Tensor:
         spec = self._spec
-        queries = self._rotate_and_cache(qkv, batch)
-        block_table = batch.block_table[:, : blocks_for(batch.context_bound)]
+        gates, queries, keys, values = qkv.unflatten(1, (-1, spec.head_dim)).split(spec.input_heads, dim=1)
+        rope = spec.rope[batch.positions]
+        queries = _apply_rope(rms_norm(queries, spec.query_norm), rope)
+        if spec.query_scales is not None:
+            queries = queries * spec.query_scales[batch.positions, None, None]
+        if not spec.reuses_kv:
+            self._cache(_apply_rope(rms_norm(keys, spec.key_norm), rope), values, batch)
+        block_table = batch.table(spec.uses_window_table)[:, : blocks_for(batch.context_bound)]
         num_tokens = len(qkv)
         chunk_rows = max(1, _CHUNK_SCORES // (spec.heads * max(1, batch.context_bound)))
         # The host knows only a bound on each sequence's rows. Those past its true end are written to an extra row.
@@ -111,20 +116,16 @@ class ReferenceAttention:
                 blocks = block_table[batch.slots[clamped[:1]]].flatten()
                 attended = self._attend(queries[clamped], batch.positions[clamped], blocks)
                 out.index_copy_(0, torch.where(rows < end, rows, num_tokens), attended)
-        return out[:num_tokens]
+        return out[:num_tokens] * gates.flatten(1).sigmoid() if spec.has_output_gate else out[:num_tokens]
 
-    def _rotate_and_cache(self, qkv: Tensor, batch: PagedBatch) -> Tensor:
-        """Writes the keys and values to the cache, and returns the [tokens, heads, head_dim] queries."""
+    def _cache(self, keys: Tensor, values: Tensor, batch: PagedBatch) -> None:
         spec = self._spec
-        heads = qkv.unflatten(1, (-1, spec.head_dim))
-        queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-        rope = spec.rope[batch.positions]
-        keys = _apply_rope(rms_norm(keys, spec.key_norm), rope)
-        blocks = batch.block_table[batch.slots, batch.positions // BLOCK_SIZE]
+        if spec.norms_values and spec.key_norm is not None:
+            values = functional.rms_norm(values, [spec.head_dim], eps=spec.key_norm.eps)
+        blocks = batch.table(spec.uses_window_table)[batch.slots, batch.positions // BLOCK_SIZE]
         offsets = batch.positions % BLOCK_SIZE
         self._keys[blocks, offsets] = keys.to(self._keys.dtype)
         self._values[blocks, offsets] = values.to(self._values.dtype)
-        return _apply_rope(rms_norm(queries, spec.query_norm), rope)
 
     def _attend(self, queries: Tensor, positions: Tensor, blocks: Tensor) -> Tensor:
         """Attends from some queries of one sequence to its blocks."""
@@ -134,7 +135,14 @@ class ReferenceAttention:
         distance = positions[:, None] - torch.arange(len(keys), device=keys.device)  # [queries, context]
         visible = (distance >= 0) & (distance < spec.window)
         scores = torch.einsum("qhgd,khd->hgqk", queries.unflatten(1, (spec.kv_heads, -1)), keys)
-        probs = torch.where(visible, scores / math.sqrt(spec.head_dim), -math.inf).softmax(-1)
+        scores = scores * spec.score_scale
+        if spec.soft_cap is not None:
+            scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
+        scores = torch.where(visible, scores, -math.inf)
+        if spec.sinks is not None:
+            sinks = spec.sinks.view(spec.kv_heads, -1, 1, 1).expand(-1, -1, len(queries), 1)
+            scores = torch.cat([scores, sinks], dim=-1)
+        probs = scores.softmax(-1)[..., : len(keys)]
         # Zero times NaN is NaN, so a value that is not finite would reach queries that cannot see it. It is replaced
         # by zero, and the queries that do see it are set to NaN.
         finite = values.isfinite()

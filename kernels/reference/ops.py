@@ -11,8 +11,14 @@ from torch import Tensor
 
 from surefoot.kernels import noise
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.reference.layers import ReferenceAttention, ReferenceLinear, ReferenceOpList
-from surefoot.kernels.types import Attention, AttentionSpec, Bias, Fault, Linear, Masks, Op, OpList
+from surefoot.kernels.experts import Experts, ExpertsSpec, Routing
+from surefoot.kernels.op_types import Op, OpList
+from surefoot.kernels.recurrent import DeltaRule, DeltaRuleSpec, ShortConv, ShortConvSpec
+from surefoot.kernels.reference.experts import LoopedExperts, route
+from surefoot.kernels.reference.layers import ReferenceAttention, ReferenceLinear, apply_gate, rms_norm
+from surefoot.kernels.reference.op_list import ReferenceOpList
+from surefoot.kernels.reference.recurrent import ReferenceDeltaRule, ReferenceShortConv
+from surefoot.kernels.types import SILU, Activation, Attention, AttentionSpec, Bias, Fault, Linear, Masks, Norm
 from surefoot.kernels.weights import LinearWeight
 
 
@@ -31,8 +37,8 @@ class ReferenceKernels(Kernels):
         super().__init__(device)
         self.rounds_activations = device.type != "cpu"
 
-    def linear(self, weight: LinearWeight, gate: LinearWeight | None = None) -> Linear:
-        return ReferenceLinear(weight, gate, self.device)
+    def linear(self, weight: LinearWeight, gate: LinearWeight | None = None, activation: Activation = SILU) -> Linear:
+        return ReferenceLinear(weight, gate, activation, self.device)
 
     def attention(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> Attention:
         return ReferenceAttention(spec, num_blocks, dtype, self.device)
@@ -40,8 +46,30 @@ class ReferenceKernels(Kernels):
     def kv_elements_per_token(self, spec: AttentionSpec) -> int:
         return 2 * spec.kv_heads * spec.head_dim
 
+    def short_conv(self, spec: ShortConvSpec, num_blocks: int) -> ShortConv:
+        return ReferenceShortConv(spec, num_blocks)
+
+    def delta_rule(self, spec: DeltaRuleSpec, num_states: int, num_snapshots: int) -> DeltaRule:
+        return ReferenceDeltaRule(spec, self.delta_rule_state_floats(spec), num_states, num_snapshots)
+
+    def experts(self, spec: ExpertsSpec) -> Experts:
+        return LoopedExperts(self, spec, gathers_rows=False)
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        return route(logits, routing)
+
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        normed = rms_norm(x.float(), norm)
+        return (normed if residual is None else residual + normed) * scale
+
+    def gate(self, gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
+        return apply_gate(gates.float(), values.float(), activation)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.div_(cap).tanh_().mul_(cap)
+
     def op_list(self, ops: Sequence[Op]) -> OpList:
-        return ReferenceOpList(ops)
+        return ReferenceOpList(self, ops)
 
     def mask(self, logits: Tensor, masks: Tensor, mask_rows: Tensor) -> None:
         logits.masked_fill_(_unpack_bits(masks, mask_rows, logits.shape[1]) == 0, -math.inf)

@@ -11,6 +11,7 @@ from torch import Tensor
 from surefoot.errors import SurefootError
 
 _HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
 
 
 def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -33,6 +34,23 @@ def weight_buffer(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     with contextlib.suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE, start, size // _HUGE_PAGE * _HUGE_PAGE)
     return raw[start : start + size].view(dtype).view(tuple(shape))
+
+
+class WeightArena:
+    """Cuts many small buffers from a few of `weight_buffer`'s. A mapping for each expert would pass Linux's limit."""
+
+    def __init__(self, expected_count: int) -> None:
+        self._expected_count = expected_count
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def allocate(self, num_bytes: int) -> Tensor:
+        """Zeros, aligned to a cache line. The buffers that are still expected are taken to be of this size too."""
+        size = num_bytes + -num_bytes % _CACHE_LINE
+        if size > len(self._free):
+            self._free = weight_buffer((size * max(1, self._expected_count),), torch.uint8)
+        self._expected_count -= 1
+        buffer, self._free = self._free.tensor_split([size])
+        return buffer
 
 
 @contextlib.contextmanager

@@ -45,6 +45,13 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def write_entries(table: Tensor, entries: Sequence[int]) -> None:
+    """Writes to a table of two dimensions on the device. `entries` has the row, the column and the value of each."""
+    if entries:
+        rows, columns, values = upload(entries, table.device).view(-1, 3).unbind(1)
+        table[rows, columns] = values
+
+
 class Download:
     """A copy to the host that starts now and is waited for in `result`.
 

@@ -4,10 +4,11 @@ from collections.abc import Hashable, Sequence
 
 from torch import Tensor
 
+from surefoot.kernels.op_types import LinearOp, MixerOp, Op
 from surefoot.kernels.triton.attention import TritonAttention
 from surefoot.kernels.triton.attention_plan import WorkList
 from surefoot.kernels.triton.linear import TritonLinear
-from surefoot.kernels.types import Attention, AttentionOp, LinearOp, Op, PagedBatch
+from surefoot.kernels.types import Attention, PagedBatch
 
 
 class TritonOpList:
@@ -28,7 +29,7 @@ class TritonOpList:
             else:
                 if owes_add:
                     x = residual = x + residual
-                x = _attend(op.attention, x, batch, plans) if isinstance(op, AttentionOp) else op.linear(x, op.norm)
+                x = _attend(op.mixer, x, batch, plans) if isinstance(op, MixerOp) else op.linear(x, op.norm)
             owes_add = isinstance(op, LinearOp) and op.adds_residual
         return x + residual if owes_add else residual
 

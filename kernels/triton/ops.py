@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from surefoot.kernels.op_types import Op, OpList
 from surefoot.kernels.reference.ops import ReferenceKernels
 from surefoot.kernels.reordered import is_reordered
 from surefoot.kernels.triton import draw, launch, tables, truncate, verify
@@ -13,7 +14,7 @@ from surefoot.kernels.triton.attention import TritonAttention
 from surefoot.kernels.triton.linear import TritonLinear
 from surefoot.kernels.triton.op_list import TritonOpList
 from surefoot.kernels.triton.softmax import log_softmax
-from surefoot.kernels.types import Attention, AttentionSpec, Bias, Linear, Masks, Op, OpList, Penalties
+from surefoot.kernels.types import SILU, Activation, Attention, AttentionSpec, Bias, Linear, Masks, Penalties
 from surefoot.kernels.weights import LinearWeight
 
 
@@ -34,11 +35,11 @@ class TritonKernels(ReferenceKernels):
     def num_jit_compiles(self) -> int:
         return len(launch.compiled_hashes)
 
-    def linear(self, weight: LinearWeight, gate: LinearWeight | None = None) -> Linear:
+    def linear(self, weight: LinearWeight, gate: LinearWeight | None = None, activation: Activation = SILU) -> Linear:
         weights = [weight] if gate is None else [gate, weight]
         return TritonLinear(weights, gate is not None, self.device, self.is_batch_invariant)
 
-    def gated_linear(self, weight: LinearWeight, gate: LinearWeight) -> Linear:
+    def gated_linear(self, weight: LinearWeight, gate: LinearWeight, activation: Activation = SILU) -> Linear:
         if is_reordered(weight) or is_reordered(gate):
             return super().gated_linear(weight, gate)
         return self.linear(weight, gate)  # which takes mixed formats here

@@ -11,31 +11,43 @@ _INITIAL_DOUBT = 0.8  # of each coefficient's first guess
 _SHARED_DRIFT = 0.03  # of all coefficients together in one step, as when the machine gets busy or contexts grow
 _OWN_DRIFT = 0.004  # of each coefficient by itself
 
+_EXPERTS_SHARE_OF_FLOOR = 0.6  # a first guess: of the weights that one row reads, the experts' share
 _MAX_DEVIATIONS = 2.0  # a timing further than this from its prediction is clipped
 
 
 class PassCost:
-    """Models a pass as: seconds = hypot(floor, per_row * rows) + per_seq * seqs + per_draft * drafts.
+    """Models a pass's seconds as hypot(floor + per_wake * wakes, per_row * rows) + per_seq * seqs + per_draft * drafts.
 
     The first term is a roofline with a soft knee: reading the weights or doing the arithmetic, whichever takes longer.
-    The other two are for sampling and verifying.
+    In a mixture of experts, each further row wakes experts that no other row uses, and their weights must be read too.
+    The other two terms are for sampling and verifying.
 
-    An extended Kalman filter tracks the logarithms of the four coefficients, so no trial runs are needed. A change in
-    the machine's speed moves all four together, which keeps the predictions right for sizes that are not being run.
+    An extended Kalman filter tracks the logarithms of the coefficients, so no trial runs are needed. A change in
+    the machine's speed moves them all together, which keeps the predictions right for sizes that are not being run.
     """
 
     def __init__(self, knee: float) -> None:
         """`knee` is a first guess at the number of rows whose arithmetic takes as long as reading the weights."""
         # Plain lists: this runs in every step, just after the weights have emptied the processor's caches, and numpy
         # then takes several times as long.
-        self._coefficients = [knee * 1e-3, 1e-3, 0.15e-3, 0.15e-3]  # floor, per_row, per_seq, per_draft
-        self._covariance = [[_INITIAL_DOUBT**2 if i == j else 0.0 for j in range(4)] for i in range(4)]
+        floor = knee * 1e-3
+        # floor, per_row, per_seq, per_draft, per_wake
+        self._coefficients = [floor, 1e-3, 0.15e-3, 0.15e-3, _EXPERTS_SHARE_OF_FLOOR * floor]
+        self._covariance = [[_INITIAL_DOUBT**2 if i == j else 0.0 for j in range(5)] for i in range(5)]
+        self.active_share = 1.0
+        """The share of the network's experts that one row uses, which is 1 for a dense network."""
         self.num_timings = 0
         self._has_scale = False
 
     def seconds(self, num_rows: float, num_seqs: float, num_draft_tokens: float = 0) -> float:
-        floor, per_row, per_seq, per_draft = self._coefficients
-        return math.hypot(floor, per_row * num_rows) + per_seq * num_seqs + per_draft * num_draft_tokens
+        floor, per_row, per_seq, per_draft, per_wake = self._coefficients
+        reading = floor + per_wake * self._wakes(num_rows)
+        return math.hypot(reading, per_row * num_rows) + per_seq * num_seqs + per_draft * num_draft_tokens
+
+    def _wakes(self, num_rows: float) -> float:
+        """The experts that these rows use beyond the first row's, in units of one row's, if each chooses at random."""
+        share = self.active_share
+        return 0.0 if share == 1 or num_rows <= 1 else (1 - math.pow(1 - share, num_rows)) / share - 1
 
     @property
     def row_seconds(self) -> float:
@@ -70,14 +82,17 @@ class PassCost:
 
     def _log_derivatives(self, size: PassSize) -> list[float]:
         """The derivative of `seconds` by the logarithm of each coefficient."""
-        floor, per_row, per_seq, per_draft = self._coefficients
+        floor, per_row, per_seq, per_draft, per_wake = self._coefficients
+        waking = per_wake * self._wakes(size.num_rows)
+        reading = floor + waking
         arithmetic = per_row * size.num_rows
-        roofline = math.hypot(floor, arithmetic)
+        roofline = math.hypot(reading, arithmetic)
         return [
-            floor**2 / roofline,
+            floor * reading / roofline,
             arithmetic**2 / roofline,
             per_seq * size.num_seqs,
             per_draft * size.num_draft_tokens,
+            waking * reading / roofline,
         ]
 
     def _add_drift(self, shared: float) -> None:

@@ -83,6 +83,11 @@ class Tuner:
         self.reply_length = MovingAverage(64, rate=0.1)
         self.probe_credit = 0.0  # seconds
 
+    def expect_experts(self, target_share: float, drafter_share: float) -> None:
+        """Takes each network's `PassCost.active_share`."""
+        self.target_cost.active_share = target_share
+        self.drafter_cost.active_share = drafter_share
+
     def host_stats_of(self, group: Group) -> HostStats:
         if group not in self.host_stats:
             self.host_stats[group] = HostStats(group)

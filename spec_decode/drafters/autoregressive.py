@@ -6,11 +6,13 @@ drafted for costs nothing. Tokens are drawn through the target's own logits pipe
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from surefoot.kernels.paging import CacheCost, CacheSize
 from surefoot.kernels.runtime.inputs import PAD_INDEX, BatchShape, PaddedBatch
 from surefoot.kernels.runtime.memory import lazy_zeros
 from surefoot.kernels.types import Fault, Masks, PagedBatch
@@ -21,7 +23,7 @@ from surefoot.sampling.pipeline import LogitRows, PipelineFlags
 from surefoot.spec_decode.drafters.base import Drafter, DraftSession, Offsets
 from surefoot.spec_decode.types import DraftTokens, DrawCall, PassSize
 
-_PADDING_CATCH_UP = (0, False, 0)  # a row of `catch_up_stage`'s table
+_PADDING_CATCH_UP = (0, False, 0, 0)  # a row of `catch_up_stage`'s table
 
 
 class DraftNetwork(Protocol):
@@ -31,9 +33,9 @@ class DraftNetwork(Protocol):
     width: int
 
     @property
-    def block_bytes(self) -> int: ...
+    def cache_cost(self) -> CacheCost: ...
 
-    def allocate_cache(self, num_blocks: int) -> None: ...
+    def allocate_cache(self, size: CacheSize) -> None: ...
 
     def logits(self, hidden: Tensor, wanted: Masks | None) -> Tensor: ...
 
@@ -51,6 +53,7 @@ class AutoregressiveDrafter(Drafter):
         self.device_state = device_state
         self.max_catch_up_tokens = max_catch_up_tokens
         self.context_length = network.context_length
+        self.is_recurrent = network.cache_cost.state_bytes > 0
         # [slots, width]: the hidden state from which each sequence's next draft token is drawn.
         self.last_hidden = lazy_zeros((device_state.num_slots + 1, network.width), torch.float32, device_state.device)
 
@@ -63,11 +66,11 @@ class AutoregressiveDrafter(Drafter):
         """The position up to which a prefill may run in this step, which is as far as its inputs surely exist."""
 
     @property
-    def block_bytes(self) -> int:
-        return self.network.block_bytes
+    def cache_cost(self) -> CacheCost:
+        return replace(self.network.cache_cost, snapshot_bytes=0)
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        self.network.allocate_cache(num_blocks)
+    def allocate_cache(self, size: CacheSize) -> None:
+        self.network.allocate_cache(replace(size, num_snapshots=0))
 
     def profile_run(self) -> None:
         self.forward(*self.device_state.dummy_batch(self.max_catch_up_tokens, self.network.context_length))
@@ -100,14 +103,17 @@ class AutoregressiveDrafter(Drafter):
     def catch_up_stage(self, shape: BatchShape, slots: Tensor, query_start: Tensor, table: Tensor) -> None:
         """Runs each sequence up to its offset, and keeps the hidden state there.
 
-        `table` is [seqs, 3]: where its rows start, whether that counts from the end of its confirmed tokens rather than
-        from position 0, and its offset. Where the host has only a bound on the length, rows past the true end run too,
-        and nothing reads them.
+        `table` is [seqs, 4]: where its rows start, whether that counts from the end of its confirmed tokens rather than
+        from position 0, its offset, and the length that the host knows it to have. Where the host has only a bound on
+        the length, rows past the true end run too, and nothing reads them.
         """
-        first_positions, is_relative, offsets = table.unbind(1)
+        first_positions, is_relative, offsets, known_lengths = table.unbind(1)
         ends = self.device_state.slot_state.lengths[slots] - self.lookahead
         starts = first_positions + ends * is_relative
-        hidden = self._forward_stage(shape, slots, query_start, starts)
+        tokens, batch = self.device_state.input_builder(shape, slots, query_start, starts, self.lookahead)
+        if self.is_recurrent:  # the next step may run again all that the host does not know of yet
+            batch = replace(batch, confirmed_lengths=known_lengths.contiguous())
+        hidden = self.forward(tokens, batch)
         last_rows = query_start[:-1] + ends + offsets - 1 - starts
         self.last_hidden[slots] = hidden[last_rows.clamp(0, len(hidden) - 1)]  # padding may have no row
 
@@ -186,10 +192,10 @@ class AutoregressiveSession(DraftSession):
             seq = self._batch.entries[seq_idx].seq
             num_draft_tokens_run = self._num_draft_tokens_run.get(seq_idx)
             if num_draft_tokens_run is None:
-                table.append((seq.num_draft_computed_tokens, False, offset))
+                table.append((seq.num_draft_computed_tokens, False, offset, len(seq.tokens)))
                 query_lens.append(self.num_uncached_tokens(seq_idx) + offset)
             else:
-                table.append((num_draft_tokens_run, True, offset))
+                table.append((num_draft_tokens_run, True, offset, len(seq.tokens)))
                 query_lens.append(offset - num_draft_tokens_run)
             self._num_draft_tokens_run[seq_idx] = offset
             seq.num_draft_computed_tokens = len(seq.tokens) - self.drafter.lookahead

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
+from surefoot.kernels.paging import CacheCost, CacheSize
 from surefoot.kernels.runtime.inputs import PaddedBatch
 from surefoot.sampling.batch import StepBatch
 from surefoot.spec_decode.types import DraftResult, DrawCall, HiddenStateSink, PassSize
@@ -26,6 +27,8 @@ class Drafter(ABC):
     """The most positions that it can run, if it has a limit."""
     lookahead = 0
     """Its KV at position i depends on the token at i + lookahead. The prefix cache's hashes must cover that token."""
+    is_recurrent = False
+    """Whether it has a state for each sequence. It takes no snapshots, so it runs every prompt from its start."""
     hidden_state_sink: HiddenStateSink | None = None
     """Receives the target's aux hidden states in every pass, and says from which layers."""
 
@@ -34,11 +37,11 @@ class Drafter(ABC):
         """Starts drafting for one step."""
 
     @property
-    def block_bytes(self) -> int:
-        """The memory that it keeps for each block of the target's KV cache."""
-        return 0
+    def cache_cost(self) -> CacheCost:
+        """The memory that it keeps for each block of the target's KV cache, and for each sequence."""
+        return CacheCost()
 
-    def allocate_cache(self, num_blocks: int) -> None:
+    def allocate_cache(self, size: CacheSize) -> None:
         return
 
     def profile_run(self) -> None:

@@ -12,9 +12,10 @@ from torch.testing import assert_close
 from surefoot.kernels import noise
 from surefoot.kernels.cpu.bindings import AVX512_BF16, named_builds, runnable_builds
 from surefoot.kernels.cpu.layers import CpuOpList
+from surefoot.kernels.op_types import LinearOp, MixerOp
 from surefoot.kernels.quantization import INT8
 from surefoot.kernels.select import select_kernels
-from surefoot.kernels.types import AttentionOp, AttentionSpec, Fault, LinearOp, Masks, Norm, PagedBatch
+from surefoot.kernels.types import AttentionSpec, Fault, Masks, Norm, PagedBatch
 from surefoot.kernels.weights import LinearWeight
 
 CPU = torch.device("cpu")
@@ -130,7 +131,7 @@ def random_layer_ops(kernels, spec, intermediate_size):
 
     return [
         LinearOp(kernels.linear(weight(96, 36)), norm()),
-        AttentionOp(kernels.attention(spec, 4, torch.bfloat16)),
+        MixerOp(kernels.attention(spec, 4, torch.bfloat16)),
         LinearOp(kernels.linear(weight(36, 48)), adds_residual=True),
         LinearOp(kernels.linear(weight(intermediate_size, 36), gate=weight(intermediate_size, 36)), norm()),
         LinearOp(kernels.linear(weight(36, intermediate_size)), adds_residual=True),

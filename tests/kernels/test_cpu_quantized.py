@@ -10,10 +10,11 @@ from torch.testing import assert_close
 
 from surefoot.kernels.cpu.bindings import runnable_builds
 from surefoot.kernels.cpu.layers import CpuOpList
+from surefoot.kernels.op_types import LinearOp
 from surefoot.kernels.quantization import QuantSpec
 from surefoot.kernels.random_weights import SAMPLE_SPECS, random_quantized
 from surefoot.kernels.select import select_kernels
-from surefoot.kernels.types import LinearOp, Masks, Norm, PagedBatch
+from surefoot.kernels.types import Masks, Norm, PagedBatch
 from surefoot.kernels.weights import LinearWeight
 
 CPU = torch.device("cpu")

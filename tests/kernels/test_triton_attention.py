@@ -10,12 +10,13 @@ from torch.testing import assert_close
 
 pytest.importorskip("triton")
 
+from surefoot.kernels.op_types import LinearOp, MixerOp
 from surefoot.kernels.paging import blocks_for
 from surefoot.kernels.reference.ops import ReferenceKernels
 from surefoot.kernels.triton import attention
 from surefoot.kernels.triton.launch import IS_INTERPRETED, handled_by
 from surefoot.kernels.triton.ops import TritonKernels
-from surefoot.kernels.types import AttentionOp, AttentionSpec, LinearOp, Norm, PagedBatch
+from surefoot.kernels.types import AttentionSpec, Norm, PagedBatch
 from surefoot.kernels.weights import LinearWeight
 
 DEVICE = torch.device("cpu" if IS_INTERPRETED else "cuda")
@@ -172,7 +173,7 @@ def test_a_pass_is_planned_once_and_adds_each_residual_in_a_norm(bound, batch_in
     square, tall = (LinearWeight(torch.empty(outputs, 64, dtype=torch.bfloat16)) for outputs in (64, 128))
     layer = [
         LinearOp(kernels.linear(tall), norm),
-        AttentionOp(kernels.attention(spec, 8, torch.bfloat16)),
+        MixerOp(kernels.attention(spec, 8, torch.bfloat16)),
         LinearOp(kernels.linear(square), adds_residual=True),
         LinearOp(kernels.linear(square, square), norm),
         LinearOp(kernels.linear(square), adds_residual=True),

@@ -8,21 +8,11 @@ import torch
 
 pytest.importorskip("triton")
 
+from surefoot.kernels.op_types import LinearOp, MixerOp
 from surefoot.kernels.quantization import INT8
 from surefoot.kernels.triton.launch import build_key, handled_by
 from surefoot.kernels.triton.ops import TritonKernels
-from surefoot.kernels.types import (
-    AttentionOp,
-    AttentionSpec,
-    Bias,
-    LinearOp,
-    Masks,
-    Norm,
-    PagedBatch,
-    Penalties,
-    Rule,
-    VerifyBatch,
-)
+from surefoot.kernels.types import AttentionSpec, Bias, Masks, Norm, PagedBatch, Penalties, Rule, VerifyBatch
 from surefoot.kernels.weights import LinearWeight
 
 CPU = torch.device("cpu")
@@ -48,7 +38,7 @@ class Workload:
         spec = AttentionSpec(heads, kv_heads, head_dim, torch.empty(1, head_dim), CONTEXT)
         layer = [
             LinearOp(kernels.linear(weight((heads + 2 * kv_heads) * head_dim, HIDDEN)), self.norm),
-            AttentionOp(kernels.attention(spec, 1, dtype)),
+            MixerOp(kernels.attention(spec, 1, dtype)),
             LinearOp(kernels.linear(weight(HIDDEN, heads * head_dim)), adds_residual=True),
             LinearOp(kernels.linear(weight(48, HIDDEN), weight(48, HIDDEN)), self.norm),
             LinearOp(kernels.linear(weight(HIDDEN, 48)), adds_residual=True),

@@ -8,13 +8,14 @@ pytest.importorskip("triton")
 
 from surefoot.engine.selfcheck.fake_graph import fake_capture
 from surefoot.engine.selfcheck.layer_checks import REFERENCE
+from surefoot.kernels.op_types import LinearOp
 from surefoot.kernels.quantization import QuantizedMatrix
 from surefoot.kernels.random_weights import SAMPLE_SPECS, random_quantized
 from surefoot.kernels.select import pick_device
 from surefoot.kernels.triton import packing
 from surefoot.kernels.triton.launch import build_key, handled_by
 from surefoot.kernels.triton.ops import TritonKernels
-from surefoot.kernels.types import LinearOp, Norm
+from surefoot.kernels.types import Norm
 from surefoot.kernels.weights import LinearWeight
 
 CPU = torch.device("cpu")

@@ -7,8 +7,10 @@ from typing import Any, Literal, Self
 import transformers  # its Auto classes are slow to import, and only a head needs them here
 
 from surefoot.engine.models.eagle.export import FORMAT_VERSION
-from surefoot.engine.models.llama import Llama
-from surefoot.engine.models.registry import FAMILIES, family_names
+from surefoot.engine.models.families.llama import Llama
+from surefoot.engine.models.families.mistral import Mistral
+from surefoot.engine.models.families.qwen2 import Qwen2
+from surefoot.engine.models.families.qwen3 import Qwen3
 from surefoot.engine.models.support import check_not_quantized
 from surefoot.errors import ModelError, one_line
 
@@ -175,14 +177,17 @@ def _biased_projections(layers: _Section) -> tuple[str, ...]:
     return tuple(names)
 
 
+_LAYER_FAMILIES: dict[str, type[Llama]] = {"llama": Llama, "mistral": Mistral, "qwen2": Qwen2, "qwen3": Qwen3}
+
+
 def _family(layers: _Section) -> type[Llama]:
     """The family that the config names. A head's layers must be Llama's, or a variant of them."""
     model_type = layers.text("model_type", "llama")
-    family = FAMILIES.get(model_type)
-    if family is None or not issubclass(family, Llama):
+    family = _LAYER_FAMILIES.get(model_type)
+    if family is None:
         raise ModelError(
             f"{layers.head_name!r} has layers of model_type {model_type!r}, which is not supported; use a head with "
-            f"{family_names('or')} layers"
+            "Llama, Mistral, Qwen2 or Qwen3 layers"
         )
     return family
 

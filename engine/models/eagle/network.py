@@ -7,19 +7,21 @@ output for the row before.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.models.eagle.checkpoint import EagleCheckpoint
-from surefoot.engine.models.layers.attention import SelfAttention
+from surefoot.engine.models.layers.attention import QK_NORM_NAMES, SelfAttention
 from surefoot.engine.models.layers.base import DecoderLayer
 from surefoot.engine.models.layers.cache import HiddenStateCacheSpec
 from surefoot.engine.models.layers.reader import LayerReader
 from surefoot.engine.models.layers.stack import LocalLayerStack
 from surefoot.errors import ModelError
 from surefoot.kernels.base import Kernels
+from surefoot.kernels.paging import CacheCost, CacheSize
 from surefoot.kernels.quantization import QuantSpec
 from surefoot.kernels.reference.layers import rms_norm
 from surefoot.kernels.types import Linear, Masks, Norm, PagedBatch
@@ -60,16 +62,16 @@ class EagleHead:
         self.lm_head, token_ids = _read_lm_head(checkpoint, target, reader)
         self._target_token_ids = None if token_ids is None else token_ids.to(kernels.device)
         checkpoint.check_all_read()
-        self.allocate_cache(0)
+        self.allocate_cache(CacheSize(0))
 
     @property
-    def block_bytes(self) -> int:
-        """The bytes of one block of the head's KV cache, with that block's features."""
-        return self._stack.block_bytes + self._feature_cache_spec.block_bytes(self._kernels)
+    def cache_cost(self) -> CacheCost:
+        """A block has the head's KV, and the features of its positions."""
+        return self._stack.cache_cost + self._feature_cache_spec.cost(self._kernels)
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        self._feature_cache = self._feature_cache_spec.allocate(self._kernels, num_blocks)
-        self._stack.allocate_cache(num_blocks)
+    def allocate_cache(self, size: CacheSize) -> None:
+        self._feature_cache = self._feature_cache_spec.allocate(self._kernels, size)
+        self._stack.allocate_cache(size)
 
     def write(self, aux_hidden_states: Sequence[Tensor], batch: PagedBatch) -> None:
         """Stores the feature of each position in a pass of the target."""
@@ -167,9 +169,8 @@ def _read_layers(checkpoint: EagleCheckpoint, reader: LayerReader, input_width: 
         attention = SelfAttention(
             reader,
             f"{prefix}.self_attn",
+            replace(arch.attention_settings(index), qk_norm_names=QK_NORM_NAMES if checkpoint.has_qk_norm else None),
             input_norm=None if is_first else reader.norm(f"{prefix}.input_layernorm", arch.hidden_size),
-            window=arch.windows[index],
-            qk_norm=checkpoint.has_qk_norm,
             inputs=input_width if is_first else arch.hidden_size,
         )
         layers.append(DecoderLayer(attention, arch.read_feed_forward(reader, prefix, index)))

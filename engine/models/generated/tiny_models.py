@@ -57,7 +57,10 @@ def random_model(
     with torch.no_grad():
         # The usual initialization leaves biases at 0 and norms at 1, which would hide a kernel that ignores them.
         for name, weight in model.named_parameters():
-            weight.normal_(1 if "norm" in name else 0, sharpness)
+            weight.normal_(float(weight.mean()) if "norm" in name or name.endswith("scale") else 0, sharpness)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("layer_scalar", "expert_bias")):  # which are saved, unlike the others
+                buffer.normal_(float(buffer.mean()), sharpness)
     return model
 
 

@@ -65,7 +65,9 @@ class GGUFCheckpoint(Checkpoint):
         if ROPE_FACTORS not in self.weights:
             return architecture
         factors = self.weights.tensor(ROPE_FACTORS, architecture.head_dim // 2)
-        return replace(architecture, rope_frequencies=architecture.rope_frequencies / factors)
+        return replace(
+            architecture, rope=replace(architecture.rope, frequencies=architecture.rope.frequencies / factors)
+        )
 
     @cached_property
     def eos_ids(self) -> frozenset[int]:

@@ -1,21 +1,29 @@
 """Runs a model's layers as one list of ops."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import replace
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from surefoot.engine.models.layers.base import DecoderLayer
+from surefoot.engine.models.layers.cache import SharedKVCacheSpec
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.types import Op, PagedBatch
+from surefoot.kernels.op_types import Op
+from surefoot.kernels.paging import CacheCost, CacheSize
+from surefoot.kernels.recurrent import DeltaRule
+from surefoot.kernels.types import PagedBatch
 
 
 class LayerStack(Protocol):
     """A model's layers with their caches, on one device or over several ranks."""
 
-    block_bytes: int
+    cache_cost: CacheCost
 
-    def allocate_cache(self, num_blocks: int) -> None: ...
+    def allocate_cache(self, size: CacheSize) -> None: ...
+
+    def restore_state(self, slot: int, snapshot: int, position: int) -> None:
+        """Makes a slot's recurrent states go on from a snapshot that was taken at `position`."""
 
     def __call__(self, x: Tensor, batch: PagedBatch, start: int, end: int) -> Tensor:
         """Takes [tokens, hidden] through the layers from `start` up to `end`."""
@@ -26,19 +34,29 @@ class LocalLayerStack:
 
     def __init__(self, kernels: Kernels, layers: Sequence[DecoderLayer]) -> None:
         self.layers = layers
-        self.block_bytes = sum(layer.mixer.cache_spec.block_bytes(kernels) for layer in layers)
+        self.cache_cost = sum((layer.mixer.cache_spec.cost(kernels) for layer in layers), CacheCost())
         self._kernels = kernels
 
-    def allocate_cache(self, num_blocks: int) -> None:
+    def allocate_cache(self, size: CacheSize) -> None:
         ops: list[Op] = []
+        self._caches: list[Any] = []  # of each layer
         self._first_op = [0]  # of each layer, and then the number of ops
         for layer in self.layers:
-            cache = layer.mixer.cache_spec.allocate(self._kernels, num_blocks)
-            ops += layer.mixer.ops(cache)
+            spec = layer.mixer.cache_spec
+            if isinstance(spec, SharedKVCacheSpec):
+                self._caches.append(self._caches[spec.source_layer].sharing_cache(spec.attention))
+            else:
+                self._caches.append(spec.allocate(self._kernels, size))
+            ops += layer.mixer.ops(self._caches[-1])
             self._last_feed_forward = len(ops)  # the first op of the last layer's
-            ops += layer.feed_forward.ops()
+            ops += layer.feed_forward
             self._first_op.append(len(ops))
         self._op_list = self._kernels.op_list(ops)
+
+    def restore_state(self, slot: int, snapshot: int, position: int) -> None:
+        for cache in self._caches:
+            if isinstance(cache, DeltaRule):
+                cache.restore(slot, snapshot, position)
 
     def __call__(self, x: Tensor, batch: PagedBatch, start: int, end: int, residual: Tensor | None = None) -> Tensor:
         """The first layer's mixer reads `x` and adds to `residual`, which is `x` too except in an EAGLE-3 head."""
@@ -50,6 +68,9 @@ class LocalLayerStack:
             return self._op_list(x, residual, batch, first_op, end_op)
         # No cache reads the last feed-forward part, so most rows of a prefill can skip it.
         residual = self._op_list(x, residual, batch, first_op, self._last_feed_forward)
-        wanted = residual.index_select(0, batch.wanted_rows)
+        rows = batch.wanted_rows
+        if batch.layer_inputs is not None:
+            batch = replace(batch, layer_inputs=batch.layer_inputs.index_select(1, rows))
+        wanted = residual.index_select(0, rows)
         wanted = self._op_list(wanted, wanted, batch, self._last_feed_forward, end_op)
-        return residual.index_copy_(0, batch.wanted_rows, wanted)
+        return residual.index_copy_(0, rows, wanted)

@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from surefoot.engine.models.layers.cache import KVCacheSpec
 from surefoot.kernels.base import Kernels
+from surefoot.kernels.paging import CacheCost, CacheSize
 from surefoot.kernels.types import Attention, AttentionSpec, PagedBatch
 
 ATTN_IMPLEMENTATION = "surefoot"
@@ -50,11 +51,11 @@ class AttentionLayers:
         self._identity_ropes: dict[int, Tensor] = {}  # by head_dim
 
     @property
-    def block_bytes(self) -> int:
-        return sum(spec.block_bytes(self._kernels) for spec in self.cache_specs)
+    def cache_cost(self) -> CacheCost:
+        return sum((spec.cost(self._kernels) for spec in self.cache_specs), CacheCost())
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        self._layers = [spec.allocate(self._kernels, num_blocks) for spec in self.cache_specs]
+    def allocate_cache(self, size: CacheSize) -> None:
+        self._layers = [spec.allocate(self._kernels, size) for spec in self.cache_specs]
 
     def get(self, index: int, heads: int, kv_heads: int, head_dim: int, window: int | None) -> Attention:
         """The layer for a pass's call number `index`. The first pass creates it from the other arguments."""

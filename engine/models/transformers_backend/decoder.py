@@ -22,6 +22,7 @@ from surefoot.engine.models.transformers_backend.packing import WeightPacker
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.errors import ModelError, one_line
 from surefoot.kernels.base import Kernels
+from surefoot.kernels.paging import CacheCost, CacheSize
 from surefoot.kernels.quantization import QuantSpec
 from surefoot.kernels.types import Linear, Masks, Norm, PagedBatch
 from surefoot.spec_decode.types import HiddenStateSink
@@ -121,11 +122,14 @@ class TransformersDecoder:
         return torch.cat(hidden)
 
     @property
-    def block_bytes(self) -> int:
-        return self._attention_layers.block_bytes
+    def cache_cost(self) -> CacheCost:
+        return self._attention_layers.cache_cost
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        self._attention_layers.allocate_cache(num_blocks)
+    def allocate_cache(self, size: CacheSize) -> None:
+        self._attention_layers.allocate_cache(size)
+
+    def restore_state(self, slot: int, snapshot: int, position: int) -> None:
+        raise TypeError("a model with a recurrent state does not run on this backend")
 
     @torch.inference_mode()
     def forward(self, tokens: Tensor, batch: PagedBatch, sink: HiddenStateSink | None = None) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.models.architecture import Architecture
-from surefoot.engine.models.registry import FAMILIES
+from surefoot.engine.models.registry import FAMILIES, MULTIMODAL_TYPES
 from surefoot.engine.models.support import (
     ModelDims,
     cannot_run_error,
@@ -30,9 +30,11 @@ from surefoot.kernels.weights import Matrix, to_dense
 if TYPE_CHECKING:
     from surefoot.engine.models.weights.adapter.lora import LoraAdapter
 
-FINAL_NORM = "model.norm"
 _EMBEDDING = "model.embed_tokens.weight"
 _LM_HEAD = "lm_head.weight"
+# A fingerprint samples the first of each that a layer has.
+_SAMPLED_NORMS = ("input_layernorm", "operator_norm")
+_SAMPLED_MATRICES = ("self_attn.v_proj", "self_attn.o_proj", "linear_attn.in_proj_qkv", "conv.in_proj")
 
 
 class Checkpoint(ModelFiles):
@@ -68,6 +70,23 @@ class Checkpoint(ModelFiles):
             self._use_tokenizer(tokenizer)
         elif is_empty(self.tokenizer):
             raise ModelError(f"{self.name!r} has no tokenizer; save tokenizer.json beside its config.json")
+        elif self.tokenizer.chat_template is None and self.text_config is not self.config:
+            # Older multimodal models have a template only for their processor.
+            self.tokenizer.chat_template = (self._read_json("chat_template.json") or {}).get("chat_template")
+
+    @property
+    def text_config(self) -> Any:
+        """The config of the part that our own decoder would run."""
+        return self.config.text_config if self.config.model_type in MULTIMODAL_TYPES else self.config
+
+    @property
+    def reads_only_text(self) -> bool:
+        return self.is_native
+
+    @property
+    def _config_ties_lm_head(self) -> bool:
+        """A multimodal config says so at its top, or in an older file only in its text part."""
+        return any(getattr(config, "tie_word_embeddings", False) for config in (self.config, self.text_config))
 
     def _use_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
         """Takes a tokenizer that the user has named. Only its added tokens may lie past the embedding's rows."""
@@ -98,13 +117,13 @@ class Checkpoint(ModelFiles):
     @cached_property
     def fallback_reason(self) -> str | None:
         """Why the model runs on the transformers backend. None if it runs on our own decoder."""
-        model_type = self.config.model_type
+        model_type = self.text_config.model_type
         if model_type not in FAMILIES:
             return f"{self.name!r} has the model_type {model_type!r}"
         remote_classes = set(self.raw_config.get("auto_map") or ())
         if self.pretrained_options["trust_remote_code"] and {"AutoConfig", "AutoModelForCausalLM"} & remote_classes:
             return f"{self.name!r} has code of its own"
-        if setting := FAMILIES[model_type].unsupported_setting(self.config):
+        if setting := FAMILIES[model_type].unsupported_setting(self.text_config):
             return f"{self.name!r} uses {setting}"
         return None
 
@@ -117,12 +136,13 @@ class Checkpoint(ModelFiles):
     def architecture(self) -> Architecture:
         """The model's family and sizes. Only a native model has one."""
         assert self.is_native
-        return FAMILIES[self.config.model_type].from_config(self.config)
+        return FAMILIES[self.text_config.model_type].from_config(self.text_config)
 
     @cached_property
     def dims(self) -> ModelDims:
         if not self.is_native:
-            return transformers_backend_dims(self.name, self.raw_config, self.config)
+            own_reason = self.fallback_reason if self.text_config.model_type in FAMILIES else None
+            return transformers_backend_dims(self.name, self.raw_config, self.config, own_reason)
         arch = self.architecture
         return ModelDims(arch.vocab_size, arch.hidden_size, arch.num_layers, arch.context_length)
 
@@ -130,7 +150,9 @@ class Checkpoint(ModelFiles):
     def eos_ids(self) -> frozenset[int]:
         """The tokenizer's end token, and those of generation_config.json or else config.json."""
         generation_config = self._read_json("generation_config.json") or {}
-        listed = generation_config.get("eos_token_id", getattr(self.config.get_text_config(), "eos_token_id", None))
+        configs = self.config, self.config.get_text_config()
+        stated = next((ids for config in configs if (ids := getattr(config, "eos_token_id", None)) is not None), None)
+        listed = generation_config.get("eos_token_id", stated)
         ids = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
         if not all(isinstance(token, int | None) for token in ids):
             raise ModelError(f"the eos_token_id of {self.name!r} is {listed!r}; write it as whole numbers")
@@ -146,12 +168,15 @@ class Checkpoint(ModelFiles):
         arch = self.architecture
         samples = [self.final_norm_weight()]
         for layer in sorted({0, arch.num_layers // 2, arch.num_layers - 1}):
-            prefix = f"model.layers.{layer}"
-            value_shape = arch.kv_heads * arch.head_dim, arch.hidden_size
-            value_rows = self.weights.matrix(f"{prefix}.self_attn.v_proj.weight", *value_shape)[:2]
-            samples.append(self.weights.tensor(f"{prefix}.input_layernorm.weight", arch.hidden_size))
-            samples.append(to_dense(value_rows).flatten())
+            samples.append(to_dense(self._first_stored(layer, _SAMPLED_NORMS)).flatten())
+            samples.append(to_dense(self._first_stored(layer, _SAMPLED_MATRICES)[:2]).flatten())
         return _hash(samples)
+
+    def _first_stored(self, layer: int, modules: tuple[str, ...]) -> Matrix:
+        names = [f"model.layers.{layer}.{module}.weight" for module in modules]
+        name = next((name for name in names if name in self.weights), names[0])
+        self.weights.require(name)
+        return self.weights.load(name)
 
     @property
     def has_original_weights(self) -> bool:
@@ -174,7 +199,7 @@ class Checkpoint(ModelFiles):
     @property
     def has_standard_vocab_names(self) -> bool:
         """Whether the embedding and the lm_head have Llama's tensor names, which the methods below need."""
-        return _EMBEDDING in self.weights and (_LM_HEAD in self.weights or self.config.tie_word_embeddings)
+        return _EMBEDDING in self.weights and (_LM_HEAD in self.weights or self._config_ties_lm_head)
 
     def embedding_matrix(self) -> Matrix:
         """[vocab, hidden]"""
@@ -185,11 +210,14 @@ class Checkpoint(ModelFiles):
         return self._vocab_matrix(_LM_HEAD, tied_name=_EMBEDDING)
 
     def final_norm_weight(self) -> Tensor:
-        return self.weights.tensor(f"{FINAL_NORM}.weight", self.dims.hidden_size)
+        """What the final norm multiplies by."""
+        arch = self.architecture
+        weight = self.weights.tensor(f"{arch.final_norm_name}.weight", arch.hidden_size)
+        return weight.float() + arch.norm_offset if arch.norm_offset else weight
 
     def ties_lm_head(self, vocab_size: int) -> bool:
         """Whether the lm_head is the embedding. A config may call them tied, and yet come with two that differ."""
-        if not self.config.tie_word_embeddings:
+        if not self._config_ties_lm_head:
             return False
         if _EMBEDDING not in self.weights or _LM_HEAD not in self.weights:
             return True
@@ -197,20 +225,26 @@ class Checkpoint(ModelFiles):
 
     def _vocab_matrix(self, name: str, tied_name: str) -> Matrix:
         """Of two tied tensors, a checkpoint may store either."""
-        if self.config.tie_word_embeddings and name not in self.weights:
+        if self._config_ties_lm_head and name not in self.weights:
             name = tied_name
         return self.weights.matrix(name, self.dims.vocab_size, self.dims.hidden_size)
 
-    def check_all_read(self) -> None:
+    def check_all_read(self, is_sharded: bool = False) -> None:
         """Also refuses a bias that only some layers have. A layer without one would load, and give wrong logits."""
+        if is_sharded:  # the other ranks read the other experts
+            self.weights.mark_read(
+                name for name in self.weights.names if ".experts." in name or "shared_expert" in name
+            )
         super().check_all_read()
         biases = [name for name in self.weights.names if name.startswith("model.layers.") and name.endswith(".bias")]
-        for suffix in sorted({name.split(".", 3)[3] for name in biases}):
+        for suffix in sorted({name.split(".", 3)[3].removesuffix(".bias") for name in biases}):
             for layer in range(self.dims.num_layers):
-                self.weights.require(f"model.layers.{layer}.{suffix}")
+                if f"model.layers.{layer}.{suffix}.weight" in self.weights:
+                    self.weights.require(f"model.layers.{layer}.{suffix}.bias")
 
     def _may_be_unused(self, name: str) -> bool:
-        return super()._may_be_unused(name) or not name.startswith("model.layers.")
+        is_in_a_layer = name.startswith("model.layers.")
+        return super()._may_be_unused(name) or not is_in_a_layer or self.architecture.may_be_unused(name)
 
 
 def _hash(samples: list[Tensor]) -> str:

@@ -7,6 +7,7 @@ from surefoot.engine.models.weights.file_store import FileStore
 from surefoot.engine.models.weights.quantized.source import auto_gptq_names, with_quantized_layers
 from surefoot.engine.models.weights.safetensors_source import SafetensorsSource
 from surefoot.engine.models.weights.source import WeightSource
+from surefoot.engine.models.weights.text_part import text_names
 from surefoot.errors import ModelError
 
 SAFETENSORS_NAMES = ("model.safetensors", "model.safetensors.index.json")
@@ -26,6 +27,11 @@ class ModelFiles(FileStore):
     @cached_property
     def weights(self) -> WeightSource:
         return self._open_weights()
+
+    @property
+    def reads_only_text(self) -> bool:
+        """Whether a multimodal model's other parts are left out of `weights`, and are not fetched."""
+        return True
 
     def weights_path(self) -> Path:
         """Fetches the weights, and returns the folder on this machine that holds them and the config."""
@@ -54,13 +60,15 @@ class ModelFiles(FileStore):
 
     def _open_safetensors(self, path: Path) -> SafetensorsSource:
         """`path` is the one file of weights, or the index of the shards."""
+        only_text = self.reads_only_text
         if path.suffix != ".json":
-            return SafetensorsSource(self.name, [path])
+            return SafetensorsSource(self.name, [path], only_text)
         weight_map = self._parse_json(path).get("weight_map")
         if not (weight_map and isinstance(weight_map, dict)):
             raise ModelError(f"{path.name} of {self.name!r} has no weight_map; restore it")
-        shards = sorted(set(map(str, weight_map.values())))
-        return SafetensorsSource(self.name, map(self.find_shard, shards))
+        names = text_names(weight_map).values() if only_text else weight_map.keys()
+        shards = sorted({str(weight_map[name]) for name in names})
+        return SafetensorsSource(self.name, map(self.find_shard, shards), only_text)
 
     def _unused_tensor_error(self, name: str) -> ModelError:
         advice = self.weights.mismatch_advice

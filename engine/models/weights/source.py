@@ -1,7 +1,7 @@
 """The interface of a weight format's reader: it yields tensors by name, dense or quantized."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
@@ -74,6 +74,9 @@ class WeightSource(ABC):
             raise ModelError(
                 f"{self.model_name!r} lacks the tensor {name!r} that its config calls for; download it again"
             )
+
+    def mark_read(self, names: Iterable[str]) -> None:
+        self._read_names.update(names)
 
     def unread_names(self) -> list[str]:
         return sorted(self.names - self._read_names)

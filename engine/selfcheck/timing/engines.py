@@ -20,6 +20,7 @@ from surefoot.engine.selfcheck.timing.recording import RecordedReply, Script
 from surefoot.engine.startup import speculation
 from surefoot.engine.startup.build import assemble_engine, make_device_state
 from surefoot.engine.worker.model_runner import ModelRunner
+from surefoot.kernels.paging import CacheSize
 from surefoot.kernels.runtime.cuda_graphs import CudaCapture
 from surefoot.kernels.runtime.timeline import Timeline
 from surefoot.kernels.select import select_kernels
@@ -113,10 +114,10 @@ class SteeredEngines:
         drafts = speculation.make_draft_buffer(config, state, proposer)
         target = cast(Decoder, _SteeredTarget(self._target, script))
         runner = ModelRunner(target, state, drafts, proposer, config.max_num_batched_tokens)
-        runner.allocate_cache(_NUM_BLOCKS)
+        runner.allocate_cache(CacheSize(_NUM_BLOCKS))
         stop_ids = frozenset([stop_token])
         return assemble_engine(
-            config, runner, self._tokenizer, self._vocabulary, stop_ids, self._context_length, _NUM_BLOCKS
+            config, runner, self._tokenizer, self._vocabulary, stop_ids, self._context_length, CacheSize(_NUM_BLOCKS)
         )
 
     @cached_property

@@ -15,8 +15,10 @@ typedef enum { SF_FLOAT32, SF_BFLOAT16, SF_FLOAT16, SF_INT8, SF_BFLOAT16_PAIRS, 
 typedef enum { SF_NO_FAULT, SF_EMPTY, SF_NOT_FINITE } sf_fault;
 
 enum {
-    BLOCK = 16, /* tokens in a KV block */
-    GROUP = 64, /* inputs that share a scale, in int8 */
+    BLOCK = 16,       /* tokens in a KV block */
+    GROUP = 64,       /* inputs that share a scale, in int8 */
+    STATE_STRIP = 32, /* value dimensions of a recurrent state that are stepped together */
+    NO_SNAPSHOT = -1,
 };
 
 typedef enum { SF_NO_OFFSET, SF_FLOAT_OFFSET, SF_ZERO_POINT } sf_offset;
@@ -38,24 +40,74 @@ typedef struct {
     const char *parts[SF_QUANT_PARTS];
 } sf_quant_source;
 
+/* Activation of kernels/types.py. */
+typedef struct {
+    float slope, cubic, limit, offset;
+} sf_activation;
+
 /* The weights of a linear layer. A gated one has two parts of `outputs` rows each. */
 typedef struct {
     void *panels;      /* sf_packed_bytes long; gemm.h and quant.h have the layouts */
     const float *bias; /* [1 + gated, outputs], or NULL */
     int64_t inputs, outputs, dtype;
-    int64_t gated;  /* the result is silu(first part) * second part */
+    int64_t gated;  /* the first part gates the second */
     sf_quant quant; /* for SF_QUANTIZED */
+    sf_activation activation;
 } sf_matrix;
 
-/* One layer's attention and its KV cache. */
+/* One layer's attention and its KV cache. AttentionSpec of kernels/types.py explains the fields. */
 typedef struct {
     void *keys;                         /* [blocks, kv_heads, head_dim, BLOCK tokens] */
     void *values;                       /* [blocks, kv_heads, ceil(head_dim / BLOCK), BLOCK tokens, BLOCK dims] */
-    const float *rope;                  /* [positions, head_dim]: cosines, then sines */
-    const float *query_norm, *key_norm; /* [head_dim], or both NULL */
+    const float *rope;                  /* [positions, 2 rope_pairs]: cosines, then sines */
+    const float *query_norm, *key_norm; /* [head_dim], or NULL */
     int64_t heads, kv_heads, head_dim, window, dtype;
     float norm_eps;
+    int64_t rope_pairs;
+    float scale;
+    float soft_cap;            /* or 0 */
+    const float *sinks;        /* [heads], or NULL */
+    const float *query_scales; /* [positions], or NULL */
+    int64_t norms_values, has_output_gate, reuses_kv, uses_window_table;
 } sf_attention;
+
+/* ShortConv of kernels/recurrent.py. */
+typedef struct {
+    float *inputs;       /* [blocks, BLOCK, channels] */
+    const float *weight; /* [taps, channels] */
+    const float *bias;   /* [channels], or NULL */
+    int64_t taps, channels, uses_window_table;
+} sf_short_conv;
+
+/* DeltaRule of kernels/recurrent.py, and its spec. A state is [value_heads, strips, key_dim, STATE_STRIP]. */
+typedef struct {
+    float *states;
+    int64_t *saved_positions;
+    float *ring, *snapshot_states, *snapshot_inputs;
+    const float *conv, *decay_rates, *decay_biases, *norm;
+    int64_t num_states, key_heads, value_heads, key_dim, value_dim, taps, ring_length, tiles_key_heads;
+    float norm_eps;
+} sf_delta_rule;
+
+/* Routing of kernels/experts.py. */
+typedef struct {
+    int64_t num_experts, top_k, uses_sigmoid, normalizes, has_shared_expert;
+    const float *selection_bias, *expert_scales; /* [num_experts], or NULL */
+} sf_routing;
+
+/* An expert that this rank does not hold has no panels. */
+typedef struct {
+    sf_matrix gate_up, down;
+} sf_expert;
+
+/* One layer's mixture of experts. */
+typedef struct {
+    sf_routing routing;
+    sf_matrix router;
+    const sf_expert *experts;        /* [num_experts + has_shared_expert] */
+    const float *router_norm, *norm; /* [hidden] */
+    float norm_eps;
+} sf_experts;
 
 /* PagedBatch of kernels/types.py. */
 typedef struct {
@@ -64,19 +116,38 @@ typedef struct {
     const int64_t *query_start; /* [sequences + 1] */
     const int64_t *block_table; /* [slots, table_width] */
     int64_t tokens, sequences, table_width;
+    const int64_t *window_table;      /* [slots, table_width] */
+    const int64_t *confirmed_lengths; /* [sequences], or NULL */
+    const int64_t *snapshot_table;    /* [slots, table_width], or NULL */
+    const float *layer_inputs;        /* [layers, tokens, width], or NULL */
 } sf_batch;
 
-typedef enum { SF_LINEAR_OP, SF_ATTENTION_OP } sf_op_kind;
+typedef enum {
+    SF_LINEAR_OP,
+    SF_ATTENTION_OP,
+    SF_SHORT_CONV_OP,
+    SF_DELTA_RULE_OP,
+    SF_EXPERTS_OP,
+    SF_NORM_OP,
+    SF_LAYER_INPUT_OP,
+    SF_FORK_OP,
+    SF_JOIN_OP,
+} sf_op_kind;
 
-/* One op of sf_run_ops. Attention uses `attention`, and a linear op uses the fields after it. */
+/* An op of kernels/op_types.py. Each kind uses only some of the fields. */
 typedef struct {
     int64_t kind;
-    const sf_attention *attention;
-    const sf_matrix *matrices; /* which read the same inputs, and whose outputs lie end to end */
+    int64_t width; /* the floats in a row of its result */
+    /* An sf_attention, sf_short_conv, sf_delta_rule or sf_experts. For a linear op, it is matrices that read the same
+     * inputs, and whose outputs lie end to end. */
+    const void *layer;
     int64_t num_matrices;
-    const float *norm; /* [inputs] the weight of an RMS norm on the input, or NULL */
+    const float *norm; /* the weight of an RMS norm on the input, or NULL */
     float norm_eps;
-    int64_t adds_residual; /* the output is added to the residual stream, and the sum is the op's result */
+    int64_t adds_residual;    /* the output is added to the residual stream, and the sum is the op's result */
+    float scale;              /* of a norm op's result */
+    int64_t layer_index;      /* of the layer input */
+    sf_activation activation; /* with which that is gated */
 } sf_op;
 
 SF_API int sf_cpu_has_avx2(void);
@@ -99,11 +170,15 @@ SF_API void sf_embed(float *out, const sf_matrix *matrix, const int64_t *ids, in
 SF_API int sf_linear(float *out, const float *x, int64_t rows, const sf_matrix *matrix, const float *norm,
                      float norm_eps, const float *residual, const uint32_t *masks, const int64_t *mask_rows,
                      int threads);
-SF_API int sf_attend(float *out, const float *qkv, const sf_attention *layer, const sf_batch *batch, int threads);
+/* Runs one op by itself. If it adds the residual, `out` holds that on entry. */
+SF_API int sf_run_op(float *out, const float *x, const sf_op *op, const sf_batch *batch, int threads);
 /* Runs a chain of ops, and updates the residual stream in place. The first op reads x, and each later one reads the
- * result of the one before. An op that adds the residual must not have the residual stream as its input. */
+ * result of the one before. A linear op that adds the residual must not have the residual stream as its input. */
 SF_API int sf_run_ops(float *residual, const float *x, const sf_op *ops, int64_t count, const sf_batch *batch,
                       int threads);
+/* logits [rows, num_experts + has_shared_expert] -> ids and weights [rows, top_k + has_shared_expert] */
+SF_API void sf_route(int64_t *ids, float *weights, const float *logits, int64_t rows, const sf_routing *routing);
+SF_API void sf_soft_cap(float *logits, int64_t count, float cap, int threads);
 
 SF_API void sf_mask(float *logits, int64_t rows, int64_t vocab, const uint32_t *masks, const int64_t *mask_rows,
                     int threads);

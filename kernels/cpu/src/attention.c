@@ -3,6 +3,7 @@
  * New keys and values are written to the KV cache first and then read back from it, so a token sees the same rounded
  * numbers whether its neighbours arrived in this call or an earlier one. There is no online softmax: a query's scores
  * are all computed first, so its result does not depend on how the keys are blocked. */
+#include "activations.h"
 #include "kv_microkernel.h"
 #include "parallel.h"
 
@@ -28,20 +29,28 @@ INLINE char *values_at(const sf_attention *layer, int64_t block, int64_t kv_head
     return (char *)layer->values + (block * layer->kv_heads + kv_head) * padded_head_dim(layer) * kv_row_bytes(layer);
 }
 
+/* A token's row of the input, which starts with its output gates if it has any. */
+INLINE const float *input_row(const float *qkv, const sf_attention *layer, int64_t token) {
+    const int64_t heads = (1 + layer->has_output_gate) * layer->heads + (layer->reuses_kv ? 0 : 2 * layer->kv_heads);
+    return qkv + token * heads * layer->head_dim;
+}
+
 /* Applies the RMS norm, unless `norm` is NULL, and then RoPE to one query or key head. */
 INLINE void norm_and_rope(float *restrict out, const float *head, const float *norm, const sf_attention *layer,
                           int64_t position) {
     const int64_t dim = layer->head_dim;
     const int64_t half = dim / 2;
-    const float *cos = layer->rope + position * dim;
-    const float *sin = cos + half;
+    const int64_t pairs = layer->rope_pairs;
+    const float *cos = layer->rope + position * 2 * pairs;
+    const float *sin = cos + pairs;
     float normed[dim];
     if (norm) {
         const float scale = rms_scale(head, dim, layer->norm_eps);
         for (int64_t i = 0; i < dim; i++) normed[i] = head[i] * scale * norm[i];
         head = normed;
     }
-    for (int64_t i = 0; i < half; i++) {
+    if (pairs < half) memcpy(out, head, dim * sizeof(float));
+    for (int64_t i = 0; i < pairs; i++) {
         out[i] = head[i] * cos[i] - head[i + half] * sin[i];
         out[i + half] = head[i + half] * cos[i] + head[i] * sin[i];
     }
@@ -88,23 +97,35 @@ static void rope_and_cache(float *queries, const float *qkv, const sf_attention 
     const int64_t dim = layer->head_dim;
     const int64_t group = layer->heads / layer->kv_heads;
     const int64_t position = batch->positions[token];
-    const float *heads = qkv + token * (layer->heads + 2 * layer->kv_heads) * dim;
+    const float *heads = input_row(qkv, layer, token) + layer->has_output_gate * layer->heads * dim;
     for (int64_t i = 0; i < group; i++)
         norm_and_rope(queries + i * dim, heads + (kv_head * group + i) * dim, layer->query_norm, layer, position);
+    if (layer->query_scales)
+        for (int64_t i = 0; i < group * dim; i++) queries[i] *= layer->query_scales[position];
+    if (layer->reuses_kv) return;
 
     float key[padded_head_dim(layer)], value[padded_head_dim(layer)];
     for (int64_t i = dim; i < padded_head_dim(layer); i++) key[i] = value[i] = 0;
     norm_and_rope(key, heads + (layer->heads + kv_head) * dim, layer->key_norm, layer, position);
     memcpy(value, heads + (layer->heads + layer->kv_heads + kv_head) * dim, dim * sizeof(float));
-    const int64_t block = batch->block_table[batch->slots[token] * batch->table_width + position / BLOCK];
+    if (layer->norms_values) {
+        const float scale = rms_scale(value, dim, layer->norm_eps);
+        for (int64_t i = 0; i < dim; i++) value[i] *= scale;
+    }
+    const int64_t block = blocks_of(batch, token, layer->uses_window_table)[position / BLOCK];
     store_key_and_value(keys_at(layer, block, kv_head), values_at(layer, block, kv_head), key, value, position % BLOCK,
                         layer);
 }
 
 /* Turns scores[0..width) into unnormalized softmax weights, which are zero outside first..last inclusive, and returns
  * their sum. `scores` starts on a block boundary, so a position always falls in the same lane and the sum always has
- * the same order. */
-INLINE float softmax_row(float *scores, int64_t width, int64_t first, int64_t last, float scale) {
+ * the same order. The sum includes the weight of `sink`, if the layer has sinks. */
+INLINE float softmax_row(float *scores, int64_t width, int64_t first, int64_t last, const sf_attention *layer,
+                         float sink) {
+    const float scale = layer->soft_cap ? 1 : layer->scale;
+    if (layer->soft_cap)
+        for (float *next = scores; next < scores + width; next += LANES)
+            store_vec(next, soft_cap_vec(load_vec(next) * layer->scale, layer->soft_cap));
     for (int64_t i = 0; i < first; i++) scores[i] = -INFINITY;
     for (int64_t i = last + 1; i < width; i++) scores[i] = -INFINITY;
     vec max = splat(array_max(scores, width));
@@ -115,7 +136,7 @@ INLINE float softmax_row(float *scores, int64_t width, int64_t first, int64_t la
             store_vec(next, weights);
             partial_sums[part] += weights;
         }
-    return reduce_sum16(partial_sums);
+    return reduce_sum16(partial_sums) + (layer->sinks ? exp_vec(splat(sink) - max * scale)[0] : 0);
 }
 
 /* The tokens [start, end) of a block. */
@@ -160,13 +181,13 @@ INLINE void accumulate_values(float *sums, const float *weights, int64_t weights
     }
 }
 
-/* softmax(Q K^T / sqrt(head_dim)) V for one tile. `queries` is [tile.count, head_dim], and `scores` is scratch. */
-static void attend_tile(float *out, float *scores, const float *queries, const sf_attention *layer,
+/* softmax(scale Q K^T) V for one tile. `queries` is [tile.count, head_dim], and `scores` is scratch. */
+static void attend_tile(float *out, float *scores, const float *queries, const float *qkv, const sf_attention *layer,
                         const sf_batch *batch, query_tile tile, int64_t kv_head) {
     const int64_t dim = layer->head_dim;
     const int64_t group = layer->heads / layer->kv_heads;
     const int64_t padded_dim = padded_head_dim(layer);
-    const int64_t *blocks = batch->block_table + batch->slots[tile.first / group] * batch->table_width;
+    const int64_t *blocks = blocks_of(batch, tile.first / group, layer->uses_window_table);
     /* The first and the last position that any of the queries attends to. */
     const int64_t oldest = max64(0, batch->positions[tile.first / group] - layer->window + 1);
     const int64_t newest = batch->positions[(tile.first + tile.count - 1) / group];
@@ -204,8 +225,9 @@ static void attend_tile(float *out, float *scores, const float *queries, const s
     float sums[tile.count * padded_dim] __attribute__((aligned(CACHE_LINE)));
     for (int64_t r = 0; r < tile.count; r++) {
         positions[r] = batch->positions[(tile.first + r) / group];
+        const float sink = layer->sinks ? layer->sinks[kv_head * group + (tile.first + r) % group] : 0;
         denominators[r] = softmax_row(scores + r * stride, width, positions[r] - base - layer->window + 1,
-                                      positions[r] - base, 1.0f / sqrtf(dim));
+                                      positions[r] - base, layer, sink);
     }
 
     /* 3. sums = weights V. */
@@ -231,12 +253,17 @@ static void attend_tile(float *out, float *scores, const float *queries, const s
         }
     }
 
-    /* 4. Normalize. */
+    /* 4. Normalize, and gate. */
     for (int64_t r = 0; r < tile.count; r++) {
         const int64_t query = tile.first + r;
         const int64_t head = kv_head * group + query % group;
         float *out_head = out + (query / group * layer->heads + head) * dim;
         for (int64_t i = 0; i < dim; i++) out_head[i] = sums[r * padded_dim + i] / denominators[r];
+        const float *gates = input_row(qkv, layer, query / group) + head * dim;
+        for (int64_t i = 0; layer->has_output_gate && i < dim; i += LANES) {
+            const vec gate = sigmoid_vec(load_partial(gates + i, dim - i, 0));
+            store_partial(out_head + i, load_partial(out_head + i, dim - i, 0) * gate, dim - i);
+        }
     }
 }
 
@@ -283,6 +310,6 @@ void parallel_attention(float *out, const float *qkv, const sf_attention *layer,
 #pragma omp for collapse(2) schedule(dynamic)
     for (int64_t kv_head = 0; kv_head < layer->kv_heads; kv_head++)
         for (int64_t t = 0; t < num_tiles; t++)
-            attend_tile(out, scores, queries + (kv_head * queries_per_kv_head + tiles[t].first) * dim, layer, batch,
-                        tiles[t], kv_head);
+            attend_tile(out, scores, queries + (kv_head * queries_per_kv_head + tiles[t].first) * dim, qkv, layer,
+                        batch, tiles[t], kv_head);
 }

@@ -1,8 +1,9 @@
-/* The linear layer: a cache-blocked GEMM, with an RMS norm fused before it, and the bias, SwiGLU and the residual fused
+/* The linear layer: a cache-blocked GEMM, with an RMS norm fused before it, and the bias, a gate and the residual fused
  * after it. gemm.h defines the terms.
  *
  * The rows are first packed into tiles. The output is then cut into blocks of some tiles (M) by some panels (N), which
  * the threads claim one at a time. */
+#include "activations.h"
 #include "parallel.h"
 #include "quant.h"
 
@@ -62,7 +63,7 @@ static void pack_tile(const packed_rows *packed, int64_t tile, const linear_args
     const int64_t first_row = tile_start(packed, tile);
     const int64_t rows = tile_start(packed, tile + 1) - first_row;
     for (int64_t r = 0; r < rows; r++) {
-        const float *x = args->x + (first_row + r) * matrix->inputs;
+        const float *x = args->x + (args->x_rows ? args->x_rows[first_row + r] : first_row + r) * matrix->inputs;
         const float scale = args->norm ? rms_scale(x, matrix->inputs, args->norm_eps) : 1;
         const normed_row row = {x, matrix->inputs, args->norm, scale};
         if (matrix->dtype == SF_QUANTIZED)
@@ -72,7 +73,7 @@ static void pack_tile(const packed_rows *packed, int64_t tile, const linear_args
     }
 }
 
-/* Applies the bias, SwiGLU and the residual to one row's sums for one panel, and stores the outputs. `out` and
+/* Applies the bias, the gate and the residual to one row's sums for one panel, and stores the outputs. `out` and
  * `residual` point at the start of the row. */
 INLINE void epilogue(float *out, const float *residual, const float *sums, const sf_matrix *matrix, int64_t panel) {
     vec halves[2] = {load_vec(sums), load_vec(sums + LANES)}; /* if gated, the gate and the up projection */
@@ -83,7 +84,7 @@ INLINE void epilogue(float *out, const float *residual, const float *sums, const
             const int64_t column = matrix->gated ? first : first + half * LANES;
             halves[half] += load_partial(matrix->bias + matrix->gated * half * outputs + column, outputs - column, 0);
         }
-    if (matrix->gated) halves[0] = halves[0] / (splat(1) + exp_vec(-halves[0])) * halves[1];
+    if (matrix->gated) halves[0] = apply_gate(halves[0], halves[1], &matrix->activation);
     /* The gate leaves one half to store. */
     for (int64_t half = 0, column = first; half < 2 - matrix->gated; half++, column += LANES)
         store_partial(out + column,
@@ -152,6 +153,33 @@ static void run_block(const linear_args *args, const packed_rows *packed, range 
         for (int64_t panel = 0; panel < panels.count; panel++)
             epilogue(args->out + offset, args->residual ? args->residual + offset : NULL,
                      sums + (panel * rows + row) * PANEL_WIDTH, args->matrix, panels.first + panel);
+}
+
+int64_t serial_linear_scratch_floats(const sf_matrix *matrix, int64_t rows) {
+    return packed_floats(matrix, min64(rows, M_BLOCK_ROWS));
+}
+
+void serial_linear(float *scratch, linear_args args, int64_t part, int64_t parts) {
+    const sf_matrix *matrix = args.matrix;
+    const int64_t first_panel = num_panels(matrix) * part / parts;
+    const int64_t end_panel = num_panels(matrix) * (part + 1) / parts;
+    const int64_t words = row_words(matrix);
+    for (int64_t m_blocks = ceil_div(args.rows, M_BLOCK_ROWS); m_blocks && first_panel < end_panel; m_blocks--) {
+        const int64_t rows = ceil_div(args.rows, m_blocks);
+        const range tiles = {0, ceil_div(rows, TILE_ROWS)};
+        const packed_rows packed = {(word32 *)scratch, scratch + rows * words, rows, tiles.count, words,
+                                    num_groups(matrix)};
+        for (int64_t tile = 0; tile < tiles.count; tile++) pack_tile(&packed, tile, &args);
+        const int64_t panels_per_block = rows > MAX_ROWS_IN_L2 ? N_BLOCK_PANELS : 1;
+        for (int64_t panel = first_panel; panel < end_panel; panel += panels_per_block)
+            run_block(&args, &packed, tiles, (range){panel, min64(panels_per_block, end_panel - panel)});
+
+        args.rows -= rows;
+        args.out += rows * args.out_stride;
+        if (args.residual) args.residual += rows * args.out_stride;
+        if (args.x_rows) args.x_rows += rows;
+        else args.x += rows * matrix->inputs;
+    }
 }
 
 void parallel_linear(thread_ctx *ctx, linear_args args) {

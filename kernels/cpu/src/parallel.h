@@ -33,11 +33,29 @@ typedef struct {
     const float *residual; /* [rows, outputs], or NULL */
     int64_t out_stride;    /* floats from one row to the next, in `out` and `residual` */
     output_masks masks;
+    const int64_t *x_rows; /* [rows] the row of `x` that each row reads, or NULL for the same row */
 } linear_args;
 
 int64_t linear_scratch_floats(const sf_matrix *matrix, int64_t rows, int threads);
 void parallel_linear(thread_ctx *ctx, linear_args args);
+/* Computes one of `parts` equal ranges of the outputs, on the calling thread alone and with no barrier. */
+int64_t serial_linear_scratch_floats(const sf_matrix *matrix, int64_t rows);
+void serial_linear(float *scratch, linear_args args, int64_t part, int64_t parts);
+
+INLINE const int64_t *blocks_of(const sf_batch *batch, int64_t token, int uses_window_table) {
+    return (uses_window_table ? batch->window_table : batch->block_table) + batch->slots[token] * batch->table_width;
+}
 
 int64_t attention_scratch_floats(const sf_attention *layer, const sf_batch *batch, int threads);
-/* qkv [tokens, heads + 2 kv_heads, head_dim] -> out [tokens, heads, head_dim] */
+/* qkv [tokens, input heads, head_dim] -> out [tokens, heads, head_dim] */
 void parallel_attention(float *out, const float *qkv, const sf_attention *layer, const sf_batch *batch, float *scratch);
+
+void parallel_short_conv(float *out, const float *x, const sf_short_conv *layer, const sf_batch *batch);
+
+int64_t delta_rule_scratch_floats(const sf_delta_rule *layer, int threads);
+void parallel_delta_rule(float *out, const float *x, const sf_delta_rule *layer, const sf_batch *batch, float *scratch);
+
+int64_t experts_scratch_floats(const sf_experts *layer, int64_t rows, int threads);
+/* out = residual + experts(x), where `residual` may be NULL, and all three may be one buffer. */
+void parallel_experts(thread_ctx *ctx, float *out, const float *x, const float *residual, int64_t rows,
+                      const sf_experts *layer);

@@ -139,8 +139,9 @@ class AdapterCheckpoint(Checkpoint):
         return self.base.weights_path()
 
     def _open_weights(self) -> WeightSource:
-        tied_names = _TIED_NAMES if getattr(self.config, "tie_word_embeddings", False) else ()
-        source = MergedSource(self.base.weights, self.adapter, tied_names)
+        tied_names = _TIED_NAMES if self._config_ties_lm_head else ()
+        source = MergedSource(self.base.weights, self.adapter, tied_names, self.reads_only_text)
         if self.is_native:  # transformers may rename the base's tensors, so its backend checks the loaded model
-            self.adapter.check_fits(source.names)
+            misplaced = {own for name, own in source.adapter_names.items() if name not in source}
+            self.adapter.check_fits(set(self.adapter.names) - misplaced)
         return source

@@ -6,6 +6,7 @@ import torch
 
 from surefoot.engine.models.weights.adapter.lora import LoraAdapter
 from surefoot.engine.models.weights.source import WeightSource
+from surefoot.engine.models.weights.text_part import text_names
 from surefoot.kernels.weights import Matrix
 
 _DENSE_BYTES_PER_WEIGHT = 2
@@ -14,12 +15,15 @@ _DENSE_BYTES_PER_WEIGHT = 2
 class MergedSource(WeightSource):
     """Merges each tensor as it is loaded. `tied_names` are the parameters that share one tensor in the base."""
 
-    def __init__(self, base: WeightSource, adapter: LoraAdapter, tied_names: Sequence[str]) -> None:
+    def __init__(self, base: WeightSource, adapter: LoraAdapter, tied_names: Sequence[str], only_text: bool) -> None:
+        """`only_text` is for a base that has only a multimodal model's text part, which nothing else bears on."""
         self._base = base
         self._adapter = adapter
+        self.adapter_names = text_names(adapter.names) if only_text else {name: name for name in adapter.names}
+        """The parameters that the adapter changes, from the base's names to its own."""
         # The adapter may change one of them, or each in its own way, so they then become tensors of their own.
         is_stored = any(name in base for name in tied_names)
-        self._tied_names = tied_names if is_stored and any(name in adapter.names for name in tied_names) else ()
+        self._tied_names = tied_names if is_stored and any(name in self.adapter_names for name in tied_names) else ()
         super().__init__(base.model_name, {*base.names, *self._tied_names})
 
     @property
@@ -44,4 +48,5 @@ class MergedSource(WeightSource):
     def load(self, name: str) -> Matrix:
         tied_to = self._tied_names if name in self._tied_names else ()
         stored_name = next(stored for stored in (name, *tied_to) if stored in self._base)
-        return self._adapter.merge(name, self._base.load(stored_name), tied_to)
+        own_name, *own_tied_to = (self.adapter_names.get(each, each) for each in (name, *tied_to))
+        return self._adapter.merge(own_name, self._base.load(stored_name), own_tied_to)

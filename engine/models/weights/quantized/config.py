@@ -29,7 +29,7 @@ _COMPRESSED_FORMATS = (
     "mxfp8-quantized",
 )
 _AUTO_ROUND_PACKINGS = ("auto_round:auto_gptq", "auto_round:auto_awq", "auto_round:gptqmodel", "auto_round")
-_MODELOPT_ALGORITHMS = (None, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4")
+_MODELOPT_ALGORITHMS = (None, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4")
 
 
 @dataclass
@@ -193,11 +193,17 @@ def _parse_fp8(settings: Settings, config: QuantConfig) -> None:
 def _parse_modelopt(settings: Settings, config: QuantConfig) -> None:
     settings = settings.get("quantization") or settings  # hf_quant_config.json nests them
     algorithm = settings.get("quant_algo")
-    _require("ModelOpt quant_algo", algorithm, _MODELOPT_ALGORITHMS)
-    if algorithm == "NVFP4":
-        _add_block(config, 1, settings.get("group_size") or 16)
-    config.rounds_activations = algorithm is not None
+    for layer in settings["quantized_layers"].values() if algorithm == "MIXED_PRECISION" else [settings]:
+        algorithm = layer.get("quant_algo")
+        _require("ModelOpt quant_algo", algorithm, _MODELOPT_ALGORITHMS)
+        if str(algorithm).endswith("NVFP4"):
+            _add_block(config, 1, layer.get("group_size") or 16)
+        config.rounds_activations |= algorithm not in (None, "W4A16_NVFP4")
     config.rounds_kv_cache = bool(settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme"))
+
+
+def _parse_mxfp4(settings: Settings, config: QuantConfig) -> None:
+    _add_block(config, 1, 32)
 
 
 _PARSERS: dict[str, Callable[[Settings, QuantConfig], None]] = {
@@ -208,4 +214,5 @@ _PARSERS: dict[str, Callable[[Settings, QuantConfig], None]] = {
     "fp8": _parse_fp8,
     "fbgemm-fp8": _parse_fp8,
     "modelopt": _parse_modelopt,
+    "mxfp4": _parse_mxfp4,
 }

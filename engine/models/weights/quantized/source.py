@@ -18,13 +18,15 @@ from surefoot.engine.models.weights.quantized.config import (
     stated_settings,
 )
 from surefoot.engine.models.weights.quantized.layer import BadLayerError, StoredLayer
+from surefoot.engine.models.weights.quantized.mxfp4 import SplitExpertsSource
 from surefoot.engine.models.weights.safetensors_source import SafetensorsSource
 from surefoot.engine.models.weights.source import WeightSource
 from surefoot.errors import ModelError
 from surefoot.kernels.weights import Matrix
 
 _QUANTIZED_NAMES = (awq_gptq.TENSOR_NAMES | scaled.TENSOR_NAMES) - {"weight"}
-_SURE_SIGNS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")  # no dense model has these
+# No dense model has these.
+_SURE_SIGNS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", "_proj_blocks")
 # Calibration for rounding that is not done here.
 _ACTIVATION_NAMES = {"input_scale", "input_zero_point", "input_global_scale", "activation_scale", "input_scale_ub"}
 _ACTIVATION_NAMES |= {"output_scale", "output_zero_point", "q_scale", "q_zero_point", "prob_scale"}
@@ -51,7 +53,8 @@ def with_quantized_layers(
             f"{stored.model_name!r} has the quantized tensor {sign!r}, but no quantization_config; restore the "
             f"config.json that was saved with these weights, or their {' or '.join(SIDE_FILES)}"
         )
-    return QuantizedSource(stored, parse_settings(stored.model_name, settings))
+    config = parse_settings(stored.model_name, settings)
+    return QuantizedSource(SplitExpertsSource(stored) if method_of(settings) == "mxfp4" else stored, config)
 
 
 def auto_gptq_names(read_json: Callable[[str], Settings | None]) -> list[str]:
@@ -95,7 +98,7 @@ def _with_side_file(settings: Any, read_json: Callable[[str], Settings | None]) 
 class QuantizedSource(WeightSource):
     """Decodes a layer whenever it is loaded, choosing the decoder from that layer's own tensors."""
 
-    def __init__(self, stored: SafetensorsSource, config: QuantConfig) -> None:
+    def __init__(self, stored: SafetensorsSource | SplitExpertsSource, config: QuantConfig) -> None:
         self._stored = stored
         self._config = config
         by_prefix: dict[str, set[str]] = defaultdict(set)  # the last parts of the tensors' names
