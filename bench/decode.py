@@ -21,8 +21,8 @@ from surefoot.errors import SurefootError
 from surefoot.workloads import Row, read_workload
 
 # Steps are timed on a reply that repeats one token, so that the n-gram drafter's every draft is accepted.
-_REPEATED_TOKEN = 100
-_VERIFIED_TOKENS = 4  # in a step with a draft
+REPEATED_TOKEN = 100
+VERIFIED_TOKENS = 4  # in a step with a draft
 _TIMED_STEPS = 8  # in each reply
 
 
@@ -72,11 +72,11 @@ def measure_draft_model(args: argparse.Namespace, rows: list[Row]) -> None:
     )
 
 
-def _step_seconds(llm: LLM, prompt_ids: list[int], tokens_per_step: int) -> float:
+def step_seconds(llm: LLM, prompt_ids: list[int], tokens_per_step: int) -> float:
     params = SamplingParams(
         temperature=0,
         max_tokens=1 + _TIMED_STEPS * tokens_per_step,
-        allowed_token_ids=[_REPEATED_TOKEN],
+        allowed_token_ids=[REPEATED_TOKEN],
         speculation=tokens_per_step > 1,
     )
     [result] = llm.generate(prompt_ids, params)
@@ -95,14 +95,14 @@ def measure_steps(args: argparse.Namespace, messages: list[dict[str, Any]]) -> N
     bandwidths: list[float] = []
     plain_steps: list[float] = []
     verify_steps: list[float] = []
-    config = {"method": "ngram", "num_speculative_tokens": _VERIFIED_TOKENS - 1}
+    config = {"method": "ngram", "num_speculative_tokens": VERIFIED_TOKENS - 1}
     with LLM(args.model, speculative_config=config) as llm:
         text = str(llm.get_tokenizer().apply_chat_template(messages, tokenize=False))
-        prompt_ids = llm.get_tokenizer().encode(text) + [_REPEATED_TOKEN] * _VERIFIED_TOKENS
+        prompt_ids = llm.get_tokenizer().encode(text) + [REPEATED_TOKEN] * VERIFIED_TOKENS
         for _ in tqdm(range(args.repeats), disable=None):
             bandwidths.append(probe.bytes_per_second())
-            plain_steps.append(_step_seconds(llm, prompt_ids, tokens_per_step=1))
-            verify_steps.append(_step_seconds(llm, prompt_ids, tokens_per_step=_VERIFIED_TOKENS))
+            plain_steps.append(step_seconds(llm, prompt_ids, tokens_per_step=1))
+            verify_steps.append(step_seconds(llm, prompt_ids, tokens_per_step=VERIFIED_TOKENS))
 
     # Each ratio is taken within one repeat, as the machine's speed may drift from one repeat to the next.
     weight_bytes = model_size(args.model).bytes_read_per_token
@@ -114,7 +114,7 @@ def measure_steps(args: argparse.Namespace, messages: list[dict[str, Any]]) -> N
         f"{_format_quartiles(shares_of_bound, 100)}% of the speed that the bandwidth allows"
     )
     print(
-        f"verify:  {_format_quartiles(verify_steps, 1e3)} ms for {_VERIFIED_TOKENS} tokens, "
+        f"verify:  {_format_quartiles(verify_steps, 1e3)} ms for {VERIFIED_TOKENS} tokens, "
         f"{_format_quartiles(verify_costs)} times a 1-token step"
     )
 

@@ -66,7 +66,7 @@ def save_random_checkpoint(settings: dict[str, Any], tokenizer_name: str, folder
     if config.tie_word_embeddings:
         del weights["lm_head.weight"]
     torch.manual_seed(0)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, (_, names) in enumerate(groupby(sorted(weights), lambda name: name.partition("layers.")[2][:2])):
         shard = {name: _random_weight(name, weights[name].shape) for name in names}
         filename = f"model-{number:05}.safetensors"

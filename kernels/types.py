@@ -211,7 +211,7 @@ class Linear(Protocol):
 class Attention(Protocol):
     """One layer's attention, with that layer's KV cache in the backend's own layout."""
 
-    def __call__(self, qkv: Tensor, batch: PagedBatch) -> Tensor:
+    def __call__(self, qkv: Tensor, batch: PagedBatch, /) -> Tensor:
         """[tokens, input heads * head_dim] -> [tokens, heads * head_dim]. Applies RoPE, caches, then attends."""
 
     def sharing_cache(self, spec: AttentionSpec) -> "Attention":

@@ -1,5 +1,6 @@
 """Fixtures that all the tests share: tiny generated models, and engines and a server that run them."""
 
+import functools
 import gc
 import json
 
@@ -9,6 +10,7 @@ import transformers
 
 from surefoot import LLM
 from surefoot.engine.config import EngineConfig
+from surefoot.engine.models.generated.tiny_families import TINY_FAMILIES
 from tests import ON_GPU
 from tests.helpers import eagle_oracle, tiny
 
@@ -52,6 +54,18 @@ def heads(tmp_path_factory, tokenizer):
     return {
         method: eagle_oracle.save_head(tmp_path_factory.mktemp(method), layouts[method], model) for method in layouts
     }
+
+
+@pytest.fixture(scope="session")
+def family_model(tmp_path_factory, tokenizer):
+    """Returns the folder of one of `TINY_FAMILIES`. With `noise`, it is a drafter for the one without."""
+
+    @functools.cache
+    def folder(name, noise=0.0):
+        model = tiny.random_model(len(tokenizer), **TINY_FAMILIES[name], max_position_embeddings=4096)
+        return tiny.save(tmp_path_factory.mktemp("family"), tiny.perturb(model, noise), tokenizer)
+
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""The blocks of layers with a sliding window. They have a pool of their own, and are freed once the window has passed."""
+"""The blocks of layers with a sliding window. They have their own pool, and are freed as the window passes."""
 
 from collections import deque
 from dataclasses import dataclass, field

@@ -16,3 +16,17 @@ def target_logits(llm, tokens, chunk_size):
         batch = PagedBatch.of(block_table, torch.tensor([0]), torch.tensor([start]), [len(chunk)], len(tokens))
         logits.append(model.logits(model.forward(chunk, batch)))
     return torch.cat(logits)
+
+
+@torch.no_grad()
+def transformers_logits(model, tokens):
+    """The same from a transformers model. A delta net takes a token at a time, as its chunked scan rounds far more."""
+    if "linear_attention" not in (getattr(model.config.get_text_config(), "layer_types", None) or ()):
+        return model(tokens[None]).logits[0]
+    cache = None
+    logits = []
+    for position, token in enumerate(tokens):
+        output = model(token.view(1, 1), position_ids=torch.tensor([[position]]), past_key_values=cache, use_cache=True)
+        cache = output.past_key_values
+        logits.append(output.logits[0, 0])
+    return torch.stack(logits)

@@ -88,7 +88,8 @@ def reply_of(results):
 def is_empty(llm):
     """Whether the engine has no requests left, and all its blocks are free."""
     scheduler = internals.scheduler(llm)
-    return not internals.engine(llm).is_busy and scheduler.pool.num_free == scheduler.pool.size
+    pools = scheduler.pool, getattr(scheduler.tail_cache, "pool", scheduler.pool)
+    return not internals.engine(llm).is_busy and all(pool.num_free == pool.size for pool in pools)
 
 
 def following(script):

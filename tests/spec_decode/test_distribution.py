@@ -15,6 +15,8 @@ import torch
 from scipy import stats
 
 from surefoot import LLM, SamplingParams
+from surefoot.engine.models.generated.tiny_families import TINY_FAMILIES
+from surefoot.engine.worker.tail_table import TailTable
 from surefoot.kernels.types import Rule
 from surefoot.sampling import noise
 from surefoot.spec_decode import verifier
@@ -191,6 +193,32 @@ def test_replies_follow_the_target(letters, rule, proposer, name):
 )
 def test_every_proposer_leaves_the_distribution_alone(letters, proposer, rule, name):
     assert p_value(letters, engine_for(letters, proposer, rule), OPTIONS[name], PROPOSER_SAMPLES) > PASSES
+
+
+@pytest.fixture(scope="module")
+def hybrid_letters(tmp_path_factory):
+    """As `letters`, but the target and the drafter have recurrent states."""
+    settings = TINY_FAMILIES["Qwen3.5"]
+    networks = [
+        tiny.random_model(4, **settings, seed=seed, sharpness=sharpness) for seed, sharpness in ((7, 0.12), (8, 0.2))
+    ]
+    folders = [tiny.save(tmp_path_factory.mktemp("hybrid"), net, tiny.letter_tokenizer()) for net in networks]
+    return networks[0], *folders, {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("proposer", "rule", "name"), [("model", "block", "penalties"), ("unmasked", "rejection", "grammar")]
+)
+def test_a_hybrids_replies_follow_it(hybrid_letters, proposer, rule, name):
+    llm = engine_for(hybrid_letters, proposer, rule)
+    assert p_value(hybrid_letters, llm, OPTIONS[name], PROPOSER_SAMPLES) > PASSES
+
+
+@pytest.mark.slow
+def test_it_catches_a_state_that_keeps_a_rejected_draft(hybrid_letters, monkeypatch):
+    monkeypatch.setattr(TailTable, "added_to", lambda table, batch, lengths: batch)  # so every row counts as confirmed
+    assert p_value(hybrid_letters, engine_for(hybrid_letters, "model", "block"), {}, PROPOSER_SAMPLES) < FAILS
 
 
 @pytest.mark.slow

@@ -120,7 +120,7 @@ class EagleConfig:
         return cls(
             architecture=architecture,
             # The other layouts often put the target's model_type on a plain Llama layer.
-            has_qk_norm=is_speculators and family.has_qk_norm,
+            has_qk_norm=is_speculators and issubclass(family, Qwen3),
             draft_vocab_size=top.size("draft_vocab_size", architecture.vocab_size),
             target_hidden_size=top.size("target_hidden_size", architecture.hidden_size),
             uses_aux_hidden_states=is_eagle3 and nested.flag("use_aux_hidden_state", True),

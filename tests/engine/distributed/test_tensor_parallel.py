@@ -69,7 +69,7 @@ def test_two_ranks_give_one_ranks_output(target, drafter, plain, monkeypatch):
         [whole, _] = internals.target_model(plain).stack.layers
         [half, _] = internals.target_model(llm).stack.shard.layers
         assert 2 * half.mixer.qkv._outputs == whole.mixer.qkv._outputs
-        assert 2 * half.feed_forward.gate_up._outputs == whole.feed_forward.gate_up._outputs
+        assert 2 * half.feed_forward[0].linear._outputs == whole.feed_forward[0].linear._outputs
 
         def interrupted_all_reduce(group, part):
             monkeypatch.undo()

@@ -9,10 +9,12 @@ import transformers
 from torch.testing import assert_close
 
 from surefoot import LLM, SamplingParams
+from surefoot.engine.models.decoder import Decoder
+from surefoot.engine.models.generated.tiny_families import TINY_FAMILIES
 from surefoot.engine.models.registry import FAMILIES
 from surefoot.kernels.cpu.bindings import runnable_builds
 from tests.helpers import internals, tiny
-from tests.helpers.logits import target_logits
+from tests.helpers.logits import target_logits, transformers_logits
 
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT_ROPE = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
@@ -29,23 +31,38 @@ CASES = {
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
     "qwen3, yarn": ("qwen3", {"head_dim": 8, "rope_parameters": {"rope_type": "yarn", "factor": 4.0, **SHORT_ROPE}}),
 }
+VARIANTS = {
+    **TINY_FAMILIES,
+    "Qwen3-MoE, not normalized, with a dense layer": TINY_FAMILIES["Qwen3-MoE"]
+    | {"norm_topk_prob": False, "mlp_only_layers": [0]},
+    "Qwen3.5, yarn": TINY_FAMILIES["Qwen3.5"]
+    | {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "partial_rotary_factor": 0.5, **SHORT_ROPE}},
+    "Gemma 3, only windows": TINY_FAMILIES["Gemma 3"] | {"layer_types": ["sliding_attention"] * 2},
+    "Gemma 4, unified": {"family": "gemma4_unified_text", "head_dim": 16, "global_head_dim": 32, "sliding_window": 19},
+    "LFM2-MoE, no bias": TINY_FAMILIES["LFM2-MoE"] | {"use_expert_bias": False, "norm_topk_prob": False},
+}
+CASES |= {name: (settings["family"], settings) for name, settings in VARIANTS.items()}
 
 
 def test_every_family_has_a_case():
-    assert {family for family, _ in CASES.values()} == set(FAMILIES)
+    """The two that are only ever a text part are in test_multimodal.py."""
+    assert {family for family, _ in CASES.values()} == set(FAMILIES) - {"qwen3_vl_text", "qwen3_vl_moe_text"}
 
 
 @pytest.mark.parametrize("name", CASES)
 @torch.no_grad()
 def test_logits_agree_with_transformers(tmp_path, tokenizer, name):
     family, settings = CASES[name]
-    model = tiny.random_model(len(tokenizer), family, **settings)
+    model = tiny.random_model(len(tokenizer), **{**settings, "family": family})
+    model.set_attn_implementation("eager")  # the only one that caps scores
     folder = tiny.save(tmp_path, model, tokenizer, max_shard_size="40KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     tokens = torch.randint(0, len(tokenizer), (100,))
-    expected = model(tokens[None]).logits[0]
+    expected = transformers_logits(model, tokens)
     for kernels in (*runnable_builds(), "reference"):
-        assert_close(target_logits(LLM(folder, kernels=kernels), tokens, 23), expected, atol=2e-4, rtol=0)
+        llm = LLM(folder, kernels=kernels)
+        assert isinstance(internals.target_model(llm), Decoder)
+        assert_close(target_logits(llm, tokens, 23), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.05), (torch.float16, 0.005)])
@@ -58,7 +75,9 @@ def test_16_bit_checkpoints_stay_16_bit(tmp_path, tokenizer, dtype, tolerance):
     wide = LLM(folder, dtype="float32")
     assert_close(target_logits(wide, tokens, 60), expected, atol=2e-4, rtol=0)
     assert 0 < (target_logits(narrow, tokens, 60) - expected).abs().mean() < tolerance  # only the cache is rounded
-    assert internals.target_model(narrow).block_bytes * 2 == internals.target_model(wide).block_bytes
+    assert (
+        internals.target_model(narrow).cache_cost.block_bytes * 2 == internals.target_model(wide).cache_cost.block_bytes
+    )
 
 
 @pytest.mark.real_model

@@ -17,7 +17,7 @@ from surefoot.engine.models.eagle.network import EagleHead
 from surefoot.engine.models.weights import file_store
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.errors import ModelError
-from surefoot.kernels.paging import BLOCK_SIZE
+from surefoot.kernels.paging import BLOCK_SIZE, CacheSize
 from surefoot.kernels.reference.ops import ReferenceKernels
 from surefoot.kernels.select import select_kernels
 from surefoot.kernels.types import PagedBatch
@@ -44,7 +44,7 @@ class Target:
         decoder = Decoder(self.checkpoint, kernels, dtype, self.vocab_size, 4 * BLOCK_SIZE)
         head = EagleHead(checkpoint, decoder, kernels)
         for network in (decoder, head):
-            network.allocate_cache(BLOCK_TABLE.numel())
+            network.allocate_cache(CacheSize(BLOCK_TABLE.numel()))
         return decoder, head
 
 
@@ -150,8 +150,8 @@ def test_scaled_rope_is_the_one_transformers_gives(tmp_path, shallow, scaling):
     edit_head(speculative, {"rope_theta": 500.0, "rope_scaling": scaling})
     ours = EagleCheckpoint(tmp_path, None, shallow.checkpoint, "eagle").config.architecture
     theirs = LlamaRotaryEmbedding(LlamaConfig.from_pretrained(tmp_path))
-    assert_close(ours.rope_frequencies, theirs.inv_freq)
-    assert ours.rope_scale == theirs.attention_scaling
+    assert_close(ours.rope.frequencies, theirs.inv_freq)
+    assert ours.rope.scale == theirs.attention_scaling
 
 
 def test_what_trainers_leave_behind_is_ignored(tmp_path, deep):
@@ -190,7 +190,7 @@ def test_features_past_float16_are_kept_and_counted(tmp_path, deep, dtype):
     logits = head.logits(head.forward(torch.tensor([4, 5]), features, batch))
     assert (logits.dtype, logits.is_contiguous()) == (torch.float32, True)
     assert logits.amax(1).isfinite().all()
-    assert head.block_bytes == BLOCK_SIZE * (2 * (12 + 16) + 48) * dtype.itemsize  # values are padded to 16
+    assert head.cache_cost.block_bytes == BLOCK_SIZE * (2 * (12 + 16) + 48) * dtype.itemsize  # values are padded to 16
 
 
 @pytest.mark.parametrize("layout", ["eagle", "surefoot"])

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from surefoot import LLM
 from surefoot.engine.models import registry
-from surefoot.engine.models.llama import Llama
+from surefoot.engine.models.families.llama import Llama
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.source import WeightSource
 from surefoot.kernels.quantization import INT8, quantize
@@ -71,6 +71,6 @@ def test_block_bytes_follow_from_each_layers_cache_spec(target):
     kernels = internals.device_state(llm).kernels
     specs = [layer.mixer.cache_spec for layer in model.stack.layers]
     layer_bytes = 16 * 2 * 2 * 12 * 4  # tokens, a key and a value, KV heads, head_dim, float32
-    assert [spec.block_bytes(kernels) for spec in specs] == [layer_bytes, layer_bytes]
-    assert model.block_bytes == 2 * layer_bytes
-    assert dataclasses.replace(specs[0], dtype=torch.bfloat16).block_bytes(kernels) == layer_bytes // 2
+    assert [spec.cost(kernels).block_bytes for spec in specs] == [layer_bytes, layer_bytes]
+    assert model.cache_cost.block_bytes == 2 * layer_bytes
+    assert dataclasses.replace(specs[0], dtype=torch.bfloat16).cost(kernels).block_bytes == layer_bytes // 2

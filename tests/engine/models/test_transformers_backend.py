@@ -23,11 +23,14 @@ MIXED_LAYERS = {"sliding_window": 19, "layer_types": ["sliding_attention", "full
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 20, "qk_rope_head_dim": 8, "qk_nope_head_dim": 10, "v_head_dim": 6}
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
 ROUTED = {"first_k_dense_replace": 1, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+# Settings that send a family of our own decoder to this backend.
+OTHER_GEMMA = {"hidden_activation": "relu"}
+DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 MAIN_FAMILIES = {
     "gpt2": ("gpt2", {}),
-    "gemma 3": ("gemma3_text", {"head_dim": 16, "final_logit_softcapping": 9.0, **MIXED_LAYERS}),
+    "gemma 3": ("gemma3_text", {"head_dim": 16, "final_logit_softcapping": 9.0, **MIXED_LAYERS, **OTHER_GEMMA}),
     "phi-3": ("phi3", {"pad_token_id": 0, "sliding_window": 21}),
-    "qwen3-moe": ("qwen3_moe", EXPERTS),
+    "qwen3-moe": ("qwen3_moe", {**EXPERTS, "rope_parameters": DYNAMIC_ROPE}),
 }
 FAMILIES = MAIN_FAMILIES | {
     "llama with gelu and a window that it ignores": ("llama", {"hidden_act": "gelu", "sliding_window": 5}),
@@ -61,7 +64,9 @@ def test_logits_agree_with_transformers(tmp_path, tokenizer, name):
     tokens = torch.randint(0, len(tokenizer), (100,))
     expected = model(tokens[None]).logits[0, :, : len(tokenizer)]
     for kernels in ("auto", "reference"):
-        assert_close(target_logits(LLM(folder, kernels=kernels), tokens, 23), expected, atol=3e-4, rtol=0)
+        llm = LLM(folder, kernels=kernels)
+        assert type(internals.target_model(llm)).__name__ == "TransformersDecoder"
+        assert_close(target_logits(llm, tokens, 23), expected, atol=3e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", MAIN_FAMILIES)
@@ -109,8 +114,7 @@ def test_weights_can_be_rounded(tmp_path, tokenizer, options):
 def test_an_eagle_head_drafts_as_it_does_on_our_own_decoder(tmp_path, tokenizer, method):
     """Dynamic RoPE changes nothing within the context, and sends the model to the transformers backend."""
     native_model = tiny.random_model(len(tokenizer), rope_parameters={"rope_type": "default", "rope_theta": 1e4})
-    dynamic_rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    fallback_model = tiny.random_model(len(tokenizer), rope_parameters=dynamic_rope)
+    fallback_model = tiny.random_model(len(tokenizer), rope_parameters=DYNAMIC_ROPE)
     speculative = tiny_models.save_eagle_head(tmp_path / "head", native_model, method)
     speculative |= {"num_speculative_tokens": 2, "combine": False}
     if method == "eagle3":
@@ -139,8 +143,12 @@ def test_the_context_ends_where_rope_would_change(tmp_path, tokenizer, caplog):
     ("family", "settings", "reason"),
     [
         ("mamba", {}, "recurrent state"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "recurrent state"),
-        ("gemma2", {"head_dim": 8}, "caps its attention scores"),
+        (
+            "lfm2",
+            {"layer_types": ["conv", "full_attention"], "rope_parameters": DYNAMIC_ROPE},
+            "'dynamic'.*recurrent state",
+        ),
+        ("gemma2", {"head_dim": 8, **OTHER_GEMMA}, "caps its attention scores"),
         ("gpt_neo", {"attention_types": [[["global"], 2]]}, "does not use transformers' attention interface"),
         ("gemma3_text", {"head_dim": 8, "use_bidirectional_attention": True}, "logits change"),
     ],

@@ -122,3 +122,24 @@ def test_the_cost_model_follows_a_machine_that_slows_down():
         cost.observe(PassSize(1, 1), 2 * cpu_seconds(1) * (50 if step == 30 else 1))
     for rows in (1, 4, 8):
         assert cost.seconds(rows, 1, rows - 1) == pytest.approx(2 * cpu_seconds(rows), rel=0.2)
+
+
+def expert_seconds(rows):
+    """A pass of a model whose rows each read 2 of 64 experts, which are four fifths of what one row reads."""
+    return 0.02 + 0.04 * len({expert for row in range(rows) for expert in random.Random(row).sample(range(64), 2)})
+
+
+def test_the_cost_model_knows_that_rows_wake_experts():
+    """It has seen only decoding and prefill, as when it first decides whether to draft."""
+    costs = {share: PassCost(knee=6) for share in (1.0, 2 / 64)}
+    for share, cost in costs.items():
+        cost.active_share = share
+        for rows in [200, *[1] * 20] * 3:
+            cost.observe(PassSize(rows, 1), expert_seconds(rows))
+    assert costs[2 / 64].seconds(4, 1, 3) == pytest.approx(expert_seconds(4), rel=0.25)
+    assert costs[1.0].seconds(4, 1, 3) < 0.5 * expert_seconds(4)
+
+
+def test_the_tuner_is_told_each_networks_experts(family_model, drafter):
+    tuner = internals.proposer(LLM(family_model("Qwen3-MoE"), speculative_config=tiny.drafting(drafter))).tuner
+    assert (tuner.target_cost.active_share, tuner.drafter_cost.active_share) == (2 / 6, 1)
