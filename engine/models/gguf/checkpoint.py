@@ -1,6 +1,6 @@
 """A GGUF model as a `Checkpoint`."""
 
-from dataclasses import replace
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 
@@ -8,7 +8,6 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from surefoot.engine.models.architecture import Architecture
-from surefoot.engine.models.gguf.families import ROPE_FACTORS
 from surefoot.engine.models.gguf.header import read_header
 from surefoot.engine.models.gguf.source import GGUFSource
 from surefoot.engine.models.gguf.tokenizer import build_tokenizer, read_chat_template
@@ -32,7 +31,7 @@ class GGUFCheckpoint(Checkpoint):
         metadata = self._header.metadata
         try:
             # Not the family's own config class, whose import takes seconds.
-            self.config = PreTrainedConfig(**self.raw_config)
+            self.config = PreTrainedConfig(**deepcopy(self.raw_config))
         except Exception as error:  # transformers raises many kinds
             raise metadata.damaged_error(one_line(error, 160)) from error
         self.pretrained_options = {"revision": None, "trust_remote_code": False}
@@ -61,13 +60,7 @@ class GGUFCheckpoint(Checkpoint):
 
     @cached_property
     def architecture(self) -> Architecture:
-        architecture = super().architecture
-        if ROPE_FACTORS not in self.weights:
-            return architecture
-        factors = self.weights.tensor(ROPE_FACTORS, architecture.head_dim // 2)
-        return replace(
-            architecture, rope=replace(architecture.rope, frequencies=architecture.rope.frequencies / factors)
-        )
+        return self._source.family.adjust(super().architecture, self.weights)
 
     @cached_property
     def eos_ids(self) -> frozenset[int]:

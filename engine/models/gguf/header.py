@@ -31,6 +31,11 @@ class StoredTensor(NamedTuple):
     offset: int
     nbytes: int
 
+    def select(self, index: int) -> "StoredTensor":
+        """One entry along the first axis, such as one expert's matrix."""
+        nbytes = self.nbytes // self.shape[0]
+        return self._replace(shape=self.shape[1:], offset=self.offset + index * nbytes, nbytes=nbytes)
+
     def map_rows(self) -> NDArray[np.uint8]:
         """[shape[0], bytes]. The file's pages stay resident for only as long as the array lives."""
         shape = self.shape[0], self.nbytes // self.shape[0]

@@ -110,7 +110,8 @@ def _check_architecture_on_hub(store: FileStore, stems: Iterable[str]) -> None:
 
     The hub describes one file of its own choice. So it is believed only if all are versions of one model.
     """
-    from surefoot.engine.models.gguf.families import check_architecture  # imported late, as it needs the gguf package
+    # Imported late, as it needs the gguf package.
+    from surefoot.engine.models.gguf.families.registry import check_architecture
 
     if len({_TAG.sub("", stem.rpartition("/")[2]).lower() for stem in stems}) > 1:
         return

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from surefoot.engine.models.gguf.blocks import BLOCK_TYPES, unpack_matrix
-from surefoot.engine.models.gguf.families import read_family
+from surefoot.engine.models.gguf.families.parts import Part
+from surefoot.engine.models.gguf.families.registry import read_family
 from surefoot.engine.models.gguf.header import Header, StoredTensor, unknown_type_error
 from surefoot.engine.models.weights.source import WeightSource
 from surefoot.kernels.quantization import Offset
@@ -32,30 +33,37 @@ class GGUFSource(WeightSource):
         self.family = read_family(header)
         super().__init__(model_name, self.family.parts)
         self._header = header
-        for name, tensor in header.tensors.items():
+        self._tensors = self.family.tensors
+        for name, tensor in self._tensors.items():
             if not (tensor.type in _FLOAT_TYPES or tensor.type in BLOCK_TYPES or tensor.type.name in _EXPANDED_TYPES):
                 raise unknown_type_error(tensor.path, name, tensor.type.name)
-            if len(tensor.shape) > 2 or (len(tensor.shape) == 1 and tensor.type not in _FLOAT_TYPES):
+        stacked_names = {part.stored_name for part in self.family.parts.values() if part.expert is not None}
+        matrix_types = set()
+        for name, tensor in self._tensors.items():
+            rank = len(tensor.shape) - (name in stacked_names)
+            if rank > 2 or (rank == 1 and tensor.type not in _FLOAT_TYPES):
                 raise header.metadata.unsupported_error(f"{name!r} as {tensor.type.name} {list(tensor.shape)}")
-        self.dtype = _model_dtype({tensor.type for tensor in header.tensors.values() if len(tensor.shape) == 2})
+            if rank == 2:
+                matrix_types.add(tensor.type)
+        self.dtype = _model_dtype(matrix_types, self.family.overflows_float16)
         """The type of the KV cache and of the matrices that are not packed, unless the user chooses another."""
 
     @property
     def nbytes(self) -> int:
         """Counts a matrix that is not packed at the size that it has in `dtype`."""
-        dense = (tensor for tensor in self._header.tensors.values() if tensor.type not in BLOCK_TYPES)
+        dense = (tensor for tensor in self._tensors.values() if tensor.type not in BLOCK_TYPES)
         return self.packed_nbytes + self.dtype.itemsize * sum(math.prod(tensor.shape) for tensor in dense)
 
     @property
     def packed_nbytes(self) -> int:
-        return sum(_loaded_nbytes(tensor) for tensor in self._header.tensors.values() if tensor.type in BLOCK_TYPES)
+        return sum(_loaded_nbytes(tensor) for tensor in self._tensors.values() if tensor.type in BLOCK_TYPES)
 
     @property
     def is_quantized(self) -> bool:
-        return any(tensor.type not in _FLOAT_TYPES for tensor in self._header.tensors.values())
+        return any(tensor.type not in _FLOAT_TYPES for tensor in self._tensors.values())
 
     def expansion_warning(self, dtype: torch.dtype) -> str | None:
-        expanded = [tensor for tensor in self._header.tensors.values() if tensor.type.name in _EXPANDED_TYPES]
+        expanded = [tensor for tensor in self._tensors.values() if tensor.type.name in _EXPANDED_TYPES]
         if not expanded:
             return None
         types = ", ".join(sorted({tensor.type.name for tensor in expanded}))
@@ -68,8 +76,12 @@ class GGUFSource(WeightSource):
         )
 
     def load(self, name: str) -> Matrix:
-        part = self.family.parts[name]
-        tensor = self._header.tensors[part.stored_name]
+        return self.family.restore(name, self._load_part(self.family.parts[name]))
+
+    def _load_part(self, part: Part) -> Matrix:
+        tensor = self._tensors[part.stored_name]
+        if part.expert is not None:
+            tensor = tensor.select(part.expert)
         rows = tensor.map_rows()
         if part.rows is not None:
             rows = rows[part.rows]
@@ -92,11 +104,11 @@ def _loaded_nbytes(tensor: StoredTensor) -> int:
     return math.prod(tensor.shape) // spec.block_size * (spec.block_size * spec.bits // 8 + scale_bytes)
 
 
-def _model_dtype(matrix_types: set[Type]) -> torch.dtype:
-    """A quantized file does not say what it was made from. It gets float16, as llama.cpp's KV cache has."""
-    if Type.BF16 in matrix_types:
-        return torch.bfloat16
-    return torch.float32 if matrix_types == {Type.F32} else torch.float16
+def _model_dtype(matrix_types: set[Type], overflows_float16: bool) -> torch.dtype:
+    """A quantized file does not say what it was made from. It gets float16, as llama.cpp's KV cache has, if it can."""
+    if matrix_types == {Type.F32}:
+        return torch.float32
+    return torch.bfloat16 if overflows_float16 or Type.BF16 in matrix_types else torch.float16
 
 
 def _is_finite(values: Tensor | None) -> bool:

@@ -14,10 +14,12 @@ _STOP_TOKENS = (
     "<|end|>",
     "<end_of_turn>",
     "<turn|>",
+    "<|tool_response>",  # Gemma 4 writes it after a tool call, and the tool's result follows
     "<EOT>",
     "<\N{FULLWIDTH VERTICAL LINE}end\u2581of\u2581sentence\N{FULLWIDTH VERTICAL LINE}>",
 )
 _STOP_TOKENS_IF_CONTROL = ("</s>", "<eos>")  # some vocabularies have these as ordinary text
+_HARMONY_STOP_TOKENS = ("<|return|>", "<|call|>")  # gpt-oss's, whose <|end|> ends only one message of a reply
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _MAX_TOKEN_LENGTH = 4096  # in characters; finding a token's merges takes time in its square
 
@@ -63,4 +65,7 @@ class GGUFVocab:
         known = [self.ids.get(text) for text in _STOP_TOKENS]
         ambiguous = [self.ids[text] for text in _STOP_TOKENS_IF_CONTROL if text in self.ids]
         controls = [token for token in ambiguous if self.types[token] == TokenType.CONTROL]
-        return frozenset(token for token in (*stated, *known, *controls) if token is not None)
+        stop_ids = frozenset(token for token in (*stated, *known, *controls) if token is not None)
+        if all(text in self.ids for text in _HARMONY_STOP_TOKENS):
+            return stop_ids - {self.ids.get("<|end|>")} | {self.ids[text] for text in _HARMONY_STOP_TOKENS}
+        return stop_ids

@@ -123,12 +123,12 @@ def test_a_tag_passes_over_the_drafters_beside_a_model(tmp_path):
 
 
 def test_the_hubs_architecture_is_refused_before_the_download(hub):
-    hub.gguf = {"architecture": "gemma3"}
+    hub.gguf = {"architecture": "mamba"}
     assert find_gguf(f"{REPO}:Q4_K_M", None)  # among several models, the hub may describe another
     for name in FILES[9:]:
         (hub.folder / name).unlink()
     hub.asked.clear()
-    with pytest.raises(ModelError, match="has the architecture 'gemma3'"):
+    with pytest.raises(ModelError, match="has the architecture 'mamba'"):
         find_gguf(f"{REPO}:Q4_K", None)
     assert not any(hub.asked)
     assert find_gguf(f"{REPO}:Q4_K", None, for_tokenizer=True)

@@ -28,11 +28,11 @@ def assert_refused(path, cause, **options):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"architecture": "gemma3"}, "architecture 'gemma3', and GGUF files run only for llama, qwen2, qwen3"),
+        ({"architecture": "mamba"}, "architecture 'mamba', and GGUF files run only for llama, mistral3, qwen2"),
         ({"architecture": "clip"}, "projector, not a model"),
         ({"metadata": {"general.type": "mmproj"}}, "projector, not a model"),
         ({"metadata": {"general.type": "adapter"}}, "LoRA adapter, not a model"),
-        ({"metadata": {"llama.expert_count": 8}}, "'expert_count' = 8"),
+        ({"metadata": {"llama.expert_shared_count": 1}}, "'expert_shared_count' = 1"),
         ({"metadata": {"llama.attention.causal": False}}, "'attention.causal' = False"),
         ({"metadata": {"llama.logit_scale": 0.5}}, "'logit_scale' = 0.5"),
         ({"metadata": {"llama.rope.scaling.type": "longrope"}}, "RoPE of type 'longrope'"),
