@@ -26,7 +26,7 @@ def transformers_logits(model, tokens):
     cache = None
     logits = []
     for position, token in enumerate(tokens):
-        output = model(token.view(1, 1), position_ids=torch.tensor([[position]]), past_key_values=cache, use_cache=True)
-        cache = output.past_key_values
+        output = model(token.view(1, 1), position_ids=torch.tensor([[position]]), cache=cache, use_cache=True)
+        cache = output.cache
         logits.append(output.logits[0, 0])
     return torch.stack(logits)

@@ -16,7 +16,6 @@ from scipy import stats
 
 from surefoot import LLM, SamplingParams
 from surefoot.engine.models.generated.tiny_families import TINY_FAMILIES
-from surefoot.engine.worker.tail_table import TailTable
 from surefoot.kernels.types import Rule
 from surefoot.sampling import noise
 from surefoot.spec_decode import verifier
@@ -216,9 +215,17 @@ def test_a_hybrids_replies_follow_it(hybrid_letters, proposer, rule, name):
 
 
 @pytest.mark.slow
-def test_it_catches_a_state_that_keeps_a_rejected_draft(hybrid_letters, monkeypatch):
-    monkeypatch.setattr(TailTable, "added_to", lambda table, batch, lengths: batch)  # so every row counts as confirmed
-    assert p_value(hybrid_letters, engine_for(hybrid_letters, "model", "block"), {}, PROPOSER_SAMPLES) < FAILS
+def test_it_catches_a_state_that_forgets_its_ring(hybrid_letters):
+    llm = engine_for(hybrid_letters, "model", "block")
+    model = internals.target_model(llm)
+    forward = model.forward
+
+    def forgetting(*arguments):
+        model.stack._caches[0].ring.zero_()
+        return forward(*arguments)
+
+    model.forward = forgetting
+    assert p_value(hybrid_letters, llm, {}, PROPOSER_SAMPLES) < FAILS
 
 
 @pytest.mark.slow

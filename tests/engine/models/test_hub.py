@@ -110,9 +110,10 @@ def test_stop_ids_that_are_not_numbers_are_refused(hub):
 @pytest.mark.parametrize("is_drafter", [False, True], ids=["target", "drafter"])
 def test_an_architecture_is_refused_before_the_download(hub, target, family, reason, is_drafter):
     (hub.folder / "model.safetensors").unlink()  # or a failure here would build the model at its full size
-    transformers.AutoConfig.for_model(family, num_hidden_layers=24 if family == "gpt_neo" else 2).save_pretrained(
-        hub.folder
-    )
+    settings = {"num_hidden_layers": 24 if family == "gpt_neo" else 2}
+    if family in ("gemma2", "gpt_oss"):  # with this setting, our own decoder leaves them to the transformers backend
+        settings["rope_parameters"] = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    transformers.AutoConfig.for_model(family, **settings).save_pretrained(hub.folder)
     model, options = (target, {"speculative_config": tiny.drafting(NAME)}) if is_drafter else (NAME, {})
     with pytest.raises(ModelError, match=f"cannot run, as .*{reason}"):
         LLM(model, **options)

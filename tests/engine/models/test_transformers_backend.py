@@ -24,7 +24,7 @@ LATENT = {"kv_lora_rank": 16, "q_lora_rank": 20, "qk_rope_head_dim": 8, "qk_nope
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
 ROUTED = {"first_k_dense_replace": 1, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
 # Settings that send a family of our own decoder to this backend.
-OTHER_GEMMA = {"hidden_activation": "relu"}
+OTHER_GEMMA = {"hidden_activation": "relu", "tie_word_embeddings": False}
 DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 MAIN_FAMILIES = {
     "gpt2": ("gpt2", {}),
@@ -74,7 +74,7 @@ def test_speculation_and_grammars_change_nothing(tmp_path, tokenizer, name):
     model, folder = save_model(tmp_path / "target", tokenizer, *MAIN_FAMILIES[name])
     prompts = ["the cat sat on the mat " * 2, "red green", "b"]
     expected = [greedy_tokens(model, tokenizer.encode(prompt), 24) for prompt in prompts]
-    drafter = tiny.save(tmp_path / "drafter", tiny.perturb(model, 0.2 if name == "gemma 3" else 0.03), tokenizer)
+    drafter = tiny.save(tmp_path / "drafter", tiny.perturb(model, 0.03), tokenizer)
     plain = LLM(folder, speculative_config="off")
     drafting = LLM(folder, speculative_config=tiny.drafting(drafter, 3), max_num_batched_tokens=16)
     results = drafting.generate(prompts, SamplingParams(temperature=0, max_tokens=24))

@@ -11,7 +11,7 @@ from surefoot.engine.config import EngineConfig
 from surefoot.engine.models.decoder import Decoder
 from surefoot.engine.startup import kv_sizing
 from surefoot.engine.startup.free_memory import cgroup_headrooms
-from surefoot.kernels.cpu import layers
+from surefoot.kernels.cpu import mixers
 from surefoot.kernels.reference import layers as reference_layers
 from surefoot.kernels.select import pick_device
 from tests.helpers import internals
@@ -50,7 +50,7 @@ def test_the_cache_takes_half_of_free_memory_for_target_and_drafter(target, draf
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 def test_the_cache_is_as_large_as_was_asked(target, monkeypatch, kernels):
     sizes = []
-    for module in (layers, reference_layers):
+    for module in (mixers, reference_layers):
         monkeypatch.setattr(
             module, "lazy_zeros", lambda shape, *_: sizes.append(4 * math.prod(shape)) or torch.zeros(shape)
         )

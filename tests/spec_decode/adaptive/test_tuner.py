@@ -125,19 +125,23 @@ def test_the_cost_model_follows_a_machine_that_slows_down():
 
 
 def expert_seconds(rows):
-    """A pass of a model whose rows each read 2 of 64 experts, which are four fifths of what one row reads."""
-    return 0.02 + 0.04 * len({expert for row in range(rows) for expert in random.Random(row).sample(range(64), 2)})
+    """A pass of a model whose rows each read 8 of 32 experts, which are two thirds of what one row reads."""
+    experts = {expert for row in range(rows) for expert in random.Random(row).sample(range(32), 8)}
+    return max(0.02 + 0.005 * len(experts), 0.005 * rows)
 
 
 def test_the_cost_model_knows_that_rows_wake_experts():
-    """It has seen only decoding and prefill, as when it first decides whether to draft."""
-    costs = {share: PassCost(knee=6) for share in (1.0, 2 / 64)}
-    for share, cost in costs.items():
+    """The first draft tokens cost the most, which the model of a dense network cannot follow."""
+    worst_errors = {}
+    for share in (1.0, 8 / 32):
+        cost = PassCost(knee=6)
         cost.active_share = share
-        for rows in [200, *[1] * 20] * 3:
-            cost.observe(PassSize(rows, 1), expert_seconds(rows))
-    assert costs[2 / 64].seconds(4, 1, 3) == pytest.approx(expert_seconds(4), rel=0.25)
-    assert costs[1.0].seconds(4, 1, 3) < 0.5 * expert_seconds(4)
+        for rows in [200, 1, 2, 1, 3, 1, 4] * 30:
+            cost.observe(PassSize(rows, 1, 0 if rows > 4 else rows - 1), expert_seconds(rows))
+        worst_errors[share] = max(
+            abs(cost.seconds(rows, 1, rows - 1) / expert_seconds(rows) - 1) for rows in (2, 8, 16)
+        )
+    assert worst_errors[8 / 32] < 0.25 < 0.75 < worst_errors[1.0]
 
 
 def test_the_tuner_is_told_each_networks_experts(family_model, drafter):
