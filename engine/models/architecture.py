@@ -46,6 +46,10 @@ class Architecture(ABC):
     embedding_scale: float = 1.0
     logit_soft_cap: float | None = None
 
+    def __post_init__(self) -> None:
+        if any(window is not None and window < 1 for window in self.windows):
+            raise ValueError("its sliding window is below 1")
+
     @abstractmethod
     def read_mixer(self, reader: LayerReader, prefix: str, index: int) -> TokenMixer[Any]:
         """The token mixer of layer `index`, whose tensors' names start with `prefix`."""

@@ -21,6 +21,8 @@ class Rope:
         parameters = config.rope_parameters if layer_type is None else config.rope_parameters[layer_type]
         rope_type = parameters.get("rope_type", "default")
         rotated_dim = int(head_dim * parameters.get("partial_rotary_factor", 1))
+        if not 0 <= rotated_dim <= head_dim:
+            raise ValueError(f"its RoPE rotates {rotated_dim} of {head_dim} dimensions")
         if rope_type == "default":
             return cls(1.0 / parameters["rope_theta"] ** (torch.arange(0, rotated_dim, 2).float() / rotated_dim))
         # Imported late, so that the other tensor-parallel ranks need not load transformers.

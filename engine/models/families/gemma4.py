@@ -39,6 +39,8 @@ class Gemma4(Gemma3):
             return "layers that share KV which no layer of their type has"
         if getattr(config, "hidden_size_per_layer_input", 0) and config.vocab_size_per_layer_input < config.vocab_size:
             return "per-layer embeddings for only some of its tokens"
+        if config.num_attention_heads % cls.read_head_sizes(config, "sliding_attention")[0]:
+            return "KV heads that do not divide its heads"
         return super().unsupported_setting(config)
 
     @classmethod

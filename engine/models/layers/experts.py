@@ -32,6 +32,10 @@ class ExpertSettings:
     # Where they are stacked: whether each matrix is [inputs, outputs], with gates and values taking turns.
     is_interleaved: bool = False
 
+    def __post_init__(self) -> None:
+        if not 0 < self.top_k <= self.num_experts:
+            raise ValueError(f"each token takes {self.top_k} of {self.num_experts} experts")
+
 
 def read_experts(
     reader: LayerReader,

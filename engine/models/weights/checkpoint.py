@@ -1,7 +1,9 @@
 """A language model's config, tokenizer and weights."""
 
+import contextlib
 import hashlib
 import json
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -123,9 +125,17 @@ class Checkpoint(ModelFiles):
         remote_classes = set(self.raw_config.get("auto_map") or ())
         if self.pretrained_options["trust_remote_code"] and {"AutoConfig", "AutoModelForCausalLM"} & remote_classes:
             return f"{self.name!r} has code of its own"
-        if setting := FAMILIES[model_type].unsupported_setting(self.text_config):
-            return f"{self.name!r} uses {setting}"
-        return None
+        with self._reading_config():
+            setting = FAMILIES[model_type].unsupported_setting(self.text_config)
+        return f"{self.name!r} uses {setting}" if setting else None
+
+    @contextlib.contextmanager
+    def _reading_config(self) -> Iterator[None]:
+        """Names a config whose values are missing, or make no sense together."""
+        try:
+            yield
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise ModelError(f"cannot use the config of {self.name!r} ({one_line(error)}); restore it") from error
 
     @property
     def is_native(self) -> bool:
@@ -136,7 +146,8 @@ class Checkpoint(ModelFiles):
     def architecture(self) -> Architecture:
         """The model's family and sizes. Only a native model has one."""
         assert self.is_native
-        return FAMILIES[self.text_config.model_type].from_config(self.text_config)
+        with self._reading_config():
+            return FAMILIES[self.text_config.model_type].from_config(self.text_config)
 
     @cached_property
     def dims(self) -> ModelDims:

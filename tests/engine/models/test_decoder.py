@@ -1,6 +1,7 @@
 """Our own decoder against transformers, for every family in the registry."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from surefoot import LLM, SamplingParams
+from surefoot import LLM, ModelError, SamplingParams
 from surefoot.engine.models.decoder import Decoder
 from surefoot.engine.models.generated.tiny_families import TINY_FAMILIES
 from surefoot.engine.models.registry import FAMILIES
@@ -114,3 +115,21 @@ def test_logits_past_the_tokenizer_are_never_sampled(tmp_path, tokenizer, drafte
     [result] = llm.generate("hi", SamplingParams(seed=1, n=4, max_tokens=40, structured_outputs=constraint))
     assert all(0 <= token < len(tokenizer) for output in result.outputs for token in output.token_ids)
     assert result.speculation.drafted > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("Qwen3-MoE", {"num_experts_per_tok": 7}, "each token takes 7 of 6 experts"),
+        ("Mixtral", {"sliding_window": -4}, "sliding window is below 1"),
+        ("Qwen3.5", {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 2.0}}, "rotates 64 of 32"),
+        ("Qwen3.5", {"linear_num_key_heads": 0}, "modulo by zero"),
+        ("Qwen3.5", {"output_gate_type": "sigmoid"}, "output_gate_type 'sigmoid'"),
+    ],
+)
+def test_a_config_that_cannot_be_is_refused_without_the_weights(tmp_path, family_model, name, changes, cause):
+    shutil.copytree(family_model(name), tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    with pytest.raises(ModelError, match=cause):
+        LLM(tmp_path)

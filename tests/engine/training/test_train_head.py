@@ -140,3 +140,18 @@ def test_an_example_that_lacks_a_tensor_is_named(tmp_path):
     save_file({"tokens": torch.zeros(2)}, tmp_path / "example.safetensors")
     with pytest.raises(OptionError, match=r"example\.safetensors' lacks the tensor 'features'; delete it"):
         Example.load(tmp_path / "example.safetensors")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Qwen3.5-MoE", "Gemma 4, small", "LFM2"])
+def test_a_head_trains_for_a_newer_family(family_model, prompts, tmp_path, capsys, name):
+    few = tmp_path / "few.jsonl"
+    few.write_text("\n".join(prompts.read_text().splitlines()[:48:2]))
+    assert train(family_model(name), few, tmp_path / "head", "--epochs", "1") == 0
+    config = json.loads(capsys.readouterr().out.partition("speculative_config: ")[2]) | {"num_speculative_tokens": 2}
+    params = SamplingParams(temperature=0, max_tokens=MAX_TOKENS, ignore_eos=True)
+    [result] = LLM(family_model(name), speculative_config=config | {"combine": False}).generate("the cat", params)
+    assert result.speculation.drafted_by_source["model"] > 0
+    assert result.outputs == LLM(family_model(name), speculative_config="off").generate("the cat", params)[0].outputs
+    with pytest.raises(ModelError, match="trained on other weights"):
+        LLM(family_model(name, noise=0.01), speculative_config=config)
