@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
+from surefoot.engine.models.gguf.families.registry import read_family
 from surefoot.engine.models.gguf.header import read_header
 from surefoot.errors import ModelError, one_line
 
@@ -17,7 +18,7 @@ _RUNTIME_BYTES = 0.7e9
 
 
 class ModelSize(NamedTuple):
-    num_weights: int  # that multiply each token, so without an embedding that is only looked up
+    num_weights: int  # that multiply each token, so without embeddings that are only looked up, or idle experts
     num_lm_head_weights: int
     weight_bytes: int  # of all the weights; for GGUF, the file's size
     bytes_read_per_token: int  # of the weights that multiply it
@@ -66,22 +67,29 @@ def _size_from_config(model: str) -> ModelSize:
 
 
 def _size_from_gguf(model: str) -> ModelSize:
-    tensors = dict(read_header(Path(model).expanduser()).tensors)
-    paths = {tensor.path for tensor in tensors.values()}
-
-    def count_rows(suffix: str) -> int:
-        return sum(tensor.shape[0] for name, tensor in tensors.items() if name.endswith(suffix))
-
-    if "token_embd.weight" not in tensors or not count_rows("attn_k.weight"):
-        raise ModelError(f"cannot count the work of {model!r}, which lacks Llama's tensor names; use another model")
+    """Counts only the experts that a token takes, and no MTP layers. A layer with a window counts as one without."""
+    header = read_header(Path(model).expanduser())
+    family = read_family(header)
+    tensors = dict(family.tensors)
+    lm_head = tensors.get("output.weight") or tensors["token_embd.weight"]
+    tensors.pop("per_layer_token_embd.weight", None)
     if "output.weight" in tensors:
         del tensors["token_embd.weight"]
-    lm_head = tensors.get("output.weight") or tensors["token_embd.weight"]
+
+    expert_names = {part.stored_name for name, part in family.parts.items() if ".experts." in name}
+    top_k = family.settings.get("expert_used_count", int, 0)
+
+    def per_token(name: str, amount: int) -> int:
+        return amount * top_k // family.num_experts if name in expert_names else amount
+
+    attention_layers = [layer for layer in range(family.num_layers) if family.has_tensor(layer, "attn_output.weight")]
+    num_kv_layers = family.num_layers - family.config.get("num_kv_shared_layers", 0)
+    key_dims = sum(math.prod(family.head_sizes(layer)) for layer in attention_layers if layer < num_kv_layers)
     return ModelSize(
-        num_weights=sum(math.prod(tensor.shape) for tensor in tensors.values()),
+        num_weights=sum(per_token(name, math.prod(tensor.shape)) for name, tensor in tensors.items()),
         num_lm_head_weights=math.prod(lm_head.shape),
-        weight_bytes=sum(path.stat().st_size for path in paths),
-        bytes_read_per_token=sum(tensor.nbytes for tensor in tensors.values()),
-        kv_bytes_per_token=2 * count_rows("attn_k.weight") * _GGUF_KV_BYTES,
-        query_dims=count_rows("attn_q.weight"),
+        weight_bytes=sum(path.stat().st_size for path in {tensor.path for tensor in header.tensors.values()}),
+        bytes_read_per_token=sum(per_token(name, tensor.nbytes) for name, tensor in tensors.items()),
+        kv_bytes_per_token=2 * key_dims * _GGUF_KV_BYTES,
+        query_dims=sum(tensors[f"blk.{layer}.attn_output.weight"].shape[1] for layer in attention_layers),
     )

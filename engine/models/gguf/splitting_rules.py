@@ -51,7 +51,7 @@ _NAMES_BY_RULE = {
     SplittingRule((_words(_THREE_DIGITS),)): "dbrx smaug-bpe chatglm-bpe",
     SplittingRule((_words(_ONE_DIGIT),), composes=True): "qwen2 deepseek-r1-qwen",
     SplittingRule((_words(_ONE_DIGIT),)): "stablelm2 hunyuan megrez",
-    SplittingRule((_words(_ONE_DIGIT, marks=r"\p{M}"),)): "qwen35",
+    SplittingRule((_words(_ONE_DIGIT, marks=r"\p{M}"),), composes=True): "qwen35",
     SplittingRule((_cased_words(_ONE_DIGIT),), ignores_merges=True, adds_bos=True): "tekken",
     SplittingRule((_cased_words(_THREE_DIGITS, suffix=f"{_CONTRACTION}?"),)): "gpt-4o llama4",
     SplittingRule(_DEEPSEEK_CODER): "deepseek-coder",

@@ -33,8 +33,8 @@ class GGUFFamily:
     model_type: ClassVar[str]
     model_class: ClassVar[str]
     interleaves_rope_pairs: ClassVar[bool] = False  # whether the converter has reordered the rows of Q and K
-    adds_one_to_norms: ClassVar[bool] = False  # whether the converter has
-    overflows_float16: ClassVar[bool] = False  # whether the published models' activations do
+    adds_one_to_norms: ClassVar[bool] = False  # whether the converter has added 1 to the norms' weights
+    overflows_float16: ClassVar[bool] = False  # whether the published models' activations are too large for it
 
     outer_names: ClassVar[dict[str, str]] = {
         "token_embd.weight": "model.embed_tokens.weight",

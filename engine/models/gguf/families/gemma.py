@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from surefoot.engine.models.gguf.families.base import GGUFFamily
+from surefoot.engine.models.gguf.families.settings import check_setting
 from surefoot.engine.models.gguf.families.windows import read_windows
 
 
@@ -24,6 +25,7 @@ class GGUFGemma2(GGUFFamily):
 
     def read_variant(self, config: dict[str, Any]) -> dict[str, Any]:
         """The fields in which the generations differ."""
+        check_setting(self.settings, "rope.freq_base_swa", config["rope_parameters"]["rope_theta"])
         return read_windows(self, default_period=2, default_window=4096) | {
             "query_pre_attn_scalar": self.query_scalar(config, layers_of_27b=46),
             "attn_logit_softcapping": self.read_soft_cap("attn_logit_softcapping", 50.0),

@@ -23,8 +23,7 @@ class GGUFGptOss(GGUFFamily):
     def read_config(self) -> dict[str, Any]:
         config = super().read_config()
         rope = config["rope_parameters"]
-        if self.settings.get("rope.freq_base_swa", float, rope["rope_theta"]) != rope["rope_theta"]:
-            raise self.settings.unsupported_error("a rope.freq_base_swa that is not its rope.freq_base")
+        check_setting(self.settings, "rope.freq_base_swa", rope["rope_theta"])
         if rope["rope_type"] == "yarn":
             rope["truncate"] = False
         self.num_experts, top_k = read_expert_counts(self.settings)

@@ -41,9 +41,9 @@ def check_all_read(settings: Metadata) -> None:
             raise settings.unsupported_error(f"the setting {key[:80]!r} = {reprlib.repr(value)}")
 
 
-def check_setting(settings: Metadata, key: str, expected: int) -> None:
+def check_setting(settings: Metadata, key: str, expected: float) -> None:
     """Refuses a file that gives this setting another value."""
-    if (value := settings.get(key, int, expected)) != expected:
+    if (value := settings.get(key, type(expected), expected)) != expected:
         raise settings.unsupported_error(f"the setting {key!r} = {value}")
 
 

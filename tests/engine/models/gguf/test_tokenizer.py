@@ -14,6 +14,8 @@ from gguf import TokenType
 
 from surefoot import LLM, ModelError, SamplingParams
 from surefoot.engine.inputs.chat import encode_chat
+from surefoot.engine.models.gguf.metadata import Metadata
+from surefoot.engine.models.gguf.vocab import GGUFVocab
 from surefoot.engine.models.weights.opening import open_checkpoint, open_tokenizer
 from surefoot.engine.startup.build import usable_vocab_size
 from surefoot.structured.tokens.vocabulary import Vocabulary
@@ -253,6 +255,8 @@ def test_smollm2_gets_its_original_ids(tmp_path):
 def test_llama_cpps_vectors(name):
     path = Path(os.environ["SUREFOOT_LLAMA_CPP_VOCABS"]) / f"ggml-vocab-{name}.gguf"
     ours = open_tokenizer(path)
+    if name == "qwen35":  # some of its vectors are not in NFC, to which llama.cpp does not normalize
+        ours.backend_tokenizer.normalizer = None
     token_bytes = Vocabulary.of(ours, len(ours)).token_bytes
     texts = Path(f"{path}.inp").read_bytes().decode().removesuffix("\n__ggml_vocab_test__\n")
     lines = Path(f"{path}.out").read_text().splitlines()
@@ -260,3 +264,18 @@ def test_llama_cpps_vectors(name):
         ids = list(map(int, line.split()))
         assert ours.encode(text, add_special_tokens=False) == ids, repr(text)
         assert b"".join(token_bytes[token] for token in ids).decode() in (text, f" {text}")
+
+
+@pytest.mark.parametrize(
+    ("stopping", "others"),
+    [
+        (["<|return|>", "<|call|>"], ["<|end|>", "<|start|>"]),
+        (["<|end|>"], ["<|call|>"]),
+        (["<turn|>", "<|tool_response>"], ["<|turn>", "<tool_response|>"]),
+        (["<end_of_turn>"], ["<start_of_turn>"]),
+    ],
+    ids=["gpt-oss", "Phi-3", "Gemma 4", "Gemma 3"],
+)
+def test_each_familys_stop_tokens(stopping, others):
+    vocab = GGUFVocab(Metadata("a.gguf", {"tokenizer.ggml.tokens": [*stopping, *others]}))
+    assert vocab.stop_ids == set(range(len(stopping)))
