@@ -3,8 +3,7 @@
 import re
 import subprocess
 import tempfile
-from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -12,116 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-from torch import Tensor, int32, int64
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from surefoot.engine.selfcheck.checks import Check, expect
+from surefoot.engine.selfcheck.example_launches import record_launches
 from surefoot.engine.selfcheck.pipelining import check_dequantizes_in_registers, check_pipelined
 from surefoot.kernels import triton as triton_package
-from surefoot.kernels.quantization import INT8
-from surefoot.kernels.random_weights import SAMPLE_SPECS, random_quantized
-from surefoot.kernels.triton.launch import WARP_SIZE, Launch, build_key, handled_by
-from surefoot.kernels.triton.ops import TritonKernels
-from surefoot.kernels.triton.verify import verify
-from surefoot.kernels.types import AttentionSpec, Bias, Masks, Norm, PagedBatch, Penalties, Rule, VerifyBatch
-from surefoot.kernels.weights import LinearWeight
-from surefoot.structured.tokens.bitmask import mask_words
-
-_META = torch.device("meta")
-_CONTEXT_LENGTH = 8192
-
-
-class _ModelShape(NamedTuple):
-    hidden_size: int
-    intermediate_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    dtype: torch.dtype
-    has_qk_norm: bool = False
-
-
-_MODELS = (
-    _ModelShape(4096, 14336, 32, 8, 128, torch.bfloat16),  # Llama 3 8B
-    _ModelShape(5120, 17408, 40, 8, 128, torch.float16, has_qk_norm=True),  # Qwen3 14B
-    _ModelShape(2560, 10240, 8, 4, 256, torch.bfloat16, has_qk_norm=True),  # Gemma 3 4B
-    _ModelShape(576, 1536, 9, 3, 64, torch.float32),  # SmolLM2 135M
-)
-_VOCAB_SIZES = (128_256, 151_665)  # Llama 3's, and Qwen2.5's, which is odd and so gets no vector loads
-_PASS_ROWS = (1, 32, 512)  # between them, every tile shape of the GEMMs and of attention
-_PACKED_CASES = (  # a format, a dtype and rows: between them, every tile shape and each way to decode an integer
-    ("q4_k", torch.bfloat16, 1),
-    ("q5_0", torch.float16, 64),
-    ("mxfp4", torch.bfloat16, 32),
-    ("fp8", torch.bfloat16, 1),
-    ("awq", torch.float16, 512),
-)
-
-
-def _meta(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """A tensor without values. Compiling depends only on shapes and dtypes, so one may fill several arguments."""
-    return torch.empty(shape, dtype=dtype, device=_META)
-
-
-def _launch_layer_kernels(model: _ModelShape, kernels: TritonKernels) -> None:
-    dense = LinearWeight(_meta(model.intermediate_size, model.hidden_size, dtype=model.dtype))
-    for weight in (dense, dense.quantized(INT8, _META)):
-        layer = kernels.linear(weight, gate=weight)
-        for rows in _PASS_ROWS:
-            layer(_meta(rows, model.hidden_size), Norm(_meta(model.hidden_size), 1e-5))
-
-    norm = Norm(_meta(model.head_dim), 1e-6) if model.has_qk_norm else None
-    rope = _meta(_CONTEXT_LENGTH, model.head_dim)
-    spec = AttentionSpec(model.heads, model.kv_heads, model.head_dim, rope, _CONTEXT_LENGTH, norm, norm)
-    attention = kernels.attention(spec, 99, model.dtype)
-    block_table = _meta(65, 512, dtype=int64)
-    for rows in _PASS_ROWS:
-        indices = _meta(rows, dtype=int64)
-        qkv = _meta(rows, (model.heads + 2 * model.kv_heads) * model.head_dim)
-        attention(qkv, PagedBatch(indices, indices, indices, block_table, [rows], _CONTEXT_LENGTH))
-
-
-def _launch_packed_kernels(kernels: TritonKernels) -> None:
-    inputs = _MODELS[0].hidden_size
-    for name, dtype, rows in _PACKED_CASES:
-        layer = kernels.linear(LinearWeight(random_quantized(SAMPLE_SPECS[name], 16, inputs, dtype)))
-        layer(_meta(rows, inputs))
-    layer.embed(_meta(8, dtype=int64))
-
-
-def _launch_sampling_kernels(vocab_size: int, kernels: TritonKernels) -> None:
-    logits = _meta(8, vocab_size)
-    ids = _meta(8, dtype=int64)
-    table = _meta(8, 4, dtype=int64)
-    flags = _meta(8, dtype=torch.bool)
-    counts = _meta(8, vocab_size, dtype=int32)
-    masks = Masks(_meta(8, mask_words(vocab_size), dtype=int32), ids)
-    kernels.adjust(logits, ids, masks, Bias(logits, flags), Penalties(logits, counts, table, flags, masks))
-    kernels.truncate(logits, logits)
-    kernels.log_softmax(logits)
-    kernels.draw(logits, ids, ids, flags)
-    verify(VerifyBatch(logits, table, table, ids, logits, table, ids, frozenset(Rule), ids, flags, table, table))
-    kernels.prepare_inputs(table, ids, ids, ids, 8, 0)
-    kernels.commit(table, ids, ids, table, ids, (counts, flags))
-    kernels.find_ngram(table, ids, ids, 8, 2, 5)
-
-
-def _record_launches() -> dict[str, list[Launch]]:
-    """Calls every op for each model, and returns a launch of each build that it would use, by the kernel's name."""
-    launches: defaultdict[str, dict[Hashable, Launch]] = defaultdict(dict)
-
-    def record(launch: Launch) -> None:
-        launches[launch.kernel.__name__][build_key(launch)] = launch
-
-    with handled_by(record):
-        for batch_invariant in (False, True):
-            for model in _MODELS:
-                _launch_layer_kernels(model, TritonKernels(_META, batch_invariant))
-        _launch_packed_kernels(TritonKernels(_META, batch_invariant=False))
-        for vocab_size in _VOCAB_SIZES:
-            _launch_sampling_kernels(vocab_size, TritonKernels(_META, batch_invariant=False))
-    return {name: list(builds.values()) for name, builds in launches.items()}
+from surefoot.kernels.triton.launch import WARP_SIZE, Launch
 
 
 class _FakeDriver:
@@ -199,12 +96,14 @@ def _check_every_kernel_is_launched(launched: set[str]) -> None:
 
 def compile_checks(targets: dict[int, int]) -> Iterator[Check]:
     """`targets` maps each compute capability to the bytes of shared memory that one program may have."""
-    launches = _record_launches()
+    launches = record_launches()
     yield Check("every kernel has a configuration", partial(_check_every_kernel_is_launched, set(launches)))
+    packed_experts = [launch for launch in launches["expert_gemm_kernel"] if launch.options["LAYOUT"] is not None]
+    packed_launches = launches["packed_gemm_kernel"] + packed_experts
     for capability, shared_limit in targets.items():
         for name, kernel_launches in launches.items():
             yield Check(f"sm_{capability} {name}", partial(_check_kernel, kernel_launches, capability, shared_limit))
         check = partial(_check_attention_is_pipelined, launches["attention_kernel"], capability)
         yield Check(f"sm_{capability} attention overlaps its copies with its arithmetic", check)
-        check = partial(_check_weights_stay_in_registers, launches["packed_gemm_kernel"], capability)
+        check = partial(_check_weights_stay_in_registers, packed_launches, capability)
         yield Check(f"sm_{capability} the packed GEMM copies ahead, and dequantizes in registers", check)

@@ -21,6 +21,12 @@ _OTHER_ROWS = 33  # of a batch, which put a row in a GEMM's second tile
 _PREFILL_ROWS = 260  # more than a GPU multiplies without unpacking the matrix
 
 
+def quantized_tolerance(kernels: Kernels, dtype: torch.dtype) -> float:
+    """The error that one quantized layer may have, as a share of its outputs' RMS."""
+    is_compiled_for_cpu = kernels.device.type == "cpu" and not kernels.is_interpreted
+    return _INT8_ACTIVATIONS_TOLERANCE if is_compiled_for_cpu else max(1e-5, torch.finfo(dtype).eps)
+
+
 def _random_weight(spec: QuantSpec | None, outputs: int, inputs: int, dtype: torch.dtype) -> LinearWeight:
     """Dense if there is no `spec`."""
     matrix = (torch.randn(outputs, inputs) / 4).to(dtype) if spec is None else random_quantized(spec, outputs, inputs)
@@ -32,8 +38,7 @@ def _compare(kernels: Kernels, layer: Linear, reference: Linear, x: Tensor, dtyp
     actual = _run(kernels, layer, x)
     expected = _run(REFERENCE, reference, x)
     expect(actual.shape == expected.shape, f"the shape {list(expected.shape)}, not {list(actual.shape)}")
-    is_compiled_for_cpu = kernels.device.type == "cpu" and not kernels.is_interpreted
-    tolerance = _INT8_ACTIVATIONS_TOLERANCE if is_compiled_for_cpu else max(1e-5, torch.finfo(dtype).eps)
+    tolerance = quantized_tolerance(kernels, dtype)
     error = float((actual - expected).norm() / expected.norm())
     expect(error <= tolerance, f"an error of at most {tolerance:.2g} of the outputs' RMS, not {error:.2g}")
     return actual

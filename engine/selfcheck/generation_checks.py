@@ -1,24 +1,25 @@
 """End-to-end checks on tiny models. Each compares two ways of running the engine that must give the same output."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
 from torch.testing import assert_close
 
-from surefoot.engine.config import EngineConfig
 from surefoot.engine.core.engine import Engine
-from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.models.generated import tiny_models
 from surefoot.engine.outputs import RequestOutput
 from surefoot.engine.selfcheck.checks import Check, expect
-from surefoot.engine.selfcheck.fake_graph import fake_capture
-from surefoot.engine.startup.build import start_engine
-from surefoot.kernels.runtime.cuda_graphs import GraphLauncher
-from surefoot.sampling.params import SamplingParams
+from surefoot.engine.selfcheck.generating import (
+    Request,
+    counting_prompt,
+    expect_replays,
+    expect_same_tokens,
+    generate,
+    prompt_logprobs,
+    start_small_engine,
+)
 
 _SCHEMA = {
     "type": "object",
@@ -38,55 +39,20 @@ _SPECULATION_METHODS = ("ngram", "suffix", "auto", "draft_model", "eagle", "eagl
 _LOGPROB_TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
 
 
-class _Request(NamedTuple):
-    prompt: list[int]
-    options: dict[str, Any]  # of SamplingParams
-
-
 class _SavedModels(NamedTuple):
     target: str
     speculative_configs: dict[str, dict[str, Any]]  # by method
 
 
-def _prompt(length: int) -> list[int]:
-    return list(range(9, 9 + length))
-
-
-def _make_requests(is_interpreted: bool) -> list[_Request]:
+def _make_requests(is_interpreted: bool) -> list[Request]:
     """Seeded requests of growing lengths. Triton's interpreter gets two short ones, as it is very slow."""
     all_options = _SAMPLING_OPTIONS[:2] if is_interpreted else _SAMPLING_OPTIONS
     length_step = 1 if is_interpreted else 13
     max_tokens = 9 if is_interpreted else 40
     return [
-        _Request(_prompt(3 + index * length_step), {"seed": index, "max_tokens": max_tokens, **options})
+        Request(counting_prompt(3 + index * length_step), {"seed": index, "max_tokens": max_tokens, **options})
         for index, options in enumerate(all_options)
     ]
-
-
-def _generate(engine: Engine, requests: Sequence[_Request]) -> list[RequestOutput]:
-    results = []
-    for prompt, options in requests:
-        [seq] = engine.add(EncodedPrompt(None, prompt), SamplingParams(**options))
-        results.append(seq.request)
-    while engine.is_busy:
-        engine.step()
-    for result in results:
-        if result.error is not None:
-            raise result.error
-    return results
-
-
-def _prompt_logprobs(engine: Engine) -> Tensor:
-    [result] = _generate(engine, [_Request(_prompt(6), {"max_tokens": 1, "prompt_logprobs": 0})])
-    positions = result.prompt_logprobs or []
-    return torch.tensor([entry.logprob for position in positions if position for entry in position.values()])
-
-
-def _expect_same_tokens(actual: Sequence[RequestOutput], expected: Sequence[RequestOutput]) -> None:
-    for index, (result, expected_result) in enumerate(zip(actual, expected, strict=True)):
-        tokens = result.outputs[0].token_ids
-        expected_tokens = expected_result.outputs[0].token_ids
-        expect(tokens == expected_tokens, f"request {index} to give {expected_tokens}, not {tokens}")
 
 
 class GenerationChecks:
@@ -123,24 +89,24 @@ class GenerationChecks:
             yield Check(name, partial(self._check_graphs, method, rule, dtype))
 
     def _check_against_cpu(self) -> None:
-        results = _generate(self._start_engine("draft_model", batch_invariant=False), self._requests)
-        _expect_same_tokens(results, self._cpu_results)
+        results = generate(self._start_engine("draft_model", batch_invariant=False), self._requests)
+        expect_same_tokens(results, self._cpu_results)
         expect(results[0].speculation.accepted, "some draft tokens to be accepted under the grammar")
 
     def _check_logprobs(self, dtype: str, tolerance: float) -> None:
         engine = self._start_engine(None, dtype=dtype, batch_invariant=False)
         reference = self._start_engine(None, dtype=dtype, batch_invariant=False, device="cpu", kernels="reference")
-        assert_close(_prompt_logprobs(engine), _prompt_logprobs(reference), atol=tolerance, rtol=0)
+        assert_close(prompt_logprobs(engine), prompt_logprobs(reference), atol=tolerance, rtol=0)
 
     def _check_speculation(self, method: str) -> None:
-        results = _generate(self._start_engine(method), self._requests)
-        _expect_same_tokens(results, self._plain_results)
+        results = generate(self._start_engine(method), self._requests)
+        expect_same_tokens(results, self._plain_results)
         expect(any(result.speculation.drafted for result in results), "some tokens to be drafted")
 
     def _check_pipelining(self) -> None:
         """The KV cache is too small to hold all the requests at once."""
         engine = self._start_engine("draft_model", async_scheduling=True, num_kv_blocks=10, max_model_len=128)
-        _expect_same_tokens(_generate(engine, self._requests), self._plain_results)
+        expect_same_tokens(generate(engine, self._requests), self._plain_results)
 
     def _check_graphs(self, method: str, rule: str, dtype: str) -> str:
         # Under a ratio test the tokens depend on the drafts, so both engines must draft alike. Only the coupled rule
@@ -156,25 +122,21 @@ class GenerationChecks:
         if self._uses_c_kernels:  # which a fake graph cannot record
             options["kernels"] = "reference"
         engine = self._start_engine(method, speculation, enforce_eager=False, **options)
-        expected = _generate(self._start_engine(method, speculation, **options), self._requests)
-        launcher = engine.runner.device_state.launcher
-        assert isinstance(launcher, GraphLauncher)
-        _expect_same_tokens(_generate(engine, self._requests), expected)
-        expect(launcher.failure is None, f"every capture to work, but one failed: {launcher.failure}")
-        expect(launcher.num_replays, "some graphs to be replayed")
-        return f"{launcher.num_graphs} graphs, {launcher.num_replays} replays"
+        expected = generate(self._start_engine(method, speculation, **options), self._requests)
+        expect_same_tokens(generate(engine, self._requests), expected)
+        return expect_replays(engine)
 
     @cached_property
     def _plain_results(self) -> list[RequestOutput]:
         """Without speculation, on the device and kernels under test."""
-        return _generate(self._start_engine(None), self._requests)
+        return generate(self._start_engine(None), self._requests)
 
     @cached_property
     def _cpu_results(self) -> list[RequestOutput]:
         """Without speculation, on the CPU, and where possible on another backend than the one under test."""
         kernels = "reference" if self._uses_c_kernels else "auto"
         engine = self._start_engine(None, device="cpu", kernels=kernels, batch_invariant=False)
-        return _generate(engine, self._requests)
+        return generate(engine, self._requests)
 
     @cached_property
     def _models(self) -> _SavedModels:
@@ -197,17 +159,5 @@ class GenerationChecks:
         if method is not None:
             speculative_config = {**self._models.speculative_configs[method], "num_speculative_tokens": 3}
             speculative_config.update(speculation or {})
-        options: dict[str, Any] = {
-            "speculative_config": speculative_config,
-            "device": self._device,
-            "kernels": self._kernels,
-            "max_num_seqs": 8,
-            "max_num_batched_tokens": 64,
-            "enforce_eager": True,
-            "async_scheduling": False,
-            **overrides,
-        }
-        options.setdefault("batch_invariant", options["kernels"] != "reference")
-        config = EngineConfig(**options)
-        # On a GPU with the Triton kernels, the engine replaces the fake capture with CUDA's.
-        return start_engine(self._models.target, config, None if config.enforce_eager else fake_capture)
+        options = {"speculative_config": speculative_config, "device": self._device, "kernels": self._kernels}
+        return start_small_engine(self._models.target, **options | overrides)

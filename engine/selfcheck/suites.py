@@ -13,6 +13,7 @@ import torch
 
 from surefoot.engine.selfcheck.checks import Check, run_all, skip_all
 from surefoot.errors import GenerationError, OptionError
+from surefoot.kernels.base import Kernels
 from surefoot.kernels.cpu.bindings import runnable_builds
 from surefoot.kernels.reference.ops import ReferenceKernels
 from surefoot.kernels.select import has_triton, pick_device, select_kernels, triton_unavailable_reason
@@ -86,14 +87,27 @@ def _seeded(label: str, checks: Iterable[Check]) -> list[Check]:
     return [Check(f"{label}: {check.name}", partial(run_seeded, check)) for check in checks]
 
 
+def _model_op_checks(kernels: Kernels, is_invariant: bool) -> Iterator[Check]:
+    """The checks of the ops that a model's layers are made of."""
+    from surefoot.engine.selfcheck.attention_checks import attention_checks
+    from surefoot.engine.selfcheck.expert_checks import expert_checks
+    from surefoot.engine.selfcheck.format_checks import format_checks
+    from surefoot.engine.selfcheck.layer_checks import layer_checks
+    from surefoot.engine.selfcheck.op_list_checks import op_list_checks
+    from surefoot.engine.selfcheck.recurrent_checks import recurrent_checks
+
+    for checks in (layer_checks, attention_checks, recurrent_checks, expert_checks, format_checks):
+        yield from checks(kernels, is_invariant)
+    yield from op_list_checks(kernels)
+
+
 def device_checks(name: str, folder: Path) -> Iterator[Check]:
     """The checks of `--device NAME`: each backend's kernels against the reference, and then whole generations."""
     # These take seconds to import, and `--compile` needs none of them.
     from transformers import logging
 
-    from surefoot.engine.selfcheck.format_checks import format_checks
+    from surefoot.engine.selfcheck.family_checks import family_checks
     from surefoot.engine.selfcheck.generation_checks import GenerationChecks
-    from surefoot.engine.selfcheck.layer_checks import layer_checks
     from surefoot.engine.selfcheck.logits_checks import logits_checks
 
     logging.disable_progress_bar()
@@ -105,11 +119,15 @@ def device_checks(name: str, folder: Path) -> Iterator[Check]:
         backends = ["triton"]
         skip_reason = triton_unavailable_reason(device)
 
+    def generations(kernels: str) -> Iterator[Check]:
+        yield from GenerationChecks(folder, device.type, kernels).checks()
+        yield from family_checks(folder, device.type, kernels)
+
     if skip_reason:
         reference = ReferenceKernels(device)
-        kernel_checks = [*layer_checks(reference, True), *format_checks(reference, True), *logits_checks(reference)]
+        kernel_checks = [*_model_op_checks(reference, True), *logits_checks(reference)]
         yield from skip_all((check.name for check in kernel_checks), skip_reason)
-        generation_checks = GenerationChecks(folder, device.type, "reference").checks()
+        generation_checks = generations("reference")
         if name == "interpreter":
             yield from skip_all((check.name for check in generation_checks), skip_reason)
         else:  # the engine falls back to the reference kernels on this device, so those are worth checking
@@ -120,11 +138,10 @@ def device_checks(name: str, folder: Path) -> Iterator[Check]:
         invariant_kernels = select_kernels(device, backend, batch_invariant=True)
         if backend == "triton":  # the C kernels are always batch invariant, but Triton has a second set of layers
             kernels = select_kernels(device, backend)
-            yield from _seeded(backend, [*layer_checks(kernels, False), *format_checks(kernels, False)])
-        invariant_checks = [*layer_checks(invariant_kernels, True), *format_checks(invariant_kernels, True)]
-        yield from _seeded(f"{backend}, batch invariant", invariant_checks)
+            yield from _seeded(backend, _model_op_checks(kernels, False))
+        yield from _seeded(f"{backend}, batch invariant", _model_op_checks(invariant_kernels, True))
         yield from _seeded(backend, logits_checks(invariant_kernels))
-    yield from GenerationChecks(folder, device.type, backends[0]).checks()
+    yield from generations(backends[0])
 
 
 def _compile_checks(targets: dict[int, int]) -> Iterable[Check]:

@@ -43,6 +43,12 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Its error is absolute, at about 2e-7. Triton's own is a library call, which the interpreter lacks."""
+    return 2 * tl.sigmoid(2 * x) - 1
+
+
+@triton.jit
 def and_or(a: tl.tensor, MASK: tl.constexpr, b: tl.tensor) -> tl.tensor:
     """a & MASK | b for int32, in one instruction. The compiler takes two if `b` is a constant too."""
     if _IS_INTERPRETED:

@@ -4,6 +4,7 @@ The key and value caches are [blocks, kv_heads, BLOCK_SIZE, head_dim]. attention
 attention_plan.py lists the tiles that have work.
 """
 
+import copy
 import math
 from collections.abc import Hashable, Sequence
 
@@ -14,8 +15,9 @@ from torch import Tensor
 
 from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.kernels.runtime.memory import lazy_zeros
-from surefoot.kernels.triton.arithmetic import INF, dot, downcast
+from surefoot.kernels.triton.arithmetic import INF, dot, downcast, tanh
 from surefoot.kernels.triton.attention_merge import merge_splits
+from surefoot.kernels.triton.attention_output import apply_sinks_and_gates
 from surefoot.kernels.triton.attention_plan import (
     END_ROW,
     FIRST_ROW,
@@ -54,6 +56,7 @@ def _attend_to_keys(
     keys_end: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
+    tanh_scale: tl.tensor,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
@@ -68,12 +71,15 @@ def _attend_to_keys(
     row_sum = tl.zeros(position.shape, tl.float32)
     acc = tl.zeros(query.shape, tl.float32)
     for first in range(keys_start, keys_end, KEYS):
-        # Past the end this reads block 0. Those keys are masked, and a cached value is always finite.
+        # Past the end this reads block 0, and behind a window perhaps a block that now has another owner. Those keys
+        # are masked, and a cached value is always finite.
         key_pos = first + tl.arange(0, KEYS)
         block = tl.load(blocks + key_pos // _BLOCK_SIZE, key_pos < keys_end, 0)
         offsets = (block * (KV_HEADS * _BLOCK_SIZE) + tl.arange(0, KEYS) % _BLOCK_SIZE)[:, None] * DIM + dims[None, :]
         key = tl.load(keys + offsets, (dims < DIM)[None, :], 0.0)
         scores = dot(query, tl.trans(key), tl.zeros([query.shape[0], KEYS], tl.float32))
+        if tanh_scale is not None:
+            scores = tanh(scores * tanh_scale)
         # Only a tile on the diagonal, or on a window's edge, is masked. The second `where` changes no value: Triton
         # looks for a path from one dot to the next in order to give them one layout, and finds none through an `if`.
         is_edge = (first + KEYS - 1 > first_position) | (last_position - first >= window)
@@ -94,7 +100,7 @@ def _attend_to_keys(
     return acc / tl.where(row_sum == 0, 1.0, row_sum)[:, None], row_max + tl.log2(row_sum)
 
 
-@specializing("out", "queries", "keys", "values", "partial_outputs")
+@specializing("out", "queries", "keys", "values", "partial_outputs", "gates", "gate_stride")
 def attention_kernel(
     out: tl.tensor,  # [tokens, heads, DIM]
     queries: tl.tensor,  # [tokens, heads, DIM]
@@ -108,7 +114,11 @@ def attention_kernel(
     block_table: tl.tensor,  # [slots, table_width]
     table_width: tl.tensor,
     window: tl.tensor,
-    scale: tl.tensor,
+    scale: tl.tensor,  # turns a score into a power of 2
+    tanh_scale: tl.tensor,  # under a soft cap, a score is first replaced by tanh(score * tanh_scale); otherwise None
+    sinks: tl.tensor,  # this and the next two are for apply_sinks_and_gates
+    gates: tl.tensor,
+    gate_stride: tl.tensor,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -142,6 +152,7 @@ def attention_kernel(
             tl.load(item + KEYS_END),
             window,
             scale,
+            tanh_scale,
             KV_HEADS,
             DIM,
             KEYS,
@@ -150,6 +161,9 @@ def attention_kernel(
         is_output = (rows <= last_row)[:, None] & (dims < DIM)
         splits = tl.load(item + SPLITS)
         if splits == 1:
+            output = apply_sinks_and_gates(
+                output, lse[:, None], sinks, gates, gate_stride, token[:, None], head[:, None], dims, DIM
+            )
             tl.store(out + offsets, downcast(output, out), is_output)
         else:
             partial = (tl.load(item + PARTIAL_BASE) + token * splits) * (KV_HEADS * GROUP) + head
@@ -168,8 +182,17 @@ class TritonAttention:
         shape = (num_blocks, spec.kv_heads, BLOCK_SIZE, spec.head_dim)
         self._keys = lazy_zeros(shape, dtype, device)
         self._values = lazy_zeros(shape, dtype, device)
-        # Layers with equal keys make equal plans.
-        self.plan_key: Hashable = (spec.heads, spec.kv_heads, spec.head_dim, spec.window, dtype, batch_invariant)
+
+    @property
+    def plan_key(self) -> Hashable:
+        """Layers with equal keys make equal plans."""
+        spec = self._spec
+        return spec.heads, spec.kv_heads, spec.head_dim, spec.window, self._keys.dtype, self._batch_invariant
+
+    def sharing_cache(self, spec: AttentionSpec) -> "TritonAttention":
+        reader = copy.copy(self)
+        reader._spec = spec
+        return reader
 
     def __call__(self, qkv: Tensor, batch: PagedBatch) -> Tensor:
         return self.run(qkv, batch, self.plan(batch))
@@ -183,28 +206,34 @@ class TritonAttention:
         return [plan_work(spec, tiling, batch) for tiling in tilings]
 
     def run(self, qkv: Tensor, batch: PagedBatch, plan: Sequence[WorkList]) -> Tensor:
-        queries = rotate_and_cache(self._spec, qkv.contiguous(), self._keys, self._values, batch)
+        spec = self._spec
+        qkv = qkv.contiguous()
+        queries = rotate_and_cache(spec, qkv, self._keys, self._values, batch)
+        gates = qkv if spec.has_output_gate else None
         out = torch.empty_like(queries)
         for work in plan:
-            self._attend(out, queries, batch, work)
-            merge_splits(out, work)
+            self._attend(out, queries, gates, batch, work)
+            merge_splits(out, work, spec.sinks, gates)
         return out.flatten(1)
 
-    def _attend(self, out: Tensor, queries: Tensor, batch: PagedBatch, work: WorkList) -> None:
+    def _attend(self, out: Tensor, queries: Tensor, gates: Tensor | None, batch: PagedBatch, work: WorkList) -> None:
         spec = self._spec
-        scale = math.log2(math.e) / math.sqrt(spec.head_dim)
+        table = batch.table(spec.uses_window_table)
+        scale = math.log2(math.e) * (spec.score_scale if spec.soft_cap is None else spec.soft_cap)
+        tanh_scale = None if spec.soft_cap is None else spec.score_scale / spec.soft_cap
         launch(
             attention_kernel,
             (spec.kv_heads, min(len(work.items), ceil_div(_MAX_PROGRAMS, spec.kv_heads))),
             *(out, queries, self._keys, self._values),
             *(work.items, work.num_items, work.partial_outputs, work.partial_lse),
-            *(batch.positions, batch.block_table, batch.block_table.shape[1], spec.window, scale),
+            *(batch.positions, table, table.shape[1], spec.window, scale, tanh_scale),
+            *(spec.sinks, gates, 0 if gates is None else gates.shape[1]),
             GROUP=spec.heads // spec.kv_heads,
             KV_HEADS=spec.kv_heads,
             DIM=spec.head_dim,
             DIM_TILE=tile_size(spec.head_dim, 16),
             ROWS=work.tiling.rows,
             KEYS=work.tiling.keys,
-            num_stages=_NUM_STAGES,
+            num_stages=_NUM_STAGES if work.tiling.is_pipelined else 1,
             **no_spill_options(work.tiling.num_warps),
         )

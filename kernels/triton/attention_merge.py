@@ -4,6 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from surefoot.kernels.triton.arithmetic import INF, downcast
+from surefoot.kernels.triton.attention_output import apply_sinks_and_gates
 from surefoot.kernels.triton.attention_plan import FIRST_PARTIAL, MERGE_COLUMNS, NUM_PARTIALS, TOKEN, WorkList
 from surefoot.kernels.triton.launch import ceil_div, launch, no_spill_options, specializing, tile_size
 
@@ -11,13 +12,16 @@ _MAX_PROGRAMS = 2048  # about as many as a large GPU holds at once, so that a li
 _SPLITS_AT_ONCE = 16
 
 
-@specializing("out", "partial_outputs")
+@specializing("out", "partial_outputs", "gates", "gate_stride")
 def merge_kernel(
     out: tl.tensor,  # [tokens, HEADS, DIM]
     merges: tl.tensor,  # this and the next three are the fields of WorkList
     num_merges: tl.tensor,
     partial_outputs: tl.tensor,
     partial_lse: tl.tensor,
+    sinks: tl.tensor,  # this and the next two are for apply_sinks_and_gates
+    gates: tl.tensor,
+    gate_stride: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
@@ -47,16 +51,19 @@ def merge_kernel(
             total = total * rescale + tl.sum(weights)
             acc = acc * rescale + tl.sum(outputs * weights[:, None], 0)
         token = tl.load(merge + TOKEN).to(tl.int64)
-        tl.store(out + (token * HEADS + head) * DIM + dims, downcast(acc / total, out), dims < DIM)
+        total_lse = max_lse + tl.log2(total)
+        output = apply_sinks_and_gates(acc / total, total_lse, sinks, gates, gate_stride, token, head, dims, DIM)
+        tl.store(out + (token * HEADS + head) * DIM + dims, downcast(output, out), dims < DIM)
 
 
-def merge_splits(out: Tensor, work: WorkList) -> None:
+def merge_splits(out: Tensor, work: WorkList, sinks: Tensor | None, gates: Tensor | None) -> None:
     """Writes the split tokens' rows of the [tokens, heads, head_dim] output."""
     _, heads, head_dim = out.shape
     launch(
         merge_kernel,
         (heads, min(len(work.merges), ceil_div(_MAX_PROGRAMS, heads))),
         *(out, work.merges, work.num_merges, work.partial_outputs, work.partial_lse),
+        *(sinks, gates, 0 if gates is None else gates.shape[1]),
         HEADS=heads,
         DIM=head_dim,
         DIM_TILE=tile_size(head_dim),

@@ -26,6 +26,7 @@ class Tiling(NamedTuple):
     # few for each multiprocessor of a large GPU.
     target_programs: int = 512
     min_keys_per_split: int = 128  # fewer would not repay the writing and merging of a partial result
+    is_pipelined: bool = True  # whether there is room to copy keys and values ahead of the arithmetic
 
 
 def choose_tilings(
@@ -35,9 +36,10 @@ def choose_tilings(
 
     A bound of 1 and the largest bound between them meet every tile shape that any other bound does.
     """
-    keys = tile_size(_KEY_TILE_BYTES // (tile_size(head_dim) * dtype.itemsize), 16, 64)
+    key_bytes = tile_size(head_dim) * dtype.itemsize
+    keys = tile_size(_KEY_TILE_BYTES // key_bytes, 16, 64)
     if dtype == torch.float32 or head_dim > 256:  # larger tiles would spill registers
-        tiling = Tiling(rows=16, keys=min(keys, 32), num_warps=8)
+        tiling = Tiling(rows=16, keys=min(keys, 32), num_warps=8, is_pipelined=keys * key_bytes <= _KEY_TILE_BYTES)
         return (tiling._replace(target_programs=0) if batch_invariant else tiling,)
     is_wide = head_dim > 128
     if batch_invariant:  # another tile shape, or a split, would change the order of a row's sums

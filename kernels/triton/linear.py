@@ -1,4 +1,4 @@
-"""Linear layers: an RMS norm, a GEMM, and a SwiGLU kernel.
+"""Linear layers: an RMS norm, a GEMM, and a gate.
 
 cuBLAS does the GEMM, unless the weights are quantized or the rows must be batch invariant. The `int8` option's weights
 are multiplied here, and those of every other quantized format in packed_gemm.py.
@@ -14,31 +14,21 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from surefoot.kernels.quantization import INT8, QuantizedMatrix
+from surefoot.kernels.triton.activations import gate_halves
 from surefoot.kernels.triton.arithmetic import dot, downcast, program_id64
 from surefoot.kernels.triton.launch import ceil_div, launch, no_spill_options, specializing, tile_size
 from surefoot.kernels.triton.norm import rms_norm
 from surefoot.kernels.triton.packed_gemm import packed_gemm, unpack
 from surefoot.kernels.triton.packing import PackedMatrix, pack
-from surefoot.kernels.types import Masks, Norm
+from surefoot.kernels.types import Activation, Masks, Norm
 from surefoot.kernels.weights import LinearWeight, Matrix, concat_biases
 
 _OUTPUT_ALIGNMENT = 16  # cuBLAS's fast kernels need aligned rows, and a vocabulary's size may be odd
 _OUTPUT_TILE = 32  # outputs for each program of gemm_kernel
-_SWIGLU_LANES = 1024
 
 # Past this many rows, it should be faster to unpack a matrix once, for cuBLAS, than once for each tile of rows.
 _MAX_PACKED_GEMM_ROWS = 256
 _MAX_UNPACKED_WEIGHTS = 1 << 28  # bounds that short-lived copy; a large lm_head is never unpacked
-
-
-@specializing("out", "gate_up", "width", "stride")
-def swiglu_kernel(out: tl.tensor, gate_up: tl.tensor, width: tl.tensor, stride: tl.tensor, LANES: tl.constexpr) -> None:
-    """Computes silu(gate) * up for part of a row. A row of `gate_up` has `width` gates, then the values they gate."""
-    row = program_id64(0)
-    cols = tl.program_id(1) * LANES + tl.arange(0, LANES)
-    gate = tl.load(gate_up + row * stride + cols, cols < width, 0.0)
-    up = tl.load(gate_up + row * stride + width + cols, cols < width, 0.0)
-    tl.store(out + row * width + cols, downcast(gate * tl.sigmoid(gate) * up, out), cols < width)
 
 
 @specializing("out", "x", "weight", "scales", "outputs", "inputs")
@@ -183,15 +173,19 @@ class _Gemm:
 class TritonLinear:
     """A `Linear` that computes every output, wanted or not, of layers that read the same inputs.
 
-    Their outputs lie end to end, or with `is_gated` the first of two gates the second. Neighbours of one format share
-    a GEMM, and all share the norm.
+    Their outputs lie end to end, or with an `activation` the first of two gates the second. Neighbours of one format
+    share a GEMM, and all share the norm.
     """
 
     def __init__(
-        self, weights: Sequence[LinearWeight], is_gated: bool, device: torch.device, batch_invariant: bool
+        self,
+        weights: Sequence[LinearWeight],
+        activation: Activation | None,
+        device: torch.device,
+        batch_invariant: bool,
     ) -> None:
-        self._outputs = weights[-1].outputs if is_gated else sum(weight.outputs for weight in weights)
-        self._is_gated = is_gated
+        self._outputs = sum(weight.outputs for weight in weights) if activation is None else weights[-1].outputs
+        self._activation = activation
         self._dtype = weights[0].matrix.dtype
         runs = groupby(weights, lambda weight: weight.format)
         self._gemms = [_Gemm(list(run), device, batch_invariant) for _, run in runs]
@@ -217,11 +211,6 @@ class TritonLinear:
             y = self._gemms[0](x)
         else:
             y = torch.cat([gemm(x)[:, : gemm.outputs] for gemm in self._gemms], dim=1)
-        return self._swiglu(y) if self._is_gated else y[:, : self._outputs].contiguous()
-
-    def _swiglu(self, gate_up: Tensor) -> Tensor:
-        rows, stride = gate_up.shape
-        out = gate_up.new_empty((rows, self._outputs), dtype=self._dtype)
-        grid = rows, ceil_div(self._outputs, _SWIGLU_LANES)
-        launch(swiglu_kernel, grid, out, gate_up, self._outputs, stride, LANES=_SWIGLU_LANES)
-        return out
+        if self._activation is None:
+            return y[:, : self._outputs].contiguous()
+        return gate_halves(y, self._outputs, self._activation, self._dtype)

@@ -1,4 +1,4 @@
-"""The RMS norm, fused with the residual add before it."""
+"""The RMS norm, fused with a residual add before it or after it."""
 
 import torch
 import triton.language as tl
@@ -35,17 +35,58 @@ def rms_norm_kernel(
     tl.store(out + offsets, downcast(values * scale * tl.load(weight + cols, cols < width, 0.0), out), cols < width)
 
 
+@specializing("out", "x", "residual", "weight", "width")
+def add_norm_kernel(
+    out: tl.tensor,  # [rows, width]
+    x: tl.tensor,
+    residual: tl.tensor,
+    adds_residual: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    scale: tl.tensor,
+    width: tl.tensor,
+    LANES: tl.constexpr,
+) -> None:
+    """Computes (residual + norm(x)) * scale for one row."""
+    cols = tl.arange(0, LANES)
+    offsets = program_id64(0) * width + cols
+    values = tl.load(x + offsets, cols < width, 0.0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values) / width + eps)
+    values *= tl.load(weight + cols, cols < width, 0.0)
+    if adds_residual != 0:
+        values += tl.load(residual + offsets, cols < width, 0.0)
+    tl.store(out + offsets, values * scale, cols < width)
+
+
+def _row_options(width: int) -> dict[str, int]:
+    """Launch options for a program that holds a whole row."""
+    lanes = tile_size(width, WARP_SIZE)
+    return {"LANES": lanes, **no_spill_options(tile_size(lanes // _LANES_PER_WARP, 1, _MAX_WARPS))}
+
+
 def rms_norm(x: Tensor, residual: Tensor | None, norm: Norm, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Returns norm(x + residual) in `dtype`, and x + residual. Without a residual, that sum is `x` itself."""
     rows, width = x.shape
     out = torch.empty_like(x, dtype=dtype)
     total = x if residual is None else torch.empty_like(x)
-    lanes = tile_size(width, WARP_SIZE)
     launch(
         rms_norm_kernel,
         (rows,),
         *(out, total, x, x if residual is None else residual, int(residual is not None), *norm, width),
-        LANES=lanes,
-        **no_spill_options(tile_size(lanes // _LANES_PER_WARP, 1, _MAX_WARPS)),
+        **_row_options(width),
     )
     return out, total
+
+
+def add_norm(x: Tensor, norm: Norm, residual: Tensor | None, scale: float) -> Tensor:
+    """`Kernels.rms_norm`."""
+    rows, width = x.shape
+    out = x.new_empty((rows, width), dtype=torch.float32)
+    added = out if residual is None else residual.contiguous()
+    launch(
+        add_norm_kernel,
+        (rows,),
+        *(out, x.contiguous(), added, int(residual is not None), *norm, float(scale), width),
+        **_row_options(width),
+    )
+    return out

@@ -4,11 +4,14 @@ from collections.abc import Hashable, Sequence
 
 from torch import Tensor
 
-from surefoot.kernels.op_types import LinearOp, MixerOp, Op
+from surefoot.kernels.op_types import ExpertsOp, ForkOp, JoinOp, LayerInputOp, LinearOp, Mixer, MixerOp, NormOp, Op
+from surefoot.kernels.triton.activations import gate
 from surefoot.kernels.triton.attention import TritonAttention
 from surefoot.kernels.triton.attention_plan import WorkList
+from surefoot.kernels.triton.experts import TritonExperts
 from surefoot.kernels.triton.linear import TritonLinear
-from surefoot.kernels.types import Attention, PagedBatch
+from surefoot.kernels.triton.norm import add_norm
+from surefoot.kernels.types import PagedBatch
 
 
 class TritonOpList:
@@ -22,22 +25,50 @@ class TritonOpList:
 
     def __call__(self, x: Tensor, residual: Tensor, batch: PagedBatch, start: int, end: int) -> Tensor:
         plans: dict[Hashable, list[WorkList]] = {}
+        aside = residual
         owes_add = False  # whether the last op's result is x + residual, which has not been computed yet
         for op in self._ops[start:end]:
-            if owes_add and isinstance(op, LinearOp) and isinstance(op.linear, TritonLinear) and op.norm is not None:
-                x, residual = op.linear.after_add(x.float(), residual, op.norm)
+            if owes_add and (fused := _run_after_add(op, x, residual)) is not None:
+                x, residual = fused
             else:
                 if owes_add:
                     x = residual = x + residual
-                x = _attend(op.mixer, x, batch, plans) if isinstance(op, MixerOp) else op.linear(x, op.norm)
-            owes_add = isinstance(op, LinearOp) and op.adds_residual
+                match op:
+                    case LinearOp():
+                        x = op.linear(x, op.norm)
+                    case ExpertsOp():
+                        x = op.experts(x)
+                    case MixerOp():
+                        x = _mix(op.mixer, x, batch, plans)
+                    case NormOp(adds_residual=True):
+                        x = residual = add_norm(x, op.norm, residual, op.scale)
+                    case NormOp():
+                        x = add_norm(x, op.norm, None, op.scale)
+                    case LayerInputOp():
+                        assert batch.layer_inputs is not None
+                        x = gate(x, batch.layer_inputs[op.layer], op.activation)
+                    case ForkOp():
+                        aside = x
+                        x = residual
+                    case JoinOp():
+                        x = aside + x
+            owes_add = isinstance(op, LinearOp | ExpertsOp) and op.adds_residual
         return x + residual if owes_add else residual
 
 
-def _attend(attention: Attention, qkv: Tensor, batch: PagedBatch, plans: dict[Hashable, list[WorkList]]) -> Tensor:
-    """Runs attention on a plan from `plans`, to which it adds one if none fits."""
-    if not isinstance(attention, TritonAttention):
-        return attention(qkv, batch)
-    if attention.plan_key not in plans:
-        plans[attention.plan_key] = attention.plan(batch)
-    return attention.run(qkv, batch, plans[attention.plan_key])
+def _run_after_add(op: Op, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Returns op(x + residual) and x + residual, or None unless the op starts with a norm that can do the add."""
+    if isinstance(op, LinearOp) and isinstance(op.linear, TritonLinear) and op.norm is not None:
+        return op.linear.after_add(x.float(), residual, op.norm)
+    if isinstance(op, ExpertsOp) and isinstance(op.experts, TritonExperts):
+        return op.experts.after_add(x.float(), residual)
+    return None
+
+
+def _mix(mixer: Mixer, x: Tensor, batch: PagedBatch, plans: dict[Hashable, list[WorkList]]) -> Tensor:
+    """Runs a mixer. Attention takes its plan from `plans`, to which it adds one if none fits."""
+    if not isinstance(mixer, TritonAttention):
+        return mixer(x, batch)
+    if mixer.plan_key not in plans:
+        plans[mixer.plan_key] = mixer.plan(batch)
+    return mixer.run(x, batch, plans[mixer.plan_key])

@@ -6,6 +6,7 @@ Weights are dequantized in float32, rounded once to the activations' dtype, and 
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -31,6 +32,37 @@ _SUM_LANES = 512
 _NUM_WARPS = 2
 
 
+@triton.jit
+def multiply_panel(
+    x_rows: tl.tensor,  # [ROWS] pointers to rows of activations
+    is_row: tl.tensor,  # [ROWS]
+    words: tl.tensor,
+    position_table: tl.tensor,
+    panel: tl.tensor,  # int64
+    inputs: tl.tensor,
+    first_tile: tl.tensor,
+    end_tile: tl.tensor,
+    LAYOUT: tl.constexpr,
+) -> tl.tensor:
+    """[PANEL_ROWS, ROWS] float32: a panel times the rows, over some of its tiles. The warps divide the panel's rows."""
+    lane = tl.arange(0, PANEL_ROWS)
+    tiles = tl.cdiv(inputs, TILE_INPUTS)
+    positions = tl.load(position_table + tl.arange(0, SLICE_INPUTS))
+    sums = tl.zeros([PANEL_ROWS, x_rows.shape[0]], tl.float32)
+    for tile in range(first_tile, end_tile):
+        records = words + (panel * tiles + tile) * (LAYOUT.words * PANEL_ROWS) + lane
+        for first in tl.static_range(0, TILE_INPUTS, SLICE_INPUTS):
+            cols = tile * TILE_INPUTS + first + tl.arange(0, SLICE_INPUTS)
+            x_slice = tl.load(x_rows[None, :] + cols[:, None], is_row[None, :] & (cols < inputs)[:, None], 0.0)
+            sums = dot(downcast(dequantize_slice(records, positions, first, LAYOUT), x_rows), x_slice, sums)
+    return sums
+
+
+def panel_options(row_tile: int) -> dict[str, int]:
+    """The launch options of a kernel that calls `multiply_panel` on this many rows."""
+    return {"num_stages": _SCHEDULES[row_tile].num_stages, **no_spill_options(_NUM_WARPS)}
+
+
 @specializing("out", "x", "words", "inputs")
 def packed_gemm_kernel(
     out: tl.tensor,  # [splits, rows, padded outputs] float32
@@ -43,21 +75,16 @@ def packed_gemm_kernel(
     ROWS: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> None:
-    """Multiplies one panel by ROWS rows of x, over one split of the inputs. The warps divide the panel's rows."""
+    """Multiplies one panel by ROWS rows of x, over one split of the inputs."""
     row = program_id64(0) * ROWS + tl.arange(0, ROWS)
     panel = program_id64(1)
     split = tl.program_id(2)
+    first_tile = split * split_tiles
+    end_tile = tl.minimum(first_tile + split_tiles, tl.cdiv(inputs, TILE_INPUTS))
+    sums = multiply_panel(
+        x + row * inputs, row < rows, words, position_table, panel, inputs, first_tile, end_tile, LAYOUT
+    )
     lane = tl.arange(0, PANEL_ROWS)
-    tiles = tl.cdiv(inputs, TILE_INPUTS)
-    positions = tl.load(position_table + tl.arange(0, SLICE_INPUTS))
-    sums = tl.zeros([PANEL_ROWS, ROWS], tl.float32)
-    for tile in range(split * split_tiles, tl.minimum((split + 1) * split_tiles, tiles)):
-        records = words + (panel * tiles + tile) * (LAYOUT.words * PANEL_ROWS) + lane
-        for first in tl.static_range(0, TILE_INPUTS, SLICE_INPUTS):
-            cols = tile * TILE_INPUTS + first + tl.arange(0, SLICE_INPUTS)
-            is_input = (row < rows)[None, :] & (cols < inputs)[:, None]
-            x_slice = tl.load(x + row[None, :] * inputs + cols[:, None], is_input, 0.0)
-            sums = dot(downcast(dequantize_slice(records, positions, first, LAYOUT), x), x_slice, sums)
     out_row = (split * rows + row) * tl.num_programs(1) * PANEL_ROWS
     tl.store(out + out_row[None, :] + (panel * PANEL_ROWS + lane)[:, None], sums, (row < rows)[None, :])
 
@@ -112,10 +139,9 @@ def packed_gemm(x: Tensor, matrix: PackedMatrix, batch_invariant: bool) -> Tenso
         row_tile = _INVARIANT_ROWS
     else:
         row_tile = tile_size(rows, min(_SCHEDULES), max(_SCHEDULES))
-    schedule = _SCHEDULES[row_tile]
     row_tiles = ceil_div(rows, row_tile)
     unsplit_programs = panels if batch_invariant else panels * max(1, row_tiles)
-    most_splits = max(1, min(schedule.programs // unsplit_programs, tiles // _MIN_SPLIT_TILES))
+    most_splits = max(1, min(_SCHEDULES[row_tile].programs // unsplit_programs, tiles // _MIN_SPLIT_TILES))
     split_tiles = ceil_div(tiles, most_splits)
     splits = ceil_div(tiles, split_tiles)
 
@@ -126,8 +152,7 @@ def packed_gemm(x: Tensor, matrix: PackedMatrix, batch_invariant: bool) -> Tenso
         *(parts, x, matrix.words, matrix.position_table, rows, inputs, split_tiles),
         ROWS=row_tile,
         LAYOUT=matrix.layout,
-        num_stages=schedule.num_stages,
-        **no_spill_options(_NUM_WARPS),
+        **panel_options(row_tile),
     )
     return parts[0] if splits == 1 else _sum_splits(parts)
 
