@@ -25,6 +25,7 @@ from surefoot.kernels.paging import BLOCK_SIZE
 
 _FAMILIES = ("Qwen3.5", "Gemma 4, small", "gpt-oss")  # a hybrid, a windowed model and a mixture of experts
 _LOGPROB_TOLERANCE = 1e-3
+_DRAFTER_NOISE = 0.008  # so that even a few draft tokens have both outcomes
 
 
 class FamilyChecks:
@@ -80,7 +81,8 @@ class FamilyChecks:
         tokenizer = tiny_models.byte_tokenizer()
         model = tiny_models.random_model(len(tokenizer), **TINY_FAMILIES[self._family])
         target = tiny_models.save(self._folder / "target", model, tokenizer)
-        return target, tiny_models.save(self._folder / "drafter", tiny_models.perturb(model, 0.02), tokenizer)
+        draft_model = tiny_models.perturb(model, _DRAFTER_NOISE)
+        return target, tiny_models.save(self._folder / "drafter", draft_model, tokenizer)
 
     def _start_engine(self, **overrides: Any) -> Engine:
         options = {"speculative_config": None, "device": self._device, "kernels": self._kernels, "dtype": "float32"}

@@ -1,5 +1,6 @@
 /* Runs every kind of layer on fixed inputs, and writes the results to stdout as floats. It reads an sf_quant for each
  * quantized format from stdin. test_neon.py builds it for other processors, which have no Python here. */
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,6 +8,11 @@
 #include "api.h"
 
 enum { INPUTS = 288, PADDED_INPUTS = 512, OUTPUTS = 21, MAX_ROWS = 100, COUNT = MAX_ROWS * PADDED_INPUTS };
+
+static const sf_activation SILU = {1, 0, INFINITY, 0};
+static const sf_activation CLAMPED = {1.6f, 0.07f, 0.9f, 1}; /* uses every field */
+
+static float out[COUNT];
 
 static uint32_t random_bits(void) {
     static uint64_t state;
@@ -30,10 +36,8 @@ static void *random_integers(int lowest, int bits) {
     return integers;
 }
 
-static void run_linear(sf_dtype dtype, sf_quant quant, int gated) {
-    static float out[COUNT];
-    const float *x = random_floats(SF_FLOAT32);
-    sf_matrix matrix = {NULL, x, INPUTS, OUTPUTS, dtype, gated, quant};
+static sf_matrix random_matrix(int64_t inputs, int64_t outputs, sf_dtype dtype, sf_quant quant, int gated) {
+    sf_matrix matrix = {NULL, random_floats(SF_FLOAT32), inputs, outputs, dtype, gated, quant, SILU};
     const int64_t bytes = (sf_packed_bytes(&matrix) + 63) / 64 * 64;
     matrix.panels = memset(aligned_alloc(64, bytes), 0, bytes);
     const void *weights[2], *scales[2];
@@ -49,6 +53,12 @@ static void run_linear(sf_dtype dtype, sf_quant quant, int gated) {
     }
     if (dtype == SF_QUANTIZED) sf_pack_quantized(&matrix, sources, 1);
     else sf_pack(&matrix, weights, scales, 1);
+    return matrix;
+}
+
+static void run_linear(sf_dtype dtype, sf_quant quant, int gated) {
+    const sf_matrix matrix = random_matrix(INPUTS, OUTPUTS, dtype, quant, gated);
+    const float *x = matrix.bias;
     for (int size = 1; size <= 14; size++) {
         const int rows = size < 14 ? size : MAX_ROWS;
         sf_linear(out, x, rows, &matrix, x, 1e-5f, x, NULL, NULL, 1);
@@ -59,18 +69,86 @@ static void run_linear(sf_dtype dtype, sf_quant quant, int gated) {
     fwrite(out, sizeof(float), 3 * INPUTS, stdout);
 }
 
-/* A prefill of 40 tokens, and then passes of 1 to 3. */
-static void run_attention(sf_dtype dtype, int64_t head_dim) {
-    static float out[COUNT];
-    int64_t positions[MAX_ROWS], slots[MAX_ROWS] = {0};
+/* A prefill of 40 tokens, and then passes of 1 to 3, of which only the first token is confirmed. */
+static void run_passes(sf_op op) {
+    int64_t positions[MAX_ROWS], slots[MAX_ROWS] = {0}, blocks[] = {2, 0, 1};
     for (int i = 0; i < MAX_ROWS; i++) positions[i] = i;
     const float *x = random_floats(SF_FLOAT32);
-    const sf_attention layer = {calloc(COUNT, 4), calloc(COUNT, 4), x, x, x, 4, 2, head_dim, 37, dtype, 1e-5f};
     for (int64_t start = 0, tokens = 40; start < 46; start += tokens, tokens = tokens % 40 + 1) {
-        const sf_batch batch = {positions + start, slots, (int64_t[]){0, tokens}, (int64_t[]){2, 0, 1}, tokens, 1, 3};
-        sf_attend(out, x + start, &layer, &batch, 1);
-        fwrite(out, sizeof(float), tokens * layer.heads * head_dim, stdout);
+        const sf_batch batch = {
+            .positions = positions + start,
+            .slots = slots,
+            .query_start = (int64_t[]){0, tokens},
+            .block_table = blocks,
+            .tokens = tokens,
+            .sequences = 1,
+            .table_width = 3,
+            .window_table = blocks,
+            .confirmed_lengths = (int64_t[]){start ? start + 1 : tokens},
+            .layer_inputs = x + 7,
+        };
+        if (sf_run_op(out, x + start, &op, &batch, 1)) abort();
+        fwrite(out, sizeof(float), tokens * op.width, stdout);
     }
+}
+
+static void run_attention(sf_dtype dtype, int64_t head_dim, int has_every_option) {
+    const float *x = random_floats(SF_FLOAT32);
+    sf_attention layer = {calloc(COUNT, 4), calloc(COUNT, 4), x, x, x, 4, 2, head_dim, 37, dtype, 1e-5f};
+    layer.rope_pairs = has_every_option ? 5 : head_dim / 2;
+    layer.scale = 0.2f;
+    if (has_every_option) {
+        layer.soft_cap = 1.5f;
+        layer.sinks = layer.query_scales = x;
+        layer.norms_values = layer.has_output_gate = 1;
+    }
+    run_passes((sf_op){SF_ATTENTION_OP, layer.heads * head_dim, &layer});
+}
+
+static void run_recurrent_layers(void) {
+    const float *x = random_floats(SF_FLOAT32);
+    const sf_short_conv conv = {calloc(COUNT, 4), x, x, .taps = 3, .channels = OUTPUTS};
+    run_passes((sf_op){SF_SHORT_CONV_OP, conv.channels, &conv});
+    const sf_delta_rule rule = {
+        .states = calloc(COUNT, 4),
+        .saved_positions = (int64_t[]){0, 0},
+        .ring = calloc(COUNT, 4),
+        .conv = x,
+        .decay_rates = (float[]){-0.1f, -0.3f, -1, -4},
+        .decay_biases = x,
+        .norm = x,
+        .num_states = 1,
+        .key_heads = 2,
+        .value_heads = 4,
+        .key_dim = 20,
+        .value_dim = 40,
+        .taps = 4,
+        .ring_length = 6,
+        .norm_eps = 1e-5f,
+    };
+    run_passes((sf_op){SF_DELTA_RULE_OP, rule.value_heads * rule.value_dim, &rule});
+}
+
+/* Two of three experts, and a shared one. */
+static void run_experts(sf_dtype dtype, sf_quant quant, int uses_sigmoid) {
+    const float *x = random_floats(SF_FLOAT32);
+    sf_expert experts[4];
+    for (int i = 0; i < 4; i++) {
+        experts[i].gate_up = random_matrix(OUTPUTS, 32, dtype, quant, 1);
+        experts[i].gate_up.activation = CLAMPED;
+        experts[i].down = random_matrix(32, OUTPUTS, dtype, quant, 0);
+    }
+    const sf_routing routing = {3, 2, uses_sigmoid, uses_sigmoid, 1, uses_sigmoid ? x : NULL, x};
+    const sf_experts layer = {routing, random_matrix(OUTPUTS, 4, SF_FLOAT32, quant, 0), experts, x, x + 1, 1e-5f};
+    run_passes((sf_op){SF_EXPERTS_OP, OUTPUTS, &layer});
+}
+
+static void run_small_ops(void) {
+    float *x = random_floats(SF_FLOAT32);
+    run_passes((sf_op){SF_NORM_OP, OUTPUTS, .norm = x, .norm_eps = 1e-5f, .adds_residual = 1, .scale = 0.7f});
+    run_passes((sf_op){SF_LAYER_INPUT_OP, OUTPUTS, .activation = CLAMPED});
+    sf_soft_cap(x, INPUTS + 3, 0.6f, 1);
+    fwrite(x, sizeof(float), INPUTS + 3, stdout);
 }
 
 int main(void) {
@@ -78,7 +156,12 @@ int main(void) {
     for (sf_dtype dtype = SF_FLOAT32; dtype <= SF_INT8; dtype++)
         for (int gated = 0; gated < 2; gated++) run_linear(dtype, quant, gated);
     for (sf_dtype dtype = SF_FLOAT32; dtype < SF_INT8; dtype++)
-        for (int64_t head_dim = 24; head_dim <= 64; head_dim += 40) run_attention(dtype, head_dim);
+        for (int64_t head_dim = 24; head_dim <= 64; head_dim += 40) run_attention(dtype, head_dim, 0);
+    run_attention(SF_BFLOAT16, 24, 1);
+    run_recurrent_layers();
+    run_experts(SF_BFLOAT16, quant, 0);
+    run_small_ops();
     while (fread(&quant, sizeof quant, 1, stdin))
         for (int gated = 0; gated < 2; gated++) run_linear(SF_QUANTIZED, quant, gated);
+    run_experts(SF_QUANTIZED, quant, 1); /* in the last format */
 }

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from surefoot.kernels import noise
 from surefoot.kernels.cpu.bindings import AVX512_BF16, named_builds, runnable_builds
-from surefoot.kernels.cpu.layers import CpuOpList
+from surefoot.kernels.cpu.op_list import CpuOpList
 from surefoot.kernels.op_types import LinearOp, MixerOp
 from surefoot.kernels.quantization import INT8
 from surefoot.kernels.select import select_kernels

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from torch.testing import assert_close
 
 from surefoot.kernels.cpu.bindings import runnable_builds
-from surefoot.kernels.cpu.layers import CpuOpList
+from surefoot.kernels.cpu.op_list import CpuOpList
 from surefoot.kernels.op_types import LinearOp
 from surefoot.kernels.quantization import QuantSpec
 from surefoot.kernels.random_weights import SAMPLE_SPECS, random_quantized

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,14 +18,21 @@ from surefoot.kernels.select import has_triton, select_kernels
 pytestmark = pytest.mark.skipif(not has_triton(), reason="Triton has no build for this platform")
 
 KERNEL_CHECKS = {check.name: check for check in device_checks("interpreter", Path()) if check.name.startswith("triton")}
-SLOW = ("long context", "uneven lengths", "prefill tiles", "top-p, vocabulary of 152,003", "quantized")
+SLOW = ("long context", "uneven lengths", "prefill tiles", "top-p, vocabulary of 152,003", "quantized", "delta")
 # The interpreter is too slow for every format. These take each branch of the kernels between them.
 QUANTIZED = (
     *(f"triton: quantized, {name}" for name in ("q3_k", "q5_k", "mxfp4", "gptq8", "fp8", "prefill")),
     "triton: quantized, fused layers of mixed formats",
     "triton, batch invariant: quantized, a narrow layer",
 )
-CHECK_NAMES = [*(name for name in KERNEL_CHECKS if "quantized" not in name), *QUANTIZED]
+# Both modes run the same kernels for these, or others of their kind cover the mode that is left out.
+LEFT_OUT = re.compile(
+    r"triton: (short conv|delta rule, (neighbours|tiled)|attention, sinks|experts, mxfp4)"
+    r"|invariant: (gates|a norm|soft-capped|routing|delta rule, (odd|neighbours)|attention, (heads of 512|partial)"
+    r"|experts, (one rank|int8|a gate)|a list of the ops)"
+    r"|quantized"
+)
+CHECK_NAMES = [*(name for name in KERNEL_CHECKS if not LEFT_OUT.search(name)), *QUANTIZED]
 
 
 def run_only_check(checks, phrase):
@@ -56,6 +64,11 @@ def test_logprobs_match_the_reference(interpreter_checks, dtype):
     run_only_check(interpreter_checks, f"generation: {dtype} logprobs")
 
 
+@pytest.mark.slow
+def test_a_hybrids_logprobs_match_the_reference(interpreter_checks):
+    run_only_check(interpreter_checks, "Qwen3.5: logprobs")
+
+
 @pytest.mark.parametrize(
     ("check", "kernel", "argument"),
     [
@@ -63,6 +76,8 @@ def test_logprobs_match_the_reference(interpreter_checks, dtype):
         ("triton: mask, bias and penalties, vocabulary of 301", "adjust_kernel", "draft_width"),
         ("triton: draft verification, vocabulary of 5", "ratio_test_kernel", "test_counters"),
         ("triton: token sampling, vocabulary of 301", "draw_kernel", "counters"),
+        ("triton: attention, sinks and gates, blocks freed behind a window", "attention_kernel", "sinks"),
+        ("triton: experts, one rank's share", "expert_gemm_kernel", "tile_sizes"),
     ],
 )
 def test_an_argument_that_is_off_by_one_fails_the_check(check, kernel, argument):
@@ -95,10 +110,10 @@ def test_every_kernel_compiles_within_shared_memory_and_without_spills(target, c
 @pytest.mark.parametrize(("num_stages", "complaint"), [(2, "no blocking load"), (3, "two buffers")])
 def test_an_attention_loop_with_too_few_stages_fails_the_check_of_its_overlap(num_stages, complaint):
     script = f"""
-from surefoot.engine.selfcheck import compiling
+from surefoot.engine.selfcheck import compiling, example_launches
 from surefoot.kernels.triton import attention
 attention._NUM_STAGES = {num_stages}
-compiling._check_attention_is_pipelined(compiling._record_launches()["attention_kernel"][:1], 90)
+compiling._check_attention_is_pipelined(example_launches.record_launches()["attention_kernel"][:1], 90)
 """
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     child = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=False)

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import pytest
@@ -110,12 +111,14 @@ def check_plan(seqs, group, kv_heads, window):
         assert all(before[1] == after[0] for before, after in pairwise(row_spans))
 
 
-def prefilled(kernels, seqs, window, bound=None):
+def prefilled(kernels, seqs, window, bound=None, sinks=None):
     """A layer whose cache has random keys and values, and its arguments for one pass."""
     batch = graph_batch(seqs, bound, device=kernels.device)
     generator = torch.Generator().manual_seed(0)
     angles = torch.rand(batch.context_bound, 8, generator=generator).to(kernels.device) * 6
     spec = AttentionSpec(3, 1, 16, torch.cat([angles.cos(), angles.sin()], 1), window)
+    if sinks is not None:
+        spec = replace(spec, sinks=torch.tensor(sinks, device=kernels.device))
     layer = kernels.attention(spec, batch.block_table.numel(), torch.float16)
     for cache in (layer._keys, layer._values):  # with one KV head, both backends have the same layout
         cache.copy_(2 * torch.randn(cache.numel(), generator=generator).view(cache.shape))
@@ -141,6 +144,12 @@ def attend(*arguments):
 def test_long_contexts_match_the_reference(seqs, bound, window):
     expected = attend(ReferenceKernels(torch.device("cpu")), seqs, window, bound)
     assert_close(attend(TritonKernels(DEVICE, False), seqs, window, bound), expected, atol=6e-3, rtol=3e-3)
+
+
+def test_a_sink_counts_once_in_a_row_whose_keys_are_split():
+    arguments = [(300, 1), (5, 1)], NO_WINDOW, 1, [9.0, 12.0, -200.0]  # the first two take much of their softmax
+    expected = attend(ReferenceKernels(torch.device("cpu")), *arguments)
+    assert_close(attend(TritonKernels(DEVICE, False), *arguments), expected, atol=6e-3, rtol=3e-3)
 
 
 def test_a_program_takes_several_items_when_the_grid_is_capped(monkeypatch):

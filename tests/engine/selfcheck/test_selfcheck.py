@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -12,6 +13,7 @@ from surefoot.engine.selfcheck import suites
 from surefoot.engine.selfcheck.checks import run_all
 from surefoot.engine.selfcheck.timing import suite
 from surefoot.kernels import select
+from surefoot.kernels.cpu.mixers import CpuDeltaRule
 from surefoot.kernels.cpu.ops import CpuKernels
 
 
@@ -22,6 +24,7 @@ def test_every_check_passes_on_the_cpu(capsys, monkeypatch):
     out = capsys.readouterr().out
     assert out.count("the same tokens as no speculation") == 6
     assert out.count("the same tokens as eager mode") == 3
+    assert out.count("a cached prefix change no token") == out.count("nor do they in simulated CUDA graphs") == 3
     assert out.endswith(" ok, 0 failed, 0 skipped\n")
 
 
@@ -38,6 +41,38 @@ def test_a_failed_check_is_named_and_the_rest_still_run(capsys, monkeypatch):
     assert lines[1].startswith("FAILED")
     assert "mask, bias and penalties" in lines[1]
     assert lines[-1] == "4 ok, 1 failed, 0 skipped"
+
+
+def run_cpu_check(phrase, folder):
+    next(check for check in suites.device_checks("cpu", folder) if phrase in check.name).run()
+
+
+def test_a_delta_rule_that_saves_unconfirmed_tokens_fails_its_check(monkeypatch, tmp_path):
+    run = CpuDeltaRule.__call__
+    monkeypatch.setattr(
+        CpuDeltaRule, "__call__", lambda self, x, batch: run(self, x, replace(batch, confirmed_lengths=None))
+    )
+    with pytest.raises(AssertionError):
+        run_cpu_check("delta rule, odd sizes", tmp_path)
+
+
+def test_attention_that_ignores_the_window_table_fails_its_check(monkeypatch, tmp_path):
+    attention = CpuKernels.attention
+
+    def ignoring_it(self, spec, *arguments):
+        return attention(self, replace(spec, uses_window_table=False), *arguments)
+
+    monkeypatch.setattr(CpuKernels, "attention", ignoring_it)
+    with pytest.raises(AssertionError):
+        run_cpu_check("blocks freed behind a window", tmp_path)
+
+
+def test_a_snapshot_that_is_not_restored_fails_the_generation_check(monkeypatch, tmp_path):
+    monkeypatch.setattr(
+        CpuDeltaRule, "restore", lambda self, slot, _, position: self.saved_positions[slot].fill_(position)
+    )
+    with pytest.raises(AssertionError, match="request 1 to give"):
+        run_cpu_check("Qwen3.5: speculation", tmp_path)
 
 
 def test_without_triton_each_skipped_check_is_named(capsys, monkeypatch):
