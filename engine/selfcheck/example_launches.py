@@ -139,8 +139,8 @@ def _launch_family_kernels(kernels: TritonKernels) -> None:
     """The ops that Llama lacks."""
     _launch_attention_variants(kernels)
     _launch_recurrent_kernels(kernels)
-    for case in _EXPERT_CASES:
-        _launch_expert_kernels(*case, kernels)
+    for name, dtype, rows in _EXPERT_CASES:
+        _launch_expert_kernels(name, dtype, rows, kernels)
     x = _meta(8, 5376)  # Gemma 4 31B
     kernels.rms_norm(x, Norm(x[0], 1e-6), x)
     kernels.soft_cap(_meta(8, 262_144), 30.0)

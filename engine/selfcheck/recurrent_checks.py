@@ -126,7 +126,7 @@ class _DeltaRunner:
             batch = replace(batch, confirmed_lengths=confirmed, snapshot_table=table)
         out = self.layer(torch.cat([*rows, torch.randn(num_spare, width)]).to(self._kernels.device), batch).cpu()
         expect(out.isfinite().all(), "finite outputs, for padding too")
-        return out.split([*lengths, num_spare])
+        return list(out.split([*lengths, num_spare]))
 
 
 def _check_delta_rule(kernels: Kernels, is_invariant: bool, shape: _DeltaShape) -> None:
