@@ -52,6 +52,14 @@ def _random_weight(name: str, shape: torch.Size) -> Tensor:
     return torch.randn(shape).mul_(_OUTPUT_STD if name.endswith(_OUTPUT_NAMES) else _WEIGHT_STD).bfloat16()
 
 
+def _fill_vocabulary(path: Path, size: int) -> None:
+    """Gives every row of the lm_head a token, as the engine would skip the rows past the last one."""
+    tokenizer = json.loads(path.read_text(encoding="utf-8"))
+    vocab = tokenizer["model"]["vocab"]
+    vocab |= {f"[PAD{token}]": token for token in range(len(vocab), size)}
+    path.write_text(json.dumps(tokenizer), encoding="utf-8")
+
+
 def save_random_checkpoint(settings: dict[str, Any], tokenizer_name: str, folder: Path) -> None:
     """Writes a shard for each layer, so that the model is never in memory."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name)
@@ -61,6 +69,7 @@ def save_random_checkpoint(settings: dict[str, Any], tokenizer_name: str, folder
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    _fill_vocabulary(folder / "tokenizer.json", config.vocab_size)
 
     weights = revert_weight_conversion(model, model.state_dict())  # as they are named in published files
     if config.tie_word_embeddings:
