@@ -60,7 +60,7 @@ class EngineConfig(Options):
     num_kv_blocks: int | None = Field(default=None, ge=1)
     """The size of the KV cache in blocks of 16 tokens."""
     max_state_snapshots: int | None = Field(default=None, ge=0, le=1 << 16)
-    """Most snapshots of a recurrent state that the prefix cache keeps. The default is 64, if memory allows."""
+    """Most snapshots of a recurrent state that the prefix cache keeps. The default is three for each slot."""
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     """The share of the GPU's memory to use; the KV cache gets what is left of it. The default is 0.9."""
     max_logprobs: int = Field(default=20, ge=-1)

@@ -1,6 +1,7 @@
 """The units of the caches. They have their own module so that the scheduler can import them without torch."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 BLOCK_SIZE = 16
 """Tokens in a KV block. It must equal BLOCK in cpu/src/api.h: the CPU kernels multiply by 16 keys at a time."""
@@ -12,6 +13,14 @@ NO_SNAPSHOT = -1
 def blocks_for(tokens: int) -> int:
     """The number of blocks needed to hold this many tokens."""
     return -(-tokens // BLOCK_SIZE)
+
+
+class Restore(NamedTuple):
+    """A slot whose recurrent states are to go on from a snapshot."""
+
+    slot: int
+    snapshot: int
+    position: int  # at which the snapshot was taken
 
 
 @dataclass(frozen=True)

@@ -112,10 +112,10 @@ class DeltaRule(ABC):
     def __call__(self, x: Tensor, batch: PagedBatch) -> Tensor:
         """[tokens, output_width + ring_width] -> [tokens, output_width]"""
 
-    def restore(self, slot: int, snapshot: int, position: int) -> None:
-        """Makes a slot go on from a snapshot that was taken at `position`."""
+    def restore(self, slots: Tensor, snapshots: Tensor, positions: Tensor) -> None:
+        """Makes each of the slots go on from its snapshot, which was taken at its position."""
         spec = self.spec
-        self.states[slot] = self.snapshot_states[snapshot]
-        self.saved_positions[slot].fill_(position)
-        for earlier, inputs in enumerate(self.snapshot_inputs[snapshot], position - spec.taps + 1):
-            self.ring[slot, earlier % spec.ring_length, : spec.conv_channels] = inputs
+        self.states[slots] = self.snapshot_states[snapshots]
+        self.saved_positions[slots] = positions
+        earlier = positions[:, None] + torch.arange(1 - spec.taps, 0, device=positions.device)
+        self.ring[slots[:, None], earlier % spec.ring_length, : spec.conv_channels] = self.snapshot_inputs[snapshots]

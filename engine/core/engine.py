@@ -144,7 +144,7 @@ class Engine:
             num_running=len(scheduler.running) + len(self._mask_pacer.held),
             num_waiting=len(scheduler.waiting) + sum(len(request.seqs) for request in self._pending),
             num_preemptions=scheduler.num_preemptions,
-            kv_cache_usage=max(1 - scheduler.pool.num_free / scheduler.pool.size, scheduler.tail_cache.usage),
+            kv_cache_usage=max(1 - scheduler.pool.num_free / scheduler.pool.size, scheduler.hybrid_cache.usage),
         )
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from operator import attrgetter
 from typing import Generic, TypeVar
 
 from surefoot.engine.core.block_pool import Block, BlockPool, extend_hashes
-from surefoot.engine.core.tail_cache import TableChanges, TailCache, resume_points
+from surefoot.engine.core.hybrid_cache import HybridCache, TableChanges
 from surefoot.kernels.paging import BLOCK_SIZE, blocks_for
 
 
@@ -81,7 +81,7 @@ class ScheduledSequence(Generic[Seq]):
     host_has_all_tokens: bool  # false if an earlier step of the sequence is in flight
     first_new_block: int  # where `new_block_ids` go in its row of the block table
     new_block_ids: list[int]
-    tail_changes: TableChanges | None  # for a model with a `TailCache`
+    hybrid_changes: TableChanges | None  # for a model with a `HybridCache`
 
     @property
     def is_admission(self) -> bool:
@@ -105,9 +105,9 @@ def _unit_cost(_: SchedulerSequence) -> float:
 class Scheduler(Generic[Seq]):
     """First come, first served. When blocks run out, drafts shrink first, and then the newest sequence is preempted."""
 
-    def __init__(self, pool: BlockPool, limits: SchedulerLimits, tail_cache: TailCache | None = None) -> None:
+    def __init__(self, pool: BlockPool, limits: SchedulerLimits, hybrid_cache: HybridCache | None = None) -> None:
         self.pool = pool
-        self.tail_cache = tail_cache or TailCache()
+        self.hybrid_cache = hybrid_cache or HybridCache()
         self.waiting: deque[Seq] = deque()
         self.running: list[Seq] = []
         self.num_preemptions = 0
@@ -187,21 +187,21 @@ class Scheduler(Generic[Seq]):
         while seq.num_draft_kv_blocks < min(seq.num_computed_tokens, seq.num_draft_computed_tokens) // BLOCK_SIZE:
             seq.blocks[seq.num_draft_kv_blocks].has_draft_kv = True
             seq.num_draft_kv_blocks += 1
-        self.tail_cache.complete(seq, confirmed_end)
+        self.hybrid_cache.complete(seq, confirmed_end)
 
     def _continue_prefills(self, seqs: list[Seq]) -> dict[Seq, int]:
         """Gives rows to running prefills, for as long as there is room. They have all but their window's blocks."""
-        return {seq: self._take_tokens(seq) for seq in seqs if self._is_runnable(seq) and self._has_tail_room(seq)}
+        return {seq: self._take_tokens(seq) for seq in seqs if self._is_runnable(seq) and self._has_hybrid_room(seq)}
 
     def _is_runnable(self, seq: Seq) -> bool:
         waits_for_host = seq.needs_host_sync and seq.num_inflight_tokens > 0 and not seq.is_prefilling
         may_reach_max_length = seq.start_bound + 1 >= seq.max_length  # through the steps in flight
         lacks_room = seq.is_prefilling and not self._has_room_for_prefill()
-        waits_for_own_blocks = seq.num_inflight_tokens > 0 and not self._has_tail_room(seq)  # its window moves on
+        waits_for_own_blocks = seq.num_inflight_tokens > 0 and not self._has_hybrid_room(seq)  # its window moves on
         return not (waits_for_host or may_reach_max_length or lacks_room or waits_for_own_blocks or seq.sits_out)
 
-    def _has_tail_room(self, seq: Seq) -> bool:
-        return seq.start_bound < self.tail_cache.capacity(seq)
+    def _has_hybrid_room(self, seq: Seq) -> bool:
+        return seq.start_bound < self.hybrid_cache.capacity(seq)
 
     def _has_room_for_prefill(self) -> bool:
         return self._budget > 0 and self._prefill_cost_left > 0
@@ -247,16 +247,16 @@ class Scheduler(Generic[Seq]):
         if hits is None:
             return None
         num_shared_blocks = len(hits)
-        del hits[self.tail_cache.longest_resumable(seq, len(hits)) :]
+        del hits[self.hybrid_cache.longest_resumable(seq, len(hits)) :]
         needed = blocks_for(len(seq.tokens)) - sum(block.ref_count > 0 for block in hits)
         # Each running sequence needs a block to grow into, or it would soon preempt this one.
         if needed + len(self.running) > self.pool.num_free:
             return None
-        if not self.tail_cache.can_admit(seq, len(hits), len(self.running)):
+        if not self.hybrid_cache.can_admit(seq, len(hits), len(self.running)):
             return None
         for block in hits:
             self.pool.share(block)
-        self.tail_cache.admit(seq, len(hits), self._resume_points(seq, num_shared_blocks))
+        self.hybrid_cache.admit(seq, len(hits), num_shared_blocks)
         self.running.append(self.waiting.popleft())
         seq.slot = self._free_slots.pop()
         seq.blocks = hits
@@ -274,19 +274,13 @@ class Scheduler(Generic[Seq]):
         self._allocate(seq, len(seq.tokens))
         return seq
 
-    def _resume_points(self, seq: Seq, num_shared_blocks: int) -> set[int]:
-        if seq.cache_scope is None:
-            return set()
-        points = resume_points(len(seq.tokens), num_shared_blocks)
-        return points if seq.keeps_cache else set(sorted(points)[-1:])  # which the request's other replies need
-
     def _allocate(self, seq: Seq, num_positions: int) -> None:
         for _ in range(blocks_for(num_positions) - len(seq.blocks)):
             seq.blocks.append(self.pool.allocate())
 
     def _make_room(self, seq: Seq) -> bool:
         """Preempts until there is a block for the sequence's next position. False if it preempted the sequence."""
-        while blocks_for(seq.start_bound + 1) - len(seq.blocks) > self.pool.num_free or not self._has_tail_room(seq):
+        while blocks_for(seq.start_bound + 1) - len(seq.blocks) > self.pool.num_free or not self._has_hybrid_room(seq):
             newest = self.running[-1]
             self._free(newest)
             self.waiting.appendleft(newest)
@@ -299,7 +293,7 @@ class Scheduler(Generic[Seq]):
         assert seq.slot is not None
         self.running.remove(seq)
         self.pool.release(seq.blocks)
-        self.tail_cache.free(seq)
+        self.hybrid_cache.free(seq)
         self._slot_generations[seq.slot] += 1
         self._free_slots.append(seq.slot)
         seq.slot = None
@@ -310,12 +304,12 @@ class Scheduler(Generic[Seq]):
         num_tokens = min(seq.num_uncomputed_tokens, self._budget)
         if seq.is_prefilling:
             row_cost = self._row_cost(seq)
-            tail_room = self.tail_cache.capacity(seq) - seq.start_bound
-            num_tokens = ceil(min(num_tokens, self._prefill_cost_left / row_cost, tail_room))
+            hybrid_room = self.hybrid_cache.capacity(seq) - seq.start_bound
+            num_tokens = ceil(min(num_tokens, self._prefill_cost_left / row_cost, hybrid_room))
             self._prefill_cost_left -= num_tokens * row_cost
         end = seq.start_bound + num_tokens
         self._allocate(seq, end)
-        self.tail_cache.allocate(seq, end, end)
+        self.hybrid_cache.allocate(seq, end, end)
         self._budget -= num_tokens
         return num_tokens
 
@@ -336,10 +330,10 @@ class Scheduler(Generic[Seq]):
         assert seq.slot is not None
         start = seq.start_bound
         # A draft must fit the free blocks, and leave room under max_length for the target's own token after it.
-        capacity = int(min((len(seq.blocks) + self.pool.num_free) * BLOCK_SIZE, self.tail_cache.capacity(seq)))
+        capacity = int(min((len(seq.blocks) + self.pool.num_free) * BLOCK_SIZE, self.hybrid_cache.capacity(seq)))
         draft_len = min(draft_len, capacity - start - 1, seq.max_length - start - 2)
         self._allocate(seq, start + num_tokens + draft_len)
-        self.tail_cache.allocate(seq, start + num_tokens, start + num_tokens + draft_len)
+        self.hybrid_cache.allocate(seq, start + num_tokens, start + num_tokens + draft_len)
         entry = ScheduledSequence(
             seq=seq,
             slot=seq.slot,
@@ -354,7 +348,7 @@ class Scheduler(Generic[Seq]):
             host_has_all_tokens=seq.num_inflight_tokens == 0,
             first_new_block=seq.num_synced_blocks,
             new_block_ids=[block.id for block in seq.blocks[seq.num_synced_blocks :]],
-            tail_changes=self.tail_cache.take_changes(seq),
+            hybrid_changes=self.hybrid_cache.take_changes(seq),
         )
         seq.num_synced_blocks = len(seq.blocks)
         seq.num_inflight_tokens += num_tokens + draft_len

@@ -4,9 +4,11 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from surefoot.engine.core.block_pool import Block, BlockPool
+from surefoot.engine.core.hybrid_cache import HybridCache, TableChanges, resume_points
 from surefoot.engine.core.scheduler import SchedulerSequence
-from surefoot.engine.core.tail_cache import TableChanges, TailCache
 from surefoot.kernels.paging import BLOCK_SIZE, blocks_for
+
+_LAST_POINT_FROM_START = 128  # in blocks; each point keeps a window, and a long context is to cost little more than one
 
 
 @dataclass
@@ -24,7 +26,7 @@ class _Window:
         return self.first + len(self.blocks)
 
 
-class WindowCache(TailCache):
+class WindowCache(HybridCache):
     """A freed block stays in the prefix cache if a resume point needs it. Any other is the first to be used again."""
 
     def __init__(self, pool: BlockPool, window: int) -> None:
@@ -51,11 +53,13 @@ class WindowCache(TailCache):
         needed = min(len(hits) + blocks_for(len(seq.tokens)) - num_blocks, self._blocks_behind + 1)
         return needed - sum(block.ref_count > 0 for block in hits) + num_running <= self.pool.num_free
 
-    def admit(self, seq: SchedulerSequence, num_blocks: int, points: set[int]) -> None:
+    def admit(self, seq: SchedulerSequence, num_blocks: int, num_shared_blocks: int) -> None:
         hits = self._hits(seq, num_blocks)
+        points = resume_points(seq, num_shared_blocks, _LAST_POINT_FROM_START)
         window = _Window(num_blocks - len(hits), deque(hits), points | {num_blocks}, num_published=num_blocks)
         for index, block in enumerate(hits, window.first):
             self.pool.share(block)
+            block.is_kept |= seq.keeps_cache
             window.changes.new_entries.append((index, block.id))
         self._windows[seq] = window
 

@@ -19,7 +19,7 @@ from surefoot.engine.distributed.messages import (
     Connect,
     Failure,
     LoadShard,
-    RestoreState,
+    RestoreStates,
     RunLayers,
     send,
 )
@@ -92,8 +92,8 @@ def _serve(load: LoadShard, commands: queue.SimpleQueue[Command], answers: IO[by
                 shape = sum(run.query_lengths), config.architecture.hidden_size
                 x = group.broadcast(torch.empty(shape, dtype=torch.float32, device=load.device))
                 stack(x, batch, run.start, run.end)
-            case RestoreState() as restore:
-                stack.restore_state(*restore)
+            case RestoreStates(restores):
+                stack.restore_states(restores)
             case Connect():
                 group.connect(load.rendezvous_folder)
             case AllocateCache(size):

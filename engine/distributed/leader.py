@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from surefoot.engine.distributed.batch_rows import pack_batch
-from surefoot.engine.distributed.messages import AllocateCache, RestoreState
+from surefoot.engine.distributed.messages import AllocateCache, RestoreStates
 from surefoot.engine.distributed.ranks import Ranks
 from surefoot.engine.distributed.shard import ShardConfig, load_shard
 from surefoot.engine.models.registry import family_names
@@ -19,7 +19,7 @@ from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.source import WeightSource
 from surefoot.errors import OptionError, SurefootError, one_line
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.paging import CacheCost, CacheSize
+from surefoot.kernels.paging import CacheCost, CacheSize, Restore
 from surefoot.kernels.types import PagedBatch
 
 
@@ -67,9 +67,9 @@ class TensorParallelStack:
         self.shard.allocate_cache(size)
         self.ranks.wait_for_answers()
 
-    def restore_state(self, slot: int, snapshot: int, position: int) -> None:
-        self.ranks.send_command(RestoreState(slot, snapshot, position))
-        self.shard.restore_state(slot, snapshot, position)
+    def restore_states(self, restores: Sequence[Restore]) -> None:
+        self.ranks.send_command(RestoreStates(restores))
+        self.shard.restore_states(restores)
 
     def __call__(self, x: Tensor, batch: PagedBatch, start: int, end: int) -> Tensor:
         command, rows = pack_batch(batch, start, end)

@@ -7,7 +7,7 @@ from typing import IO, NamedTuple
 import torch
 
 from surefoot.engine.distributed.shard import ShardConfig
-from surefoot.kernels.paging import CacheSize
+from surefoot.kernels.paging import CacheSize, Restore
 
 
 class LoadShard(NamedTuple):
@@ -31,12 +31,10 @@ class AllocateCache(NamedTuple):
     size: CacheSize
 
 
-class RestoreState(NamedTuple):
-    """The arguments of `LayerStack.restore_state`. It has no answer."""
+class RestoreStates(NamedTuple):
+    """It has no answer."""
 
-    slot: int
-    snapshot: int
-    position: int
+    restores: Sequence[Restore]
 
 
 class RunLayers(NamedTuple):
@@ -54,7 +52,7 @@ class RunLayers(NamedTuple):
     end: int
 
 
-Command = Connect | AllocateCache | RestoreState | RunLayers
+Command = Connect | AllocateCache | RestoreStates | RunLayers
 """Those that may follow `LoadShard`."""
 
 

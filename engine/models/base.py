@@ -1,11 +1,12 @@
 """What the engine needs of a language model, whether our own decoder or the transformers backend runs it."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from surefoot.kernels.paging import CacheCost, CacheSize
+from surefoot.kernels.paging import CacheCost, CacheSize, Restore
 from surefoot.kernels.quantization import QuantSpec
 from surefoot.kernels.types import Linear, Masks, Norm, PagedBatch
 from surefoot.spec_decode.types import HiddenStateSink
@@ -32,8 +33,8 @@ class LanguageModel(Protocol):
     def allocate_cache(self, size: CacheSize) -> None:
         """Replaces the caches with empty ones. This must come before the first pass."""
 
-    def restore_state(self, slot: int, snapshot: int, position: int) -> None:
-        """Makes a slot's recurrent states go on from a snapshot that was taken at `position`."""
+    def restore_states(self, restores: Sequence[Restore]) -> None:
+        """Copies snapshots to slots' recurrent states."""
 
     def forward(self, tokens: Tensor, batch: PagedBatch, sink: HiddenStateSink | None = None) -> Tensor:
         """[tokens] -> [tokens, width]. Fills the KV cache, and gives `sink` the aux hidden states that it asks for."""

@@ -1,5 +1,6 @@
 """Our own decoder, which runs every family in the registry: an embedding, the family's layers, and an lm_head."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -11,10 +12,12 @@ from surefoot.engine.models.layers.reader import LayerReader
 from surefoot.engine.models.layers.stack import LayerStack, LocalLayerStack
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.paging import CacheCost, CacheSize
+from surefoot.kernels.paging import CacheCost, CacheSize, Restore
 from surefoot.kernels.quantization import QuantSpec
 from surefoot.kernels.types import Masks, Norm, PagedBatch
 from surefoot.spec_decode.types import HiddenStateSink
+
+_SUPPRESSED_LOGIT = -1e4  # far below any real one, and finite, so that a constraint can still demand such a token
 
 
 class Decoder:
@@ -45,6 +48,8 @@ class Decoder:
         self._kernels = kernels
         self._embedding_scale = torch.tensor(arch.embedding_scale, dtype=dtype).item()  # rounded, as in training
         self._logit_soft_cap = arch.logit_soft_cap
+        suppressed = [token for token in checkpoint.suppressed_ids if 0 <= token < vocab_size]
+        self._suppressed_ids = torch.tensor(suppressed, device=kernels.device) if suppressed else None
 
         reader = LayerReader(checkpoint.weights, arch, kernels, dtype, quant, context_length, cache_use)
         self.embedding = reader.vocab_layer(checkpoint.embedding_matrix()[:vocab_size])
@@ -64,8 +69,8 @@ class Decoder:
     def allocate_cache(self, size: CacheSize) -> None:
         self.stack.allocate_cache(size)
 
-    def restore_state(self, slot: int, snapshot: int, position: int) -> None:
-        self.stack.restore_state(slot, snapshot, position)
+    def restore_states(self, restores: Sequence[Restore]) -> None:
+        self.stack.restore_states(restores)
 
     def forward(self, tokens: Tensor, batch: PagedBatch, sink: HiddenStateSink | None = None) -> Tensor:
         """[tokens] -> [tokens, hidden], before the final norm. The layers run in one call between aux hidden states."""
@@ -88,4 +93,6 @@ class Decoder:
         logits = self.lm_head(hidden, self.final_norm, wanted=wanted)
         if self._logit_soft_cap is not None:
             self._kernels.soft_cap(logits, self._logit_soft_cap)
+        if self._suppressed_ids is not None:
+            logits.index_fill_(1, self._suppressed_ids, _SUPPRESSED_LOGIT)
         return logits

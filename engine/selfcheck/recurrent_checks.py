@@ -139,7 +139,8 @@ def _check_delta_rule(kernels: Kernels, is_invariant: bool, shape: _DeltaShape) 
     tail = slice(BLOCK_SIZE, _SEQ_LENGTHS[0])
 
     def resume_in_other_slot() -> Tensor:
-        runner.layer.restore(1, snapshot=1, position=tail.start)
+        slots, snapshots, positions = torch.tensor([[1], [1], [tail.start]], device=kernels.device)
+        runner.layer.restore(slots, snapshots, positions)
         return runner.run([[_Entry(1, tail.start, tail.stop)]], inputs[::-1])
 
     drafted = runner.run(_DRAFTING_PASSES, inputs)

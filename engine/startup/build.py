@@ -9,10 +9,11 @@ from transformers import PreTrainedTokenizerBase
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.core.block_pool import BlockPool
 from surefoot.engine.core.engine import Engine
+from surefoot.engine.core.hybrid_cache import HybridCache
 from surefoot.engine.core.scheduler import Scheduler, SchedulerLimits
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.core.snapshot_cache import SnapshotCache
-from surefoot.engine.core.tail_cache import TailCache
+from surefoot.engine.core.snapshot_pool import SnapshotPool
 from surefoot.engine.core.window_cache import WindowCache
 from surefoot.engine.distributed.leader import rank_devices
 from surefoot.engine.distributed.ranks import Ranks
@@ -21,7 +22,7 @@ from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.opening import open_checkpoint
 from surefoot.engine.startup import kv_sizing, speculation
 from surefoot.engine.startup.gc_pause import collector_paused
-from surefoot.engine.startup.model_loader import ModelLoader, check_can_run, check_quantization
+from surefoot.engine.startup.model_loader import ModelLoader, active_expert_share, check_can_run, check_quantization
 from surefoot.engine.startup.threads import set_threads
 from surefoot.engine.worker.model_runner import ModelRunner
 from surefoot.errors import ModelError, OptionError
@@ -109,7 +110,7 @@ def _build_engine(
             drafter = speculation.make_drafter(config.speculative_config, device_state, draft_network, step_budget)
             ratio = 0 if draft_files is None else loader.drafter_size_ratio(draft_files, target)
             proposer = speculation.make_proposer(config, device_state, drafter, ratio, target.tokenizer, vocabulary)
-            proposer.tuner.expect_experts(_active_expert_share(target), _active_expert_share(draft_files))
+            proposer.tuner.expect_experts(active_expert_share(target), active_expert_share(draft_files))
         drafts = speculation.make_draft_buffer(config, device_state, proposer)
         runner = ModelRunner(model, device_state, drafts, proposer, config.max_num_batched_tokens)
         cache_size = kv_sizing.size_cache(config, runner, ranks, allocated_before, engines_on_host)
@@ -148,22 +149,16 @@ def assemble_engine(
         drafter_is_recurrent=proposer is not None and proposer.drafter.is_recurrent,
     )
     scheduler: Scheduler[SequenceState] = Scheduler(
-        BlockPool(cache_size.num_blocks), limits, _tail_cache(runner.model.cache_cost, cache_size)
+        BlockPool(cache_size.num_blocks), limits, _hybrid_cache(runner.model.cache_cost, cache_size)
     )
     return Engine(processor, scheduler, runner, 2 if config.async_scheduling else 1, ranks)
 
 
-def _tail_cache(cost: CacheCost, size: CacheSize) -> TailCache:
+def _hybrid_cache(cost: CacheCost, size: CacheSize) -> HybridCache:
     assert not (cost.state_bytes and cost.window), "no family has both recurrent states and windows"
     if cost.state_bytes:
-        return SnapshotCache(BlockPool(size.num_snapshots))
-    return WindowCache(BlockPool(size.num_window_blocks), cost.window) if cost.window else TailCache()
-
-
-def _active_expert_share(files: object) -> float:
-    """The share of a model's experts that one token uses. It is 1 for a dense model, or where it is not known."""
-    experts = files.architecture.experts if isinstance(files, Checkpoint) and files.is_native else None
-    return 1.0 if experts is None else experts.top_k / experts.num_experts
+        return SnapshotCache(SnapshotPool(size.num_snapshots))
+    return WindowCache(BlockPool(size.num_window_blocks), cost.window) if cost.window else HybridCache()
 
 
 def _context_length(target: Checkpoint, config: EngineConfig) -> int:

@@ -17,10 +17,10 @@ SMALLER_STEPS = "lower max_num_batched_tokens, max_num_seqs or max_model_len"
 _CPU_SHARE = 0.5  # of what is free once the weights are loaded; a CPU shares its memory with all else on the machine
 _DEFAULT_GPU_UTILIZATION = 0.9
 _GRAPH_BYTES = 512 << 20  # for what the driver and the launcher keep for their graphs
-# The most of the available memory that recurrent states take, and that they take together with their snapshots.
-_STATE_SHARE = 0.5
-_STATE_AND_SNAPSHOT_SHARE = 0.7
-_DEFAULT_SNAPSHOTS = 64
+_STATE_AND_SNAPSHOT_SHARE = 0.7  # the most of the available memory that recurrent states and their snapshots take
+_STATES_SHARE_OF_THAT = 0.5
+_SNAPSHOTS_PER_SLOT = 3  # by default: the end of a chat's prompt, that of its reply, and room for guesses
+_FEWEST_DEFAULT_SNAPSHOTS = 16
 
 
 def size_cache(
@@ -50,7 +50,8 @@ def size_cache(
     else:
         available = int(free_bytes(device) * _CPU_SHARE / engines_on_host)
 
-    num_states, num_snapshots = _count_states(config, cost, available)
+    context_bytes = context_blocks * cost.block_bytes if config.max_model_len and not asked else 0
+    num_states, num_snapshots = _count_states(config, cost, available, context_bytes)
     available -= num_states * cost.state_bytes + num_snapshots * cost.snapshot_bytes
     if num_blocks:
         return CacheSize(num_blocks, num_window_blocks, num_states, num_snapshots)
@@ -60,20 +61,24 @@ def size_cache(
     return replace(size, num_states=num_states, num_snapshots=num_snapshots)
 
 
-def _count_states(config: EngineConfig, cost: CacheCost, available: int) -> tuple[int, int]:
-    """The numbers of recurrent states and of snapshots. Only a sequence that has a state can run."""
+def _count_states(config: EngineConfig, cost: CacheCost, available: int, context_bytes: int) -> tuple[int, int]:
+    """The numbers of recurrent states and of snapshots, which leave at least `context_bytes` to the KV cache.
+
+    Only a sequence that has a state can run.
+    """
     if not cost.state_bytes:
         return 0, 0
-    num_states = max(1, min(config.max_num_seqs, int(_STATE_SHARE * available) // cost.state_bytes))
+    budget = min(int(_STATE_AND_SNAPSHOT_SHARE * available), available - context_bytes)
+    num_states = max(1, min(config.max_num_seqs, int(_STATES_SHARE_OF_THAT * budget) // cost.state_bytes))
     if num_states < config.max_num_seqs:
         level = logging.WARNING if "max_num_seqs" in config.model_fields_set else logging.INFO
         message = "a sequence's recurrent state takes %.0f MB, so memory allows %d sequences at once, not %d"
         logging.getLogger("surefoot").log(level, message, cost.state_bytes / 1e6, num_states, config.max_num_seqs)
     if not cost.snapshot_bytes:
         return num_states, 0
-    room = max(0, int(_STATE_AND_SNAPSHOT_SHARE * available) - num_states * cost.state_bytes) // cost.snapshot_bytes
+    room = max(0, budget - num_states * cost.state_bytes) // cost.snapshot_bytes
     if config.max_state_snapshots is None:
-        return num_states, min(room, _DEFAULT_SNAPSHOTS)
+        return num_states, min(room, max(_FEWEST_DEFAULT_SNAPSHOTS, _SNAPSHOTS_PER_SLOT * num_states))
     if config.max_state_snapshots > room:
         raise OptionError(
             f"max_state_snapshots={config.max_state_snapshots} does not fit, at {cost.snapshot_bytes / 1e6:.1f} MB "

@@ -25,6 +25,8 @@ from surefoot.kernels.quantization import INT8, QUANT_SPECS, QuantSpec
 from surefoot.spec_decode.config import MAX_TUNED_DRAFT_LEN
 from surefoot.spec_decode.drafters.draft_model import DraftModel
 
+_EXPERTS_SHARE_OF_WEIGHTS = 0.93  # about, in published mixtures of experts
+
 
 def check_quantization(kernels: Kernels, config: EngineConfig) -> None:
     """Refuses a quantized target on a backend that is made for one dtype."""
@@ -39,6 +41,16 @@ def check_can_run(checkpoint: Checkpoint) -> None:
         from surefoot.engine.models.transformers_backend.dry_run import dry_run  # imported late, as it takes seconds
 
         dry_run(checkpoint)
+
+
+def active_expert_share(files: ModelFiles | None) -> float:
+    """The share of a model's experts that one token uses. It is 1 for a dense model, or where it is not known."""
+    experts = files.architecture.experts if isinstance(files, Checkpoint) and files.is_native else None
+    return 1.0 if experts is None else experts.top_k / experts.num_experts
+
+
+def _share_read_per_token(files: ModelFiles) -> float:
+    return 1 - _EXPERTS_SHARE_OF_WEIGHTS * (1 - active_expert_share(files))
 
 
 def _required_dtype_error(kernels: Kernels, advice: str) -> OptionError:
@@ -87,10 +99,11 @@ class ModelLoader:
         return model if model.vocab_size == self.vocab_size else WidenedModel(model, self.vocab_size)
 
     def drafter_size_ratio(self, drafter: Checkpoint | EagleCheckpoint, target: Checkpoint) -> float:
-        """Estimates the drafter's weights as a share of the target's, once both are loaded."""
+        """Estimates the weights that a token of the drafter reads, as a share of those that one of the target does."""
         target_bytes = _loaded_bytes(target, target.stored_dtype, self._dtype(target), self._target_quant)
         like = drafter if isinstance(drafter, Checkpoint) else target  # a head takes its target's dtype
-        return _loaded_bytes(drafter, like.stored_dtype, self._dtype(like), self._drafter_quant(drafter)) / target_bytes
+        drafter_bytes = _loaded_bytes(drafter, like.stored_dtype, self._dtype(like), self._drafter_quant(drafter))
+        return drafter_bytes * _share_read_per_token(drafter) / (target_bytes * _share_read_per_token(target))
 
     @property
     def _target_quant(self) -> QuantSpec | None:

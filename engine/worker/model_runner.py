@@ -15,10 +15,10 @@ from torch import Tensor
 from surefoot.engine.core.scheduler import ScheduledSequence
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.models.base import LanguageModel
+from surefoot.engine.worker.hybrid_table import HybridTable
 from surefoot.engine.worker.logprobs import PromptLogprobs
 from surefoot.engine.worker.sampler import Sampler, SamplerOutput
 from surefoot.engine.worker.step_output import StepOutput
-from surefoot.engine.worker.tail_table import TailTable
 from surefoot.errors import GenerationError
 from surefoot.kernels.paging import CacheCost, CacheSize
 from surefoot.kernels.runtime.buckets import ShapeBuckets
@@ -83,7 +83,7 @@ class ModelRunner:
         self.proposer = proposer
         self.hidden_state_sink = None if proposer is None else proposer.drafter.hidden_state_sink
         self._timeline = device_state.timeline
-        self._tail_table: TailTable | None = None
+        self._hybrid_table: HybridTable | None = None
         # The forward pass's output has one address, so that any graph of the sampler can follow any of the pass.
         self._hidden = lazy_zeros((max_num_rows, model.width), torch.float32, device_state.device)
         self._sampler = Sampler(model, device_state, drafts, self._hidden)
@@ -104,7 +104,7 @@ class ModelRunner:
         state.block_table[state.slot_state.pad_slot] = size.num_blocks
         cost = self.model.cache_cost
         if cost.window_block_bytes or cost.state_bytes:
-            self._tail_table = TailTable(self.model, state, size)
+            self._hybrid_table = HybridTable(self.model, state, size)
 
     @torch.inference_mode()
     def profile_run(self, num_rows: int, num_sampled_rows: int) -> None:
@@ -243,8 +243,8 @@ class ModelRunner:
             for column, block_id in enumerate(entry.new_block_ids, entry.first_new_block):
                 new_blocks += (entry.slot, column, block_id)
         write_entries(state.block_table, new_blocks)
-        if self._tail_table is not None:
-            self._tail_table.update(entries)
+        if self._hybrid_table is not None:
+            self._hybrid_table.update(entries)
 
     def _forward(self, entries: Sequence[Entry], padded: PaddedBatch) -> None:
         """Launches the target over each sequence's confirmed tokens and draft."""
@@ -262,8 +262,8 @@ class ModelRunner:
     ) -> None:
         lengths = self.device_state.slot_state.lengths[slots]
         tokens, batch = self.device_state.input_builder(shape, slots, query_start, lengths - distances_from_end)
-        if self._tail_table is not None:
-            batch = self._tail_table.added_to(batch, lengths)
+        if self._hybrid_table is not None:
+            batch = self._hybrid_table.added_to(batch, lengths)
         if wanted_rows is not None:
             batch = replace(batch, wanted_rows=wanted_rows)
         self._hidden[: shape.num_rows] = self.model.forward(tokens, batch, self.hidden_state_sink)

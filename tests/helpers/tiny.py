@@ -88,7 +88,7 @@ def reply_of(results):
 def is_empty(llm):
     """Whether the engine has no requests left, and all its blocks are free."""
     scheduler = internals.scheduler(llm)
-    pools = scheduler.pool, getattr(scheduler.tail_cache, "pool", scheduler.pool)
+    pools = scheduler.pool, getattr(scheduler.hybrid_cache, "pool", scheduler.pool)
     return not internals.engine(llm).is_busy and all(pool.num_free == pool.size for pool in pools)
 
 

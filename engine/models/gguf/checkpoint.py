@@ -68,6 +68,10 @@ class GGUFCheckpoint(Checkpoint):
         eos_id = self.tokenizer.eos_token_id
         return self._vocab.stop_ids if eos_id is None else self._vocab.stop_ids | {eos_id}
 
+    @cached_property
+    def suppressed_ids(self) -> list[int]:
+        return self._header.metadata.array("tokenizer.ggml.suppress_tokens", int, [])
+
     @property
     def has_original_weights(self) -> bool:
         return False  # even a 16-bit file may have been converted from the other 16-bit type

@@ -29,8 +29,6 @@ class GGUFVocab:
 
     def __init__(self, metadata: Metadata) -> None:
         self._settings = settings = metadata.section("tokenizer.ggml")
-        if settings.values.get("suppress_tokens"):
-            raise settings.unsupported_error("tokens that must never be written (tokenizer.ggml.suppress_tokens)")
         tokens = settings.array("tokens", str, [])
         types = settings.array("token_type", int, [int(TokenType.NORMAL)] * len(tokens))
         if len(types) < len(tokens):

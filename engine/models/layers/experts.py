@@ -19,7 +19,7 @@ from surefoot.kernels.weights import LinearWeight, to_dense
 
 @dataclass(frozen=True)
 class ExpertSettings:
-    """What the experts of all of a model's layers have in common. `Routing` explains the first four."""
+    """What the experts of all of a model's layers have in common. `Routing` explains those of the same names."""
 
     num_experts: int
     top_k: int

@@ -10,8 +10,9 @@ from surefoot.engine.models.layers.base import DecoderLayer
 from surefoot.engine.models.layers.cache import SharedKVCacheSpec
 from surefoot.kernels.base import Kernels
 from surefoot.kernels.op_types import Op
-from surefoot.kernels.paging import CacheCost, CacheSize
+from surefoot.kernels.paging import CacheCost, CacheSize, Restore
 from surefoot.kernels.recurrent import DeltaRule
+from surefoot.kernels.runtime.transfer import upload
 from surefoot.kernels.types import PagedBatch
 
 
@@ -22,8 +23,8 @@ class LayerStack(Protocol):
 
     def allocate_cache(self, size: CacheSize) -> None: ...
 
-    def restore_state(self, slot: int, snapshot: int, position: int) -> None:
-        """Makes a slot's recurrent states go on from a snapshot that was taken at `position`."""
+    def restore_states(self, restores: Sequence[Restore]) -> None:
+        """Copies snapshots to slots' recurrent states."""
 
     def __call__(self, x: Tensor, batch: PagedBatch, start: int, end: int) -> Tensor:
         """Takes [tokens, hidden] through the layers from `start` up to `end`."""
@@ -53,10 +54,11 @@ class LocalLayerStack:
             self._first_op.append(len(ops))
         self._op_list = self._kernels.op_list(ops)
 
-    def restore_state(self, slot: int, snapshot: int, position: int) -> None:
+    def restore_states(self, restores: Sequence[Restore]) -> None:
+        columns = upload([number for restore in restores for number in restore], self._kernels.device).view(-1, 3)
         for cache in self._caches:
             if isinstance(cache, DeltaRule):
-                cache.restore(slot, snapshot, position)
+                cache.restore(*columns.unbind(1))
 
     def __call__(self, x: Tensor, batch: PagedBatch, start: int, end: int, residual: Tensor | None = None) -> Tensor:
         """The first layer's mixer reads `x` and adds to `residual`, which is `x` too except in an EAGLE-3 head."""

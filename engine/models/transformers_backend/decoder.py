@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from surefoot.engine.models.transformers_backend.packing import WeightPacker
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.errors import ModelError, one_line
 from surefoot.kernels.base import Kernels
-from surefoot.kernels.paging import CacheCost, CacheSize
+from surefoot.kernels.paging import CacheCost, CacheSize, Restore
 from surefoot.kernels.quantization import QuantSpec
 from surefoot.kernels.types import Linear, Masks, Norm, PagedBatch
 from surefoot.spec_decode.types import HiddenStateSink
@@ -128,7 +129,7 @@ class TransformersDecoder:
     def allocate_cache(self, size: CacheSize) -> None:
         self._attention_layers.allocate_cache(size)
 
-    def restore_state(self, slot: int, snapshot: int, position: int) -> None:
+    def restore_states(self, restores: Sequence[Restore]) -> None:
         raise TypeError("a model with a recurrent state does not run on this backend")
 
     @torch.inference_mode()

@@ -170,6 +170,14 @@ class Checkpoint(ModelFiles):
         return frozenset(token for token in ids if token is not None)
 
     @cached_property
+    def suppressed_ids(self) -> list[int]:
+        """The tokens that generation_config.json says must never be written, such as those that open an image."""
+        ids = (self._read_json("generation_config.json") or {}).get("suppress_tokens") or []
+        if not (isinstance(ids, list) and all(isinstance(token, int) for token in ids)):
+            raise ModelError(f"the suppress_tokens of {self.name!r} is {ids!r}; write it as a list of whole numbers")
+        return ids
+
+    @cached_property
     def fingerprint(self) -> str:
         """A hash of a few small weights, which tells this model from others of its shape. Trained heads store it.
 

@@ -4,7 +4,11 @@ from functools import cached_property
 from pathlib import Path
 
 from surefoot.engine.models.weights.file_store import FileStore
-from surefoot.engine.models.weights.quantized.source import auto_gptq_names, with_quantized_layers
+from surefoot.engine.models.weights.quantized.source import (
+    auto_gptq_names,
+    check_no_stacked_scales,
+    with_quantized_layers,
+)
 from surefoot.engine.models.weights.safetensors_source import SafetensorsSource
 from surefoot.engine.models.weights.source import WeightSource
 from surefoot.engine.models.weights.text_part import text_names
@@ -66,6 +70,7 @@ class ModelFiles(FileStore):
         weight_map = self._parse_json(path).get("weight_map")
         if not (weight_map and isinstance(weight_map, dict)):
             raise ModelError(f"{path.name} of {self.name!r} has no weight_map; restore it")
+        check_no_stacked_scales(self.name, weight_map)
         names = text_names(weight_map).values() if only_text else weight_map.keys()
         shards = sorted({str(weight_map[name]) for name in names})
         return SafetensorsSource(self.name, map(self.find_shard, shards), only_text)

@@ -38,8 +38,8 @@ typedef struct {
 
 int64_t linear_scratch_floats(const sf_matrix *matrix, int64_t rows, int threads);
 void parallel_linear(thread_ctx *ctx, linear_args args);
-/* Computes one of `parts` equal ranges of the outputs, on the calling thread alone and with no barrier. */
 int64_t serial_linear_scratch_floats(const sf_matrix *matrix, int64_t rows);
+/* Computes one of `parts` equal ranges of the outputs, on the calling thread alone and with no barrier. */
 void serial_linear(float *scratch, linear_args args, int64_t part, int64_t parts);
 
 INLINE const int64_t *blocks_of(const sf_batch *batch, int64_t token, int uses_window_table) {

@@ -9,11 +9,12 @@ import pytest
 from surefoot.engine.core.block_pool import BlockPool
 from surefoot.engine.core.scheduler import Scheduler, SchedulerLimits, SchedulerSequence
 from surefoot.engine.core.snapshot_cache import SnapshotCache
+from surefoot.engine.core.snapshot_pool import SnapshotPool
 from surefoot.engine.core.window_cache import WindowCache
 from surefoot.kernels.paging import BLOCK_SIZE, blocks_for
 
 SEEDS = range(700)
-TAIL_SEEDS = range(200)
+HYBRID_SEEDS = range(200)
 
 
 class MockWindows:
@@ -26,7 +27,7 @@ class MockWindows:
         self.tables, self.kv = {}, {}
 
     def start_step(self, entry):
-        self.tables[entry.slot] = self.tables.get(entry.slot, {}) | dict(entry.tail_changes.new_entries)
+        self.tables[entry.slot] = self.tables.get(entry.slot, {}) | dict(entry.hybrid_changes.new_entries)
 
     def forward(self, slot, text, start, confirmed):
         for at in range(start, len(text)):
@@ -39,11 +40,11 @@ class MockStates:
     """The recurrent layers, where a state is the text that it has taken in. It fails if one has other text."""
 
     def __init__(self, rng, num_blocks):
-        self.cache = SnapshotCache(BlockPool(rng.choice([0, 1, 3, 30])))
+        self.cache = SnapshotCache(SnapshotPool(rng.choice([0, 1, 3, 30])))
         self.tables, self.states, self.snapshots = {}, {}, {}
 
     def start_step(self, entry):
-        changes = entry.tail_changes
+        changes = entry.hybrid_changes
         if entry.is_admission:
             self.tables[entry.slot] = {}
             restored = changes.restored_snapshot
@@ -62,14 +63,14 @@ class MockStates:
                 self.snapshots[snapshot] = text[: (column + 1) * BLOCK_SIZE]
 
 
-TAILS = {"windows": MockWindows, "states": MockStates}
+HYBRIDS = {"windows": MockWindows, "states": MockStates}
 
 
 class MockDevice:
     """Fails if a forward pass would read KV that was not computed from the sequence's own text."""
 
-    def __init__(self, rng, limits, tail):
-        self.rng, self.limits, self.tail = rng, limits, tail
+    def __init__(self, rng, limits, hybrid):
+        self.rng, self.limits, self.hybrid = rng, limits, hybrid
         self.texts, self.tables = {}, {}
         self.target_kv, self.draft_kv = {}, {}
 
@@ -99,8 +100,8 @@ class MockDevice:
         start = len(text) - entry.distance_from_end
         assert 0 <= start <= entry.start_bound
         self.forward(self.target_kv, slot, text[: start + entry.num_tokens] + drafts, start)
-        if self.tail:
-            self.tail.forward(slot, text[: start + entry.num_tokens] + drafts, start, start + entry.num_tokens)
+        if self.hybrid:
+            self.hybrid.forward(slot, text[: start + entry.num_tokens] + drafts, start, start + entry.num_tokens)
         accepted = self.rng.randint(0, len(drafts))
         tokens = [*drafts[:accepted], self.rng.randrange(2)] if entry.samples else []
         text += tokens
@@ -121,14 +122,14 @@ def random_sequence(rng, stems, capacity):
 
 
 @functools.cache
-def simulate(seed, tail_name=None):
+def simulate(seed, hybrid_name=None):
     """Runs random sequences to their ends, checking each step. Returns counts of what happened."""
     rng = random.Random(seed)
     pool = BlockPool(rng.randint(2, 9))
     limits = SchedulerLimits(rng.randint(1, 5), rng.choice([1, 3, 16, 40, 200]), rng.randint(0, 1))
-    tail = TAILS[tail_name](rng, pool.size) if tail_name else None
-    scheduler = Scheduler(pool, limits, tail and tail.cache)
-    device, depth = MockDevice(rng, limits, tail), rng.randint(1, 3)
+    hybrid = HYBRIDS[hybrid_name](rng, pool.size) if hybrid_name else None
+    scheduler = Scheduler(pool, limits, hybrid and hybrid.cache)
+    device, depth = MockDevice(rng, limits, hybrid), rng.randint(1, 3)
     stems = [[rng.randrange(2) for _ in range(70)] for _ in range(2)]
     everyone = [random_sequence(rng, stems, pool.size * BLOCK_SIZE) for _ in range(12)]
     to_add, live, in_flight = list(everyone), [], deque()
@@ -144,8 +145,8 @@ def simulate(seed, tail_name=None):
         entries = scheduler.schedule()
         assert entries or in_flight or not live, "stalled"
         assert sum(entry.num_tokens + entry.max_draft_len for entry in entries) <= limits.token_budget
-        for entry in entries if tail else ():
-            tail.start_step(entry)
+        for entry in entries if hybrid else ():
+            hybrid.start_step(entry)
         if entries:
             in_flight.append([(entry, *device.run(entry)) for entry in entries])
         if in_flight and (len(in_flight) >= depth or not entries):
@@ -162,8 +163,9 @@ def simulate(seed, tail_name=None):
         assert pool.num_free == pool.size - len(holders)
 
     assert not any((to_add, live, scheduler.running, scheduler.waiting)), "some request never ended"
-    for each in [pool, tail.cache.pool] if tail else [pool]:
-        assert sorted(each.allocate().id for _ in range(each.size)) == list(range(each.size))
+    for each in [pool, hybrid.cache.pool] if hybrid else [pool]:
+        taken = [each.allocate() for _ in range(each.size)]
+        assert sorted(getattr(block, "id", block) for block in taken) == list(range(each.size))
     return Counter(preemptions=scheduler.num_preemptions, cached=sum(s.num_cached_tokens or 0 for s in everyone))
 
 
@@ -178,9 +180,9 @@ def test_the_seeds_together_preempt_and_hit_the_prefix_cache():
     assert totals["cached"] > 4000
 
 
-@pytest.mark.parametrize("tail_name", TAILS)
-def test_windows_and_states_hold_each_sequences_own_text(tail_name):
-    totals = sum((simulate(seed, tail_name) for seed in TAIL_SEEDS), Counter())
+@pytest.mark.parametrize("hybrid_name", HYBRIDS)
+def test_windows_and_states_hold_each_sequences_own_text(hybrid_name):
+    totals = sum((simulate(seed, hybrid_name) for seed in HYBRID_SEEDS), Counter())
     assert totals["preemptions"] > 80
     assert totals["cached"] > 400
 

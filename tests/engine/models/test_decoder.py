@@ -133,3 +133,15 @@ def test_a_config_that_cannot_be_is_refused_without_the_weights(tmp_path, family
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     with pytest.raises(ModelError, match=cause):
         LLM(tmp_path)
+
+
+@torch.no_grad()
+def test_suppressed_tokens_are_never_written(tmp_path, tokenizer):
+    model = tiny.random_model(len(tokenizer), **TINY_FAMILIES["Gemma 3"])
+    prompt = torch.tensor([[40, 41, 42]])
+    unsuppressed = model.generate(prompt, do_sample=False, max_new_tokens=8)[0, 3:].tolist()
+    model.generation_config.suppress_tokens = unsuppressed[:2]
+    expected = model.generate(prompt, do_sample=False, max_new_tokens=8)[0, 3:].tolist()
+    llm = LLM(tiny.save(tmp_path, model, tokenizer))
+    assert tiny.reply_of(llm.generate([40, 41, 42], SamplingParams(temperature=0, max_tokens=8))).token_ids == expected
+    assert expected != unsuppressed

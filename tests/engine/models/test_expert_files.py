@@ -1,6 +1,7 @@
 """The forms in which checkpoints store their experts."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -100,3 +101,24 @@ def test_a_missing_expert_is_named(tmp_path, tokenizer):
     rewrite(tmp_path, tensors)
     with pytest.raises(ModelError, match=r"lacks the tensor '.*experts\.2\.w3\.weight'"):
         LLM(tmp_path)
+
+
+def test_stacked_fp8_experts_are_refused_from_the_index(tmp_path, family_model):
+    shutil.copytree(family_model("Qwen3-MoE"), tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model.*"))
+    weight_map = {"model.layers.0.mlp.experts.gate_up_proj_scale_inv": "absent.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(ModelError, match="has its experts stacked and quantized"):
+        LLM(tmp_path)
+
+
+@torch.no_grad()
+def test_an_adapter_changes_mixtrals_router(tmp_path, tokenizer):
+    model = tiny.random_model(len(tokenizer), **TINY_FAMILIES["Mixtral"])
+    base = tiny.save(tmp_path / "base", model, tokenizer)
+    down, up = torch.randn(2, 48), torch.randn(4, 2)
+    model.model.layers[0].mlp.gate.weight += up @ down
+    prefix = "base_model.model.model.layers.0.mlp.gate"
+    save_file({f"{prefix}.lora_A.weight": down, f"{prefix}.lora_B.weight": up}, tmp_path / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "base_model_name_or_path": base}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    assert_same_model(tmp_path, model)

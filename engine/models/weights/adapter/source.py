@@ -12,6 +12,12 @@ from surefoot.kernels.weights import Matrix
 _DENSE_BYTES_PER_WEIGHT = 2
 
 
+def _stored_name(name: str, base: WeightSource) -> str:
+    """An adapter has the names of transformers' modules, and Mixtral's files have another for the router's."""
+    renamed = name.replace(".mlp.", ".block_sparse_moe.")
+    return renamed if renamed in base else name
+
+
 class MergedSource(WeightSource):
     """Merges each tensor as it is loaded. `tied_names` are the parameters that share one tensor in the base."""
 
@@ -19,7 +25,8 @@ class MergedSource(WeightSource):
         """`only_text` is for a base that has only a multimodal model's text part, which nothing else bears on."""
         self._base = base
         self._adapter = adapter
-        self.adapter_names = text_names(adapter.names) if only_text else {name: name for name in adapter.names}
+        names = text_names(adapter.names) if only_text else {name: name for name in adapter.names}
+        self.adapter_names = {_stored_name(name, base): own_name for name, own_name in names.items()}
         """The parameters that the adapter changes, from the base's names to its own."""
         # The adapter may change one of them, or each in its own way, so they then become tensors of their own.
         is_stored = any(name in base for name in tied_names)

@@ -1,8 +1,9 @@
 """Presents each quantized layer of a safetensors checkpoint as one `weight`."""
 
 import logging
+import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
@@ -27,6 +28,7 @@ from surefoot.kernels.weights import Matrix
 _QUANTIZED_NAMES = (awq_gptq.TENSOR_NAMES | scaled.TENSOR_NAMES) - {"weight"}
 # No dense model has these.
 _SURE_SIGNS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", "_proj_blocks")
+_STACKED_SCALE = re.compile(r"\.experts\.\w+_proj_(weight_)?scale(_inv)?$")
 # Calibration for rounding that is not done here.
 _ACTIVATION_NAMES = {"input_scale", "input_zero_point", "input_global_scale", "activation_scale", "input_scale_ub"}
 _ACTIVATION_NAMES |= {"output_scale", "output_zero_point", "q_scale", "q_zero_point", "prob_scale"}
@@ -43,6 +45,7 @@ def with_quantized_layers(
 
     `read_json` reads one of the model's files. It is called only for a quantized checkpoint.
     """
+    check_no_stacked_scales(stored.model_name, stored.names)
     settings = stated_settings(raw_config)
     sign = min((name for name in stored.names if name.endswith(_SURE_SIGNS)), default=None)
     if not settings and sign is None:
@@ -55,6 +58,15 @@ def with_quantized_layers(
         )
     config = parse_settings(stored.model_name, settings)
     return QuantizedSource(SplitExpertsSource(stored) if method_of(settings) == "mxfp4" else stored, config)
+
+
+def check_no_stacked_scales(model_name: str, tensor_names: Iterable[str]) -> None:
+    """Refuses experts that are quantized in one stack, unless in MXFP4. The index of the shards is enough to tell."""
+    if name := min(filter(_STACKED_SCALE.search, tensor_names), default=None):
+        raise ModelError(
+            f"{model_name!r} has its experts stacked and quantized (as in {name!r}), which is not supported; use its "
+            "16-bit original, or a GGUF, AWQ or GPTQ version"
+        )
 
 
 def auto_gptq_names(read_json: Callable[[str], Settings | None]) -> list[str]:

@@ -43,7 +43,7 @@ def assert_refused(path, cause, **options):
         ({"metadata": {"llama.attention.key_length": 2**30}}, "does not fit its heads"),
         ({"metadata": {"llama.feed_forward_length": 77}}, "calls for floats of shape .*; download it again"),
         ({"metadata": {"llama.embedding_length": None}}, "it has no embedding_length"),
-        ({"metadata": {"tokenizer.ggml.suppress_tokens": [5]}}, "suppress_tokens"),
+        ({"metadata": {"tokenizer.ggml.suppress_tokens": ["a"]}}, "suppress_tokens"),
         ({"tensors": {"output.bias": vector(np.ones(296))}}, "the tensor 'output.bias'"),
         ({"tensors": {"blk.0.attn_q_norm.weight": vector(np.ones(12))}}, "the tensor 'blk.0.attn_q_norm.weight'"),
         ({"tensors": {"blk.0.attn_norm.bias": vector(np.ones(48))}}, "no place for the tensor"),

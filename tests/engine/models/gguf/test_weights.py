@@ -9,7 +9,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from surefoot import LLM, ModelError, OptionError
+from surefoot import LLM, ModelError, OptionError, SamplingParams
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.models.gguf import blocks
 from surefoot.engine.models.weights.opening import open_checkpoint
@@ -157,3 +157,10 @@ def test_q2_k_is_counted_at_its_size_in_memory(tmp_path, tokenizer):
     path = gguf_files.save(tmp_path / "a.gguf", gguf_files.wide_model(len(tokenizer)), tokenizer, [Type.Q2_K])
     stored_bytes = sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors if tensor.tensor_type == Type.Q2_K)
     assert open_checkpoint(path).weights.packed_nbytes == stored_bytes * 100 / 84 > 0
+
+
+def test_a_files_suppressed_tokens_are_never_written(save):
+    params = SamplingParams(logit_bias={70: 100}, max_tokens=3)
+    assert tiny.reply_of(LLM(save()).generate("hi", params)).token_ids == [70] * 3
+    path = save(metadata={"tokenizer.ggml.suppress_tokens": [70]})
+    assert 70 not in tiny.reply_of(LLM(path).generate("hi", params)).token_ids
