@@ -3,7 +3,7 @@
 import pytest
 
 from surefoot import LLM, SamplingParams
-from surefoot.kernels.cpu.layers import CpuOpList
+from surefoot.kernels.cpu.op_list import CpuOpList
 
 PROMPT = {"prompt_token_ids": list(range(40, 70))}
 

@@ -23,7 +23,7 @@ SCHEMA = {"type": "array", "items": {"enum": ["red green", "the cat"]}, "minItem
 def planned_modes(num_seqs, modes, lookup_unit_seconds, num_steps=200):
     """Counts the modes that are planned for a GPU whose pass takes 6 ms, apart from probes and with them."""
     tuner = Tuner(knee=250, drafter_size_ratio=0.05, drafter_acceptance=0.7)
-    tuner.target_cost._coefficients = [6e-3, 24e-6, 5e-6, 5e-6]
+    tuner.target_cost._coefficients = [6e-3, 24e-6, 5e-6, 5e-6, 3e-3]
     tuner.drafter_cost.observe(PassSize(1, 1), 0.4e-3)
     tuner.lookup_cost = HostCost(lookup_unit_seconds)
     stats = tuner.host_stats_of(JSON)
@@ -54,7 +54,7 @@ def test_the_hosts_time_decides_the_mode(num_seqs, lookup_unit_seconds, has_head
 @pytest.mark.parametrize("lookup_unit_seconds", [2e-6, 4e-6, 8e-6])
 def test_two_groups_leave_the_host_together_as_the_load_rises(lookup_unit_seconds):
     tuner = Tuner(knee=250, drafter_size_ratio=0.05, drafter_acceptance=0.1)
-    tuner.target_cost._coefficients = [6e-3, 24e-6, 5e-6, 5e-6]
+    tuner.target_cost._coefficients = [6e-3, 24e-6, 5e-6, 5e-6, 3e-3]
     tuner.lookup_cost = HostCost(lookup_unit_seconds)
     tuner.step_cost = HostCost(20e-6, fixed_units=30)
     groups = [JSON, Group(is_constrained=False, has_prediction=False)]
