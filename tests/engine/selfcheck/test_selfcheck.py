@@ -69,7 +69,7 @@ def test_attention_that_ignores_the_window_table_fails_its_check(monkeypatch, tm
 
 def test_a_snapshot_that_is_not_restored_fails_the_generation_check(monkeypatch, tmp_path):
     monkeypatch.setattr(
-        CpuDeltaRule, "restore", lambda self, slot, _, position: self.saved_positions[slot].fill_(position)
+        CpuDeltaRule, "restore", lambda self, slots, _, positions: self.saved_positions.index_copy_(0, slots, positions)
     )
     with pytest.raises(AssertionError, match="request 1 to give"):
         run_cpu_check("Qwen3.5: speculation", tmp_path)
