@@ -30,6 +30,8 @@ class PendingRequest:
     reasoning_end: ReasoningEnd | None
     continued_text: str  # the start of the reply, if the prompt ends with it
     _reading: tuple[SequenceState, TextReader] | None = field(default=None, init=False)  # one sequence at a time
+    # Where the next call goes on. With thousands of replies, looking through them again would use up its time.
+    _num_attached: int = field(default=0, init=False)
 
     @property
     def awaited(self) -> Future[Any] | None:
@@ -53,22 +55,29 @@ class PendingRequest:
         If `time.monotonic()` passes `deadline` first, it returns None, and goes on at the next call. Without
         `max_mask_seconds`, no mask is late.
         """
-        seqs = [seq for seq in self.seqs if not seq.is_finished]
         if self.grammar is None and self.reasoning_end is None:
-            return seqs
+            return self._unfinished_seqs()
         try:
             compiled = None if self.grammar is None else self.grammar.result()
-            for index, seq in enumerate([seq for seq in seqs if seq.matcher is None]):
-                if (index > 0 and time.monotonic() > deadline) or not self._has_read_continued_text(deadline):
+            first = self._num_attached
+            for index in range(first, len(self.seqs)):
+                if (index > first and time.monotonic() > deadline) or not self._has_read_continued_text(deadline):
                     return None
-                self._attach_matcher(seq, compiled, max_mask_seconds)
+                if not self.seqs[index].is_finished:
+                    self._attach_matcher(self.seqs[index], compiled, max_mask_seconds)
+                self._num_attached += 1
             if not self._has_read_continued_text(deadline):
                 return None
         except Exception as error:  # whatever it is, it must fail this request alone
+            seqs = self._unfinished_seqs()
             for seq in seqs:
                 seq.request.error = _request_error(error)
                 seq.finish("error")
-        return seqs
+            return seqs
+        return self._unfinished_seqs()
+
+    def _unfinished_seqs(self) -> list[SequenceState]:
+        return [seq for seq in self.seqs if not seq.is_finished]
 
     def _attach_matcher(
         self, seq: SequenceState, compiled: CompiledGrammar | CompiledTools | None, max_mask_seconds: float | None
