@@ -95,3 +95,14 @@ def test_slow_matchers_are_made_over_several_steps(plain, count, monkeypatch):
         made.append(count.calls["begin"])
     assert made[:4] == [1, 2, 3, 4]
     assert [seq.output.text for seq in seqs] == ["c"] * 4
+
+
+def test_steps_with_no_time_to_spare_look_at_each_reply_once_to_attach_its_matcher(plain, monkeypatch):
+    params = SamplingParams(n=200, max_tokens=3, structured_outputs={"regex": "[ab]+"})
+    request = internals.engine(plain).processor.process(EncodedPrompt(None, [5, 6]), params)
+    looks = []
+    monkeypatch.setattr(type(request.seqs[0]), "is_finished", property(lambda seq: looks.append(seq)))
+    attached = [request.attach_matchers(None, deadline=0) for _ in range(200)]
+    assert attached == [None] * 199 + [request.seqs]
+    assert all(seq.matcher is not None for seq in request.seqs)
+    assert len(looks) == 2 * 200  # and once more, to return it
