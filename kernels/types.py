@@ -124,9 +124,10 @@ GELU_TANH = Activation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """One layer's causal, grouped-query attention with rotary embeddings.
+    """One layer's grouped-query attention with rotary embeddings.
 
-    A row of its input has these heads, end to end: output gates if it has them, queries, keys and values.
+    A row of its input has these heads, end to end: output gates if it has them, queries, keys and values. With no
+    query heads, it only caches the keys and values.
     """
 
     heads: int
@@ -135,7 +136,7 @@ class AttentionSpec:
     # [positions, 2 pairs] float32: cosines, then sines. Pair i is the dimensions i and i + head_dim / 2. With fewer
     # pairs than that, the other dimensions are not rotated.
     rope: Tensor
-    window: int  # a token sees this many positions, its own included
+    window: int  # a token sees this many positions, counting back from its own
     query_norm: Norm | None = None  # applied to each head before RoPE
     key_norm: Norm | None = None  # with the same eps
     norms_values: bool = False  # each value head gets an RMS norm with that eps, and with no weight
@@ -146,6 +147,7 @@ class AttentionSpec:
     has_output_gate: bool = False  # the output is multiplied by the sigmoid of the gates
     reuses_kv: bool = False  # the input has no keys or values, as another layer caches them
     uses_window_table: bool = False  # its blocks are listed in `PagedBatch.window_table`
+    is_causal: bool = True  # otherwise a token also sees the later tokens that its sequence has in the pass
 
     @property
     def input_heads(self) -> tuple[int, int, int, int]:
@@ -215,4 +217,4 @@ class Attention(Protocol):
         """[tokens, input heads * head_dim] -> [tokens, heads * head_dim]. Applies RoPE, caches, then attends."""
 
     def sharing_cache(self, spec: AttentionSpec) -> "Attention":
-        """A later layer's attention, which reads this one's KV cache. Its spec has `reuses_kv`."""
+        """Attention on this one's KV cache. Its spec has `reuses_kv` to only read that, or no heads to only fill it."""

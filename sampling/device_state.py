@@ -38,6 +38,8 @@ class DeviceState:
         # Every draft in a batch is padded to the longest, so the table of tokens needs room past the context.
         self.slot_state = SlotState(num_slots, context_length + max_draft_len + 1, vocab_size, self.device)
         self.block_table = lazy_zeros((num_slots + 1, blocks_for(context_length)), torch.int64, self.device)
+        self.window_table: Tensor | None = None
+        """As `block_table`, if the target frees blocks behind a window. It is set when the cache is allocated."""
         self.input_builder = InputBuilder(kernels, self.slot_state.tokens, self.block_table)
         self.logits_pipeline = LogitsPipeline(kernels, self.slot_state)
 

@@ -57,6 +57,7 @@ class DraftChain:
         self.chance = 1.0  # that the whole draft is accepted
         self.is_open = True  # whether it may still grow
         self.num_drafter_runs = 0
+        self.num_further_draws = 0  # of the drafter, without another run
 
         self.runs: list[LiveRun] = []  # from the lookup drafters, which the draft has agreed with so far
         self.lookup: Candidate | None = None  # their best token for the next position

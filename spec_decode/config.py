@@ -13,13 +13,18 @@ LookupSource = Literal["grammar", "suffix"]
 
 MAX_DRAFT_LEN = 64
 MAX_TUNED_DRAFT_LEN = 16  # when num_speculative_tokens is left to the tuner
-_MODEL_METHODS = ("draft_model", "eagle", "eagle3")
+DFLASH_METHODS = ("dflash", "dflash2", "dspark")
+"""Any of these loads any head of that family, whose tensors tell which it is."""
+_MODEL_METHODS = ("draft_model", "eagle", "eagle3", "mtp", *DFLASH_METHODS)
 
 
 class SpeculativeConfig(Options):
     """How to speculate. docs/speculation.md describes each key."""
 
-    method: Literal["auto", "ngram", "suffix", "draft_model", "eagle", "eagle3"] | None = None
+    method: (
+        Literal["auto", "ngram", "suffix", "draft_model", "eagle", "eagle3", "mtp", "dflash", "dflash2", "dspark"]
+        | None
+    ) = None
     """Where drafts come from. By default it is detected from `model`, and with no model it is auto."""
     model: str | Path | None = None
     revision: str | None = None
@@ -35,7 +40,13 @@ class SpeculativeConfig(Options):
 
     @property
     def uses_model(self) -> bool:
+        """Whether a draft model or a head was asked for."""
         return self.method in _MODEL_METHODS or (self.method is None and self.model is not None)
+
+    @property
+    def takes_own_head(self) -> bool:
+        """Whether it is `auto`, with room for an MTP head that the target's checkpoint may carry."""
+        return self.method in (None, "auto") and self.model is None and not self.sets_ngram_size
 
     @property
     def lookup_sources(self) -> tuple[LookupSource, ...]:
@@ -55,14 +66,18 @@ class SpeculativeConfig(Options):
 
     @model_validator(mode="after")
     def _check_keys_fit_method(self) -> Self:
-        if self.uses_model and self.model is None:
+        if self.uses_model and self.model is None and self.method != "mtp":
             raise OptionError(f'the {self.method} method needs a drafter; add "model": NAME to speculative_config')
         uses_ngram = not self.uses_model and self.method != "suffix"
-        self._refuse_unless(self.uses_model, "draft_model, eagle or eagle3", "model", "revision")
+        self._refuse_unless(self.uses_model, "draft_model, eagle, eagle3, mtp, dflash or dspark", "model", "revision")
+        if self.revision is not None and self.model is None:
+            raise OptionError('revision in speculative_config is that of its "model"; add one, or remove it')
         self._refuse_unless(uses_ngram, "ngram", "prompt_lookup_min", "prompt_lookup_max")
         self._refuse_unless("suffix" in self.lookup_sources, "suffix", "suffix_history_tokens")
         self._refuse_unless(self.method == "eagle3", "eagle3", "eagle_aux_hidden_state_layer_ids")
-        self._refuse_unless(self.method in ("eagle", "eagle3"), "eagle or eagle3", "rope_theta")
+        self._refuse_unless(
+            self.method in ("eagle", "eagle3", *DFLASH_METHODS), "eagle, eagle3, dflash or dspark", "rope_theta"
+        )
         if self.quantization != "auto" and not self.uses_model:
             raise OptionError('quantization in speculative_config is for a drafter; add "model": NAME, or remove it')
         if self.prompt_lookup_max is not None and (self.prompt_lookup_min or 1) > self.prompt_lookup_max:

@@ -126,7 +126,8 @@ class DraftBuffer:
     def _draw_and_store(self, args: _StoreArgs, table: Tensor, *draw_inputs: Any) -> Tensor:
         """The stage that draws tokens and stores them. `table` is [3, seqs]: slots, offsets, rows of `probs`.
 
-        Returns [seqs, 4]: token, is_valid, confidence, top token. The last two are left out for copied tokens.
+        Returns [seqs, 5]: token, is_valid, confidence, top token, acceptance. A copied token has only the first two,
+        and only some drafters give the last.
         """
         drawn = args.draw_stage(args.draw_args, *draw_inputs)
         slots, offsets, prob_rows = table.unbind()
@@ -141,6 +142,7 @@ class DraftBuffer:
                 self.probs.index_copy_(0, prob_rows, probs)
             if args.find_confidence:
                 columns += probs.max(1)
+                columns += [] if drawn.acceptance is None else [drawn.acceptance]
         return torch.stack([column.double() for column in columns], 1)
 
 
@@ -148,5 +150,5 @@ def _host_token(row: Sequence[float], prob_row: int) -> HostDraftToken:
     token, is_valid, *distribution = row
     if not distribution:
         return HostDraftToken(int(token), bool(is_valid), None, int(token), prob_row)
-    confidence, top_token = distribution
-    return HostDraftToken(int(token), bool(is_valid), confidence, int(top_token), prob_row)
+    confidence, top_token, *acceptance = distribution
+    return HostDraftToken(int(token), bool(is_valid), confidence, int(top_token), prob_row, *acceptance)

@@ -61,6 +61,8 @@ class DraftBuilder:
         needing_run = [chain for chain in waiting if self._session.needs_run(chain.seq_idx, chain.length)]
         run_indices = [chain.seq_idx for chain in needing_run]
         served = {chain.seq_idx for chain in waiting}.difference(run_indices)
+        for chain in waiting:
+            chain.num_further_draws += chain.seq_idx in served
         if needing_run and self._policy.approves_run(needing_run):
             served.update(self._session.reserve_or_prefill(run_indices))
             for chain in needing_run:
@@ -94,7 +96,9 @@ class DraftBuilder:
     def _choose(self, chain: DraftChain, drawn: HostDraftToken) -> None:
         """Appends the drafter's token or the lookup token, or closes the chain."""
         source = self._source
-        kind, chance = chain.estimator.estimate_drafter(source, drawn.confidence, chain.sources.count(source))
+        kind, chance = chain.estimator.estimate_drafter(
+            source, drawn.confidence, drawn.acceptance, chain.sources.count(source)
+        )
         chosen = choose_source(chain, Candidate(None, source, chance), drawn.confidence, drawn.top_token)
         was_chosen = chosen.token is None
         attempt = DrafterAttempt(chain.length, source, kind, chance, drawn.token, was_chosen, _lookup_token(chain))

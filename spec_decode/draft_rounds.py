@@ -18,9 +18,9 @@ from surefoot.spec_decode.types import HostDraftToken, PassSize
 
 
 class RoundTiming(NamedTuple):
-    """A round that had a pass."""
+    """What a round, or a prefill of the drafter, took."""
 
-    size: PassSize
+    size: PassSize  # with no rows if it had no pass
     spans: Sequence[Span]  # on the device
     host_seconds: float
 
@@ -75,10 +75,9 @@ class DraftRounds:
         started = timeline.host_clock()
         to_run = {seq_idx: offset for seq_idx, offset in offsets.items() if self.session.needs_run(seq_idx, offset)}
         timeline.lap()
-        size = self.session.run(to_run) if to_run else None
+        size = self.session.run(to_run) if to_run else PassSize(0, len(offsets))
         yield self._batch.pad(list(offsets), eager=not self._batch.fits_graphs)
-        if size is not None:
-            self.timings.append(RoundTiming(size, timeline.lap(), timeline.host_clock() - started))
+        self.timings.append(RoundTiming(size, timeline.lap(), timeline.host_clock() - started))
 
     def _keep_probs(self, offsets: Offsets) -> list[bool]:
         """For each sequence, whether the verifier will need the probabilities that its token is drawn from."""

@@ -113,7 +113,10 @@ class Proposer:
         tuner = self.tuner
         tuner.record_step(times, proposal.host_seconds)
         for size, spans, _ in proposal.rounds:
-            tuner.drafter_cost.observe(size, self._timeline.wait_for(spans))
+            if size.num_rows:
+                tuner.drafter_cost.observe(size, self._timeline.wait_for(spans))
+            else:
+                tuner.draw_cost.observe(size.num_seqs, self._timeline.wait_for(spans))
         if num_seqs := [timing.size.num_seqs for timing in proposal.rounds if timing.size.num_seqs]:
             seconds = proposal.host_seconds - proposal.lookup_seconds  # the drafter's prefill too
             tuner.round_cost.observe(sum(num_seqs) / len(num_seqs), seconds / len(num_seqs))

@@ -27,6 +27,13 @@ class PassSize(NamedTuple):
     num_draft_tokens: int = 0  # among the rows; for a drafter's pass, those that came from lookup drafters
 
 
+class BlockShape(NamedTuple):
+    """What one pass of a block drafter does for each sequence."""
+
+    num_rows: int  # that it runs
+    num_tokens: int  # that it predicts
+
+
 class StepTimes(NamedTuple):
     """Where one step's time went."""
 
@@ -38,12 +45,20 @@ class StepTimes(NamedTuple):
     num_tokens: int  # that it gave
 
 
+class DraftLogits(NamedTuple):
+    """What a drafter's network gives for one draw of each sequence."""
+
+    logits: Tensor  # [seqs, vocab]
+    acceptance: Tensor | None = None  # [seqs] its own estimate of the chance that the token is accepted
+
+
 class DraftTokens(NamedTuple):
     """One draft token for each sequence of a `PaddedBatch`, on the device."""
 
     tokens: Tensor  # [seqs]
     is_valid: Tensor  # [seqs] false where the drafter had nothing to draw from
     scores: Tensor | None = None  # [seqs, vocab] whose softmax the tokens were drawn from; None if they were copied
+    acceptance: Tensor | None = None  # as in `DraftLogits`
 
 
 class DrawCall(NamedTuple):
@@ -62,6 +77,7 @@ class HostDraftToken(NamedTuple):
     confidence: float | None  # the drafter's highest probability for any token; None if the token was copied
     top_token: int  # the token that has that probability
     prob_row: int  # where the `DraftBuffer` keeps the draft probabilities
+    acceptance: float | None = None  # as in `DraftLogits`
 
 
 class DraftResult(NamedTuple):

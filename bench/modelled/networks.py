@@ -19,6 +19,7 @@ from surefoot.engine.selfcheck.timing.engines import HEAD_AGREEMENT, HEAD_SIZE_R
 from surefoot.engine.selfcheck.timing.recording import RecordedReply, Script
 from surefoot.engine.startup import speculation
 from surefoot.engine.startup.build import assemble_engine, make_device_state
+from surefoot.engine.startup.drafter import make_drafter
 from surefoot.engine.worker.model_runner import ModelRunner
 from surefoot.kernels.paging import CacheCost, CacheSize
 from surefoot.kernels.reference.ops import ReferenceKernels
@@ -116,7 +117,7 @@ def start_modelled_engine(
     proposer = None
     if config.speculative_config is not None:
         has_head = config.speculative_config.uses_model
-        drafter = speculation.make_drafter(config.speculative_config, state, None, config.max_num_batched_tokens)
+        drafter = make_drafter(config.speculative_config, state, None, config.max_num_batched_tokens)
         if has_head:
             head = cast(EagleNetwork, _Head(script, timeline))
             drafter = _HeadDrafter(head, state, 2 * config.max_num_batched_tokens)

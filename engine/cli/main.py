@@ -30,7 +30,7 @@ _COMMANDS = {
         "surefoot.engine.cli.check_schema", "Show how a schema is enforced, and try instances against it."
     ),
     "bench": _Command("surefoot.bench.command", "Compare speculative configs on a workload, or measure a server."),
-    "train-head": _Command("surefoot.engine.cli.train_head", "Train an EAGLE-3 head for a model."),
+    "train-head": _Command("surefoot.engine.cli.train_head", "Train an EAGLE-3 or DSpark head for a model."),
     "selfcheck": _Command(
         "surefoot.engine.cli.selfcheck", "Check that the kernels and the engine work on this machine."
     ),

@@ -42,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=Path,
         required=True,
         metavar="DIR",
-        help="A new folder for the EAGLE head, or the folder of a run to resume.",
+        help="A new folder for the head, or the folder of a run to resume.",
     )
     add_flags(parser, "training options", TrainingSettings.model_fields)
     add_flags(parser, "engine options", select_options(EngineConfig.model_fields, _ENGINE_OPTIONS))
@@ -64,4 +64,4 @@ def run(args: argparse.Namespace) -> None:
             f"{evaluation.mean_acceptance_length:.2f} tokens a pass at {settings.num_speculative_tokens} drafts, on "
             f"{evaluation.replies} held-out replies to {whose} prompts"
         )
-    print(f"speculative_config: {json.dumps({'method': 'eagle3', 'model': str(output)})}")
+    print(f"speculative_config: {json.dumps({'method': settings.method, 'model': str(output)})}")

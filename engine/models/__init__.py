@@ -1,1 +1,1 @@
-"""Language models and EAGLE heads. A model family is one file here and one line in registry.py."""
+"""Language models and heads. A model family is one file in families/ and one line in registry.py."""

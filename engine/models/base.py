@@ -21,7 +21,7 @@ class LanguageModel(Protocol):
     dtype: torch.dtype  # of the KV cache, and of weights that are not quantized
     quant: QuantSpec | None  # what the weights were rounded to as they were loaded
 
-    # An EAGLE head may share these.
+    # A head may share these.
     embedding: Linear
     lm_head: Linear
     final_norm: Norm | None  # None if `forward` has already applied it

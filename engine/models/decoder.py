@@ -72,14 +72,17 @@ class Decoder:
     def restore_states(self, restores: Sequence[Restore]) -> None:
         self.stack.restore_states(restores)
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        """[tokens] -> [tokens, hidden], as the first layer takes them."""
+        embedded = self.embedding.embed(tokens)
+        return embedded if self._embedding_scale == 1 else embedded.mul_(self._embedding_scale)
+
     def forward(self, tokens: Tensor, batch: PagedBatch, sink: HiddenStateSink | None = None) -> Tensor:
         """[tokens] -> [tokens, hidden], before the final norm. The layers run in one call between aux hidden states."""
         aux_layers = () if sink is None else sink.aux_hidden_state_layers
         if self._num_layers in aux_layers:
             batch = replace(batch, wanted_rows=None)  # the sink wants every row
-        embedded = self.embedding.embed(tokens)
-        if self._embedding_scale != 1:
-            embedded *= self._embedding_scale
+        embedded = self.embed(tokens)
         if self._layer_inputs is not None:
             batch = replace(batch, layer_inputs=self._layer_inputs(tokens, embedded))
         entering = {0: embedded}  # the residual stream, by the layer that it enters

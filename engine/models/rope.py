@@ -14,6 +14,7 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 class Rope:
     frequencies: Tensor  # [pairs], for the dimensions that are rotated
     scale: float = 1.0  # multiplies the cosines and sines
+    position_offset: int = 0  # is added to each position
 
     @classmethod
     def from_config(cls, config: Any, head_dim: int, layer_type: str | None = None) -> Self:
@@ -33,7 +34,8 @@ class Rope:
 
     def table(self, num_positions: int) -> Tensor:
         """[positions, 2 pairs]: cosines, then sines."""
-        angles = torch.arange(num_positions, dtype=torch.float32)[:, None] * self.frequencies
+        positions = torch.arange(num_positions, dtype=torch.float32) + self.position_offset
+        angles = positions[:, None] * self.frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self.scale)
 
 

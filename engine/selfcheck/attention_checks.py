@@ -34,6 +34,8 @@ class AttentionShape(NamedTuple):
     has_output_gate: bool = False
     uses_window_table: bool = False
     is_shared: bool = False  # a second layer reads the cache
+    is_causal: bool = True
+    is_filled_apart: bool = False  # an op without queries fills the cache, and another reads it
 
     @property
     def input_width(self) -> int:
@@ -62,6 +64,7 @@ class AttentionShape(NamedTuple):
             sinks=3 * near_one(self.heads) if self.has_sinks else None,
             has_output_gate=self.has_output_gate,
             uses_window_table=self.uses_window_table,
+            is_causal=self.is_causal,
         )
 
 
@@ -73,6 +76,19 @@ def _layer_and_reader(kernels: Kernels, spec: AttentionSpec, dtype: torch.dtype,
 
     def run(qkv: Tensor, batch: PagedBatch) -> Tensor:
         return torch.cat([layer(qkv, batch), reader(qkv[:, -reader_width:].contiguous(), batch)], dim=1)
+
+    return run
+
+
+def _filler_and_reader(kernels: Kernels, spec: AttentionSpec, dtype: torch.dtype, num_blocks: int) -> Mixer:
+    """One layer as two ops, of which the first only caches."""
+    reader = kernels.attention(replace(spec, reuses_kv=True), num_blocks, dtype)
+    filler = reader.sharing_cache(replace(spec, heads=0))
+    query_width = spec.heads * spec.head_dim
+
+    def run(qkv: Tensor, batch: PagedBatch) -> Tensor:
+        filler(qkv[:, query_width:].contiguous(), batch)
+        return reader(qkv[:, :query_width].contiguous(), batch)
 
     return run
 
@@ -92,6 +108,8 @@ def _attend(
     def make_mixer(num_blocks: int) -> Mixer:
         if shape.is_shared:
             return _layer_and_reader(kernels, spec, dtype, num_blocks)
+        if shape.is_filled_apart and kernels is not REFERENCE:
+            return _filler_and_reader(kernels, spec, dtype, num_blocks)
         return kernels.attention(spec, num_blocks, dtype)
 
     freed_behind = shape.window if shape.uses_window_table else None
@@ -109,7 +127,7 @@ def _check_attention(
     qkvs = random_rows(passes, shape.input_width)
     actual = _attend(kernels, shape, dtype, passes, qkvs, as_graph=as_graph)
     assert_near(actual, _attend(REFERENCE, shape, dtype, passes, qkvs), dtype)
-    if is_invariant:
+    if is_invariant and shape.is_causal:
         at_once = _attend(kernels, shape, dtype, in_one_pass(passes), qkvs)
         expect(at_once.equal(actual), "the same bits however the tokens were batched")
 
@@ -143,7 +161,9 @@ def attention_checks(kernels: Kernels, is_invariant: bool) -> Iterator[Check]:
     scaled = AttentionShape(2, 1, 12, normed="q", rope_pairs=2, scale=0.7, soft_cap=2.0, has_query_scales=True)
     sunk = AttentionShape(2, 1, 16, has_sinks=True, has_output_gate=True)
     freeing = sunk._replace(window=4, uses_window_table=True)
+    block = AttentionShape(6, 1, 16, window=14, normed="qk", is_causal=False, is_filled_apart=True)
     cases: dict[str, tuple[AttentionShape, torch.dtype, Passes]] = {
+        "bidirectional, on a cache filled apart": (block, torch.float32, [[13, 1], [7, 4]]),
         "odd sizes, sliding window": (AttentionShape(6, 2, 12, window=7), torch.float32, ragged),
         "grouped heads of 128, normed": (AttentionShape(8, 2, 128, normed="qk"), torch.bfloat16, ragged),
         "heads of 256": (AttentionShape(2, 2, 256), torch.float16, [[3, 2], [1, 1]]),

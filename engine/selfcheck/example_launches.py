@@ -102,6 +102,8 @@ def _launch_attention_variants(kernels: TritonKernels) -> None:
         replace(spec(16, 2, 256, 64), has_output_gate=True),  # Qwen3.5 35B
         replace(spec(32, 4, 512, 128), norms_values=True),  # Gemma 4 31B
         replace(spec(64, 8, 64, 64), sinks=_meta(64), soft_cap=50.0),  # gpt-oss, with Gemma 2's cap
+        replace(spec(32, 8, 128, 128), is_causal=False),  # a DFlash head
+        spec(0, 8, 128, 128),  # its context
     ):
         attention = kernels.attention(variant, 99, torch.bfloat16)
         assert isinstance(attention, TritonAttention)

@@ -21,6 +21,7 @@ from surefoot.engine.inputs.processor import InputProcessor
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.opening import open_checkpoint
 from surefoot.engine.startup import kv_sizing, speculation
+from surefoot.engine.startup.drafter import load_own_head, make_drafter, open_drafter
 from surefoot.engine.startup.gc_pause import collector_paused
 from surefoot.engine.startup.model_loader import ModelLoader, active_expert_share, check_can_run, check_quantization
 from surefoot.engine.startup.threads import set_threads
@@ -86,7 +87,7 @@ def _build_engine(
     devices = rank_devices(target, config.tensor_parallel_size, device) if config.tensor_parallel_size > 1 else None
     check_can_run(target)
     eos_ids = frozenset(token for token in target.eos_ids if 0 <= token < vocab_size)
-    draft_files = speculation.open_drafter(config, target)
+    draft_files = open_drafter(config, target)
     # A graph's replay would tell the other ranks nothing, and the transformers backend reads from the device.
     if devices or not all(files.is_native for files in (target, draft_files) if isinstance(files, Checkpoint)):
         capture = None
@@ -98,7 +99,10 @@ def _build_engine(
         model, ranks = loader.load_target(target, devices)
         if ranks is not None:
             on_failure.callback(ranks.close)
-        draft_network = None if draft_files is None else loader.load_drafter(draft_files, model)
+        if draft_files is None:
+            draft_files, draft_network = load_own_head(loader, target, model)
+        else:
+            draft_network = loader.load_drafter(draft_files, model)
 
     # The model runner, and a KV cache in the memory that it leaves.
     vocabulary = Vocabulary.of(target.tokenizer, vocab_size)
@@ -107,7 +111,7 @@ def _build_engine(
         proposer = None
         if config.speculative_config is not None:
             step_budget = config.max_num_batched_tokens
-            drafter = speculation.make_drafter(config.speculative_config, device_state, draft_network, step_budget)
+            drafter = make_drafter(config.speculative_config, device_state, draft_network, step_budget)
             ratio = 0 if draft_files is None else loader.drafter_size_ratio(draft_files, target)
             proposer = speculation.make_proposer(config, device_state, drafter, ratio, target.tokenizer, vocabulary)
             proposer.tuner.expect_experts(active_expert_share(target), active_expert_share(draft_files))

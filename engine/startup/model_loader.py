@@ -12,8 +12,8 @@ from surefoot.engine.distributed.ranks import Ranks
 from surefoot.engine.distributed.shard import ShardConfig
 from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.models.decoder import Decoder
-from surefoot.engine.models.eagle.checkpoint import EagleCheckpoint
-from surefoot.engine.models.eagle.network import EagleHead
+from surefoot.engine.models.heads.checkpoint import HeadCheckpoint
+from surefoot.engine.models.heads.loading import Head, load_head
 from surefoot.engine.models.layers.cache import CacheUse
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.model_files import ModelFiles
@@ -43,13 +43,15 @@ def check_can_run(checkpoint: Checkpoint) -> None:
         dry_run(checkpoint)
 
 
-def active_expert_share(files: ModelFiles | None) -> float:
+def active_expert_share(files: Checkpoint | HeadCheckpoint | None) -> float:
     """The share of a model's experts that one token uses. It is 1 for a dense model, or where it is not known."""
-    experts = files.architecture.experts if isinstance(files, Checkpoint) and files.is_native else None
+    if files is None or (isinstance(files, Checkpoint) and not files.is_native):
+        return 1.0
+    experts = files.architecture.experts
     return 1.0 if experts is None else experts.top_k / experts.num_experts
 
 
-def _share_read_per_token(files: ModelFiles) -> float:
+def _share_read_per_token(files: Checkpoint | HeadCheckpoint) -> float:
     return 1 - _EXPERTS_SHARE_OF_WEIGHTS * (1 - active_expert_share(files))
 
 
@@ -91,14 +93,14 @@ class ModelLoader:
             return self._load_sharded(target, devices)
         return self._load_model(target, self._target_quant, is_target=True), None
 
-    def load_drafter(self, files: Checkpoint | EagleCheckpoint, target: LanguageModel) -> DraftModel | EagleHead:
-        if isinstance(files, EagleCheckpoint):
+    def load_drafter(self, files: Checkpoint | HeadCheckpoint, target: LanguageModel) -> DraftModel | Head:
+        if isinstance(files, HeadCheckpoint):
             self._check_free_memory(files.name, files.weights.nbytes)
-            return EagleHead(files, target, self.kernels, self._drafter_quant(files))
+            return load_head(files, target, self.kernels, self._drafter_quant(files))
         model = self._load_model(files, self._drafter_quant(files), is_target=False)
         return model if model.vocab_size == self.vocab_size else WidenedModel(model, self.vocab_size)
 
-    def drafter_size_ratio(self, drafter: Checkpoint | EagleCheckpoint, target: Checkpoint) -> float:
+    def drafter_size_ratio(self, drafter: Checkpoint | HeadCheckpoint, target: Checkpoint) -> float:
         """Estimates the weights that a token of the drafter reads, as a share of those that one of the target does."""
         target_bytes = _loaded_bytes(target, target.stored_dtype, self._dtype(target), self._target_quant)
         like = drafter if isinstance(drafter, Checkpoint) else target  # a head takes its target's dtype

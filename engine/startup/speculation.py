@@ -2,27 +2,16 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.config import EngineConfig
-from surefoot.engine.models.eagle.checkpoint import EagleCheckpoint, detect_eagle_method
-from surefoot.engine.models.eagle.network import EagleHead
-from surefoot.engine.models.gguf.locate import find_gguf
-from surefoot.engine.models.weights.checkpoint import Checkpoint
-from surefoot.engine.models.weights.opening import open_checkpoint
-from surefoot.engine.startup.model_loader import check_can_run
-from surefoot.errors import ModelError
 from surefoot.sampling.device_state import DeviceState
 from surefoot.spec_decode.adaptive.planner import Planner
 from surefoot.spec_decode.adaptive.tuner import Tuner
 from surefoot.spec_decode.config import MAX_TUNED_DRAFT_LEN, SpeculativeConfig
 from surefoot.spec_decode.draft_buffer import DraftBuffer
 from surefoot.spec_decode.drafters.base import Drafter
-from surefoot.spec_decode.drafters.draft_model import DraftModel, ModelDrafter
-from surefoot.spec_decode.drafters.eagle import EagleDrafter
-from surefoot.spec_decode.drafters.ngram import NgramDrafter
 from surefoot.spec_decode.lookup.canonical_tokenizer import CanonicalTokenizer
 from surefoot.spec_decode.lookup.factory import LookupFactory
 from surefoot.spec_decode.plan import Group, Mode
@@ -40,42 +29,6 @@ def max_draft_len(config: EngineConfig) -> int:
     """The longest draft that the engine will make: 0 with speculation off."""
     speculative = config.speculative_config
     return 0 if speculative is None else speculative.num_speculative_tokens or MAX_TUNED_DRAFT_LEN
-
-
-def open_drafter(config: EngineConfig, target: Checkpoint) -> Checkpoint | EagleCheckpoint | None:
-    """Opens the drafter's checkpoint, if there is one, and checks that it fits the target. It reads no weights."""
-    speculative = config.speculative_config
-    if speculative is None or speculative.model is None:
-        return None
-    model = speculative.model
-    revision = speculative.revision
-    if find_gguf(model, revision):
-        return _open_gguf_drafter(model, speculative, config, target)
-    method = speculative.method or detect_eagle_method(model, revision)
-    if method == "eagle" or method == "eagle3":
-        aux_layers = speculative.eagle_aux_hidden_state_layer_ids
-        return EagleCheckpoint(model, revision, target, method, aux_layers, speculative.rope_theta)
-    head_method = detect_eagle_method(model, revision) if speculative.method else None
-    if head_method:
-        raise ModelError(f'{str(model)!r} is an EAGLE head, not a draft model; give "method": "{head_method}"')
-    drafter = open_checkpoint(model, revision, config.trust_remote_code)
-    _check_tokenizer(target, drafter)
-    check_can_run(drafter)
-    return drafter
-
-
-def _open_gguf_drafter(
-    model: str | Path, speculative: SpeculativeConfig, config: EngineConfig, target: Checkpoint
-) -> Checkpoint:
-    """The `tokenizer` option covers the drafter too, as its file may have a splitting rule that is not known."""
-    if speculative.method in ("eagle", "eagle3"):
-        raise ModelError(
-            f"{str(model)!r} is a GGUF file, and EAGLE heads are read only from their original files; give the head's "
-            'folder, or "method": "draft_model"'
-        )
-    drafter = open_checkpoint(model, speculative.revision, config.trust_remote_code, config.tokenizer)
-    _check_tokenizer(target, drafter)
-    return drafter
 
 
 def make_proposer(
@@ -99,7 +52,7 @@ def make_proposer(
     is_async = bool(config.async_scheduling)
     is_fixed_length = speculative.num_speculative_tokens is not None
     knee = _GPU_KNEE if overlaps_host else _CPU_KNEE
-    tuner = Tuner(knee, max(size_ratio, _MIN_SIZE_RATIO), drafter.prior_acceptance)
+    tuner = Tuner(knee, max(size_ratio, _MIN_SIZE_RATIO), drafter.prior_acceptance, drafter.block)
     modes = functools.cache(
         functools.partial(_allowed_modes, speculative, drafter.is_fallback, overlaps_host, is_async)
     )
@@ -140,35 +93,3 @@ def make_draft_buffer(config: EngineConfig, device_state: DeviceState, proposer:
     if proposer is None or not proposer.drafter.samples_tokens:
         return DraftBuffer(device_state, 0)
     return DraftBuffer(device_state, min(config.max_num_batched_tokens, config.max_num_seqs * max_draft_len(config)))
-
-
-def make_drafter(
-    config: SpeculativeConfig, device_state: DeviceState, network: DraftModel | EagleHead | None, step_budget: int
-) -> Drafter:
-    """Builds the drafter on the device around its loaded network, if it has one."""
-    # The target's last chunk of a prompt and what it accepted, with room to spare.
-    max_catch_up_tokens = 2 * step_budget
-    if isinstance(network, EagleHead):
-        return EagleDrafter(network, device_state, max_catch_up_tokens)
-    if network is not None:
-        return ModelDrafter(network, device_state, max_catch_up_tokens)
-    was_asked_for = config.method == "ngram" or config.sets_ngram_size
-    return NgramDrafter(device_state, config.prompt_lookup_min, config.prompt_lookup_max, is_fallback=not was_asked_for)
-
-
-def _check_tokenizer(target: Checkpoint, drafter: Checkpoint) -> None:
-    """Refuses a draft model with another vocabulary.
-
-    Added tokens may differ, as they do between a family's releases, since that can only cost a draft token. For
-    the same reason the drafter may have no rows for the target's last ids.
-    """
-    added = target.tokenizer.added_tokens_decoder.keys() | drafter.tokenizer.added_tokens_decoder.keys()
-
-    def base_vocab(checkpoint: Checkpoint) -> dict[str, int]:
-        return {text: token for text, token in checkpoint.tokenizer.get_vocab().items() if token not in added}
-
-    if base_vocab(target) != base_vocab(drafter):
-        raise ModelError(
-            f"the drafter {drafter.name!r} has another tokenizer than {target.name!r}; choose a drafter from the same "
-            'family, or the "auto" method'
-        )

@@ -1,1 +1,1 @@
-"""`surefoot train-head`: records the target's replies, and trains an EAGLE-3 head on them."""
+"""`surefoot train-head`: records the target's replies, and trains a head on them."""

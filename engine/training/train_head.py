@@ -1,4 +1,4 @@
-"""Trains an EAGLE-3 head: records the target's replies, trains on most of them, and evaluates on the rest."""
+"""Trains a head: records the target's replies, trains on most of them, and evaluates on the rest."""
 
 import dataclasses
 import gc
@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 
 from surefoot.engine.config import EngineConfig
-from surefoot.engine.models.eagle.export import TargetIdentity, save_eagle_head
+from surefoot.engine.models.architecture import Architecture
+from surefoot.engine.models.heads.export import TargetIdentity, save_head
 from surefoot.engine.models.registry import family_names
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.opening import open_checkpoint
@@ -26,10 +27,12 @@ from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.kernels.select import pick_device
 from surefoot.kernels.weights import to_dense
 from surefoot.progress import ProgressBar
+from surefoot.spec_decode.training.dspark import TrainableDSparkHead
+from surefoot.spec_decode.training.eagle import TrainableEagleHead
 from surefoot.spec_decode.training.evaluation import Evaluation, evaluate
 from surefoot.spec_decode.training.examples import Example
-from surefoot.spec_decode.training.network import TargetParts, TrainableEagleHead
-from surefoot.spec_decode.training.settings import TrainingSettings
+from surefoot.spec_decode.training.head import TargetParts, TrainableHead
+from surefoot.spec_decode.training.settings import Method, TrainingSettings
 from surefoot.spec_decode.training.trainer import Trainer
 from surefoot.spec_decode.training.workspace import Split, Workspace, writing_to
 from surefoot.workloads import Row
@@ -41,6 +44,7 @@ _MIN_TRAINING_SHARE = (_RECORDING_AND_TRAINING_SHARE - _RECORDING_SHARE) / 2  # 
 
 _OWN_EXAMPLE_REPEATS = 2  # in each epoch, for a reply to one of the user's prompts
 _MAX_KV_CACHE_TOKENS = 131_072
+_HEAD_CLASSES: dict[Method, type[TrainableHead]] = {"eagle3": TrainableEagleHead, "dspark": TrainableDSparkHead}
 _HELD_OUT_SPLITS: dict[str, Split] = {"own": "own-held-out", "generated": "generated-held-out"}
 
 logger = logging.getLogger("surefoot")
@@ -49,7 +53,7 @@ logger = logging.getLogger("surefoot")
 def train_head(
     model: str, rows: Sequence[Row], output: Path, config: EngineConfig, settings: TrainingSettings
 ) -> dict[str, Evaluation]:
-    """Trains an EAGLE head for `model` and saves it in `output`, or resumes the run that is there.
+    """Trains a head for `model` and saves it in `output`, or resumes the run that is there.
 
     Returns the held-out acceptance on the user's prompts ("own") and on the built-in ones ("generated"), for each kind
     that has held-out replies.
@@ -64,14 +68,14 @@ def train_head(
     gc.collect()  # the engine and its recorder form a cycle, and training needs their memory
 
     target = _target_parts(checkpoint)
-    eagle_head = _train(target, workspace, pick_device(config.device, config.kernels), settings)
+    head = _train(target, workspace, pick_device(config.device, config.kernels), settings)
     dtype = checkpoint.stored_dtype
     identity = _target_identity(model, checkpoint)
     with writing_to(output):
-        save_eagle_head(output, eagle_head, target, identity, settings.num_speculative_tokens, dtype)
+        save_head(output, head, target, identity, settings.num_speculative_tokens, dtype)
 
-    _round_as_saved(eagle_head, target, dtype)
-    evaluations = _evaluate_held_out(eagle_head, workspace, settings)
+    _round_as_saved(head, target, dtype)
+    evaluations = _evaluate_held_out(head, workspace, settings)
     with writing_to(output):
         _write_held_out_prompts(output / "held-out.jsonl", prompts, workspace)
     if not settings.keep_work:
@@ -80,7 +84,7 @@ def train_head(
 
 
 def _open_target(model: str, config: EngineConfig) -> Checkpoint:
-    """Opens the target's checkpoint, and refuses a model that no EAGLE head can be trained for."""
+    """Opens the target's checkpoint, and refuses a model that no head can be trained for."""
     checkpoint = open_checkpoint(model, config.revision, config.trust_remote_code, config.tokenizer)
     if not checkpoint.is_native:
         raise ModelError(
@@ -128,14 +132,17 @@ def _recording_config(checkpoint: Checkpoint, config: EngineConfig) -> EngineCon
     """Turns speculation off, and keeps the KV cache small unless the user gave its size."""
     changes: dict[str, object] = {"speculative_config": None, "max_logprobs": -1}
     if not (config.num_kv_blocks or config.kv_cache_memory_bytes or config.gpu_memory_utilization):
-        architecture = checkpoint.architecture
-        num_layers = len(architecture.windows)
-        # Keys and values, at 2 bytes each.
-        block_bytes = 2 * 2 * BLOCK_SIZE * num_layers * architecture.kv_heads * architecture.head_dim
+        block_bytes = BLOCK_SIZE * _kv_bytes_per_token(checkpoint.architecture)
         # An eighth of the free memory leaves room for the weights and the aux hidden states.
         cache_bytes = free_bytes(pick_device(config.device, config.kernels)) // 8
         changes["num_kv_blocks"] = max(1, min(cache_bytes // block_bytes, _MAX_KV_CACHE_TOKENS // BLOCK_SIZE))
     return config.model_copy(update=changes)
+
+
+def _kv_bytes_per_token(architecture: Architecture) -> int:
+    """An upper bound in 16 bits, which takes every layer to have keys and values."""
+    layers = map(architecture.attention_settings, range(architecture.num_layers))
+    return sum(2 * 2 * layer.kv_heads * layer.head_dim for layer in layers)
 
 
 def _unrecorded_prompts(prompts: PromptSet, workspace: Workspace, deadline: float) -> Iterator[TrainingPrompt]:
@@ -153,7 +160,7 @@ def _unrecorded_prompts(prompts: PromptSet, workspace: Workspace, deadline: floa
 
 def _train(
     target: TargetParts, workspace: Workspace, device: torch.device, settings: TrainingSettings
-) -> TrainableEagleHead:
+) -> TrainableHead:
     """Trains on the recorded examples, in the time that recording has left."""
     paths = workspace.example_paths("own") * _OWN_EXAMPLE_REPEATS + workspace.example_paths("generated")
     if not paths and not workspace.has_disk_space:
@@ -163,33 +170,34 @@ def _train(
             "there is nothing to train on, as no reply of two tokens or more was written; "
             "give other prompts or more minutes"
         )
-    trainer = Trainer(target, paths, settings.draft_vocab_size, settings.seed, workspace.checkpoint_path, device)
+    checkpoint_path = workspace.checkpoint_path(settings.method)
+    head_class = _HEAD_CLASSES[settings.method]
+    trainer = Trainer(head_class, target, paths, settings.draft_vocab_size, settings.seed, checkpoint_path, device)
     total_seconds = 60 * settings.minutes
     seconds_left = _RECORDING_AND_TRAINING_SHARE * total_seconds - workspace.recording_seconds
     max_seconds = max(seconds_left, _MIN_TRAINING_SHARE * total_seconds)
     with ProgressBar("fitting") as meter:
         for progress in trainer.run(max_seconds, settings.epochs, settings.learning_rate):
             meter.show(progress.fraction_done, f"epoch {progress.epochs:.1f}, loss {progress.loss:.2f}")
-    return trainer.eagle_head
+    trainer.head.finish()
+    return trainer.head
 
 
-def _round_as_saved(eagle_head: TrainableEagleHead, target: TargetParts, dtype: torch.dtype) -> None:
-    """Gives the EAGLE head the values that were saved, in float32, so that the evaluation is of the saved weights."""
-    for weight in eagle_head.parameters():
+def _round_as_saved(head: TrainableHead, target: TargetParts, dtype: torch.dtype) -> None:
+    """Gives the head the values that were saved, in float32, so that the evaluation is of the saved weights."""
+    for weight in head.parameters():
         weight.data = weight.data.to(dtype).float()
-    draft_vocab = eagle_head.draft_vocab
-    eagle_head.lm_head = target.lm_head[draft_vocab.cpu()].to(draft_vocab.device, torch.float32)
+    draft_vocab = head.draft_vocab
+    head.lm_head = target.lm_head[draft_vocab.cpu()].to(draft_vocab.device, torch.float32)
 
 
-def _evaluate_held_out(
-    eagle_head: TrainableEagleHead, workspace: Workspace, settings: TrainingSettings
-) -> dict[str, Evaluation]:
+def _evaluate_held_out(head: TrainableHead, workspace: Workspace, settings: TrainingSettings) -> dict[str, Evaluation]:
     evaluations = {}
     for kind, split in _HELD_OUT_SPLITS.items():
         paths = workspace.example_paths(split)
         if paths:
             examples = map(Example.load, paths)
-            evaluations[kind] = evaluate(eagle_head, examples, settings.num_speculative_tokens, settings.max_tokens)
+            evaluations[kind] = evaluate(head, examples, settings.num_speculative_tokens, settings.max_tokens)
     return evaluations
 
 
@@ -222,10 +230,17 @@ def _target_parts(checkpoint: Checkpoint) -> TargetParts:
         head_dim=architecture.head_dim,
         intermediate_size=architecture.intermediate_size,
         norm_eps=architecture.norm_eps,
+        mask_token_id=_mask_token_id(checkpoint, vocab_size),
         embedding=to_dense(checkpoint.embedding_matrix())[:vocab_size],
         lm_head=to_dense(checkpoint.lm_head_matrix())[:vocab_size],
         final_norm=checkpoint.final_norm_weight(),
     )
+
+
+def _mask_token_id(checkpoint: Checkpoint, vocab_size: int) -> int:
+    """The last special token, or else the last token. No draft starts from one that ends a reply."""
+    special = [token for token, added in checkpoint.tokenizer.added_tokens_decoder.items() if added.special]
+    return max((token for token in special if token < vocab_size), default=vocab_size - 1)
 
 
 def _target_identity(model: str, checkpoint: Checkpoint) -> TargetIdentity:

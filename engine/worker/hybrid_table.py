@@ -17,13 +17,15 @@ from surefoot.sampling.device_state import DeviceState
 
 
 class HybridTable:
-    """Has the shape of the block table. Only the target reads it."""
+    """Has the shape of the block table."""
 
     def __init__(self, model: LanguageModel, device_state: DeviceState, size: CacheSize) -> None:
         self._model = model
         self._is_recurrent = model.cache_cost.state_bytes > 0
         self._table = lazy_zeros(device_state.block_table.shape, torch.int64, device_state.device)
         self._table[device_state.slot_state.pad_slot] = NO_SNAPSHOT if self._is_recurrent else size.num_window_blocks
+        if not self._is_recurrent:
+            device_state.window_table = self._table
 
     def update(self, entries: Sequence[ScheduledSequence[SequenceState]]) -> None:
         """Makes the changes that the scheduler has listed for a step."""

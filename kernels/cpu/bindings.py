@@ -84,7 +84,7 @@ class AttentionStruct(ctypes.Structure):
         ("rope_pairs", c_int64),
         *_fields(c_float, "scale soft_cap"),
         *_fields(c_void_p, "sinks query_scales"),
-        *_fields(c_int64, "norms_values has_output_gate reuses_kv uses_window_table"),
+        *_fields(c_int64, "norms_values has_output_gate reuses_kv uses_window_table is_causal"),
     )
 
 

@@ -74,6 +74,7 @@ class CpuAttention(CpuMixer):
             has_output_gate=spec.has_output_gate,
             reuses_kv=spec.reuses_kv,
             uses_window_table=spec.uses_window_table,
+            is_causal=spec.is_causal,
         )
         self._describe(library, OpKind.ATTENTION, spec.heads * spec.head_dim, struct)
 

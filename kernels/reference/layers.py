@@ -105,6 +105,8 @@ class ReferenceAttention:
             queries = queries * spec.query_scales[batch.positions, None, None]
         if not spec.reuses_kv:
             self._cache(_apply_rope(rms_norm(keys, spec.key_norm), rope), values, batch)
+        if not spec.heads:
+            return queries.flatten(1)
         block_table = batch.table(spec.uses_window_table)[:, : blocks_for(batch.context_bound)]
         num_tokens = len(qkv)
         chunk_rows = max(1, _CHUNK_SCORES // (spec.heads * max(1, batch.context_bound)))
@@ -114,7 +116,8 @@ class ReferenceAttention:
             for rows in (start + torch.arange(bound, device=qkv.device)).split(chunk_rows):
                 clamped = rows.clamp(max=end - 1)
                 blocks = block_table[batch.slots[clamped[:1]]].flatten()
-                attended = self._attend(queries[clamped], batch.positions[clamped], blocks)
+                last_seen = batch.positions[clamped if spec.is_causal else end[None] - 1]
+                attended = self._attend(queries[clamped], batch.positions[clamped], last_seen, blocks)
                 out.index_copy_(0, torch.where(rows < end, rows, num_tokens), attended)
         return out[:num_tokens] * gates.flatten(1).sigmoid() if spec.has_output_gate else out[:num_tokens]
 
@@ -127,13 +130,14 @@ class ReferenceAttention:
         self._keys[blocks, offsets] = keys.to(self._keys.dtype)
         self._values[blocks, offsets] = values.to(self._values.dtype)
 
-    def _attend(self, queries: Tensor, positions: Tensor, blocks: Tensor) -> Tensor:
-        """Attends from some queries of one sequence to its blocks."""
+    def _attend(self, queries: Tensor, positions: Tensor, last_seen: Tensor, blocks: Tensor) -> Tensor:
+        """Attends from some queries of one sequence to its blocks, up to the positions `last_seen`."""
         spec = self._spec
         keys = self._keys[blocks].flatten(0, 1).float()  # [context, kv_heads, head_dim]
         values = self._values[blocks].flatten(0, 1).float()
-        distance = positions[:, None] - torch.arange(len(keys), device=keys.device)  # [queries, context]
-        visible = (distance >= 0) & (distance < spec.window)
+        key_positions = torch.arange(len(keys), device=keys.device)
+        is_in_window = positions[:, None] - key_positions < spec.window
+        visible = is_in_window & (key_positions <= last_seen[:, None])  # [queries, context]
         scores = torch.einsum("qhgd,khd->hgqk", queries.unflatten(1, (spec.kv_heads, -1)), keys)
         scores = scores * spec.score_scale
         if spec.soft_cap is not None:

@@ -60,6 +60,7 @@ def _attend_to_keys(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
+    IS_CAUSAL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Flash attention, with an online softmax in base 2. Returns each row's output and log-sum-exp.
 
@@ -86,7 +87,8 @@ def _attend_to_keys(
         masked = scores
         if is_edge:
             distance = position[:, None] - key_pos[None, :]
-            masked = tl.where((distance >= 0) & (distance < window), scores, -INF)
+            is_reached = distance >= 0 if IS_CAUSAL else (key_pos < keys_end)[None, :]
+            masked = tl.where(is_reached & (distance < window), scores, -INF)
         scores = tl.where(is_edge, masked, scores)
         new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
         shift = tl.where(new_max == -INF, 0.0, new_max)
@@ -125,6 +127,7 @@ def attention_kernel(
     DIM_TILE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    IS_CAUSAL: tl.constexpr,
 ) -> None:
     """Computes items of a `WorkList` for one KV head. A row is a token and one of that head's GROUP query heads."""
     kv_head = tl.program_id(0)
@@ -156,6 +159,7 @@ def attention_kernel(
             KV_HEADS,
             DIM,
             KEYS,
+            IS_CAUSAL,
         )
 
         is_output = (rows <= last_row)[:, None] & (dims < DIM)
@@ -187,7 +191,8 @@ class TritonAttention:
     def plan_key(self) -> Hashable:
         """Layers with equal keys make equal plans."""
         spec = self._spec
-        return spec.heads, spec.kv_heads, spec.head_dim, spec.window, self._keys.dtype, self._batch_invariant
+        shape = spec.heads, spec.kv_heads, spec.head_dim
+        return shape, spec.window, spec.is_causal, self._keys.dtype, self._batch_invariant
 
     def sharing_cache(self, spec: AttentionSpec) -> "TritonAttention":
         reader = copy.copy(self)
@@ -200,6 +205,8 @@ class TritonAttention:
     def plan(self, batch: PagedBatch) -> list[WorkList]:
         """Lists the batch's work, for each tile shape that its sequences may need."""
         spec = self._spec
+        if not spec.heads:
+            return []
         group = spec.heads // spec.kv_heads
         query_bound = max(batch.query_bounds, default=0)
         tilings = choose_tilings(group, spec.head_dim, self._keys.dtype, query_bound, self._batch_invariant)
@@ -234,6 +241,7 @@ class TritonAttention:
             DIM_TILE=tile_size(spec.head_dim, 16),
             ROWS=work.tiling.rows,
             KEYS=work.tiling.keys,
+            IS_CAUSAL=spec.is_causal,
             num_stages=_NUM_STAGES if work.tiling.is_pipelined else 1,
             **no_spill_options(work.tiling.num_warps),
         )

@@ -83,6 +83,7 @@ def attention_plan_kernel(
     target_items: tl.tensor,  # 0 for no splits
     min_keys_per_split: tl.tensor,
     LANES: tl.constexpr,
+    IS_CAUSAL: tl.constexpr,
 ) -> None:
     """Writes one sequence's items and merges. Each program finds its place in the lists by measuring the others."""
     seq_idx = tl.program_id(0)
@@ -126,7 +127,8 @@ def attention_plan_kernel(
         # Key tiles lie at multiples of `tile_keys`, whichever rows read them.
         keys_start = tl.maximum(tl.load(positions + first_row // group).to(tl.int32) - window + 1, 0)
         keys_start = keys_start // tile_keys * tile_keys
-        keys_end = tl.load(positions + (end_row - 1) // group).to(tl.int32) + 1
+        last_seen_token = (end_row - 1) // group if IS_CAUSAL else start + tokens - 1
+        keys_end = tl.load(positions + last_seen_token).to(tl.int32) + 1
         key_tiles = (keys_end - keys_start + tile_keys - 1) // tile_keys
         split_start = keys_start + key_tiles * split // splits * tile_keys
         split_end = keys_start + key_tiles * (split + 1) // splits * tile_keys
@@ -179,5 +181,6 @@ def plan_work(spec: AttentionSpec, tiling: Tiling, batch: PagedBatch) -> WorkLis
         *(batch.query_start, batch.positions, batch.slots, group, spec.window),
         *(tiling.rows, tiling.keys, tiling.min_tokens, tiling.max_tokens, target_items, tiling.min_keys_per_split),
         LANES=_LANES,
+        IS_CAUSAL=spec.is_causal,
     )
     return work

@@ -55,7 +55,7 @@ def rope_kernel(
     slots: tl.tensor,
     block_table: tl.tensor,
     table_width: tl.tensor,
-    HEADS: tl.constexpr,
+    HEADS: tl.constexpr,  # 0 if it only fills the cache
     GATE_HEADS: tl.constexpr,  # before the queries in a row of `qkv`
     KV_HEADS: tl.constexpr,  # 0 if another layer caches the keys and values
     NORMS_VALUES: tl.constexpr,
@@ -76,17 +76,18 @@ def rope_kernel(
     sin = tl.load(rope + position * 2 * PAIRS + PAIRS + dims, dims < PAIRS, 0.0)
     qkv += (token * (GATE_HEADS + HEADS + 2 * KV_HEADS) + GATE_HEADS) * 2 * HALF
 
-    head = tl.arange(0, HEADS_TILE)[:, None]
-    is_query = (head < HEADS) & (dims < HALF)
-    query_in = qkv + head * 2 * HALF + dims
-    query_low, query_high = _norm_and_rotate(query_in, is_query, cos, sin, query_norm, eps, HALF, HALF_TILE)
-    if query_scales is not None:
-        query_scale = tl.load(query_scales + position)
-        query_low *= query_scale
-        query_high *= query_scale
-    query_out = queries + (token * HEADS + head) * 2 * HALF + dims
-    tl.store(query_out, downcast(query_low, queries), is_query)
-    tl.store(query_out + HALF, downcast(query_high, queries), is_query)
+    if HEADS > 0:
+        head = tl.arange(0, HEADS_TILE)[:, None]
+        is_query = (head < HEADS) & (dims < HALF)
+        query_in = qkv + head * 2 * HALF + dims
+        query_low, query_high = _norm_and_rotate(query_in, is_query, cos, sin, query_norm, eps, HALF, HALF_TILE)
+        if query_scales is not None:
+            query_scale = tl.load(query_scales + position)
+            query_low *= query_scale
+            query_high *= query_scale
+        query_out = queries + (token * HEADS + head) * 2 * HALF + dims
+        tl.store(query_out, downcast(query_low, queries), is_query)
+        tl.store(query_out + HALF, downcast(query_high, queries), is_query)
 
     if KV_HEADS > 0:
         kv_head = tl.arange(0, KV_TILE)[:, None]

@@ -14,6 +14,7 @@ from surefoot.structured.draft_masks import DraftMasks
 PROBABILITY_BANDS = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97, 0.995)
 """Cuts a probability into bands, so that it can be part of a kind."""
 
+_ACCEPTANCE_BANDS = (0.3, 0.6, 0.85)  # few, as each is split by all the bands above
 _PRIOR_WEIGHT = 4.0  # in trials
 _DECAY = 0.99  # the weight left to earlier trials after each new one
 _SEQUENCE_PRIOR_WEIGHT = 8.0  # of the drafter's rate over all sequences, against its trials in one
@@ -83,14 +84,22 @@ class AcceptanceEstimator:
         self._lookup_attempts.append((offset, kind, token))
         return self._stats.rates.rate(kind, prior)
 
-    def estimate_drafter(self, source: str, confidence: float | None, run_length: int) -> tuple[Hashable, float]:
+    def estimate_drafter(
+        self, source: str, confidence: float | None, acceptance: float | None, run_length: int
+    ) -> tuple[Hashable, float]:
         """Returns the kind of the drafter's next token, and its chance.
 
         The evidence is the drafter's confidence if it has one, or else how many tokens it has added to this draft.
+        `acceptance` is the drafter's own estimate of that chance, which is further evidence.
         """
+        kind: Hashable
         if confidence is None:
             kind = (source, "run", min(run_length, _LONG_RUN))
             prior = self._stats.drafter_rate
+        elif acceptance is not None:
+            bands = bisect_right(PROBABILITY_BANDS, confidence), bisect_right(_ACCEPTANCE_BANDS, acceptance)
+            kind = (source, "confidence and acceptance", *bands)
+            prior = (confidence + acceptance) / 2
         else:
             kind = (source, "confidence", bisect_right(PROBABILITY_BANDS, confidence))
             prior = (3 * confidence + self._stats.drafter_rate) / 4

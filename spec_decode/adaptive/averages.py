@@ -16,8 +16,8 @@ class MovingAverage:
         self.value += (value - self.value) * min(1, weight * max(self._rate, 1 / self._count))
 
 
-class HostCost:
-    """Predicts the host's time for some work, as proportional to `fixed_units` plus the number of its items."""
+class LinearCost:
+    """Predicts the time for some work, as proportional to `fixed_units` plus the number of its items."""
 
     def __init__(self, unit_seconds: float, fixed_units: int = 0) -> None:
         self._unit = MovingAverage(unit_seconds)

@@ -61,6 +61,7 @@ class Planner:
         self._tuner = tuner
         self._allowed_modes = allowed_modes
         self._max_draft_len = max_draft_len
+        self._max_device_len = tuner.block.num_tokens if tuner.block else max_draft_len
         self._is_fixed_length = is_fixed_length
         self._overlaps_host = overlaps_host
         self._is_async = is_async
@@ -102,10 +103,12 @@ class Planner:
         for mode in self._allowed_modes(group):
             if mode is Mode.OFF:
                 yield NO_DRAFTS
-            elif mode is Mode.HOST or self._is_fixed_length:
+            elif mode is Mode.HOST:
                 yield Choice(mode, self._max_draft_len)
+            elif self._is_fixed_length:
+                yield Choice(mode, self._max_device_len)
             else:
-                yield Choice(mode, self._device_lens.get(group, min(2, self._max_draft_len)))
+                yield Choice(mode, self._device_lens.get(group, min(2, self._max_device_len)))
 
     def _leave_host_together(self, choices: Choices, load: Load) -> tuple[Choices, _Prediction]:
         """Moves all groups off the host if that is better, as steps overlap only once the last of them has left."""
@@ -157,7 +160,7 @@ class Planner:
     ) -> tuple[Choice, _Prediction]:
         """Tries a draft one token longer or one shorter, by turns, and keeps it if it is better."""
         draft_len = choice.draft_len + (1 if self._num_steps % 2 else -1)
-        if not 1 <= draft_len <= self._max_draft_len:
+        if not 1 <= draft_len <= self._max_device_len:
             return choice, prediction
         other = Choice(Mode.DEVICE, draft_len)
         other_prediction = self._predict(choices | {group: other}, load)
@@ -189,6 +192,16 @@ class Planner:
         self._last_used[group, choice.mode] = self._num_steps
         return probing
 
+    def _device_draft_seconds(self, num_seqs: int, draft_len: int) -> float:
+        """The device's time for drafting alone."""
+        tuner = self._tuner
+        if not draft_len:
+            return 0.0
+        if tuner.block:
+            return tuner.drafter_pass_seconds(num_seqs) + (draft_len - 1) * tuner.draw_cost.seconds(num_seqs)
+        first_rows = num_seqs * (1 + draft_len)  # it takes in all that the last step may have accepted
+        return tuner.drafter_cost.seconds(first_rows, num_seqs) + (draft_len - 1) * tuner.drafter_pass_seconds(num_seqs)
+
     def _predict(self, choices: Choices, load: Load) -> _Prediction:
         tuner = self._tuner
         num_tokens = float(load.num_seqs)
@@ -197,9 +210,8 @@ class Planner:
         host_seconds = 0.0
         drafter_seconds = 0.0  # on the device, while the host goes on
         waited_seconds = 0.0  # on the device, while the host waits for each draft token
-        device_passes = 0
+        device_rounds = 0
         overlaps = self._is_async
-        fixed_pass_seconds = tuner.drafter_cost.seconds(0, 0)
         for group, (mode, max_len, _) in choices.items():
             num_seqs = load.groups[group]
             draft_len = 0.0
@@ -212,25 +224,29 @@ class Planner:
                 if (num_passes := min(num_runs, stats.num_drafter_passes.value)) > 0:
                     pass_seqs = num_runs / num_passes
                     host_seconds += num_passes * tuner.round_cost.seconds(pass_seqs)
-                    waited_seconds += num_passes * tuner.drafter_cost.seconds(pass_seqs, pass_seqs)
+                    waited_seconds += num_passes * tuner.drafter_pass_seconds(pass_seqs)
+                num_draws = num_seqs * stats.num_further_draws.value
+                if (num_rounds := min(num_draws, stats.num_further_rounds.value)) > 0:
+                    host_seconds += num_rounds * tuner.round_cost.seconds(num_draws / num_rounds)
+                    waited_seconds += num_rounds * tuner.draw_cost.seconds(num_draws / num_rounds)
                 overlaps = False
             elif mode is Mode.DEVICE:
                 draft_len = max_len
                 num_tokens += num_seqs * tuner.device_stats[group].expected_accepted(max_len)
                 host_seconds += max_len * num_seqs * tuner.round_cost.item_seconds
-                first_rows = num_seqs * (1 + max_len)  # it takes in all that the last step may have accepted
-                drafter_seconds += tuner.drafter_cost.seconds(first_rows, num_seqs) - max_len * fixed_pass_seconds
-                drafter_seconds += (max_len - 1) * tuner.drafter_cost.seconds(num_seqs, num_seqs)
-                device_passes = max(device_passes, max_len)  # the groups share their passes
+                drafter_seconds += self._device_draft_seconds(num_seqs, max_len) - self._device_draft_seconds(
+                    0, max_len
+                )
+                device_rounds = max(device_rounds, max_len)  # the groups share their rounds, and so their fixed costs
             num_draft_tokens += num_seqs * draft_len
             num_masks += num_seqs * (1 + draft_len) * group.is_constrained
 
         num_rows = load.num_seqs + num_draft_tokens
         host_seconds += tuner.step_cost.seconds(load.num_seqs + num_tokens)
-        host_seconds += device_passes * tuner.round_cost.seconds(0)
+        host_seconds += device_rounds * tuner.round_cost.seconds(0)
         mask_seconds = tuner.mask_cost.seconds(num_masks)
         device_seconds = tuner.target_cost.seconds(num_rows, load.num_seqs, num_draft_tokens)
-        device_seconds += drafter_seconds + device_passes * fixed_pass_seconds
+        device_seconds += drafter_seconds + self._device_draft_seconds(0, device_rounds)
         if not self._overlaps_host:
             seconds = device_seconds + waited_seconds + host_seconds + mask_seconds
         elif overlaps:

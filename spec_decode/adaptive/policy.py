@@ -89,16 +89,19 @@ class AdaptivePolicy(DraftPolicy):
 
         # A pass of the drafter costs a fixed time, plus a time for each sequence.
         self._fixed_run_cost = tuner.drafter_cost.seconds(0, 0) + tuner.round_cost.seconds(0)
-        full_run_cost = tuner.drafter_cost.seconds(num_seqs, num_seqs) + tuner.round_cost.seconds(num_seqs)
+        full_run_cost = tuner.drafter_pass_seconds(num_seqs) + tuner.round_cost.seconds(num_seqs)
         self._run_cost = (full_run_cost - self._fixed_run_cost) / num_seqs
+        self._draw_cost = (tuner.draw_cost.seconds(num_seqs) + tuner.round_cost.seconds(num_seqs)) / num_seqs
 
         # What to expect of the draft tokens after the next one, from recent steps. The small terms are priors.
         group = chains[len(chains) // 2].state.group  # most often the commonest
         stats = tuner.host_stats_of(group)
         self._usual_draft_len = draft_len = stats.draft_len.value
         self._later_acceptance = min(_MAX_LATER_ACCEPTANCE, (stats.num_accepted.value + 0.35) / (draft_len + 0.5))
-        runs_per_token = min(1, (stats.num_drafter_runs.value + 0.1) / (draft_len + 0.1))
-        self._later_cost = (self._run_cost + self._fixed_run_cost / num_seqs) * runs_per_token
+        num_draws = stats.num_drafter_runs.value + stats.num_further_draws.value
+        draws_per_token = min(1, (num_draws + 0.1) / (draft_len + 0.1))
+        later_draw_cost = self._draw_cost if tuner.block else self._run_cost + self._fixed_run_cost / num_seqs
+        self._later_cost = later_draw_cost * draws_per_token
 
         self._ask_cost = tuner.lookup_cost.seconds(lookup_units(1, 0)) / _ASKS_PER_SEQ  # of one lookup drafter
         self._host_cost = tuner.lookup_cost.item_seconds  # of a draft token
@@ -165,7 +168,8 @@ class AdaptivePolicy(DraftPolicy):
         probe = min(drawable, key=lambda chain: session.num_uncached_tokens(chain.seq_idx), default=chains[0])
         cost = self._verify_cost(0)
         if drawable:
-            cost += tuner.drafter_cost.seconds(session.num_uncached_tokens(probe.seq_idx), 1)
+            num_rows = tuner.block.num_rows if tuner.block else session.num_uncached_tokens(probe.seq_idx)
+            cost += tuner.drafter_cost.seconds(num_rows, 1)
         needs_first_timings = bool(drawable) and tuner.drafter_cost.num_timings < _FIRST_TIMINGS
         if tuner.probe_credit >= cost or needs_first_timings:
             self._probe = probe
@@ -191,7 +195,7 @@ class AdaptivePolicy(DraftPolicy):
             return 0
         gain -= self._gain(chain, lookup_chance)
         if not self._session.needs_run(chain.seq_idx, chain.length):  # an earlier pass has been paid for
-            return gain
+            return gain - self._draw_cost
         gain -= self._run_cost
         net_gain = gain - self._fixed_run_cost / self._num_seqs
         self.drafter_gains[chain.seq_idx] = max(self.drafter_gains.get(chain.seq_idx, 0.0), net_gain)

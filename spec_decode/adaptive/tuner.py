@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from surefoot.sampling.batch import SequenceView
-from surefoot.spec_decode.adaptive.averages import HostCost, MovingAverage
+from surefoot.spec_decode.adaptive.averages import LinearCost, MovingAverage
 from surefoot.spec_decode.adaptive.cost_model import PassCost
 from surefoot.spec_decode.chain import DraftChain
 from surefoot.spec_decode.plan import Group
-from surefoot.spec_decode.types import DraftResult, StepTimes
+from surefoot.spec_decode.types import BlockShape, DraftResult, StepTimes
 
 _TOKEN_PROBE_SHARE = 0.01  # of the target's time, which may be spent on draft tokens that are not expected to pay
 _SEQS_OF_FULL_WEIGHT = 16  # a step of more sequences than this moves an average no further
@@ -30,6 +30,9 @@ class HostStats:
         self.num_accepted = MovingAverage(num_accepted, rate=0.02)
         self.num_drafter_runs = MovingAverage(0, rate=0.02)
         self.num_drafter_passes = MovingAverage(0, rate=0.02)  # in the step, which the sequences share
+        # The same for draws that needed no pass, as an earlier one had predicted their offset.
+        self.num_further_draws = MovingAverage(0, rate=0.02)
+        self.num_further_rounds = MovingAverage(0, rate=0.02)
 
 
 class DeviceStats:
@@ -63,17 +66,21 @@ class DeviceStats:
 class Tuner:
     """What has been measured of this device, this host and this traffic. It lasts as long as the engine."""
 
-    def __init__(self, knee: float, drafter_size_ratio: float, drafter_acceptance: float) -> None:
-        """All are first guesses: `PassCost`'s knee, and the drafter's cost as a share of the target's and its rate."""
+    def __init__(
+        self, knee: float, drafter_size_ratio: float, drafter_acceptance: float, block: BlockShape | None = None
+    ) -> None:
+        """`block` is the drafter's. The rest are first guesses: `PassCost`'s knee, and the drafter's cost and rate."""
+        self.block = block
         self.target_cost = PassCost(knee)
         self.drafter_cost = PassCost(knee)
         self._drafter_size_ratio = drafter_size_ratio
+        self.draw_cost = LinearCost(10e-6, fixed_units=4)  # on the device, of a round without a pass, by the sequences
 
         # The host's own time:
-        self.step_cost = HostCost(10e-6, fixed_units=30)  # by the sequences plus their new tokens; all but the below
-        self.mask_cost = HostCost(40e-6)  # by the verifier's constrained rows
-        self.round_cost = HostCost(8e-6, fixed_units=30)  # of launching the drafter and drawing, by the sequences
-        self.lookup_cost = HostCost(8e-6)  # by `lookup_units`
+        self.step_cost = LinearCost(10e-6, fixed_units=30)  # by the sequences plus their new tokens; all but the below
+        self.mask_cost = LinearCost(40e-6)  # by the verifier's constrained rows
+        self.round_cost = LinearCost(8e-6, fixed_units=30)  # of launching the drafter and drawing, by the sequences
+        self.lookup_cost = LinearCost(8e-6)  # by `lookup_units`
 
         self.host_stats: dict[Group, HostStats] = {}
         self.device_stats: defaultdict[Group, DeviceStats] = defaultdict(lambda: DeviceStats(drafter_acceptance))
@@ -87,6 +94,10 @@ class Tuner:
         """Takes each network's `PassCost.active_share`."""
         self.target_cost.active_share = target_share
         self.drafter_cost.active_share = drafter_share
+
+    def drafter_pass_seconds(self, num_seqs: float) -> float:
+        """The device's time for a pass of the drafter that has nothing to catch up on, and for its first draws."""
+        return self.drafter_cost.seconds(num_seqs * (self.block.num_rows if self.block else 1), num_seqs)
 
     def host_stats_of(self, group: Group) -> HostStats:
         if group not in self.host_stats:
@@ -123,6 +134,9 @@ class Tuner:
             stats.num_accepted.add(num_accepted, weight)
             stats.num_drafter_runs.add(sum(runs) / num_seqs, weight)
             stats.num_drafter_passes.add(max(runs), weight)
+            draws = [chain.num_further_draws for chain, _ in drafts]
+            stats.num_further_draws.add(sum(draws) / num_seqs, weight)
+            stats.num_further_rounds.add(max(draws), weight)
             gain = sum(drafter_gains.get(chain.seq_idx, 0.0) for chain, _ in drafts) / num_seqs
             self.drafter_gain[group].add(gain, weight)
             self.num_accepted.add(num_accepted)

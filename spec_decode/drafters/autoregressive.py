@@ -1,7 +1,7 @@
-"""What draft models and EAGLE heads share: a network that is run once for each draft token.
+"""What draft models, EAGLE heads and MTP heads share: a network that is run once for each draft token.
 
 The network has a paged KV cache under the target's block ids. That cache is filled lazily, so a sequence that is never
-drafted for costs nothing. Tokens are drawn through the target's own logits pipeline.
+drafted for costs nothing.
 """
 
 from abc import abstractmethod
@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from surefoot.kernels.paging import CacheCost, CacheSize
-from surefoot.kernels.runtime.inputs import PAD_INDEX, BatchShape, PaddedBatch
+from surefoot.kernels.runtime.inputs import PAD_INDEX, BatchShape
 from surefoot.kernels.runtime.memory import lazy_zeros
-from surefoot.kernels.types import Fault, Masks, PagedBatch
-from surefoot.sampling import noise
+from surefoot.kernels.types import Masks, PagedBatch
 from surefoot.sampling.batch import BatchEntry, StepBatch
 from surefoot.sampling.device_state import DeviceState
-from surefoot.sampling.pipeline import LogitRows, PipelineFlags
-from surefoot.spec_decode.drafters.base import Drafter, DraftSession, Offsets
-from surefoot.spec_decode.types import DraftTokens, DrawCall, PassSize
+from surefoot.sampling.pipeline import LogitRows
+from surefoot.spec_decode.drafters.base import Offsets
+from surefoot.spec_decode.drafters.sampling import SamplingDrafter, SamplingSession
+from surefoot.spec_decode.types import DraftLogits, PassSize
 
 _PADDING_CATCH_UP = (0, False, 0, 0)  # a row of `catch_up_stage`'s table
 
@@ -40,17 +40,13 @@ class DraftNetwork(Protocol):
     def logits(self, hidden: Tensor, wanted: Masks | None) -> Tensor: ...
 
 
-class AutoregressiveDrafter(Drafter):
+class AutoregressiveDrafter(SamplingDrafter):
     """Holds the network, and the stages that its sessions launch."""
-
-    source = "model"
-    prior_acceptance = 0.7
-    samples_tokens = True
 
     def __init__(self, network: DraftNetwork, device_state: DeviceState, max_catch_up_tokens: int) -> None:
         """`max_catch_up_tokens` bounds the uncached tokens of a step, so that a long prompt delays no one."""
+        super().__init__(device_state)
         self.network = network
-        self.device_state = device_state
         self.max_catch_up_tokens = max_catch_up_tokens
         self.context_length = network.context_length
         self.is_recurrent = network.cache_cost.state_bytes > 0
@@ -117,28 +113,15 @@ class AutoregressiveDrafter(Drafter):
         last_rows = query_start[:-1] + ends + offsets - 1 - starts
         self.last_hidden[slots] = hidden[last_rows.clamp(0, len(hidden) - 1)]  # padding may have no row
 
-    def draw_stage(self, flags: PipelineFlags, rows: LogitRows) -> DraftTokens:
-        """Samples a token from each sequence's last hidden state."""
-        state = self.device_state.slot_state
-        slots = rows.slots
-        logits = self.network.logits(self.last_hidden[slots], rows.masks)
-        scores = self.device_state.logits_pipeline(logits, rows, flags)
-        # Under the coupled rule a token is drawn with the noise that the target will use. Under the others it must not.
-        lengths = state.lengths[slots]
-        shared_noise = noise.by_position(lengths + rows.offsets)
-        own_noise = noise.by_round(noise.Stream.PROPOSAL, lengths, rows.offsets)
-        counters = torch.where(state.coupled[slots], shared_noise, own_noise)
-        tokens, faults = self.device_state.kernels.draw(scores, state.seeds[slots], counters, state.greedy[slots])
-        return DraftTokens(tokens, faults == Fault.NONE, scores)
+    def logits(self, rows: LogitRows) -> DraftLogits:
+        return DraftLogits(self.network.logits(self.last_hidden[rows.slots], rows.masks))
 
 
-class AutoregressiveSession(DraftSession):
+class AutoregressiveSession(SamplingSession):
     drafter: AutoregressiveDrafter
 
     def __init__(self, drafter: AutoregressiveDrafter, batch: StepBatch) -> None:
-        super().__init__(drafter)
-        self._batch = batch
-        self._launcher = drafter.device_state.launcher
+        super().__init__(drafter, batch)
         self._budget = drafter.max_catch_up_tokens
         # By seq_idx, the draft tokens that the network has run. A sequence is here once its confirmed tokens have run.
         self._num_draft_tokens_run: dict[int, int] = {}
@@ -153,14 +136,6 @@ class AutoregressiveSession(DraftSession):
         num_own_rows = sum(max(1, self.num_uncached_tokens(seq_idx)) for seq_idx in offsets)
         self._run_to(offsets)
         return PassSize(num_own_rows + num_lookup_tokens, len(offsets), num_lookup_tokens)
-
-    def draw(self, padded: PaddedBatch, offsets: Sequence[int], masked: bool) -> DrawCall:
-        batch = self._batch
-        rows = list(zip(padded.seq_indices, offsets, strict=True))
-        masks = batch.masks.batch_masks(rows) if masked else None
-        max_offset = max(offsets) if padded.eager else self.drafter.device_state.max_draft_len
-        logit_rows, flags = batch.logit_rows(rows, max_offset, padded.eager, masks)
-        return DrawCall(self.drafter.draw_stage, flags, (logit_rows,))
 
     def can_draw(self, seq_idx: int, offset: int) -> bool:
         return self._batch.entries[seq_idx].end_bound + offset <= self.drafter.network.context_length

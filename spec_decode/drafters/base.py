@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from surefoot.kernels.paging import CacheCost, CacheSize
 from surefoot.kernels.runtime.inputs import PaddedBatch
 from surefoot.sampling.batch import StepBatch
-from surefoot.spec_decode.types import DraftResult, DrawCall, HiddenStateSink, PassSize
+from surefoot.spec_decode.types import BlockShape, DraftResult, DrawCall, HiddenStateSink, PassSize
 
 Offsets = Mapping[int, int]
 """By seq_idx, how many draft tokens a sequence has so far. They are in the draft buffer, and may be from any source."""
@@ -29,6 +29,8 @@ class Drafter(ABC):
     """Its KV at position i depends on the token at i + lookahead. The prefix cache's hashes must cover that token."""
     is_recurrent = False
     """Whether it has a state for each sequence. It takes no snapshots, so it runs every prompt from its start."""
+    block: BlockShape | None = None
+    """Given if one pass predicts a whole draft, so that the tuner prices that pass once."""
     hidden_state_sink: HiddenStateSink | None = None
     """Receives the target's aux hidden states in every pass, and says from which layers."""
 
@@ -77,7 +79,7 @@ class DraftSession(ABC):
         """Returns the stage that draws each sequence's token at its offset, under the grammar's masks if `masked`.
 
         A drafter that samples must give the very scores that it drew from, and must draw with the right noise.
-        `AutoregressiveDrafter.draw_stage` does both. A copied token may be any token.
+        `SamplingDrafter.draw_stage` does both. A copied token may be any token.
         """
 
     def needs_run(self, seq_idx: int, offset: int) -> bool:

@@ -1,4 +1,4 @@
-"""Drafts with an EAGLE head (Li et al., arXiv 2401.15077 and 2503.01840).
+"""Drafts with an EAGLE head (Li et al., arXiv 2401.15077 and 2503.01840), or an MTP head, which works alike.
 
 Row i pairs the target's aux hidden states at position i with token i + 1. The target has no hidden states for a draft
 token yet, so that row takes the head's own last output instead. Such rows never count as cached: accepted or not, they

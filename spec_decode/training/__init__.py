@@ -1,1 +1,1 @@
-"""Trains an EAGLE-3 head on recorded replies of the target. `engine/training/` records them, and runs the whole job."""
+"""Trains a head on recorded replies of the target. `engine/training/` records them, and runs the whole job."""

@@ -1,4 +1,4 @@
-"""A training example: one reply of the target, with all that an EAGLE head learns from it, stored as one file."""
+"""A training example: one reply of the target, with all that a head learns from it, stored as one file."""
 
 from dataclasses import dataclass
 from pathlib import Path

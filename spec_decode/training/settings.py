@@ -1,14 +1,20 @@
 """The options of `surefoot train-head`."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from surefoot.options import Options
 from surefoot.spec_decode.config import MAX_DRAFT_LEN
 
+Method = Literal["eagle3", "dspark"]
+
 
 class TrainingSettings(Options):
-    """How to train an EAGLE head. Each field is a flag, and its docstring is the flag's help."""
+    """How to train a head. Each field is a flag, and its docstring is the flag's help."""
 
+    method: Method = "eagle3"
+    """The kind of head. EAGLE-3 drafts one token a pass, and DSpark up to 7."""
     minutes: float = Field(default=60, gt=0)
     """Total time for generating replies and training the head, earlier runs included."""
     generated: int = Field(default=100_000, ge=0)

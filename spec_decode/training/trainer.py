@@ -1,4 +1,4 @@
-"""The training loop of an EAGLE head, with checkpoints to resume from."""
+"""The training loop of a head, with checkpoints to resume from."""
 
 import math
 import random
@@ -13,12 +13,9 @@ from torch import Tensor
 from surefoot.errors import GenerationError
 from surefoot.spec_decode.training.batch import TrainingBatch
 from surefoot.spec_decode.training.examples import Example
-from surefoot.spec_decode.training.loss import distillation_loss
-from surefoot.spec_decode.training.network import TargetParts, TrainableEagleHead
+from surefoot.spec_decode.training.head import TargetParts, TrainableHead
 from surefoot.spec_decode.training.tensor_files import load_tensors, save_tensors
 
-_UNROLLED_STEPS = 4
-_BATCH_SIZE = 8  # examples
 _WARMUP_UPDATES = 20
 _DECAY_SLOPE = 1.5  # the learning rate stays at its peak for a third of the run, and then falls to zero
 _MAX_GRAD_NORM = 1.0
@@ -33,10 +30,11 @@ class TrainingProgress(NamedTuple):
 
 
 class Trainer:
-    """Trains an EAGLE head on stored examples. It resumes from `checkpoint_path` if that exists, and saves to it."""
+    """Trains a head on stored examples. It resumes from `checkpoint_path` if that exists, and saves to it."""
 
     def __init__(
         self,
+        head_class: type[TrainableHead],
         target: TargetParts,
         example_paths: Sequence[Path],
         draft_vocab_size: int,
@@ -48,7 +46,7 @@ class Trainer:
         self._seed = seed
         self._checkpoint_path = checkpoint_path
         self._device = device
-        self._updates_per_epoch = math.ceil(len(example_paths) / _BATCH_SIZE)
+        self._updates_per_epoch = math.ceil(len(example_paths) / head_class.batch_size)
         self._num_updates = 0
         self._seconds = 0.0
 
@@ -59,16 +57,14 @@ class Trainer:
             draft_vocab = _choose_draft_vocab(example_paths, len(target.embedding), draft_vocab_size)
         with torch.random.fork_rng([]):
             torch.manual_seed(seed)
-            self.eagle_head = TrainableEagleHead(target, draft_vocab).to(device)
+            self.head = head_class(target, draft_vocab).to(device)
         self._dtype = _fastest_dtype(device)
-        self.eagle_head.lm_head = self.eagle_head.lm_head.to(self._dtype)
-        self._optimizer = torch.optim.AdamW(
-            self.eagle_head.parameters(), betas=(0.9, 0.95), weight_decay=0.05, fused=True
-        )
+        self.head.lm_head = self.head.lm_head.to(self._dtype)
+        self._optimizer = torch.optim.AdamW(self.head.parameters(), betas=(0.9, 0.95), weight_decay=0.05, fused=True)
         if checkpoint:
             self._restore(checkpoint)
         else:
-            self.eagle_head.calibrate_input_norms(self._batch(0))
+            self.head.calibrate(self._batch(0))
 
     def run(self, max_seconds: float, max_epochs: int, peak_learning_rate: float) -> Iterator[TrainingProgress]:
         """Trains until the nearer limit, at which the learning rate reaches zero. Yields after each update.
@@ -102,15 +98,16 @@ class Trainer:
         started = time.perf_counter()
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
+        generator = torch.Generator().manual_seed(self._seed + self._num_updates)
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
-            loss = distillation_loss(self.eagle_head, self._batch(self._num_updates))
+            loss = self.head.loss(self._batch(self._num_updates), generator)
         loss_value = loss.item()
         if not math.isfinite(loss_value):
             raise GenerationError(
                 f"training diverged after {self._num_updates} updates; resume with a lower learning rate"
             )
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.eagle_head.parameters(), _MAX_GRAD_NORM)
+        torch.nn.utils.clip_grad_norm_(self.head.parameters(), _MAX_GRAD_NORM)
         self._optimizer.step()
         self._optimizer.zero_grad()
         self._num_updates += 1
@@ -122,15 +119,15 @@ class Trainer:
         epoch, index = divmod(update, self._updates_per_epoch)
         shuffled = random.Random(f"{self._seed} {epoch}").sample(self._example_paths, len(self._example_paths))
         examples = [Example.load(path) for path in shuffled[index :: self._updates_per_epoch]]
-        return TrainingBatch(examples, _UNROLLED_STEPS, self._device)
+        return TrainingBatch(examples, self.head.trained_steps, self._device)
 
     def _save(self) -> None:
         """Writes the checkpoint. Its tensor names are part of the training folder's format."""
         checkpoint = {
-            "token_ids": self.eagle_head.draft_vocab,
+            "token_ids": self.head.draft_vocab,
             "done": torch.tensor([self._num_updates, self._seconds]).double(),
         }
-        for name, weight in self.eagle_head.named_parameters():
+        for name, weight in self.head.named_parameters():
             checkpoint[name] = weight
             for key, tensor in self._optimizer.state.get(weight, {}).items():
                 checkpoint[f"{name}:{key}"] = tensor
@@ -139,7 +136,7 @@ class Trainer:
     def _restore(self, checkpoint: dict[str, Tensor]) -> None:
         self._num_updates = int(checkpoint["done"][0])
         self._seconds = float(checkpoint["done"][1])
-        for name, weight in self.eagle_head.named_parameters():
+        for name, weight in self.head.named_parameters():
             weight.data.copy_(checkpoint[name])
             prefix = f"{name}:"
             self._optimizer.state[weight] = {

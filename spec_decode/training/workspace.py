@@ -2,7 +2,8 @@
 
     progress.json                 the format version, the run's identity, and the seconds spent recording
     INDEX.SPLIT.safetensors       one `Example`
-    fitting.safetensors           the trainer's checkpoint
+    fitting.safetensors           the trainer's checkpoint of an EAGLE-3 head
+    fitting-dspark.safetensors    that of a DSpark head; the examples serve both
 
 These names and keys are a stored format. Changing one needs a new format version.
 """
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from surefoot.errors import OptionError
+from surefoot.spec_decode.training.settings import Method
 
 Split = Literal["own", "own-held-out", "generated", "generated-held-out"]
 """Whether a prompt is the user's own or a built-in one, and whether it is held out for evaluation."""
@@ -43,7 +45,6 @@ class Workspace:
 
     def __init__(self, output: Path, identity: Mapping[str, Any]) -> None:
         self._folder = output / "work"
-        self.checkpoint_path = self._folder / "fitting.safetensors"
         self._progress_path = self._folder / "progress.json"
         self._partial_progress_path = self._progress_path.with_suffix(".partial")
         self._progress: dict[str, Any] = {"format_version": _FORMAT_VERSION, "identity": identity, "recording": 0.0}
@@ -87,6 +88,9 @@ class Workspace:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._partial_progress_path.write_text(json.dumps(self._progress))
             self._partial_progress_path.replace(self._progress_path)
+
+    def checkpoint_path(self, method: Method) -> Path:
+        return self._folder / ("fitting.safetensors" if method == "eagle3" else f"fitting-{method}.safetensors")
 
     def example_path(self, split: Split, index: int) -> Path:
         return self._folder / f"{index:08}.{split}.safetensors"

@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from surefoot.engine.models.architecture import Architecture
+from surefoot.engine.models.gguf.families.registry import read_family
 from surefoot.engine.models.gguf.header import read_header
 from surefoot.engine.models.gguf.source import GGUFSource
 from surefoot.engine.models.gguf.tokenizer import build_tokenizer, read_chat_template
@@ -79,6 +80,9 @@ class GGUFCheckpoint(Checkpoint):
     @property
     def stored_dtype(self) -> torch.dtype:
         return self._source.dtype
+
+    def mtp_weights(self) -> WeightSource:
+        return GGUFSource(self.name, self._header, read_family(self._header, only_mtp=True))
 
     def weights_path(self) -> Path:
         """The first file itself, as its folder may hold other models."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from surefoot.engine.models.gguf.blocks import BLOCK_TYPES, unpack_matrix
+from surefoot.engine.models.gguf.families.base import GGUFFamily
 from surefoot.engine.models.gguf.families.parts import Part
 from surefoot.engine.models.gguf.families.registry import read_family
 from surefoot.engine.models.gguf.header import Header, StoredTensor, unknown_type_error
@@ -29,8 +30,9 @@ class GGUFSource(WeightSource):
 
     mismatch_advice = "download it again"
 
-    def __init__(self, model_name: str, header: Header) -> None:
-        self.family = read_family(header)
+    def __init__(self, model_name: str, header: Header, family: GGUFFamily | None = None) -> None:
+        """By default the tensors are those of the model that the file holds. A head gives its own `family`."""
+        self.family = family or read_family(header)
         super().__init__(model_name, self.family.parts)
         self._header = header
         self._tensors = self.family.tensors

@@ -23,6 +23,8 @@ class AttentionSettings:
     rope: Rope
     window: int | None = None
     rotates_first_dims: bool = False  # partial RoPE pairs the first dimensions with each other, and not across halves
+    rotates_adjacent_dims: bool = False  # RoPE pairs each even dimension with the next
+    is_causal: bool = True
     qk_norm_names: tuple[str, str] | None = None  # given if each query and key head is normed
     output_name: str = "o_proj"
     norms_values: bool = False
@@ -76,6 +78,8 @@ def _dim_order(settings: AttentionSettings) -> Tensor:
     Reordering both alike leaves every score as it was.
     """
     dims = torch.arange(settings.head_dim)
+    if settings.rotates_adjacent_dims:
+        return dims.view(-1, 2).T.flatten()
     if not settings.rotates_first_dims:
         return dims
     pairs = len(settings.rope.frequencies)
@@ -96,18 +100,22 @@ def _read_qkv(reader: LayerReader, prefix: str, settings: AttentionSettings, inp
     head_dim = settings.head_dim
     query_width = head_dim * (1 + settings.has_output_gate)
     query_dims, _ = reader.partition_heads(heads, settings.kv_heads, query_width)
-    _, kv_dims = reader.partition_heads(heads, settings.kv_heads, head_dim)
-    order = _dim_order(settings)
 
     query = reader.column_parallel(f"{prefix}.q_proj", query_dims, inputs)
-    weights = [_select_dims(query, query_width, order)]
+    weights = [_select_dims(query, query_width, _dim_order(settings))]
     if settings.has_output_gate:
         weights.insert(0, _select_dims(query, query_width, torch.arange(head_dim, query_width)))
     if settings.kv_source_layer is None:
-        key = reader.column_parallel(f"{prefix}.k_proj", kv_dims, inputs)
-        value = key if settings.values_are_keys else reader.column_parallel(f"{prefix}.v_proj", kv_dims, inputs)
-        weights += [_select_dims(key, head_dim, order), value]
+        weights += read_kv(reader, prefix, settings, inputs)
     return weights
+
+
+def read_kv(reader: LayerReader, prefix: str, settings: AttentionSettings, inputs: int) -> list[LinearWeight]:
+    """The projections of the keys and of the values."""
+    _, kv_dims = reader.partition_heads(reader.architecture.heads, settings.kv_heads, settings.head_dim)
+    key = reader.column_parallel(f"{prefix}.k_proj", kv_dims, inputs)
+    value = key if settings.values_are_keys else reader.column_parallel(f"{prefix}.v_proj", kv_dims, inputs)
+    return [_select_dims(key, settings.head_dim, _dim_order(settings)), value]
 
 
 def _read_spec(
@@ -139,4 +147,5 @@ def _read_spec(
         has_output_gate=settings.has_output_gate,
         reuses_kv=reuses_kv,
         uses_window_table=reader.frees_blocks_behind(settings.window),
+        is_causal=settings.is_causal,
     )

@@ -23,7 +23,7 @@ NUMBERED_NAMES = MLPNames("w1", "w3", "w2")
 def read_gated_mlp(
     reader: LayerReader,
     prefix: str,
-    input_norm: Norm,
+    input_norm: Norm | None,
     size: int,
     activation: Activation = SILU,
     names: MLPNames = PROJ_NAMES,

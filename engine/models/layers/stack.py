@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from torch import Tensor
 
@@ -33,22 +33,25 @@ class LayerStack(Protocol):
 class LocalLayerStack:
     """The layers that this process runs. `allocate_cache` must come before the first pass."""
 
-    def __init__(self, kernels: Kernels, layers: Sequence[DecoderLayer]) -> None:
+    def __init__(self, kernels: Kernels, layers: Sequence[DecoderLayer], kv_owner: Self | None = None) -> None:
+        """With `kv_owner`, layers that share a KV cache read one of that stack's, which must be allocated first."""
         self.layers = layers
+        self._kv_owner = kv_owner
         self.cache_cost = sum((layer.mixer.cache_spec.cost(kernels) for layer in layers), CacheCost())
         self._kernels = kernels
 
     def allocate_cache(self, size: CacheSize) -> None:
         ops: list[Op] = []
-        self._caches: list[Any] = []  # of each layer
+        self.caches: list[Any] = []  # of each layer
         self._first_op = [0]  # of each layer, and then the number of ops
         for layer in self.layers:
             spec = layer.mixer.cache_spec
             if isinstance(spec, SharedKVCacheSpec):
-                self._caches.append(self._caches[spec.source_layer].sharing_cache(spec.attention))
+                source = (self._kv_owner or self).caches[spec.source_layer]
+                self.caches.append(source.sharing_cache(spec.attention))
             else:
-                self._caches.append(spec.allocate(self._kernels, size))
-            ops += layer.mixer.ops(self._caches[-1])
+                self.caches.append(spec.allocate(self._kernels, size))
+            ops += layer.mixer.ops(self.caches[-1])
             self._last_feed_forward = len(ops)  # the first op of the last layer's
             ops += layer.feed_forward
             self._first_op.append(len(ops))
@@ -56,7 +59,7 @@ class LocalLayerStack:
 
     def restore_states(self, restores: Sequence[Restore]) -> None:
         columns = upload([number for restore in restores for number in restore], self._kernels.device).view(-1, 3)
-        for cache in self._caches:
+        for cache in self.caches:
             if isinstance(cache, DeltaRule):
                 cache.restore(*columns.unbind(1))
 

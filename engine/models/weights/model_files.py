@@ -11,7 +11,7 @@ from surefoot.engine.models.weights.quantized.source import (
 )
 from surefoot.engine.models.weights.safetensors_source import SafetensorsSource
 from surefoot.engine.models.weights.source import WeightSource
-from surefoot.engine.models.weights.text_part import text_names
+from surefoot.engine.models.weights.text_part import NameSelector, all_names, mtp_names, text_names
 from surefoot.errors import ModelError
 
 SAFETENSORS_NAMES = ("model.safetensors", "model.safetensors.index.json")
@@ -19,7 +19,7 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.j
 
 
 class ModelFiles(FileStore):
-    """The files of a model or an EAGLE head. Reads config.json at once, and fetches the weights on first use."""
+    """The files of a model or a head. Reads config.json at once, and fetches the weights on first use."""
 
     def __init__(self, name: str | Path, revision: str | None) -> None:
         super().__init__(name, revision)
@@ -36,6 +36,10 @@ class ModelFiles(FileStore):
     def reads_only_text(self) -> bool:
         """Whether a multimodal model's other parts are left out of `weights`, and are not fetched."""
         return True
+
+    def mtp_weights(self) -> WeightSource:
+        """The tensors of the MTP head that the checkpoint carries, which are none if it has no such head."""
+        return self._open_weights_of(mtp_names)
 
     def weights_path(self) -> Path:
         """Fetches the weights, and returns the folder on this machine that holds them and the config."""
@@ -54,26 +58,27 @@ class ModelFiles(FileStore):
         return name.endswith("inv_freq")  # older checkpoints store RoPE's frequencies
 
     def _open_weights(self) -> WeightSource:
+        return self._open_weights_of(text_names if self.reads_only_text else all_names)
+
+    def _open_weights_of(self, select: NameSelector) -> WeightSource:
         """Picks the reader by the files that there are."""
         if path := self._find_first(*SAFETENSORS_NAMES) or self._find_first(*auto_gptq_names(self._read_json)):
-            return with_quantized_layers(self._open_safetensors(path), self.raw_config, self._read_json)
+            return with_quantized_layers(self._open_safetensors(path, select), self.raw_config, self._read_json)
         raise ModelError(
             f"{self.name!r} has no model.safetensors here or on the hub, and pickled weights are not read; "
             "convert it with transformers' save_pretrained"
         )
 
-    def _open_safetensors(self, path: Path) -> SafetensorsSource:
-        """`path` is the one file of weights, or the index of the shards."""
-        only_text = self.reads_only_text
+    def _open_safetensors(self, path: Path, select: NameSelector = all_names) -> SafetensorsSource:
+        """`path` is the one file of weights, or the index of the shards. Only the shards that are needed are fetched."""
         if path.suffix != ".json":
-            return SafetensorsSource(self.name, [path], only_text)
+            return SafetensorsSource(self.name, [path], select)
         weight_map = self._parse_json(path).get("weight_map")
         if not (weight_map and isinstance(weight_map, dict)):
             raise ModelError(f"{path.name} of {self.name!r} has no weight_map; restore it")
         check_no_stacked_scales(self.name, weight_map)
-        names = text_names(weight_map).values() if only_text else weight_map.keys()
-        shards = sorted({str(weight_map[name]) for name in names})
-        return SafetensorsSource(self.name, map(self.find_shard, shards), only_text)
+        shards = sorted({str(weight_map[name]) for name in select(weight_map).values()})
+        return SafetensorsSource(self.name, map(self.find_shard, shards), select)
 
     def _unused_tensor_error(self, name: str) -> ModelError:
         advice = self.weights.mismatch_advice

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from surefoot.engine.models.weights.source import WeightSource
-from surefoot.engine.models.weights.text_part import text_names
+from surefoot.engine.models.weights.text_part import NameSelector, all_names
 from surefoot.errors import ModelError, one_line
 
 _open_files: ContextVar[dict[Path, Any] | None] = ContextVar("open_files", default=None)
@@ -20,13 +20,13 @@ _open_files: ContextVar[dict[Path, Any] | None] = ContextVar("open_files", defau
 class SafetensorsSource(WeightSource):
     """Maps each tensor by itself and for only as long as the tensor lives, so a file is never resident as a whole."""
 
-    def __init__(self, model_name: str, paths: Iterable[Path], only_text: bool = False) -> None:
-        """With `only_text`, a multimodal checkpoint looks like one that has only its text part."""
+    def __init__(self, model_name: str, paths: Iterable[Path], select: NameSelector = all_names) -> None:
+        """With `select`, a checkpoint looks like one that has only some part of it."""
         stored_paths: dict[str, Path] = {}
         for path in paths:
             with _open(path) as file:
                 stored_paths |= dict.fromkeys(file.keys(), path)
-        self._stored_names = text_names(stored_paths) if only_text else {name: name for name in stored_paths}
+        self._stored_names = select(stored_paths)
         self._paths = {name: stored_paths[stored_name] for name, stored_name in self._stored_names.items()}
         self._is_whole = len(self._paths) == len(stored_paths)
         super().__init__(model_name, self._paths)

@@ -13,12 +13,13 @@ from torch import Tensor
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.core.engine import Engine
 from surefoot.engine.models.decoder import Decoder
-from surefoot.engine.models.eagle.checkpoint import EagleCheckpoint
-from surefoot.engine.models.eagle.network import EagleHead
 from surefoot.engine.models.generated.full_size import GeneratedCheckpoint, weight_shapes
+from surefoot.engine.models.heads.eagle.checkpoint import EagleCheckpoint
+from surefoot.engine.models.heads.eagle.network import EagleHead
 from surefoot.engine.selfcheck.timing.recording import RecordedReply, Script
 from surefoot.engine.startup import speculation
 from surefoot.engine.startup.build import assemble_engine, make_device_state
+from surefoot.engine.startup.drafter import make_drafter
 from surefoot.engine.worker.model_runner import ModelRunner
 from surefoot.kernels.paging import CacheSize
 from surefoot.kernels.runtime.cuda_graphs import CudaCapture
@@ -105,7 +106,7 @@ class SteeredEngines:
         script = Script(self._replies, stop_token, state.slot_state)
         proposer = None
         if config.speculative_config is not None:
-            drafter = speculation.make_drafter(config.speculative_config, state, None, config.max_num_batched_tokens)
+            drafter = make_drafter(config.speculative_config, state, None, config.max_num_batched_tokens)
             if name == "head":
                 head = cast(EagleHead, _SteeredHead(self._head, script))
                 drafter = EagleDrafter(head, state, 2 * config.max_num_batched_tokens)

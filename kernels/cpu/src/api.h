@@ -68,7 +68,7 @@ typedef struct {
     float soft_cap;            /* or 0 */
     const float *sinks;        /* [heads], or NULL */
     const float *query_scales; /* [positions], or NULL */
-    int64_t norms_values, has_output_gate, reuses_kv, uses_window_table;
+    int64_t norms_values, has_output_gate, reuses_kv, uses_window_table, is_causal;
 } sf_attention;
 
 /* ShortConv of kernels/recurrent.py. */

@@ -1,4 +1,4 @@
-/* Paged causal attention, with grouped queries and a sliding window.
+/* Paged attention, with grouped queries and a sliding window.
  *
  * New keys and values are written to the KV cache first and then read back from it, so a token sees the same rounded
  * numbers whether its neighbours arrived in this call or an earlier one. There is no online softmax: a query's scores
@@ -16,6 +16,7 @@ enum {
  * q % group of token q / group. */
 typedef struct {
     int64_t first, count;
+    int64_t last_token; /* of the sequence, in this pass */
 } query_tile;
 
 INLINE int64_t padded_head_dim(const sf_attention *layer) { return round_up(layer->head_dim, BLOCK); }
@@ -139,15 +140,21 @@ INLINE float softmax_row(float *scores, int64_t width, int64_t first, int64_t la
     return reduce_sum16(partial_sums) + (layer->sinks ? exp_vec(splat(sink) - max * scale)[0] : 0);
 }
 
-/* The tokens [start, end) of a block. */
+/* The tokens [start, end) of a sequence, or of one block. */
 typedef struct {
     int64_t start, end;
 } span;
 
-/* The part of a sequence's block number `block` that the query at `position` attends to. */
-INLINE span visible_span(int64_t position, int64_t window, int64_t block) {
-    const int64_t end = position + 1 - block * BLOCK;
-    return (span){max64(0, end - window), min64(BLOCK, end)};
+/* The positions that a tile's query number `row` attends to. */
+INLINE span seen_by(const sf_attention *layer, const sf_batch *batch, query_tile tile, int64_t row) {
+    const int64_t token = (tile.first + row) / (layer->heads / layer->kv_heads);
+    const int64_t last = batch->positions[layer->is_causal ? token : tile.last_token];
+    return (span){max64(0, batch->positions[token] - layer->window + 1), last + 1};
+}
+
+/* The part of those positions that lies in the sequence's block number `block`. */
+INLINE span within_block(span seen, int64_t block) {
+    return (span){max64(0, seen.start - block * BLOCK), min64(BLOCK, seen.end - block * BLOCK)};
 }
 
 /* Runs the micro-kernels over any number of rows. The last two calls split their rows evenly. */
@@ -188,11 +195,11 @@ static void attend_tile(float *out, float *scores, const float *queries, const f
     const int64_t group = layer->heads / layer->kv_heads;
     const int64_t padded_dim = padded_head_dim(layer);
     const int64_t *blocks = blocks_of(batch, tile.first / group, layer->uses_window_table);
-    /* The first and the last position that any of the queries attends to. */
-    const int64_t oldest = max64(0, batch->positions[tile.first / group] - layer->window + 1);
-    const int64_t newest = batch->positions[(tile.first + tile.count - 1) / group];
-    const int64_t first_block = oldest / BLOCK;
-    const int64_t end_block = newest / BLOCK + 1;
+    /* Both ends of a query's span grow with its position. */
+    const span seen_by_first = seen_by(layer, batch, tile, 0);
+    const span seen_by_last = seen_by(layer, batch, tile, tile.count - 1);
+    const int64_t first_block = seen_by_first.start / BLOCK;
+    const int64_t end_block = (seen_by_last.end - 1) / BLOCK + 1;
     const int64_t base = first_block * BLOCK; /* the position of the first column of `scores` */
     const int64_t width = end_block * BLOCK - base;
     /* An odd number of cache lines, because rows of scores a power of two apart would evict each other. */
@@ -220,14 +227,14 @@ static void attend_tile(float *out, float *scores, const float *queries, const f
     }
 
     /* 2. The softmax's weights replace the scores. */
-    int64_t positions[QUERY_TILE_ROWS];
+    span seen[QUERY_TILE_ROWS];
     float denominators[QUERY_TILE_ROWS];
     float sums[tile.count * padded_dim] __attribute__((aligned(CACHE_LINE)));
     for (int64_t r = 0; r < tile.count; r++) {
-        positions[r] = batch->positions[(tile.first + r) / group];
+        seen[r] = seen_by(layer, batch, tile, r);
         const float sink = layer->sinks ? layer->sinks[kv_head * group + (tile.first + r) % group] : 0;
-        denominators[r] = softmax_row(scores + r * stride, width, positions[r] - base - layer->window + 1,
-                                      positions[r] - base, layer, sink);
+        denominators[r] =
+            softmax_row(scores + r * stride, width, seen[r].start - base, seen[r].end - 1 - base, layer, sink);
     }
 
     /* 3. sums = weights V. */
@@ -235,17 +242,17 @@ static void attend_tile(float *out, float *scores, const float *queries, const f
     const char *values = values_at(layer, 0, kv_head);
     for (int64_t b = first_block, num_blocks; b < end_block; b += num_blocks) {
         /* Several blocks share a call only if every query sees the whole of each. */
-        const int is_inside_window = visible_span(newest, layer->window, b).start == 0;
-        num_blocks = is_inside_window ? max64(1, min64(MAX_VALUE_BLOCKS, (positions[0] + 1) / BLOCK - b)) : 1;
+        const int is_inside_window = within_block(seen_by_last, b).start == 0;
+        num_blocks = is_inside_window ? max64(1, min64(MAX_VALUE_BLOCKS, seen_by_first.end / BLOCK - b)) : 1;
         int64_t offsets[MAX_VALUE_BLOCKS + MAX_KV_TILES];
         for (int64_t i = 0; i < num_blocks + MAX_KV_TILES; i++)
             offsets[i] = values_at(layer, blocks[min64(b + i, end_block - 1)], kv_head) - values;
         /* Queries share a call only if they see the same span of the block. A weight of zero could not hide the other
          * tokens, because zero times a value that overflowed is NaN. */
         for (int64_t r = 0, next; r < tile.count; r = next) {
-            const span visible = visible_span(positions[r], layer->window, b);
+            const span visible = within_block(seen[r], b);
             for (next = r + 1; next < tile.count; next++) {
-                const span other = visible_span(positions[next], layer->window, b);
+                const span other = within_block(seen[next], b);
                 if (other.start != visible.start || other.end != visible.end) break;
             }
             accumulate_values(sums + r * padded_dim, scores + r * stride + b * BLOCK - base, stride, next - r, layer,
@@ -301,7 +308,7 @@ void parallel_attention(float *out, const float *qkv, const sf_attention *layer,
     for (int64_t seq = 0; seq < batch->sequences; seq++)
         for (int64_t q = batch->query_start[seq] * group, end = batch->query_start[seq + 1] * group; q < end;
              q += QUERY_TILE_ROWS)
-            tiles[num_tiles++] = (query_tile){q, min64(QUERY_TILE_ROWS, end - q)};
+            tiles[num_tiles++] = (query_tile){q, min64(QUERY_TILE_ROWS, end - q), batch->query_start[seq + 1] - 1};
 #pragma omp for collapse(2)
     for (int64_t token = 0; token < batch->tokens; token++)
         for (int64_t kv_head = 0; kv_head < layer->kv_heads; kv_head++)

@@ -1,4 +1,4 @@
-"""The built-in prompts for training an EAGLE head, for users who have few of their own.
+"""The built-in prompts for training a head, for users who have few of their own.
 
 A resumed run makes its prompts again from the seed. So the texts, and the order of all random draws, must not change.
 """

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from surefoot import LLM, SamplingParams
-from surefoot.spec_decode.adaptive.averages import HostCost
+from surefoot.spec_decode.adaptive.averages import LinearCost
 from surefoot.spec_decode.adaptive.planner import Load, Planner
 from surefoot.spec_decode.adaptive.tuner import Tuner
 from surefoot.spec_decode.lookup.forced import ForcedDrafter
@@ -25,7 +25,7 @@ def planned_modes(num_seqs, modes, lookup_unit_seconds, num_steps=200):
     tuner = Tuner(knee=250, drafter_size_ratio=0.05, drafter_acceptance=0.7)
     tuner.target_cost._coefficients = [6e-3, 24e-6, 5e-6, 5e-6, 3e-3]
     tuner.drafter_cost.observe(PassSize(1, 1), 0.4e-3)
-    tuner.lookup_cost = HostCost(lookup_unit_seconds)
+    tuner.lookup_cost = LinearCost(lookup_unit_seconds)
     stats = tuner.host_stats_of(JSON)
     stats.draft_len.value, stats.num_accepted.value = 4, 3
     planner = Planner(tuner, lambda _: modes, 16, is_fixed_length=False, overlaps_host=True, is_async=True)
@@ -55,8 +55,8 @@ def test_the_hosts_time_decides_the_mode(num_seqs, lookup_unit_seconds, has_head
 def test_two_groups_leave_the_host_together_as_the_load_rises(lookup_unit_seconds):
     tuner = Tuner(knee=250, drafter_size_ratio=0.05, drafter_acceptance=0.1)
     tuner.target_cost._coefficients = [6e-3, 24e-6, 5e-6, 5e-6, 3e-3]
-    tuner.lookup_cost = HostCost(lookup_unit_seconds)
-    tuner.step_cost = HostCost(20e-6, fixed_units=30)
+    tuner.lookup_cost = LinearCost(lookup_unit_seconds)
+    tuner.step_cost = LinearCost(20e-6, fixed_units=30)
     groups = [JSON, Group(is_constrained=False, has_prediction=False)]
     for group, num_accepted in zip(groups, (0.8, 0.6), strict=True):
         tuner.host_stats_of(group).num_accepted.value = num_accepted
@@ -76,7 +76,7 @@ def test_a_mode_that_does_not_pay_is_still_probed_now_and_then():
 def test_no_lookup_or_extra_mask_is_made_for_a_sequence_that_is_not_drafted_for(target, monkeypatch, lookups_are_dear):
     llm = LLM(target)
     proposer = internals.proposer(llm)
-    proposer.tuner.lookup_cost = HostCost(1.0 if lookups_are_dear else 1e-9)
+    proposer.tuner.lookup_cost = LinearCost(1.0 if lookups_are_dear else 1e-9)
     monkeypatch.setattr(proposer.tuner.lookup_cost, "observe", lambda *_: None)
     monkeypatch.setattr(proposer.planner, "_with_probe", lambda choices, *_: choices)
     calls = Counter()

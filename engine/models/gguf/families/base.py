@@ -55,10 +55,14 @@ class GGUFFamily:
     """Modules, whose .weight and .bias keep their suffix."""
     parameter_names: ClassVar[dict[str, str]] = {}
     """A layer's other tensors, with their suffixes."""
+    mtp_names: ClassVar[dict[str, str]] = {}
+    """The modules of an MTP layer that other layers lack, if the family has such a head."""
     experts_name: ClassVar[str] = "mlp.experts"
     expert_names: ClassVar[MLPNames] = PROJ_NAMES
 
-    def __init__(self, header: Header, architecture: str) -> None:
+    def __init__(self, header: Header, architecture: str, only_mtp: bool = False) -> None:
+        """With `only_mtp`, `tensors` and `parts` are those of the MTP head, and the file need have no other layers."""
+        self._only_mtp = only_mtp
         self.settings = header.metadata.section(architecture)
         if "token_embd.weight" not in header.tensors:
             raise ModelError(
@@ -66,14 +70,17 @@ class GGUFFamily:
             )
         layer_tensors = [tensor for tensor in map(LayerTensor.parse, header.tensors) if tensor]
         self.num_layers = self._read_num_layers({tensor.layer for tensor in layer_tensors})
-        mtp_names = {tensor.name for tensor in layer_tensors if tensor.layer >= self.num_layers}
+        mtp_tensors = [tensor for tensor in layer_tensors if tensor.layer >= self.num_layers]
+        mtp_names = {tensor.name for tensor in mtp_tensors}
         self.tensors = {name: tensor for name, tensor in header.tensors.items() if name not in mtp_names}
         """The stored tensors, without those of the layers for multi-token prediction (MTP)."""
         self.num_experts = 0  # `read_config` sets it, if there are any
         self.config = self.read_config()
         """What config.json would hold, with no field left to a default."""
         check_all_read(self.settings)
-        self.parts = self._all_parts()
+        if only_mtp:
+            self.tensors = {name: header.tensors[name] for name in mtp_names}
+        self.parts = self._mtp_parts(mtp_tensors) if only_mtp else self._all_parts()
         """By the names that transformers gives the tensors."""
 
     def read_config(self) -> dict[str, Any]:
@@ -137,7 +144,7 @@ class GGUFFamily:
 
     def restore(self, name: str, values: Matrix) -> Matrix:
         """Undoes what the converter did to the values of the tensor that transformers calls `name`."""
-        if self.adds_one_to_norms and name.endswith("norm.weight"):
+        if self.adds_one_to_norms and (name.endswith("norm.weight") or name.startswith("pre_fc_norm_")):
             return to_dense(values).float() - 1  # exact, as the stored value is a float32 sum with 1
         return values
 
@@ -212,11 +219,30 @@ class GGUFFamily:
             raise settings.bad_value_error("nextn_predict_layers")
         num_stored = sum(layer < num_layers for layer in stored_layers)
         if stored_layers and not num_stored and num_layers < num_blocks:
-            raise ModelError(f"{settings.file_name!r} holds only MTP layers; give the model's own GGUF file")
+            if self._only_mtp:
+                return num_layers
+            raise ModelError(
+                f"{settings.file_name!r} holds only MTP layers; give the model's own GGUF file, and this one as the "
+                "model in speculative_config"
+            )
         if num_stored != num_layers or max(stored_layers) >= num_blocks:
             cause = f"it has tensors for {len(stored_layers)} layers, and calls for {num_blocks}"
             raise settings.damaged_error(cause)
         return num_layers
+
+    def _mtp_parts(self, tensors: list[LayerTensor]) -> dict[str, Part]:
+        """By the names that safetensors have under `mtp.`."""
+        parts: dict[str, Part] = {}
+        for tensor in tensors:
+            if tensor.kind in self.mtp_names:
+                found = {self.mtp_names[tensor.kind] + tensor.suffix: Part(tensor.name)}
+            else:
+                prefix = f"layers.{tensor.layer - self.num_layers}"
+                found = {f"{prefix}.{name}": part for name, part in self.layer_parts(tensor).items()}
+            if not found:
+                raise self.settings.unsupported_error(f"the tensor {tensor.name[:80]!r}")
+            parts |= found
+        return parts
 
     def _all_parts(self) -> dict[str, Part]:
         parts: dict[str, Part] = {}

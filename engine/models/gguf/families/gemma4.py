@@ -1,4 +1,4 @@
-"""The architecture gemma4."""
+"""The architectures gemma4 and gemma4-assistant."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 from surefoot.engine.models.architecture import Architecture
 from surefoot.engine.models.gguf.families.base import ROPE_FACTORS
 from surefoot.engine.models.gguf.families.gemma import GGUFGemma3
-from surefoot.engine.models.gguf.families.settings import read_expert_counts
+from surefoot.engine.models.gguf.families.settings import check_setting, read_expert_counts
 from surefoot.engine.models.weights.source import WeightSource
 
 _KV_HEADS = "attention.head_count_kv"
+_SHARED_LAYERS = "attention.shared_kv_layers"
 _LEAST_UNROTATED_FACTOR = 1e20  # the converter divides the frequency of a pair that is not rotated by 1e30
 
 
@@ -54,9 +55,6 @@ class GGUFGemma4(GGUFGemma3):
         fields = super().read_variant(config)
         del fields["query_pre_attn_scalar"]
         layer_types = fields["layer_types"]
-        num_shared = self.settings.get("attention.shared_kv_layers", int, 0)
-        if not 0 <= num_shared < self.num_layers:
-            raise self.settings.bad_value_error("attention.shared_kv_layers")
         mlp_sizes = self.read_by_layer("feed_forward_length", int)
         full_layers = [layer for layer, kind in enumerate(layer_types) if kind == "full_attention"]
         if not full_layers:
@@ -68,9 +66,15 @@ class GGUFGemma4(GGUFGemma3):
             **self._read_experts(),
             "per_layer_config": self._read_head_sizes(config, layer_types),
             "attention_k_eq_v": not has_values,
-            "num_kv_shared_layers": num_shared,
+            "num_kv_shared_layers": self._read_num_shared_layers(),
             "use_double_wide_mlp": mlp_sizes[-1] != mlp_sizes[0],
         }
+
+    def _read_num_shared_layers(self) -> int:
+        num_shared = self.settings.get(_SHARED_LAYERS, int, 0)
+        if not 0 <= num_shared < self.num_layers:
+            raise self.settings.bad_value_error(_SHARED_LAYERS)
+        return num_shared
 
     def _read_head_sizes(self, config: dict[str, Any], layer_types: list[str]) -> dict[int, dict[str, int]]:
         window_head_dim = self.settings.positive("attention.key_length_swa", int)
@@ -120,3 +124,31 @@ class GGUFGemma4(GGUFGemma3):
         if not num_rotated or not is_rotated[:num_rotated].all():
             raise self.settings.unsupported_error(f"a {ROPE_FACTORS} that does not rotate the first pairs of a head")
         return replace(architecture, rope=replace(rope, frequencies=(rope.frequencies / factors)[:num_rotated]))
+
+
+class GGUFGemma4Assistant(GGUFGemma4):
+    """A head, not a model. The converter leaves out its centroids, so it scores every token."""
+
+    outer_names: ClassVar[dict[str, str]] = {
+        **GGUFGemma4.outer_names,
+        "nextn.pre_projection.weight": "pre_projection.weight",
+        "nextn.post_projection.weight": "post_projection.weight",
+    }
+
+    def read_config(self) -> dict[str, Any]:
+        return super().read_config() | {"backbone_hidden_size": self.settings.positive("embedding_length_out", int)}
+
+    def _read_num_layers(self, stored_layers: set[int]) -> int:
+        """The file counts every layer as an MTP layer."""
+        num_layers = self.settings.positive("block_count", int)
+        check_setting(self.settings, "nextn_predict_layers", num_layers)
+        if stored_layers != set(range(len(stored_layers))) or len(stored_layers) != num_layers:
+            raise self.settings.damaged_error(
+                f"it has tensors for {len(stored_layers)} layers, and calls for {num_layers}"
+            )
+        return num_layers
+
+    def _read_num_shared_layers(self) -> int:
+        if self.settings.get(_SHARED_LAYERS, int, 0) not in (0, self.num_layers):
+            raise self.settings.bad_value_error(_SHARED_LAYERS)
+        return self.num_layers

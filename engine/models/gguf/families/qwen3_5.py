@@ -36,6 +36,14 @@ class GGUFQwen35(GGUFQwen3):
         "ssm_out": "linear_attn.out_proj",
     }
     parameter_names: ClassVar[dict[str, str]] = {"ssm_a": "linear_attn.A_log", "ssm_dt.bias": "linear_attn.dt_bias"}
+    mtp_names: ClassVar[dict[str, str]] = {
+        "nextn.eh_proj": "fc",
+        "nextn.enorm": "pre_fc_norm_embedding",
+        "nextn.hnorm": "pre_fc_norm_hidden",
+        "nextn.shared_head_norm": "norm",
+        "nextn.embed_tokens": "embed_tokens",
+        "nextn.shared_head_head": "lm_head",
+    }
 
     def read_config(self) -> dict[str, Any]:
         settings = self.settings
@@ -71,7 +79,8 @@ class GGUFQwen35(GGUFQwen3):
 
     def layer_parts(self, tensor: LayerTensor) -> dict[str, Part]:
         config = self.config
-        if config["layer_types"][tensor.layer] == "full_attention" or tensor.kind not in _PROJECTIONS:
+        is_mtp = tensor.layer >= self.num_layers
+        if is_mtp or config["layer_types"][tensor.layer] == "full_attention" or tensor.kind not in _PROJECTIONS:
             return super().layer_parts(tensor)
         if tensor.suffix != ".weight":
             return {}

@@ -30,8 +30,10 @@ GGUF_FAMILIES: dict[str, type[GGUFFamily]] = {
 }
 """By general.architecture."""
 
+ASSISTANT_ARCHITECTURE = "gemma4-assistant"
 
-def read_family(header: Header) -> GGUFFamily:
+
+def read_family(header: Header, only_mtp: bool = False) -> GGUFFamily:
     """Refuses a file that holds something other than a language model of a known architecture."""
     name = header.metadata.file_name
     file_kind = header.metadata.get("general.type", str, "model")
@@ -42,12 +44,14 @@ def read_family(header: Header) -> GGUFFamily:
     if file_kind != "model":
         raise ModelError(f"{name!r} is of the type {file_kind[:80]!r}, not a model; give the model's own GGUF file")
     architecture = header.metadata.get("general.architecture", str)
+    if architecture == ASSISTANT_ARCHITECTURE:
+        raise ModelError(f"{name!r} is a Gemma 4 assistant, not a model; give it as the model in speculative_config")
     check_architecture(name, architecture)
-    return GGUF_FAMILIES[architecture](header, architecture)
+    return GGUF_FAMILIES[architecture](header, architecture, only_mtp)
 
 
 def check_architecture(name: str, architecture: str) -> None:
-    if architecture not in GGUF_FAMILIES:
+    if architecture not in (*GGUF_FAMILIES, ASSISTANT_ARCHITECTURE):
         raise ModelError(
             f"{name!r} has the architecture {architecture[:80]!r}, and GGUF files run only for "
             f"{', '.join(GGUF_FAMILIES)}; use the model's safetensors"

@@ -138,6 +138,9 @@ class AdapterCheckpoint(Checkpoint):
     def stored_dtype(self) -> torch.dtype:
         return self.base.stored_dtype
 
+    def mtp_weights(self) -> WeightSource:
+        return self.base.mtp_weights()
+
     def weights_path(self) -> Path:
         """The base's, so it is not enough to open `weights` from."""
         return self.base.weights_path()

@@ -11,7 +11,7 @@ from surefoot.engine.config import EngineConfig
 from surefoot.engine.models.gguf.locate import find_gguf
 from surefoot.engine.models.weights.names import absolute_name
 from surefoot.engine.models.weights.opening import open_checkpoint, open_tokenizer
-from surefoot.engine.startup import speculation
+from surefoot.engine.startup.drafter import open_drafter
 from tests.helpers import mock_hub, tiny
 
 REPO = "someone/tiny-GGUF"
@@ -152,5 +152,5 @@ def test_a_drafters_tokenizer_may_run_its_own_code(save, target, monkeypatch):
         lambda *arguments: calls.append(arguments) or checkpoint.tokenizer,
     )
     config = EngineConfig(tokenizer=target, trust_remote_code=True, speculative_config={"model": save()})
-    speculation.open_drafter(config, checkpoint)
+    open_drafter(config, checkpoint)
     assert [trusts for _, trusts in calls] == [True]

@@ -1,40 +1,18 @@
-"""An EAGLE-3 head as a torch module that is unrolled for training.
-
-The engine runs saved heads with other code, in `engine/models/eagle/`. The parameters' names are those of the
-speculators format, and are stored in training checkpoints too, so they must not change.
-"""
+"""An EAGLE-3 head (arXiv 2503.01840), which is unrolled on its own outputs for training."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from surefoot.spec_decode.config import MAX_DRAFT_LEN
 from surefoot.spec_decode.training.batch import TrainingBatch
+from surefoot.spec_decode.training.head import MIN_CHANNEL_RMS, GatedMlp, TargetParts, TrainableHead, apply_rope
+from surefoot.spec_decode.training.labels import FORBIDDEN_LOGIT, target_distribution
 
-ROPE_THETA = 10_000.0
-_MIN_CHANNEL_RMS = 0.05  # so that calibration does not blow up a channel that is nearly always zero
-
-
-@dataclass(frozen=True)
-class TargetParts:
-    """The sizes and the weights that an EAGLE head takes from its target."""
-
-    aux_hidden_state_layers: tuple[int, ...]
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    intermediate_size: int
-    norm_eps: float
-    embedding: Tensor  # [vocab, hidden]
-    lm_head: Tensor  # [vocab, hidden]
-    final_norm: Tensor  # [hidden]
-
-    @property
-    def hidden_size(self) -> int:
-        return len(self.final_norm)
+_STEP_DISCOUNT = 0.8  # a later draft token counts for less
 
 
 class _KeysValues(NamedTuple):
@@ -90,12 +68,7 @@ class _Attention(nn.Module):
 
     def _apply_rope(self, x: Tensor, positions: Tensor) -> Tensor:
         """Maps [rows, heads * head_dim] to [rows, heads, head_dim]."""
-        frequencies = ROPE_THETA ** -(torch.arange(0, self._head_dim, 2, device=x.device) / self._head_dim)
-        angles = (positions[:, None] * frequencies)[:, None]
-        first, second = x.unflatten(1, (-1, self._head_dim)).chunk(2, dim=2)
-        cos = angles.cos()
-        sin = angles.sin()
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
+        return apply_rope(x.unflatten(1, (-1, self._head_dim)), positions)
 
 
 def _attend_to_context(queries: Tensor, drafted_scores: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,17 +88,6 @@ def _attend_to_context(queries: Tensor, drafted_scores: Tensor, keys: Tensor, va
     return torch.einsum("shgr,rhd->shgd", weights[..., :num_rows], values), weights[..., num_rows:]
 
 
-class _Mlp(nn.Module):
-    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
-        super().__init__()
-        self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
-        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
-        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.as_tensor(self.down_proj(nn.functional.silu(self.gate_proj(x)) * self.up_proj(x)))
-
-
 class _Layer(nn.Module):
     """Holds the decoder layer's parameters. `TrainableEagleHead.unroll` runs them."""
 
@@ -135,19 +97,19 @@ class _Layer(nn.Module):
         self.hidden_norm = nn.RMSNorm(target.hidden_size, target.norm_eps)
         self.post_attention_layernorm = nn.RMSNorm(target.hidden_size, target.norm_eps)
         self.self_attn = _Attention(target)
-        self.mlp = _Mlp(target.hidden_size, target.intermediate_size)
+        self.mlp = GatedMlp(target.hidden_size, target.intermediate_size)
 
 
-class TrainableEagleHead(nn.Module):
-    """One decoder layer over the target's aux hidden states and the next token's embedding.
+class TrainableEagleHead(TrainableHead):
+    """One decoder layer over the target's aux hidden states and the next token's embedding."""
 
-    The embedding and the lm_head are the target's, and are frozen. So even with little data, tokens that training never
-    saw keep their meaning.
-    """
+    batch_size = 8
+    trained_steps = 4
+    max_draft_len = MAX_DRAFT_LEN
 
     def __init__(self, target: TargetParts, draft_vocab: Tensor) -> None:
-        """`draft_vocab` has the target's ids of the tokens that can be drafted, in ascending order."""
-        super().__init__()
+        super().__init__(target, draft_vocab)
+        self._target = target
         hidden_size = target.hidden_size
         num_aux_layers = len(target.aux_hidden_state_layers)
         self.fc_norm = nn.ModuleList(nn.RMSNorm(hidden_size, target.norm_eps) for _ in range(num_aux_layers))
@@ -155,25 +117,31 @@ class TrainableEagleHead(nn.Module):
         self.layers = nn.ModuleList([_Layer(target)])
         self.norm = nn.RMSNorm(hidden_size, target.norm_eps)
         self.norm.weight.data.copy_(target.final_norm)
-        self.draft_vocab = nn.Buffer(draft_vocab, persistent=False)
-        self.embedding = nn.Buffer(target.embedding, persistent=False)
-        self.lm_head: Tensor = nn.Buffer(target.lm_head[draft_vocab], persistent=False)
 
     @torch.no_grad()
-    def calibrate_input_norms(self, batch: TrainingBatch) -> None:
-        """Initializes the input norms so that each channel has an RMS of 1 on `batch`.
-
-        In a trained target, a few channels dwarf all the others.
-        """
+    def calibrate(self, batch: TrainingBatch) -> None:
         norms = [*self.fc_norm, self._only_layer().input_layernorm]
         inputs = [*batch.aux_hidden_states.unbind(1), self.embedding[batch.tokens]]
         for norm, x in zip(norms, inputs, strict=True):
             assert isinstance(norm, nn.RMSNorm)
             channel_rms = norm(x.float()).square().mean(0).sqrt()
-            norm.weight.div_(channel_rms.clamp(min=_MIN_CHANNEL_RMS))
+            norm.weight.div_(channel_rms.clamp(min=MIN_CHANNEL_RMS))
+
+    def loss(self, batch: TrainingBatch, generator: torch.Generator) -> Tensor:
+        """Cross-entropy, as a weighted mean over the unrolled steps."""
+        columns, target_probs = target_distribution(self.draft_vocab, batch)
+        forbidden = batch.forbidden(self.draft_vocab)
+        step_weights = [_STEP_DISCOUNT**step for step in range(batch.label_rows.shape[1])]
+        total = batch.top_logprobs.new_zeros(())
+        for step, logits in enumerate(self.unroll(batch)):
+            label_rows = batch.label_rows[:, step]
+            logprobs = logits.masked_fill(forbidden[batch.bitmask_indices[label_rows]], FORBIDDEN_LOGIT).log_softmax(1)
+            losses = -(target_probs[label_rows] * logprobs.gather(1, columns[label_rows])).sum(1)  # [drafts]
+            total = total + step_weights[step] * (losses * batch.in_reply[:, step]).mean()
+        return total / sum(step_weights)
 
     def unroll(self, batch: TrainingBatch) -> Iterator[Tensor]:
-        """Yields [drafts, draft vocab] logits for each step. A step takes the hidden state of the step before.
+        """A step takes the hidden state of the step before.
 
         Only the replies' rows go through the whole layer. The prompts' rows just supply keys and values.
         """
@@ -194,6 +162,21 @@ class TrainableEagleHead(nn.Module):
             hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
             yield nn.functional.linear(self.norm(hidden).to(self.lm_head.dtype), self.lm_head).float()
             hidden = layer.hidden_norm(hidden)
+
+    def saved_config(self) -> dict[str, Any]:
+        return {
+            "architectures": ["Eagle3DraftModel"],
+            "speculators_model_type": "eagle3",
+            "transformer_layer_config": {
+                "model_type": "llama",
+                "num_hidden_layers": 1,
+                "intermediate_size": self._target.intermediate_size,
+            },
+            "eagle_aux_hidden_state_layer_ids": list(self._target.aux_hidden_state_layers),
+            "fc_norm": True,
+            "norm_before_residual": True,
+            "norm_output": False,
+        }
 
     def _only_layer(self) -> _Layer:
         layer = self.layers[0]
