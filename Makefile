@@ -32,9 +32,13 @@ lint: install
 
 install: .venv/installed
 
+# The tests compare heads with their makers' code. Its pins conflict with ours, and the parts in use need nothing more.
+ORACLES := dflash speculators
+
 # The install compiles the kernels, so it runs again when they change.
 .venv/installed: pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/src/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt torch
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --no-deps $(ORACLES)
 	touch $@

@@ -31,6 +31,7 @@ class SpeculativeConfig(Options):
     quantization: Literal["auto", "int8", "none"] = "auto"
     num_speculative_tokens: int | None = Field(default=None, ge=1, le=MAX_DRAFT_LEN)
     combine: bool | None = None
+    mask_drafts: bool = True
     verification: Literal["auto"] | RuleName = "auto"
     prompt_lookup_min: int | None = Field(default=None, ge=1, le=32)
     prompt_lookup_max: int | None = Field(default=None, ge=1, le=32)
@@ -80,6 +81,8 @@ class SpeculativeConfig(Options):
         )
         if self.quantization != "auto" and not self.uses_model:
             raise OptionError('quantization in speculative_config is for a drafter; add "model": NAME, or remove it')
+        if not self.mask_drafts and (self.lookup_sources or not self.uses_model):
+            raise OptionError('mask_drafts can be false only for a draft model or a head, with "combine": false')
         if self.prompt_lookup_max is not None and (self.prompt_lookup_min or 1) > self.prompt_lookup_max:
             raise OptionError("prompt_lookup_min is above prompt_lookup_max; lower it")
         return self

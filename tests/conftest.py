@@ -57,6 +57,12 @@ def heads(tmp_path_factory, tokenizer):
 
 
 @pytest.fixture(scope="session")
+def headed(tmp_path_factory, tokenizer):
+    """Returns a target's folder, and the config of its head, for one of `tiny.HEAD_KINDS`."""
+    return functools.cache(lambda kind: tiny.save_with_head(tmp_path_factory.mktemp(kind), kind, tokenizer)[1:])
+
+
+@pytest.fixture(scope="session")
 def family_model(tmp_path_factory, tokenizer):
     """Returns the folder of one of `TINY_FAMILIES`. With `noise`, it is a drafter for the one without."""
 

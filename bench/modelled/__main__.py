@@ -2,8 +2,8 @@
 
     python -m surefoot.bench.modelled [--replies FILE --tokenizer MODEL]
 
-The target repeats recorded replies, and the head is right on 72% of their tokens. To record replies of your own, see
-`python -m surefoot.bench.scripted --help`.
+The target repeats recorded replies, and each head is right on 72% of their tokens: `head` is an EAGLE-3 head, and
+`dspark` drafts 7 tokens in one pass. To record replies of your own, see `python -m surefoot.bench.scripted --help`.
 """
 
 import argparse
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
         loops = {name: Traffic(engine, replies, kind, batch_size, not args.prefill) for name, engine in engines.items()}
         for traffic in loops.values():
             traffic.warm_up(num_tokens // 4)
-        gc.freeze()  # as the server does, or one config would pay for a collection over all three engines
+        gc.freeze()  # as the server does, or one config would pay for a collection over all the engines
         for _, traffic in itertools.product(range(_NUM_SLICES), loops.values()):
             traffic.run(num_tokens // _NUM_SLICES + 1)
         rows: list[dict[str, Any]] = []

@@ -38,6 +38,11 @@ TARGET_LAYERS = Cost(5080 * _US, 20.5 * _US, 560 * _US, 4 * _US, 0.0655 * _US, e
 TARGET_LOGITS = Cost(380 * _US, 1.54 * _US, 70 * _US, 2.5 * _US)  # with the masks' copy, the pipeline and the verifier
 HEAD_LAYER = Cost(180 * _US, 0.72 * _US, 60 * _US, 0.13 * _US, 0.002 * _US, eager_host=300 * _US)
 HEAD_LOGITS = Cost(95 * _US, 0.38 * _US, 105 * _US, 2.5 * _US)
+# A DSpark head of five layers, on the target's lm_head. It makes its context within the target's pass.
+DSPARK_CONTEXT = Cost(92 * _US, 0.37 * _US, 40 * _US, 0.13 * _US, eager_host=300 * _US)
+DSPARK_LAYERS = Cost(795 * _US, 3.2 * _US, 130 * _US, 0.63 * _US, 0.010 * _US, eager_host=1400 * _US)
+DSPARK_LOGITS = Cost(380 * _US, 1.54 * _US, 10 * _US, 0.8 * _US)
+DSPARK_DRAW = Cost(24 * _US, 0.1 * _US, 115 * _US, 2.9 * _US)  # the Markov head and the pipeline
 
 
 class _Span:

@@ -8,7 +8,7 @@ from typing import Any
 from torch.testing import assert_close
 
 from surefoot.engine.core.engine import Engine
-from surefoot.engine.models.generated import tiny_models
+from surefoot.engine.models.generated import heads, tiny_models
 from surefoot.engine.models.generated.tiny_families import TINY_FAMILIES
 from surefoot.engine.outputs import RequestOutput
 from surefoot.engine.selfcheck.checks import Check, expect
@@ -24,6 +24,7 @@ from surefoot.engine.selfcheck.generating import (
 from surefoot.kernels.paging import BLOCK_SIZE
 
 _FAMILIES = ("Qwen3.5", "Gemma 4, small", "gpt-oss")  # a hybrid, a windowed model and a mixture of experts
+_FAMILIES_WITH_MTP = ("Qwen3.5", "Gemma 4, small")
 _LOGPROB_TOLERANCE = 1e-3
 _DRAFTER_NOISE = 0.008  # so that even a few draft tokens have both outcomes
 
@@ -48,6 +49,8 @@ class FamilyChecks:
         yield Check(f"{name}: logprobs match the reference kernels", self._check_logprobs)
         yield Check(f"{name}: speculation, pipelining and a cached prefix change no token", self._check_eager)
         yield Check(f"{name}: nor do they in {graphs}", self._check_graphs)
+        if self._family in _FAMILIES_WITH_MTP:
+            yield Check(f"{name}: nor does its MTP head in {graphs}", self._check_mtp)
 
     def _check_logprobs(self) -> None:
         engine = self._start_engine(batch_invariant=False)
@@ -58,8 +61,25 @@ class FamilyChecks:
         self._compare_with_plain()
 
     def _check_graphs(self) -> str:
+        return expect_replays(self._compare_with_plain(**self._graph_options))
+
+    def _check_mtp(self) -> str:
+        model = self._random_model()
+        if self._family == "Qwen3.5":
+            speculation = heads.add_mtp_head(Path(self._models[0]), model)
+        else:
+            speculation = heads.save_assistant(self._folder / "assistant", heads.random_assistant(model, 4))
+        speculation |= {"num_speculative_tokens": 2, "combine": False}
+        engine = self._start_engine(speculative_config=speculation, async_scheduling=True, **self._graph_options)
+        results = generate(engine, self._requests[:1])
+        expect_same_tokens(results, self._plain_results[:1])
+        expect(results[0].speculation.drafted, "some tokens to be drafted")
+        return expect_replays(engine)
+
+    @property
+    def _graph_options(self) -> dict[str, Any]:
         kernels = "triton" if self._kernels == "triton" else "reference"  # a fake graph cannot record the C kernels
-        return expect_replays(self._compare_with_plain(enforce_eager=False, kernels=kernels))
+        return {"enforce_eager": False, "kernels": kernels}
 
     def _compare_with_plain(self, **options: Any) -> Engine:
         """Runs one request after the other, pipelined and with a draft model of the same family."""
@@ -79,10 +99,13 @@ class FamilyChecks:
     def _models(self) -> tuple[str, str]:
         """The folders of the target and of the draft model."""
         tokenizer = tiny_models.byte_tokenizer()
-        model = tiny_models.random_model(len(tokenizer), **TINY_FAMILIES[self._family])
+        model = self._random_model()
         target = tiny_models.save(self._folder / "target", model, tokenizer)
         draft_model = tiny_models.perturb(model, _DRAFTER_NOISE)
         return target, tiny_models.save(self._folder / "drafter", draft_model, tokenizer)
+
+    def _random_model(self) -> Any:
+        return tiny_models.random_model(len(tiny_models.byte_tokenizer()), **TINY_FAMILIES[self._family])
 
     def _start_engine(self, **overrides: Any) -> Engine:
         options = {"speculative_config": None, "device": self._device, "kernels": self._kernels, "dtype": "float32"}

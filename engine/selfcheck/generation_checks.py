@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch.testing import assert_close
 
 from surefoot.engine.core.engine import Engine
-from surefoot.engine.models.generated import tiny_models
+from surefoot.engine.models.generated import heads, tiny_models
 from surefoot.engine.outputs import RequestOutput
 from surefoot.engine.selfcheck.checks import Check, expect
 from surefoot.engine.selfcheck.generating import (
@@ -35,7 +35,7 @@ _SAMPLING_OPTIONS: list[dict[str, Any]] = [  # one request each
     {"temperature": 0, "structured_outputs": {"regex": "([a-e]{1,4} )+"}, "min_tokens": 3},
     {"speculation": False},
 ]
-_SPECULATION_METHODS = ("ngram", "suffix", "auto", "draft_model", "eagle", "eagle3")
+_SPECULATION_METHODS = ("ngram", "suffix", "auto", "draft_model", "eagle", "eagle3", "dspark", "dflash2")
 _LOGPROB_TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
 
 
@@ -83,6 +83,7 @@ class GenerationChecks:
         for method, rule, dtype in (
             ("draft_model", "block", "float32"),
             ("eagle3", "coupled", fast_dtype),
+            ("dspark", "coupled", fast_dtype),
             ("ngram", "coupled", fast_dtype),
         ):
             name = f"generation: {graphs} give the same tokens as eager mode ({method}, {rule} rule, {dtype})"
@@ -145,7 +146,9 @@ class GenerationChecks:
         target = tiny_models.save(self._folder / "target", model, tokenizer)
         configs: dict[str, dict[str, Any]] = {method: {"method": method} for method in _SPECULATION_METHODS}
         for method in ("eagle", "eagle3"):
-            configs[method] = tiny_models.save_eagle_head(self._folder / method, model, method)
+            configs[method] = heads.save_eagle_head(self._folder / method, model, method)
+        for method in ("dspark", "dflash2"):
+            configs[method] = heads.save_dflash_head(self._folder / method, model, method)
         draft_model = tiny_models.perturb(model, 0.02)  # in place, so it comes last
         configs["draft_model"]["model"] = tiny_models.save(self._folder / "drafter", draft_model, tokenizer)
         return _SavedModels(target, configs)

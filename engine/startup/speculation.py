@@ -65,7 +65,9 @@ def _allowed_modes(
 ) -> list[Mode]:
     """The modes among which the planner may choose for a group, the likeliest first."""
     is_fixed_length = config.num_speculative_tokens is not None
-    if group.has_prediction or config.asks_for_suffix or not (overlaps_host or is_async):
+    if not (config.mask_drafts or group.has_prediction):
+        modes = [Mode.DEVICE]
+    elif group.has_prediction or config.asks_for_suffix or not (overlaps_host or is_async):
         modes = [Mode.HOST]  # a lookup drafter was asked for by name, or the host loses nothing by waiting
     elif not (group.is_constrained or config.lookup_sources):
         modes = [Mode.DEVICE]  # the host has neither masks nor lookups to add

@@ -28,7 +28,10 @@ def test_stages_queue_on_the_device_and_only_a_read_waits(idle_host):
     assert timeline.now() == pytest.approx(40e-6 + 3 * pass_seconds)
 
 
-@pytest.mark.parametrize(("config", "kind", "least", "most"), [("off", "text", 155, 165), ("head", "mixed", 300, 1500)])
+@pytest.mark.parametrize(
+    ("config", "kind", "least", "most"),
+    [("off", "text", 155, 165), ("head", "mixed", 300, 1500), ("dspark", "text", 280, 600)],
+)
 def test_the_engine_repeats_the_recording_at_the_modelled_speed(idle_host, config, kind, least, most):
     tokenizer, replies = recording.with_own_tokenizer(recording.read_recording(recording.BUILT_IN_RECORDING), 2000)
     vocabulary = Vocabulary.of(tokenizer, len(tokenizer))

@@ -159,6 +159,46 @@ def test_late_results_aborts_stops_and_preemption_leave_the_answers_alone(
     assert tiny.is_empty(llm)
 
 
+@pytest.mark.parametrize("kind", tiny.HEAD_KINDS)
+def test_a_head_does_not_show_in_the_answer(headed, tokenizer, kind):
+    rng = random.Random(kind)
+    stem = [rng.randrange(len(tokenizer)) for _ in range(50)]
+    requests = [random_request(rng, stem, len(tokenizer)) for _ in range(4)]
+    penalties = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.2}
+    for grammar in ({"json": tiny.SMALL_PET}, {"regex": "([ab]{1,3} )+"}):
+        requests.append(
+            ([*stem, 5], SamplingParams(seed=1, n=2, max_tokens=50, structured_outputs=grammar, **penalties))
+        )
+    requests.append(([*stem[:45], 5], SamplingParams(seed=1, n=3, max_tokens=40, ignore_eos=True, logprobs=1)))
+    target, config = headed(kind)
+    dtype = rng.choice(DTYPES)
+    plain = LLM(target, dtype=dtype, speculative_config="off", enable_prefix_caching=False, num_threads=1)
+    expected = [answer(plain.generate([prompt], params)[0]) for prompt, params in requests]
+
+    seen = Counter()
+    for choices, capture, depth, options in (
+        ({"num_speculative_tokens": 4, "combine": False}, None, 1, {"max_num_batched_tokens": 11, "num_threads": 2}),
+        ({"num_speculative_tokens": 7}, tiny.padding_only, 2, {"num_kv_blocks": 8, "max_num_seqs": 5}),
+        ({}, None, 1, {}),
+    ):
+        options |= {"dtype": dtype, "max_model_len": 112}
+        llm = tiny.with_graphs(target, capture, speculative_config=config | choices, **options)
+        internals.engine(llm).max_steps_in_flight = depth
+        if depth > 1:
+            force_modes(llm, lambda: rng.choice([Mode.HOST, Mode.DEVICE, Mode.DEVICE, Mode.OFF]))
+        results = llm.generate(*zip(*requests, strict=True))
+        assert list(map(answer, results)) == expected
+        assert tiny.is_empty(llm)
+        seen.update(preempted=internals.scheduler(llm).num_preemptions)
+        for result in results:
+            stats = result.speculation
+            seen.update(accepted=stats.accepted_by_source.get("model", 0), rejected=stats.drafted - stats.accepted)
+            seen.update(
+                looked_up=stats.drafted - stats.drafted_by_source.get("model", 0), cached=result.num_cached_tokens
+            )
+    assert min(seen[event] for event in ("accepted", "rejected", "looked_up", "cached", "preempted")) > 0, seen
+
+
 @pytest.mark.slow
 def test_a_gguf_file_of_every_block_type_gives_one_answer(tmp_path, tokenizer):
     model = gguf_files.wide_model(len(tokenizer))

@@ -68,6 +68,9 @@ _LAYOUTS = {
         rope_base=300,
         rope_slowdown=2,
     ),
+    "nested layer_ids, the target's model_type": Layout(
+        "flat", _SPECFORGE, {"model_type": "phi3"}, aux_layers="nested layer_ids", output="own"
+    ),
     "specforge, nested inputs": Layout(
         "flat",
         {**_SPECFORGE, "eagle_config": {"norm_before_fc": True}},
@@ -162,7 +165,9 @@ def _aux_layers(layout, depth):
     if layout.aux_layers == "default":
         return [2, depth // 2, depth - 3] if depth > 6 else [0, 1, depth]
     if layout.aux_layers == "nested outputs":
-        return [2, max(2, depth - 2), depth]
+        return [min(3, depth), max(2, depth - 2), depth]
+    if layout.aux_layers == "nested layer_ids":
+        return [1, 0, depth - 1]
     if depth > 3:
         return [0, depth // 2, depth][-layout.num_aux_layers :]
     return [0, depth, 1][: layout.num_aux_layers]
@@ -188,7 +193,8 @@ def _config(layout, decoder, weights, aux_layers, target):
         config[AUX_LAYERS_KEY] = aux_layers
     elif layout.aux_layers.startswith("nested"):
         ids = [layer - 1 for layer in aux_layers] if layout.aux_layers == "nested outputs" else aux_layers
-        config["eagle_config"] = {**config.get("eagle_config", {}), AUX_LAYERS_KEY: ids, "use_aux_hidden_state": True}
+        key = "layer_ids" if layout.aux_layers == "nested layer_ids" else AUX_LAYERS_KEY
+        config["eagle_config"] = {**config.get("eagle_config", {}), key: ids, "use_aux_hidden_state": True}
     elif layout.aux_layers == "none" and layout.family != "eagle":
         config["eagle_config"] = {"use_aux_hidden_state": False}
     return config

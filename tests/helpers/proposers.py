@@ -1,5 +1,10 @@
 """A base for drafters that tests write by hand, and ways to direct and watch the proposer."""
 
+import pytest
+import torch
+from torch.testing import assert_close
+
+from surefoot import LLM, SamplingParams
 from surefoot.spec_decode.drafters.base import Drafter, DraftSession
 from surefoot.spec_decode.plan import NO_DRAFTS, Choice, DraftPlan, Mode
 from surefoot.spec_decode.types import DrawCall, PassSize
@@ -72,3 +77,41 @@ def watch_drafts(llm, callback):
         return proposal
 
     proposer.propose = watched
+
+
+def watch_logits(llm):
+    """A list that gets (confirmed text, draft so far, logits, acceptance) for each row that the drafter draws from."""
+    seen = []
+    drafter = internals.proposer(llm).drafter
+    state = internals.device_state(llm).slot_state
+    logits_of = drafter.logits
+
+    def watched(rows):
+        logits, acceptance = result = logits_of(rows)
+        for row, (slot, offset) in enumerate(zip(rows.slots.tolist(), rows.offsets.tolist(), strict=True)):
+            if slot != state.pad_slot:
+                length = int(state.lengths[slot])
+                tokens = state.tokens[slot, : length + offset].tolist()
+                estimate = None if acceptance is None else acceptance[row].item()
+                seen.append((tokens[:length], tokens[length:], logits[row].cpu().clone(), estimate))
+        return result
+
+    drafter.logits = watched
+    return seen
+
+
+def assert_logits_agree(seen, oracle, tolerance=3e-3):
+    assert seen
+    for text, draft, logits, acceptance in seen:
+        expected, expected_acceptance = oracle.logits(text, draft)
+        assert_close(logits, expected[: len(logits)], atol=tolerance, rtol=0)
+        assert acceptance == pytest.approx(expected_acceptance, abs=tolerance)
+
+
+def first_logits(target, config, **options):
+    """[3, vocab]: the logits that a drafter draws its first draft from."""
+    config = {"quantization": "none"} | config | {"num_speculative_tokens": 3, "combine": False}
+    llm = LLM(target, speculative_config=config, **options)
+    seen = watch_logits(llm)
+    llm.generate(list(range(2, 20)), SamplingParams(temperature=0, max_tokens=5, ignore_eos=True))
+    return torch.stack([logits for _, _, logits, _ in seen[:3]])

@@ -7,7 +7,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models
 
 from surefoot import LLM
-from surefoot.engine.models.generated import tiny_models
+from surefoot.engine.models.generated import heads, tiny_models
+from surefoot.engine.models.generated.tiny_families import TINY_FAMILIES
 from surefoot.engine.startup.build import start_engine
 from tests.helpers import internals
 
@@ -45,6 +46,21 @@ def endless(depth=12):
         for level in range(depth)
     }
     return {"json": {"$ref": "#/$defs/d0", "$defs": {**levels, f"d{depth}": {"type": "object"}}}}
+
+
+HEAD_KINDS = {"dflash": None, "dflash2": "LFM2", "dspark": "Qwen3.5", "mtp": "Qwen3.5", "assistant": "Gemma 4, small"}
+"""The heads other than EAGLE's, each with the family of a target for it."""
+
+
+def save_with_head(folder, kind, tokenizer, **settings):
+    """Saves a target with a head of one of `HEAD_KINDS`. Returns the model, its folder and the speculative_config."""
+    model = random_model(len(tokenizer), **TINY_FAMILIES.get(HEAD_KINDS[kind], {}) | settings)
+    target = save(folder / "target", model, tokenizer)
+    if kind == "mtp":
+        return model, target, heads.add_mtp_head(folder / "target", model)
+    if kind == "assistant":
+        return model, target, heads.save_assistant(folder / "head", heads.random_assistant(model, num_centroids=4))
+    return model, target, heads.save_dflash_head(folder / "head", model, kind)
 
 
 def letter_tokenizer():

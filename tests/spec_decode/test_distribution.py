@@ -38,6 +38,11 @@ OPTIONS = {
     "top-k": {"top_k": 2, "repetition_penalty": 1.5},
     "grammar": {"structured_outputs": {"regex": GRAMMAR}},
 }
+GRAMMAR_AND_PENALTIES = OPTIONS["grammar"] | {
+    "repetition_penalty": 1.3,
+    "frequency_penalty": 0.4,
+    "presence_penalty": -0.5,
+}
 
 
 @pytest.fixture(scope="module")
@@ -194,6 +199,24 @@ def test_every_proposer_leaves_the_distribution_alone(letters, proposer, rule, n
     assert p_value(letters, engine_for(letters, proposer, rule), OPTIONS[name], PROPOSER_SAMPLES) > PASSES
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "rule", "combine"),
+    [
+        ("dflash", "block", True),
+        ("dflash2", "rejection", False),
+        ("dspark", "block", False),
+        ("mtp", "rejection", True),
+        ("assistant", "block", False),
+    ],
+)
+def test_every_head_leaves_the_distribution_alone(tmp_path, kind, rule, combine):
+    network, target, config = tiny.save_with_head(tmp_path, kind, tiny.letter_tokenizer(), seed=7, sharpness=0.12)
+    config |= {"num_speculative_tokens": 3, "verification": rule, "combine": combine}
+    llm = LLM(target, speculative_config=config, max_num_seqs=500, max_num_batched_tokens=2000, max_model_len=16)
+    assert p_value([network], llm, GRAMMAR_AND_PENALTIES, PROPOSER_SAMPLES) > PASSES
+
+
 @pytest.fixture(scope="module")
 def hybrid_letters(tmp_path_factory):
     """As `letters`, but the target and the drafter have recurrent states."""
@@ -221,7 +244,7 @@ def test_it_catches_a_state_that_forgets_its_ring(hybrid_letters):
     forward = model.forward
 
     def forgetting(*arguments):
-        model.stack._caches[0].ring.zero_()
+        model.stack.caches[0].ring.zero_()
         return forward(*arguments)
 
     model.forward = forgetting

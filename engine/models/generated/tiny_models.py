@@ -1,15 +1,12 @@
 """Tiny models with random weights, and a tokenizer for them, saved in the same formats as real ones."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from torch import Tensor
 
 EOS = 1
 _CHAT_TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}\n{% endfor %}<s>assistant: "
@@ -53,9 +50,12 @@ def random_model(
     """
     config = transformers.AutoConfig.for_model(family, **{"vocab_size": vocab_size, **_MODEL_CONFIG, **overrides})
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    return randomize(transformers.AutoModelForCausalLM.from_config(config).eval(), sharpness)
+
+
+def randomize(model: Any, sharpness: float) -> Any:
+    """Draws every weight anew. The usual biases of 0 and norms of 1 would hide a kernel that ignores them."""
     with torch.no_grad():
-        # The usual initialization leaves biases at 0 and norms at 1, which would hide a kernel that ignores them.
         for name, weight in model.named_parameters():
             weight.normal_(float(weight.mean()) if "norm" in name or name.endswith("scale") else 0, sharpness)
         for name, buffer in model.named_buffers():
@@ -77,54 +77,3 @@ def save(folder: Path, model: Any, tokenizer: Any, **options: Any) -> str:
     model.save_pretrained(folder, **options)
     tokenizer.save_pretrained(folder)
     return str(folder)
-
-
-def save_eagle_head(folder: Path, model: Any, method: str) -> dict[str, Any]:
-    """Saves an "eagle" or "eagle3" head made from the model's first layer, and returns its speculative_config."""
-    speculative_config: dict[str, Any] = {"method": method, "model": str(folder)}
-    config = model.config.to_dict() | {"num_hidden_layers": 1}
-    if method == "eagle":
-        weights = _eagle_weights(model)
-    else:
-        weights = _eagle3_weights(model)
-        config["draft_vocab_size"] = len(weights["d2t"])
-        speculative_config["eagle_aux_hidden_state_layer_ids"] = [0, 1, 2]
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file(weights, folder / "model.safetensors")
-    return speculative_config
-
-
-def _first_layer_weights(model: Any) -> dict[str, Tensor]:
-    return {name: weight.clone() for name, weight in model.model.layers[0].state_dict().items()}
-
-
-def _eagle_weights(model: Any) -> dict[str, Tensor]:
-    hidden_size = model.config.hidden_size
-    layer = _first_layer_weights(model)
-    del layer["input_layernorm.weight"]  # an EAGLE-1 head has no norm before its attention
-    return {
-        **{f"layers.0.{name}": weight for name, weight in layer.items()},
-        "fc.weight": torch.eye(hidden_size, 2 * hidden_size) + 0.01,
-        "fc.bias": torch.zeros(hidden_size),
-    }
-
-
-def _eagle3_weights(model: Any) -> dict[str, Tensor]:
-    """The head's draft vocabulary is the even token ids."""
-    hidden_size = model.config.hidden_size
-    vocab_size = model.config.vocab_size
-    layer = _first_layer_weights(model)
-    for projection in "qkv":  # an EAGLE-3 head's attention reads the embedding and the hidden state side by side
-        name = f"self_attn.{projection}_proj.weight"
-        layer[name] = torch.cat([layer[name], layer[name] / 8], dim=1)
-    target_ids = torch.arange(0, vocab_size, 2)
-    return {
-        **{f"midlayer.{name}": weight for name, weight in layer.items()},
-        "midlayer.hidden_norm.weight": torch.ones(hidden_size),
-        "norm.weight": torch.ones(hidden_size),
-        "fc.weight": torch.eye(hidden_size, 3 * hidden_size),
-        "lm_head.weight": model.lm_head.weight.detach()[target_ids],
-        "d2t": target_ids - torch.arange(len(target_ids)),  # the offset from each draft id to its target id
-        "t2d": torch.arange(vocab_size) % 2 == 0,  # whether each target id is in the draft vocabulary
-    }

@@ -70,7 +70,7 @@ class ModelFiles(FileStore):
         )
 
     def _open_safetensors(self, path: Path, select: NameSelector = all_names) -> SafetensorsSource:
-        """`path` is the one file of weights, or the index of the shards. Only the shards that are needed are fetched."""
+        """`path` is the one file of weights, or the index of the shards. Only the needed shards are fetched."""
         if path.suffix != ".json":
             return SafetensorsSource(self.name, [path], select)
         weight_map = self._parse_json(path).get("weight_map")

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from surefoot.engine.models.generated import tiny_models
 from surefoot.files import read_text
-from surefoot.kernels.types import PagedBatch
 from surefoot.sampling.noise import sample_seed
+from surefoot.sampling.pipeline import LogitRows
 from surefoot.sampling.slot_state import SlotState
 
 BUILT_IN_RECORDING = Path(__file__).with_name("replies.jsonl")
@@ -82,16 +82,17 @@ class Script:
         self._tokens = torch.tensor(table, device=slot_state.device)  # [replies, positions]
         self._slot_state = slot_state
 
-    def tokens(self, batch: PagedBatch, lookahead: int) -> Tensor:
-        """[rows]: the token `lookahead` positions past each row's own."""
+    def tokens(self, slots: Tensor, positions: Tensor) -> Tensor:
+        """[rows]: the token at each position."""
         num_replies, length = self._tokens.shape
-        rows = torch.searchsorted(self._seeds, self._slot_state.seeds[batch.slots]).clamp(max=num_replies - 1)
-        return self._tokens[rows, (batch.positions + lookahead).clamp(max=length - 1)]
+        rows = torch.searchsorted(self._seeds, self._slot_state.seeds[slots]).clamp(max=num_replies - 1)
+        return self._tokens[rows, positions.clamp(max=length - 1)]
 
-    def guesses(self, batch: PagedBatch, lookahead: int, agreement: float) -> Tensor:
-        """As `tokens`, but only a share `agreement` of them is right. A wrong one is a neighbouring id."""
-        tokens = self.tokens(batch, lookahead)
-        return tokens ^ (hash32(tokens, batch.positions) >= agreement * 2**32)
+    def guesses(self, rows: LogitRows, agreement: float) -> Tensor:
+        """Each row's draft token, of which only a share `agreement` is right. A wrong one is a neighbouring id."""
+        positions = self._slot_state.lengths[rows.slots] + rows.offsets
+        tokens = self.tokens(rows.slots, positions)
+        return tokens ^ (hash32(tokens, positions) >= agreement * 2**32)
 
 
 def hash32(tokens: Tensor, positions: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ _WARMUP_STEPS = 8
 _TIMED_STEPS = 40
 
 _BYTES_PER_ELEMENT = 2  # the weights and the KV cache are bfloat16
-_BYTES_NEEDED_PER_WEIGHT = 3.4  # leaves room for the head, the KV cache and the graphs
+_BYTES_NEEDED_PER_WEIGHT = 3.7  # leaves room for a head, the KV cache and the graphs
 
 
 class Timings:

@@ -75,7 +75,7 @@ def test_snapshots_stay_within_their_limit(family_model, limit):
     assert [result.outputs for result in again] == [result.outputs for result in first]
     assert [result.num_cached_tokens for result in again] == [0, 0, 0, 0, 288 if limit else 0]
     assert hybrid_pool(llm).num_touched == hybrid_pool(llm).size == limit
-    assert len(internals.target_model(llm).stack._caches[0].snapshot_states) == limit + 1  # with the spare one
+    assert len(internals.target_model(llm).stack.caches[0].snapshot_states) == limit + 1  # with the spare one
 
 
 def run_to_the_end(scheduler, prompts, reply_length):

@@ -237,7 +237,7 @@ def test_wrong_tensors_are_refused(tmp_path, shallow, layout, tensors, cause):
 
 
 CONFIG_FAULTS = [
-    ({"architectures": ["DFlashDraftModel"]}, {}, "parallel drafter"),
+    ({"architectures": ["DFlashDraftModel"]}, {}, 'give the method "dflash"'),
     ({"speculators_model_type": "peagle"}, {}, "parallel drafter"),
     ({"ptd_token_id": 0}, {}, "parallel drafter"),
     ({"speculators_model_type": "mlp"}, {}, "of type 'mlp'"),

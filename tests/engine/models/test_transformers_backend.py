@@ -10,9 +10,10 @@ from torch.testing import assert_close
 
 from surefoot import LLM, ModelError, OptionError, SamplingParams
 from surefoot.engine.cli.main import main
-from surefoot.engine.models.generated import tiny_models
+from surefoot.engine.models.generated.heads import save_dflash_head, save_eagle_head
 from tests import ON_GPU
 from tests.helpers import internals, tiny
+from tests.helpers.head_oracles import edit_config
 from tests.helpers.logits import target_logits
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="there the tests ask for batch_invariant, which these models refuse")
@@ -109,13 +110,15 @@ def test_weights_can_be_rounded(tmp_path, tokenizer, options):
     assert 1e-3 < (rounded - exact).abs().mean() < 0.15
 
 
-@pytest.mark.parametrize("method", ["eagle", "eagle3"])
+@pytest.mark.parametrize("method", ["eagle", "eagle3", "dspark"])
 @torch.no_grad()
-def test_an_eagle_head_drafts_as_it_does_on_our_own_decoder(tmp_path, tokenizer, method):
+def test_a_head_drafts_as_it_does_on_our_own_decoder(tmp_path, tokenizer, method):
     """Dynamic RoPE changes nothing within the context, and sends the model to the transformers backend."""
     native_model = tiny.random_model(len(tokenizer), rope_parameters={"rope_type": "default", "rope_theta": 1e4})
     fallback_model = tiny.random_model(len(tokenizer), rope_parameters=DYNAMIC_ROPE)
-    speculative = tiny_models.save_eagle_head(tmp_path / "head", native_model, method)
+    speculative = (save_dflash_head if method == "dspark" else save_eagle_head)(tmp_path / "head", native_model, method)
+    if method == "dspark":
+        edit_config(tmp_path / "head", lambda config: config | {"aux_hidden_state_layer_ids": [0, 1]})
     speculative |= {"num_speculative_tokens": 2, "combine": False}
     if method == "eagle3":
         speculative["eagle_aux_hidden_state_layer_ids"] = [0, 1, 1]

@@ -120,5 +120,5 @@ def test_the_timings_run_on_a_small_model_and_give_a_table_and_json(tmp_path, ca
     assert figures["format_version"] == 1
     assert [(row["format"], row["rows"], row["flops"]) for row in figures["gemm"]] == [("q4_k", 3, 2 * 3 * 32 * 48)]
     loads = {(row["traffic"], row["batch"], row["config"]) for row in figures["traffic"]}
-    assert loads == set(itertools.product(["text", "json", "mixed"], [1, 5], ["off", "auto", "head"]))
+    assert loads == set(itertools.product(["text", "json", "mixed"], [1, 5], ["off", "auto", "head", "dspark"]))
     assert all(row["speedup"] == row["tokens_per_pass"] == 1 for row in figures["traffic"] if row["config"] == "off")

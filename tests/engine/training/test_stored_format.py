@@ -1,9 +1,10 @@
-"""Holds format version 1 of a training folder, so that stored runs resume and stored EAGLE heads load.
+"""Holds format version 1 of a training folder, so that stored runs resume and stored heads load.
 
 The names are written out here rather than imported, so that renaming one in the source fails a test.
 """
 
 import json
+import shutil
 from unittest.mock import ANY
 
 import pytest
@@ -12,6 +13,8 @@ from safetensors.torch import load_file
 
 from surefoot.engine.cli.main import main
 from tests.helpers import tiny
+from tests.helpers.head_oracles import edit_weights
+from tests.helpers.proposers import first_logits
 
 NUM_OWN_PROMPTS = 8  # the eighth is held out
 NUM_GENERATED_PROMPTS = 40  # the fortieth is held out
@@ -41,13 +44,17 @@ def folder(learnable_target, tmp_path_factory):
     rows = [
         {"messages": tiny.user(f"the cat {number}"), "schema": {"const": "red"}} for number in range(NUM_OWN_PROMPTS)
     ]
-    prompts = tmp_path_factory.mktemp("prompts") / "prompts.jsonl"
+    output = tmp_path_factory.mktemp("run") / "head"
+    prompts = output.with_name("prompts.jsonl")
     prompts.write_text("\n".join(map(json.dumps, rows)))
-    output = tmp_path_factory.mktemp("head")
-    arguments = ["train-head", learnable_target, "--prompts", str(prompts), "--output", str(output), "--keep-work"]
-    arguments += ["--generated", str(NUM_GENERATED_PROMPTS), "--max-tokens", "6", "--draft-vocab-size", "200"]
-    assert main([*arguments, "--epochs", "1"]) == 0
+    assert train(learnable_target, output, prompts) == 0
     return output
+
+
+def train(model, output, prompts, *flags):
+    arguments = ["train-head", model, "--prompts", str(prompts), "--output", str(output), "--keep-work"]
+    arguments += ["--generated", str(NUM_GENERATED_PROMPTS), "--max-tokens", "6", "--draft-vocab-size", "200"]
+    return main([*arguments, "--epochs", "1", *flags])
 
 
 def test_file_names(folder):
@@ -102,7 +109,36 @@ def test_checkpoint_tensors(folder):
 
 
 def test_eagle_head_tensors(folder):
-    assert load_file(folder / "model.safetensors").keys() == {*PARAMETERS, "lm_head.weight", "d2t", "t2d"}
+    names = {*PARAMETERS, "embed_tokens.weight", "lm_head.weight", "d2t", "t2d"}
+    assert load_file(folder / "model.safetensors").keys() == names
+
+
+def test_an_eagle_head_that_was_saved_without_an_embedding_drafts_alike(folder, learnable_target, tmp_path):
+    older = shutil.copytree(folder, tmp_path / "older", ignore=shutil.ignore_patterns("work"))
+    edit_weights(older, lambda weights: weights | {"embed_tokens.weight": None})
+    assert first_logits(learnable_target, {"model": older}).equal(first_logits(learnable_target, {"model": folder}))
+
+
+def test_dspark_checkpoint_tensors(folder, learnable_target, tmp_path):
+    shutil.copytree(folder / "work", tmp_path / "work")
+    assert train(learnable_target, tmp_path, folder.with_name("prompts.jsonl"), "--method", "dspark") == 0
+    layer = {name.removeprefix("layers.0.") for name in PARAMETERS if name.startswith("layers.0.")} - {
+        "hidden_norm.weight"
+    }
+    layer |= {"self_attn.q_norm.weight", "self_attn.k_norm.weight"}
+    names = {f"layers.{index}.{name}" for index in range(2) for name in layer}
+    names |= {f"markov_network.{name}.weight" for name in ("norm", "gate_proj", "up_proj", "down_proj")}
+    names |= {
+        "fc.weight",
+        "hidden_norm.weight",
+        "norm.weight",
+        "confidence_head.proj.weight",
+        "confidence_head.proj.bias",
+    }
+    optimizer_state = {f"{name}:{key}" for name in names for key in ("step", "exp_avg", "exp_avg_sq")}
+    tensors = load_file(tmp_path / "work" / "fitting-dspark.safetensors")
+    assert tensors.keys() == {"token_ids", "done", "aux_scales", *names, *optimizer_state}
+    assert json.loads((tmp_path / "config.json").read_text())["surefoot_format_version"] == 1
 
 
 def test_eagle_head_config(folder, learnable_target):

@@ -12,11 +12,15 @@ from safetensors.torch import load_file, save_file
 
 from surefoot import LLM, ModelError, OptionError, SamplingParams
 from surefoot.engine.cli.main import main
+from surefoot.engine.models.generated.tiny_families import TINY_FAMILIES
 from surefoot.spec_decode.training import trainer
 from surefoot.spec_decode.training.examples import Example
 from surefoot.workloads import read_workload
-from tests.helpers import tiny
+from tests.helpers import gguf_files, tiny
+from tests.helpers.head_oracles import Speculators
+from tests.helpers.proposers import assert_logits_agree, watch_logits
 
+METHODS = ["eagle3", "dspark"]
 MAX_TOKENS = 16
 QUICK_FLAGS = [
     "--generated",
@@ -42,13 +46,22 @@ def prompts(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="module")
+def few_prompts(prompts):
+    path = prompts.with_name("few.jsonl")
+    path.write_text("\n".join(prompts.read_text().splitlines()[:16:2]))
+    return path
+
+
 def train(model, prompts, output, *flags):
     return main(["train-head", model, "--prompts", str(prompts), "--output", str(output), *QUICK_FLAGS, *flags])
 
 
 @pytest.mark.slow
-def test_the_engine_has_the_reported_acceptance(learnable_target, target, prompts, tmp_path, capsys):
-    assert train(learnable_target, prompts, tmp_path, "--epochs", "4", "--num-speculative-tokens", "3") == 0
+@pytest.mark.parametrize("method", METHODS)
+def test_the_engine_has_the_reported_acceptance(learnable_target, target, prompts, tmp_path, capsys, method):
+    flags = ["--method", method, "--epochs", "4", "--num-speculative-tokens", "3"]
+    assert train(learnable_target, prompts, tmp_path, *flags) == 0
     out, err = capsys.readouterr()
     reported = float(re.match(r"([\d.]+) tokens a pass at 3 drafts, on 1[12] held-out replies to your prompts", out)[1])
     assert reported > 1.5  # the floor: an untrained head gets little but what the grammar forces
@@ -69,28 +82,32 @@ def test_the_engine_has_the_reported_acceptance(learnable_target, target, prompt
         accepted = sum(result.speculation.accepted for result in results)
         passes = sum(result.speculation.target_passes for result in results)
         assert 1 + accepted / passes == pytest.approx(reported, abs=0.006)
-    with pytest.raises(ModelError):  # the EAGLE head was trained for another target
+    with pytest.raises(ModelError):  # the head was trained for another target
         LLM(target, speculative_config=config)
 
 
 @pytest.mark.slow
-def test_a_stopped_run_resumes_to_the_same_head(learnable_target, prompts, tmp_path, monkeypatch, capsys):
-    assert train(learnable_target, prompts, tmp_path / "whole", "--epochs", "1") == 0
-    distillation_loss = trainer.distillation_loss
+@pytest.mark.parametrize(("method", "updates_in_an_epoch"), [("eagle3", 22), ("dspark", 43)])
+def test_a_stopped_run_resumes_to_the_same_head(
+    learnable_target, prompts, tmp_path, monkeypatch, capsys, method, updates_in_an_epoch
+):
+    flags = ["--method", method, "--epochs", "1"]
+    assert train(learnable_target, prompts, tmp_path / "whole", *flags) == 0
+    update = trainer.Trainer._update
     updates = []
 
-    def interrupt_ninth_update(eagle_head, batch):
+    def interrupt_ninth_update(*arguments):
         updates.append(1)
         if len(updates) == 9:
             raise KeyboardInterrupt
-        return distillation_loss(eagle_head, batch)
+        return update(*arguments)
 
-    monkeypatch.setattr(trainer, "distillation_loss", interrupt_ninth_update)
-    assert train(learnable_target, prompts, tmp_path / "resumed", "--epochs", "1") == 130
-    assert train(learnable_target, prompts, tmp_path / "resumed", "--epochs", "1", "--seed", "5") == 2
+    monkeypatch.setattr(trainer.Trainer, "_update", interrupt_ninth_update)
+    assert train(learnable_target, prompts, tmp_path / "resumed", *flags) == 130
+    assert train(learnable_target, prompts, tmp_path / "resumed", *flags, "--seed", "5") == 2
     assert "began with another seed" in capsys.readouterr().err
-    assert train(learnable_target, prompts, tmp_path / "resumed", "--epochs", "1") == 0
-    assert len(updates) < 25  # an epoch has 21 or 22
+    assert train(learnable_target, prompts, tmp_path / "resumed", *flags) == 0
+    assert len(updates) <= updates_in_an_epoch + 1
     whole = load_file(tmp_path / "whole" / "model.safetensors")
     resumed = load_file(tmp_path / "resumed" / "model.safetensors")
     torch.testing.assert_close(whole, resumed, atol=0.01, rtol=0)
@@ -143,15 +160,53 @@ def test_an_example_that_lacks_a_tensor_is_named(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["Qwen3.5-MoE", "Gemma 4, small", "LFM2"])
-def test_a_head_trains_for_a_newer_family(family_model, prompts, tmp_path, capsys, name):
-    few = tmp_path / "few.jsonl"
-    few.write_text("\n".join(prompts.read_text().splitlines()[:48:2]))
-    assert train(family_model(name), few, tmp_path / "head", "--epochs", "1") == 0
-    config = json.loads(capsys.readouterr().out.partition("speculative_config: ")[2]) | {"num_speculative_tokens": 2}
+@pytest.mark.parametrize("name", [*TINY_FAMILIES, "GGUF"])
+def test_both_methods_train_for_a_family_on_one_recording(family_model, tokenizer, few_prompts, tmp_path, capsys, name):
+    if name == "GGUF":
+        target = str(
+            gguf_files.save(
+                tmp_path / "a.gguf", gguf_files.wide_model(len(tokenizer)), tokenizer, gguf_files.PACKED_TYPES
+            )
+        )
+    else:
+        target = family_model(name)
     params = SamplingParams(temperature=0, max_tokens=MAX_TOKENS, ignore_eos=True)
-    [result] = LLM(family_model(name), speculative_config=config | {"combine": False}).generate("the cat", params)
-    assert result.speculation.drafted_by_source["model"] > 0
-    assert result.outputs == LLM(family_model(name), speculative_config="off").generate("the cat", params)[0].outputs
-    with pytest.raises(ModelError, match="trained on other weights"):
-        LLM(family_model(name, noise=0.01), speculative_config=config)
+    [expected] = LLM(target, speculative_config="off").generate("the cat", params)
+    recorded = []
+    for method in METHODS:
+        assert train(target, few_prompts, tmp_path / "head", "--method", method, "--epochs", "1", "--keep-work") == 0
+        recorded.append({path: path.stat().st_mtime_ns for path in tmp_path.glob("head/work/*.own.safetensors")})
+        config = json.loads(capsys.readouterr().out.partition("speculative_config: ")[2])
+        assert config["method"] == method
+        config |= {"num_speculative_tokens": 2, "combine": False}
+        [result] = LLM(target, speculative_config=config).generate("the cat", params)
+        assert result.speculation.drafted_by_source["model"] > 0
+        assert result.outputs == expected.outputs
+        if name != "GGUF":
+            with pytest.raises(ModelError, match="trained on other weights"):
+                LLM(family_model(name, noise=0.01), speculative_config=config)
+    assert recorded[0] == recorded[1] != {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("padding", "settings", "draft_vocab_size"),
+    [(0, {}, 999), (8, {"family": "qwen3", "num_attention_heads": 10, "head_dim": 8}, 200)],
+    ids=["whole vocabulary", "padded, with heads that do not divide the width"],
+)
+def test_a_saved_head_drafts_alike_in_speculators(
+    tokenizer, few_prompts, tmp_path, method, padding, settings, draft_vocab_size
+):
+    model = tiny.random_model(len(tokenizer) + padding, **settings)
+    target = tiny.save(tmp_path / "target", model, tokenizer)
+    head = tmp_path / "head"
+    flags = ["--method", method, "--epochs", "1", "--draft-vocab-size", str(draft_vocab_size)]
+    assert train(target, few_prompts, head, *flags) == 0
+    assert ("d2t" in load_file(head / "model.safetensors")) == (draft_vocab_size < len(tokenizer))
+
+    config = {"model": head, "num_speculative_tokens": 4, "combine": False, "quantization": "none"}
+    llm = LLM(target, speculative_config=config)
+    seen = watch_logits(llm)
+    llm.generate("the cat sat", SamplingParams(temperature=0, max_tokens=8, ignore_eos=True))
+    assert_logits_agree(seen, Speculators.load(head, model))

@@ -112,13 +112,18 @@ def start(target, checker, speculative, kernels, requests):
         ("draft_model", "block", "triton"),
         ("draft_model", "coupled", "reference"),
         ("eagle3", "coupled", "triton"),
+        ("dspark", "block", "triton"),
+        ("dflash2", "coupled", "triton"),
+        ("assistant", "coupled", "triton"),
         ("ngram", "block", "triton"),
     ],
 )
 def test_a_step_reads_only_its_results_and_repeats_its_ops(
-    target, drafter, heads, downloads, method, rule, kernels, constraint, mode
+    target, drafter, heads, headed, downloads, method, rule, kernels, constraint, mode
 ):
     speculative = {"draft_model": {"model": drafter}, "eagle3": heads["eagle3"][0]}.get(method, {"method": method})
+    if method in tiny.HEAD_KINDS:
+        target, speculative = headed(method)
     speculative = speculative | {"verification": rule, "num_speculative_tokens": 2, "combine": False}
     checker, requests = OpChecker(), [SamplingParams(structured_outputs=constraint, **OPTIONS)] * 6
     llm, engine, seqs = start(target, checker, speculative, kernels, requests)

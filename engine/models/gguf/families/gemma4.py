@@ -148,6 +148,12 @@ class GGUFGemma4Assistant(GGUFGemma4):
             )
         return num_layers
 
+    def _read_experts(self) -> dict[str, Any]:
+        """It has none, though its config may have kept the target's counts."""
+        for key in ("expert_count", "expert_used_count"):
+            self.settings.get(key, int, 0)
+        return {"enable_moe_block": False}
+
     def _read_num_shared_layers(self) -> int:
         if self.settings.get(_SHARED_LAYERS, int, 0) not in (0, self.num_layers):
             raise self.settings.bad_value_error(_SHARED_LAYERS)
