@@ -1,4 +1,4 @@
-"""Reads an EAGLE head's config.json, whichever trainer wrote it. docs/heads.md lists the layouts."""
+"""Reads an EAGLE head's config.json, whichever trainer wrote it. docs/eagle-formats.md lists the layouts."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, Self
