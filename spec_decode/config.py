@@ -31,6 +31,7 @@ class SpeculativeConfig(Options):
     quantization: Literal["auto", "int8", "none"] = "auto"
     num_speculative_tokens: int | None = Field(default=None, ge=1, le=MAX_DRAFT_LEN)
     combine: bool | None = None
+    use_mtp: bool = True
     mask_drafts: bool = True
     verification: Literal["auto"] | RuleName = "auto"
     prompt_lookup_min: int | None = Field(default=None, ge=1, le=32)
@@ -47,7 +48,11 @@ class SpeculativeConfig(Options):
     @property
     def takes_own_head(self) -> bool:
         """Whether it is `auto`, with room for an MTP head that the target's checkpoint may carry."""
-        return self.method in (None, "auto") and self.model is None and not self.sets_ngram_size
+        return self._is_auto and self.use_mtp and not self.sets_ngram_size
+
+    @property
+    def _is_auto(self) -> bool:
+        return self.method in (None, "auto") and self.model is None
 
     @property
     def lookup_sources(self) -> tuple[LookupSource, ...]:
@@ -73,6 +78,8 @@ class SpeculativeConfig(Options):
         self._refuse_unless(self.uses_model, "draft_model, eagle, eagle3, mtp, dflash or dspark", "model", "revision")
         if self.revision is not None and self.model is None:
             raise OptionError('revision in speculative_config is that of its "model"; add one, or remove it')
+        if not (self.use_mtp or self._is_auto):
+            raise OptionError("'use_mtp' in speculative_config belongs to the auto method; remove it")
         self._refuse_unless(uses_ngram, "ngram", "prompt_lookup_min", "prompt_lookup_max")
         self._refuse_unless("suffix" in self.lookup_sources, "suffix", "suffix_history_tokens")
         self._refuse_unless(self.method == "eagle3", "eagle3", "eagle_aux_hidden_state_layer_ids")
@@ -80,7 +87,9 @@ class SpeculativeConfig(Options):
             self.method in ("eagle", "eagle3", *DFLASH_METHODS), "eagle, eagle3, dflash or dspark", "rope_theta"
         )
         if self.quantization != "auto" and not self.uses_model:
-            raise OptionError('quantization in speculative_config is for a drafter; add "model": NAME, or remove it')
+            raise OptionError(
+                'quantization in speculative_config is for a drafter; add "model": NAME or "method": "mtp", or remove it'
+            )
         if not self.mask_drafts and (self.lookup_sources or not self.uses_model):
             raise OptionError('mask_drafts can be false only for a draft model or a head, with "combine": false')
         if self.prompt_lookup_max is not None and (self.prompt_lookup_min or 1) > self.prompt_lookup_max:

@@ -49,6 +49,7 @@ class InputProcessor:
     max_draft_len: int  # 0 with speculation off
     lookup_factory: LookupFactory | None = None
     hash_lookahead: int = 0  # the scheduler's
+    drafter_samples: bool = False  # as `Drafter.samples_tokens`
 
     @cached_property
     def compiler(self) -> GrammarCompiler:
@@ -150,8 +151,8 @@ class InputProcessor:
             return Rule.COUPLED
         if speculative.verification != "auto":
             return Rule[speculative.verification.upper()]
-        # Only the coupled rule gives one text for one seed. Without a draft model, all rules accept as much as it does.
-        return Rule.COUPLED if params.is_seeded or not speculative.uses_model else Rule.BLOCK
+        # Only the coupled rule gives one text for one seed. Of copied tokens, all rules accept as many as it does.
+        return Rule.COUPLED if params.is_seeded or not self.drafter_samples else Rule.BLOCK
 
     def _compile(
         self, prompt: EncodedPrompt, constraint: Constraint | None

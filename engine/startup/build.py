@@ -18,12 +18,19 @@ from surefoot.engine.core.window_cache import WindowCache
 from surefoot.engine.distributed.leader import rank_devices
 from surefoot.engine.distributed.ranks import Ranks
 from surefoot.engine.inputs.processor import InputProcessor
+from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.opening import open_checkpoint
 from surefoot.engine.startup import kv_sizing, speculation
-from surefoot.engine.startup.drafter import load_own_head, make_drafter, open_drafter
+from surefoot.engine.startup.drafter import make_drafter, open_drafter, with_own_head
 from surefoot.engine.startup.gc_pause import collector_paused
-from surefoot.engine.startup.model_loader import ModelLoader, active_expert_share, check_can_run, check_quantization
+from surefoot.engine.startup.model_loader import (
+    DrafterFiles,
+    ModelLoader,
+    active_expert_share,
+    check_can_run,
+    check_quantization,
+)
 from surefoot.engine.startup.threads import set_threads
 from surefoot.engine.worker.model_runner import ModelRunner
 from surefoot.errors import ModelError, OptionError
@@ -99,29 +106,48 @@ def _build_engine(
         model, ranks = loader.load_target(target, devices)
         if ranks is not None:
             on_failure.callback(ranks.close)
-        if draft_files is None:
-            draft_files, draft_network = load_own_head(loader, target, model)
-        else:
-            draft_network = loader.load_drafter(draft_files, model)
 
-    # The model runner, and a KV cache in the memory that it leaves.
+    # The drafter, the model runner, and a KV cache in the memory that they leave.
     vocabulary = Vocabulary.of(target.tokenizer, vocab_size)
-    with out_of_memory_as(OptionError, "trying the largest step", kv_sizing.SMALLER_STEPS):
-        device_state = make_device_state(config, kernels, Timeline(device), capture, context_length, vocab_size)
-        proposer = None
-        if config.speculative_config is not None:
-            step_budget = config.max_num_batched_tokens
-            drafter = make_drafter(config.speculative_config, device_state, draft_network, step_budget)
-            ratio = 0 if draft_files is None else loader.drafter_size_ratio(draft_files, target)
-            proposer = speculation.make_proposer(config, device_state, drafter, ratio, target.tokenizer, vocabulary)
-            proposer.tuner.expect_experts(active_expert_share(target), active_expert_share(draft_files))
-        drafts = speculation.make_draft_buffer(config, device_state, proposer)
-        runner = ModelRunner(model, device_state, drafts, proposer, config.max_num_batched_tokens)
-        cache_size = kv_sizing.size_cache(config, runner, ranks, allocated_before, engines_on_host)
-    max_model_len = kv_sizing.fit_context(config, context_length, cache_size.num_blocks)
+
+    def make_runner(files: DrafterFiles | None) -> tuple[ModelRunner, CacheSize, int]:
+        runner = _make_runner(loader, target, model, files, vocabulary, capture)
+        with out_of_memory_as(OptionError, "trying the largest step", kv_sizing.SMALLER_STEPS):
+            cache_size = kv_sizing.size_cache(config, runner, ranks, allocated_before, engines_on_host)
+        return runner, cache_size, kv_sizing.fit_context(config, context_length, cache_size.num_blocks)
+
+    takes_own_head = config.speculative_config is not None and config.speculative_config.takes_own_head
+    runner, cache_size, max_model_len = (
+        with_own_head(target, make_runner) if takes_own_head else make_runner(draft_files)
+    )
     with out_of_memory_as(OptionError, "making the KV cache", "lower gpu_memory_utilization or kv_cache_memory_bytes"):
         runner.allocate_cache(cache_size)
     return assemble_engine(config, runner, target.tokenizer, vocabulary, eos_ids, max_model_len, cache_size, ranks)
+
+
+def _make_runner(
+    loader: ModelLoader,
+    target: Checkpoint,
+    model: LanguageModel,
+    draft_files: DrafterFiles | None,
+    vocabulary: Vocabulary,
+    capture: Capture | None,
+) -> ModelRunner:
+    """Loads the drafter, and builds all on the device but the KV cache."""
+    config = loader.config
+    with out_of_memory_as(ModelError, "loading the weights", "choose a smaller model or dtype"):
+        draft_network = None if draft_files is None else loader.load_drafter(draft_files, model)
+    with out_of_memory_as(OptionError, "trying the largest step", kv_sizing.SMALLER_STEPS):
+        timeline = Timeline(loader.kernels.device)
+        state = make_device_state(config, loader.kernels, timeline, capture, loader.context_length, vocabulary.size)
+        proposer = None
+        if config.speculative_config is not None:
+            drafter = make_drafter(config.speculative_config, state, draft_network, config.max_num_batched_tokens)
+            ratio = 0 if draft_files is None else loader.drafter_size_ratio(draft_files, target)
+            proposer = speculation.make_proposer(config, state, drafter, ratio, target.tokenizer, vocabulary)
+            proposer.tuner.expect_experts(active_expert_share(target), active_expert_share(draft_files))
+        drafts = speculation.make_draft_buffer(config, state, proposer)
+        return ModelRunner(model, state, drafts, proposer, config.max_num_batched_tokens)
 
 
 def assemble_engine(
@@ -143,7 +169,15 @@ def assemble_engine(
     lookup_factory = None if proposer is None else proposer.lookup_factory
     hash_lookahead = 0 if proposer is None else proposer.drafter.lookahead
     processor = InputProcessor(
-        config, tokenizer, vocabulary, eos_ids, max_model_len, state.max_draft_len, lookup_factory, hash_lookahead
+        config,
+        tokenizer,
+        vocabulary,
+        eos_ids,
+        max_model_len,
+        state.max_draft_len,
+        lookup_factory,
+        hash_lookahead,
+        drafter_samples=proposer is not None and proposer.drafter.samples_tokens,
     )
     limits = SchedulerLimits(
         num_slots=cache_size.num_states or config.max_num_seqs,

@@ -1,19 +1,20 @@
 """Opens, loads and builds the drafter on the device that a speculative_config asks for."""
 
+import gc
 import logging
+from collections.abc import Callable
+from typing import TypeVar
 
 from surefoot.engine.config import EngineConfig
-from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.models.gguf.locate import find_gguf
 from surefoot.engine.models.heads.assistant.checkpoint import AssistantCheckpoint
 from surefoot.engine.models.heads.assistant.network import AssistantHead
-from surefoot.engine.models.heads.checkpoint import HeadCheckpoint
 from surefoot.engine.models.heads.dflash.network import DFlashHead
 from surefoot.engine.models.heads.feature_head import FeatureHead
 from surefoot.engine.models.heads.loading import Head, open_head, open_own_head
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.opening import open_checkpoint
-from surefoot.engine.startup.model_loader import ModelLoader, check_can_run
+from surefoot.engine.startup.model_loader import DrafterFiles, check_can_run
 from surefoot.errors import ModelError, OptionError
 from surefoot.sampling.device_state import DeviceState
 from surefoot.spec_decode.config import SpeculativeConfig
@@ -24,10 +25,12 @@ from surefoot.spec_decode.drafters.draft_model import DraftModel, ModelDrafter
 from surefoot.spec_decode.drafters.eagle import EagleDrafter
 from surefoot.spec_decode.drafters.ngram import NgramDrafter
 
+T = TypeVar("T")
+
 logger = logging.getLogger("surefoot")
 
 
-def open_drafter(config: EngineConfig, target: Checkpoint) -> Checkpoint | HeadCheckpoint | None:
+def open_drafter(config: EngineConfig, target: Checkpoint) -> DrafterFiles | None:
     """Opens the draft model or the head that was asked for, and checks that it fits the target."""
     speculative = config.speculative_config
     if speculative is None or not speculative.uses_model:
@@ -49,28 +52,27 @@ def open_drafter(config: EngineConfig, target: Checkpoint) -> Checkpoint | HeadC
     return drafter
 
 
-def load_own_head(
-    loader: ModelLoader, target: Checkpoint, model: LanguageModel
-) -> tuple[HeadCheckpoint, DraftModel | Head] | tuple[None, None]:
-    """Loads the MTP head in the target's checkpoint, if the config is `auto` and there is one.
+def with_own_head(target: Checkpoint, build: Callable[[DrafterFiles | None], T]) -> T:
+    """Calls `build` with the MTP head in the target's checkpoint, or with None if there is no such head.
 
-    No one asked for it, so a head that cannot be used is no reason to refuse the target.
+    No one asked for that head. So if it is faulty or does not fit in memory, `build` is called again without it.
     """
-    speculative = loader.config.speculative_config
-    if speculative is None or not speculative.takes_own_head:
-        return None, None
     try:
-        files = open_own_head(target)
-        if files is None:
-            return None, None
-        head = loader.load_drafter(files, model)
-    except ModelError as error:
-        logger.warning("speculating without the MTP head of %r: %s", target.name, str(error).partition("; ")[0])
-        return None, None
-    logger.warning(
-        'drafting with the MTP head in %r; to leave it out, set the speculative method to "suffix"', target.name
-    )
-    return files, head
+        head = open_own_head(target)
+        built = None if head is None else build(head)
+    except (ModelError, OptionError) as error:
+        cause = str(error).partition("; ")[0]
+    else:
+        if built is None:
+            return build(None)
+        logger.warning(
+            'drafting with the MTP head in %r; "use_mtp": false in speculative_config leaves it out', target.name
+        )
+        return built
+    gc.collect()  # the first attempt's tensors
+    built = build(None)
+    logger.warning("speculating without the MTP head of %r: %s", target.name, cause)
+    return built
 
 
 def make_drafter(

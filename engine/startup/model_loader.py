@@ -14,9 +14,10 @@ from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.models.decoder import Decoder
 from surefoot.engine.models.heads.checkpoint import HeadCheckpoint
 from surefoot.engine.models.heads.loading import Head, load_head
+from surefoot.engine.models.heads.vocabulary import vocab_weights_beyond_file
 from surefoot.engine.models.layers.cache import CacheUse
 from surefoot.engine.models.weights.checkpoint import Checkpoint
-from surefoot.engine.models.weights.model_files import ModelFiles
+from surefoot.engine.models.weights.model_files import ModelWeights
 from surefoot.engine.models.widened import WidenedModel
 from surefoot.engine.startup.free_memory import free_bytes
 from surefoot.errors import ModelError, OptionError
@@ -24,6 +25,8 @@ from surefoot.kernels.base import Kernels
 from surefoot.kernels.quantization import INT8, QUANT_SPECS, QuantSpec
 from surefoot.spec_decode.config import MAX_TUNED_DRAFT_LEN
 from surefoot.spec_decode.drafters.draft_model import DraftModel
+
+DrafterFiles = Checkpoint | HeadCheckpoint
 
 _EXPERTS_SHARE_OF_WEIGHTS = 0.93  # about, in published mixtures of experts
 
@@ -43,7 +46,7 @@ def check_can_run(checkpoint: Checkpoint) -> None:
         dry_run(checkpoint)
 
 
-def active_expert_share(files: Checkpoint | HeadCheckpoint | None) -> float:
+def active_expert_share(files: DrafterFiles | None) -> float:
     """The share of a model's experts that one token uses. It is 1 for a dense model, or where it is not known."""
     if files is None or (isinstance(files, Checkpoint) and not files.is_native):
         return 1.0
@@ -51,7 +54,7 @@ def active_expert_share(files: Checkpoint | HeadCheckpoint | None) -> float:
     return 1.0 if experts is None else experts.top_k / experts.num_experts
 
 
-def _share_read_per_token(files: Checkpoint | HeadCheckpoint) -> float:
+def _share_read_per_token(files: DrafterFiles) -> float:
     return 1 - _EXPERTS_SHARE_OF_WEIGHTS * (1 - active_expert_share(files))
 
 
@@ -60,7 +63,7 @@ def _required_dtype_error(kernels: Kernels, advice: str) -> OptionError:
     return OptionError(f"the {kernels.name} kernels need {dtype_name} weights; {advice}")
 
 
-def _loaded_bytes(files: ModelFiles, stored: torch.dtype, dtype: torch.dtype, quant: QuantSpec | None) -> float:
+def _loaded_bytes(files: ModelWeights, stored: torch.dtype, dtype: torch.dtype, quant: QuantSpec | None) -> float:
     """The weights' size in memory. Those that are stored quantized keep theirs, and the others go from `stored`."""
     packed_bytes = files.weights.packed_nbytes
     bytes_per_weight = dtype.itemsize if quant is None else quant.bits / 8
@@ -93,25 +96,30 @@ class ModelLoader:
             return self._load_sharded(target, devices)
         return self._load_model(target, self._target_quant, is_target=True), None
 
-    def load_drafter(self, files: Checkpoint | HeadCheckpoint, target: LanguageModel) -> DraftModel | Head:
+    def load_drafter(self, files: DrafterFiles, target: LanguageModel) -> DraftModel | Head:
         if isinstance(files, HeadCheckpoint):
             self._check_free_memory(files.name, files.weights.nbytes)
             return load_head(files, target, self.kernels, self._drafter_quant(files))
         model = self._load_model(files, self._drafter_quant(files), is_target=False)
         return model if model.vocab_size == self.vocab_size else WidenedModel(model, self.vocab_size)
 
-    def drafter_size_ratio(self, drafter: Checkpoint | HeadCheckpoint, target: Checkpoint) -> float:
+    def drafter_size_ratio(self, drafter: DrafterFiles, target: Checkpoint) -> float:
         """Estimates the weights that a token of the drafter reads, as a share of those that one of the target does."""
         target_bytes = _loaded_bytes(target, target.stored_dtype, self._dtype(target), self._target_quant)
         like = drafter if isinstance(drafter, Checkpoint) else target  # a head takes its target's dtype
-        drafter_bytes = _loaded_bytes(drafter, like.stored_dtype, self._dtype(like), self._drafter_quant(drafter))
-        return drafter_bytes * _share_read_per_token(drafter) / (target_bytes * _share_read_per_token(target))
+        quant = self._drafter_quant(drafter)
+        drafter_bytes = _loaded_bytes(drafter, like.stored_dtype, self._dtype(like), quant)
+        drafter_bytes *= _share_read_per_token(drafter)
+        if isinstance(drafter, HeadCheckpoint):
+            is_packed = quant is not None or drafter.weights.is_quantized or target.weights.is_quantized
+            drafter_bytes += vocab_weights_beyond_file(drafter) * (1 if is_packed else self._dtype(target).itemsize)
+        return drafter_bytes / (target_bytes * _share_read_per_token(target))
 
     @property
     def _target_quant(self) -> QuantSpec | None:
         return None if self.config.quantization is None else QUANT_SPECS[self.config.quantization]
 
-    def _drafter_quant(self, drafter: ModelFiles) -> QuantSpec | None:
+    def _drafter_quant(self, drafter: ModelWeights) -> QuantSpec | None:
         """By default a drafter is int8 where that is known to be faster, and otherwise is stored as the target is."""
         assert self.config.speculative_config is not None
         choice = self.config.speculative_config.quantization

@@ -238,7 +238,7 @@ def _target_parts(checkpoint: Checkpoint) -> TargetParts:
 
 
 def _mask_token_id(checkpoint: Checkpoint, vocab_size: int) -> int:
-    """The last special token, or else the last token. No draft starts from one that ends a reply."""
+    """Chooses a token that seldom occurs in a reply: the last special token, or else the last of all."""
     special = [token for token, added in checkpoint.tokenizer.added_tokens_decoder.items() if added.special]
     return max((token for token in special if token < vocab_size), default=vocab_size - 1)
 

@@ -42,7 +42,7 @@ class AssistantNetwork(Protocol):
 
 
 class AssistantDrafter(SamplingDrafter):
-    """It is its own `HiddenStateSink`, as it keeps the target's outputs by slot and not by block."""
+    """Runs the assistant once for each draft token. As the `HiddenStateSink`, it keeps the target's latest outputs."""
 
     def __init__(self, network: AssistantNetwork, device_state: DeviceState) -> None:
         super().__init__(device_state)

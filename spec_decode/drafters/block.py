@@ -47,7 +47,10 @@ class BlockNetwork(HiddenStateSink, Protocol):
 
 
 class BlockDrafter(SamplingDrafter):
-    """Keeps the output of a step's passes, in one *place* for each sequence that it has run."""
+    """Runs each sequence's block once in a step, and keeps the output for its draws.
+
+    That output is large, so its buffers have fewer entries than there are slots. A sequence's entry is its place.
+    """
 
     block: BlockShape
 
@@ -64,7 +67,7 @@ class BlockDrafter(SamplingDrafter):
         self._hidden = lazy_zeros((*shape, network.width), torch.float32, device)
         self._base_logits = lazy_zeros((*shape, network.draft_vocab_size), torch.float32, device)
         self._place_of_slot = torch.full((device_state.num_slots + 1,), self.num_places, device=device)
-        # A block may reach past the KV blocks that its sequence has. That part goes to scratch blocks.
+        # A draft block may reach past the KV blocks that its sequence has. That part goes to scratch KV blocks.
         self._scratch_per_seq = blocks_for(self.block.num_rows - 1)
         self._scratch_blocks = torch.arange(self.num_places * self._scratch_per_seq, device=device)
         self._first_scratch_block = 0
@@ -112,7 +115,7 @@ class BlockDrafter(SamplingDrafter):
         return self.network.logits(self._hidden[index], self._base_logits[index], previous_tokens, rows.masks)
 
     def _block_batch(self, slots: Tensor, anchor_positions: Tensor, context_bound: int) -> PagedBatch:
-        """Describes the pass. It has a block table of its own, with scratch blocks after each anchor's."""
+        """Describes the pass. It has a table of KV blocks of its own, with scratch ones after each anchor's."""
         num_seqs = len(slots)
         num_rows = self.block.num_rows
         device = slots.device

@@ -17,8 +17,8 @@ from torch.nn import functional
 from surefoot.spec_decode.training.batch import TrainingBatch
 from surefoot.spec_decode.training.head import MIN_CHANNEL_RMS, GatedMlp, TargetParts, TrainableHead, apply_rope
 from surefoot.spec_decode.training.labels import FORBIDDEN_LOGIT, target_distribution
+from surefoot.spec_decode.training.settings import DSPARK_BLOCK_SIZE
 
-_BLOCK_SIZE = 7
 _NUM_LAYERS = 2
 _MLP_RATIO = 1  # of its inner units to the hidden size
 _MAX_MARKOV_RANK = 256
@@ -50,9 +50,9 @@ class _Attention(nn.Module):
 
     def forward(self, x: Tensor, context: Tensor, batch: TrainingBatch, blocks: _Blocks) -> Tensor:
         """Maps [blocks * block size, hidden] to the same. `context` is [the batch's rows, hidden]."""
-        positions = (blocks.anchor_positions[:, None] + torch.arange(_BLOCK_SIZE, device=x.device)).flatten()
+        positions = (blocks.anchor_positions[:, None] + torch.arange(DSPARK_BLOCK_SIZE, device=x.device)).flatten()
         queries = apply_rope(self.q_norm(self._heads(self.q_proj(x))), positions)
-        block_rows = [count * _BLOCK_SIZE for count in blocks.counts]
+        block_rows = [count * DSPARK_BLOCK_SIZE for count in blocks.counts]
         examples = zip(
             queries.split(block_rows),
             self._keys_and_values(context, batch.positions).split(batch.row_counts),
@@ -74,7 +74,7 @@ class _Attention(nn.Module):
 def _attend(queries: Tensor, context_kv: Tensor, block_kv: Tensor, anchor_positions: Tensor) -> Tensor:
     """One example's attention: [block rows, heads, head_dim] -> [block rows, heads * head_dim]."""
     device = queries.device
-    block_of_row = torch.arange(len(queries), device=device) // _BLOCK_SIZE
+    block_of_row = torch.arange(len(queries), device=device) // DSPARK_BLOCK_SIZE
     sees_context = torch.arange(len(context_kv), device=device) < anchor_positions[block_of_row, None]
     is_visible = torch.cat([sees_context, block_of_row[:, None] == block_of_row], dim=1)
     keys, values = torch.cat([context_kv, block_kv]).permute(1, 2, 0, 3)[:, None]  # [1, kv_heads, rows, head_dim] each
@@ -110,11 +110,13 @@ class _MarkovNetwork(nn.Module):
 
 
 class TrainableDSparkHead(TrainableHead):
-    """Three parts have a form that trains better, until `finish` folds them into the format's own tensors."""
+    """A few of Qwen3's layers, with a Markov head and a confidence head.
+
+    Three parts have a form that trains better, until `finish` folds them into the format's own tensors.
+    """
 
     batch_size = 4
-    trained_steps = _BLOCK_SIZE
-    max_draft_len = _BLOCK_SIZE
+    trained_steps = DSPARK_BLOCK_SIZE
 
     def __init__(self, target: TargetParts, draft_vocab: Tensor) -> None:
         super().__init__(target, draft_vocab)
@@ -138,7 +140,7 @@ class TrainableDSparkHead(TrainableHead):
 
     @torch.no_grad()
     def calibrate(self, batch: TrainingBatch) -> None:
-        """Uses the replies' rows, as a prompt's first has values far above all others."""
+        """Scales the aux hidden states. It uses the replies' rows, as a prompt's first has values far above all others."""
         assert self.aux_scales is not None
         aux = batch.aux_hidden_states[batch.input_rows[:, 0]].float()  # [drafts, layers, hidden]
         channel_rms = aux.square().mean(0).sqrt()
@@ -172,7 +174,7 @@ class TrainableDSparkHead(TrainableHead):
         return ((token_losses + confidence_losses) * weights).sum() / weights.sum()
 
     def unroll(self, batch: TrainingBatch) -> Iterator[Tensor]:
-        """It must have been finished."""
+        """Runs every draft's block, and adds the Markov head's bias step by step. `finish` must come first."""
         hidden = self._run_blocks(batch, _blocks_of(batch, [torch.arange(count) for count in batch.draft_counts]))
         for step, rows in enumerate(batch.input_rows.unbind(1)):
             bias = self.markov_head["markov_w2"](self.markov_head["markov_w1"](batch.tokens[rows]))
@@ -206,7 +208,7 @@ class TrainableDSparkHead(TrainableHead):
                 "intermediate_size": _MLP_RATIO * self._target.hidden_size,
             },
             "aux_hidden_state_layer_ids": list(self._target.aux_hidden_state_layers),
-            "block_size": _BLOCK_SIZE,
+            "block_size": DSPARK_BLOCK_SIZE,
             "mask_token_id": self._target.mask_token_id,
             "sample_from_anchor": True,
             "markov_rank": self._markov_rank,
@@ -219,7 +221,7 @@ class TrainableDSparkHead(TrainableHead):
         """[blocks, block size, hidden], after the final norm."""
         aux = batch.aux_hidden_states.flatten(1).float()
         context = self.hidden_norm(self.fc(aux if self.aux_scales is None else aux * self.aux_scales).float())
-        tokens = batch.tokens.new_full((len(blocks.drafts), _BLOCK_SIZE), self._target.mask_token_id)
+        tokens = batch.tokens.new_full((len(blocks.drafts), DSPARK_BLOCK_SIZE), self._target.mask_token_id)
         tokens[:, 0] = batch.tokens[batch.input_rows[blocks.drafts, 0]]
         x = self.embedding[tokens.flatten()].float()
         for layer in self._layers():

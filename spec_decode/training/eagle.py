@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from surefoot.spec_decode.config import MAX_DRAFT_LEN
 from surefoot.spec_decode.training.batch import TrainingBatch
 from surefoot.spec_decode.training.head import MIN_CHANNEL_RMS, GatedMlp, TargetParts, TrainableHead, apply_rope
 from surefoot.spec_decode.training.labels import FORBIDDEN_LOGIT, target_distribution
@@ -105,7 +104,6 @@ class TrainableEagleHead(TrainableHead):
 
     batch_size = 8
     trained_steps = 4
-    max_draft_len = MAX_DRAFT_LEN
 
     def __init__(self, target: TargetParts, draft_vocab: Tensor) -> None:
         super().__init__(target, draft_vocab)

@@ -27,7 +27,7 @@ def evaluate(head: TrainableHead, examples: Iterable[Example], draft_length: int
     """Simulates greedy speculative decoding of each example's reply, with the head as the only drafter."""
     replies = target_passes = accepted = 0
     for example in examples:
-        accepted_lengths = _accepted_lengths(head, example, min(draft_length, head.max_draft_len))
+        accepted_lengths = _accepted_lengths(head, example, draft_length)
         num_generated = 1  # by the prefill
         while num_generated < example.reply_length:
             room = max_tokens - num_generated - 1  # the target adds a token of its own

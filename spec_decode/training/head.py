@@ -29,7 +29,7 @@ class TargetParts:
     head_dim: int
     intermediate_size: int
     norm_eps: float
-    mask_token_id: int  # a token that no reply has
+    mask_token_id: int  # stands for the unknown tokens of a DSpark block
     embedding: Tensor  # [vocab, hidden]
     lm_head: Tensor  # [vocab, hidden]
     final_norm: Tensor  # [hidden]
@@ -48,7 +48,6 @@ class TrainableHead(nn.Module, ABC):
 
     batch_size: ClassVar[int]  # examples in an update
     trained_steps: ClassVar[int]  # of each draft
-    max_draft_len: ClassVar[int]
 
     def __init__(self, target: TargetParts, draft_vocab: Tensor) -> None:
         """`draft_vocab` has the target's ids of the tokens that can be drafted, in ascending order."""

@@ -1,13 +1,16 @@
 """The options of `surefoot train-head`."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from surefoot.errors import OptionError
 from surefoot.options import Options
 from surefoot.spec_decode.config import MAX_DRAFT_LEN
 
 Method = Literal["eagle3", "dspark"]
+
+DSPARK_BLOCK_SIZE = 7
 
 
 class TrainingSettings(Options):
@@ -33,3 +36,11 @@ class TrainingSettings(Options):
     """Seeds the built-in prompts, the initial weights and the order of examples."""
     keep_work: bool = False
     """Keep the replies and the optimizer's state, so that a run with more minutes can resume from them."""
+
+    @model_validator(mode="after")
+    def _check_draft_length(self) -> Self:
+        if self.method == "dspark" and self.num_speculative_tokens > DSPARK_BLOCK_SIZE:
+            raise OptionError(
+                f"a DSpark head drafts at most {DSPARK_BLOCK_SIZE} tokens; lower --num-speculative-tokens"
+            )
+        return self

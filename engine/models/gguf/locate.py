@@ -85,6 +85,12 @@ def _find_in(store: FileStore, tag: str | None, for_tokenizer: bool) -> Path | N
     all_models = _models(filenames)
     models = {stem: name for stem, name in all_models.items() if not _DRAFTER_NAME.search(name)} or all_models
     matches = list(models) if tag is None else _matching(models, tag)
+    if tag is not None and _DRAFTER_NAME.match(f"{tag}-"):  # as in :mtp, or a drafter's whole name
+        kind = tag.partition("-")[0]
+        drafters = {stem: name for stem, name in all_models.items() if name.rpartition("/")[2].startswith(f"{kind}-")}
+        if drafter_matches := _matching(drafters, tag):
+            models = drafters
+            matches = drafter_matches
     if len(matches) == 1:
         shards = shard_names(models[matches[0]])
         if store.folder is None and not (failure or for_tokenizer or is_cached(store.name, store.revision, shards[0])):

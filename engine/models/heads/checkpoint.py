@@ -1,4 +1,4 @@
-"""The base class of a head's files."""
+"""The base class of a head's checkpoint."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,13 +7,13 @@ from torch import Tensor
 
 from surefoot.engine.models.architecture import Architecture
 from surefoot.engine.models.weights.checkpoint import Checkpoint
-from surefoot.engine.models.weights.model_files import ModelFiles
+from surefoot.engine.models.weights.model_files import ModelWeights
 from surefoot.errors import ModelError
 
 _TRAINING_TENSORS = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")
 
 
-class HeadCheckpoint(ModelFiles):
+class HeadCheckpoint(ModelWeights):
     """A head on disk, beside the target that it is to draft for. A subclass sets the attributes as it is opened."""
 
     target: Checkpoint

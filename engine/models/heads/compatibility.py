@@ -16,7 +16,7 @@ _PACKAGING_WORD = re.compile(r"hf|meta|safetensors|b?fp?\d+|int\d|w\da\d+|\dbit|
 
 
 def check_made_for(name: str, config: HeadConfig, target: Checkpoint) -> None:
-    """Sizes are checked first, as the fingerprint needs the weights."""
+    """Refuses a head that is another model's. Sizes come first, as the fingerprint needs the weights."""
     check_sizes(name, config.target_hidden_size, config.architecture.vocab_size, target)
     stated = config.target
     if stated.fingerprint:
@@ -28,7 +28,7 @@ def check_made_for(name: str, config: HeadConfig, target: Checkpoint) -> None:
 
 
 def check_sizes(name: str, width: int, vocab_size: int, target: Checkpoint) -> None:
-    """`width` is that of the hidden states that the head reads."""
+    """Refuses a head that reads hidden states of another `width` than the target's, or has another vocabulary."""
     if width != target.dims.hidden_size:
         raise another_target_error(name, target, f"it reads states of width {width}, not {target.dims.hidden_size}")
     if not _fits_vocabulary(vocab_size, target):
@@ -56,15 +56,17 @@ def _may_be_same_model(stated: StatedTarget, target: Checkpoint) -> bool:
     return stated.norm_fingerprint == target.norm_fingerprint
 
 
-def check_aux_layers(name: str, layers: Sequence[int], target: Checkpoint, cause: str, advice: str) -> None:
-    """Refuses aux hidden states that the target does not have."""
-    num_layers = target.dims.num_layers
-    last = num_layers if target.is_native else num_layers - 1  # transformers gives the last state only after its norm
-    if not layers or not all(0 <= layer <= last for layer in layers):
-        raise ModelError(
-            f"the head {name!r} {cause} the aux hidden state layers {list(layers)}: {target.name!r} has the ids 0 to "
-            f"{last}; {advice}"
-        )
+def last_aux_layer(target: Checkpoint) -> int:
+    """The highest id of an aux hidden state. transformers gives the last layer's output only after its norm."""
+    return target.dims.num_layers if target.is_native else target.dims.num_layers - 1
+
+
+def check_aux_layers(name: str, layers: Sequence[int], target: Checkpoint) -> None:
+    """Refuses a head whose config names aux hidden states that the target does not have."""
+    last = last_aux_layer(target)
+    if not all(0 <= layer <= last for layer in layers):
+        cause = f"it reads the layers {list(layers)} of a model of another depth, and this has the ids 0 to {last}"
+        raise another_target_error(name, target, cause)
 
 
 def _fits_vocabulary(size: int, target: Checkpoint) -> bool:

@@ -88,7 +88,7 @@ def _config(head: TrainableHead, target: TargetParts, identity: TargetIdentity, 
         "max_position_embeddings": identity.context_length,
         "rope_parameters": {"rope_type": "default", "rope_theta": ROPE_THETA},
     }
-    proposal = {"proposal_type": "greedy", "speculative_tokens": min(draft_length, head.max_draft_len)}
+    proposal = {"proposal_type": "greedy", "speculative_tokens": draft_length}
     return config | {
         "speculators_config": {
             "algorithm": config["speculators_model_type"],

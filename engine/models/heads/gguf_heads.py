@@ -15,18 +15,21 @@ from surefoot.engine.models.heads.assistant.checkpoint import AssistantCheckpoin
 from surefoot.engine.models.heads.checkpoint import HeadCheckpoint
 from surefoot.engine.models.heads.mtp.checkpoint import MtpCheckpoint, check_same_shape
 from surefoot.engine.models.weights.checkpoint import Checkpoint
+from surefoot.engine.models.weights.source import WeightSource
 
 
 class _GGUFAssistantCheckpoint(AssistantCheckpoint):
     def __init__(self, name: str, header: Header, target: Checkpoint) -> None:
         family = GGUFGemma4Assistant(header, ASSISTANT_ARCHITECTURE)
         self.name = name
-        self.weights = GGUFSource(name, header, family)
-        self.ties_lm_head = True
+        self._source = GGUFSource(name, header, family)
         self._fit(target, PreTrainedConfig(**deepcopy(family.config)), family.config["backbone_hidden_size"])
         architecture = family.adjust(self.architecture, self.weights)
         assert isinstance(architecture, Gemma4Assistant)
         self.architecture = architecture
+
+    def _open_weights(self) -> WeightSource:
+        return self._source
 
 
 def open_gguf_head(name: str, path: Path, target: Checkpoint, wants_mtp: bool) -> HeadCheckpoint | None:

@@ -1,8 +1,10 @@
 """Opens the head that a speculative_config names, and builds its network."""
 
+from pathlib import Path
+
 from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.models.gguf.locate import find_gguf
-from surefoot.engine.models.heads.assistant.checkpoint import AssistantCheckpoint
+from surefoot.engine.models.heads.assistant.checkpoint import AssistantCheckpoint, AssistantFiles
 from surefoot.engine.models.heads.assistant.network import AssistantHead
 from surefoot.engine.models.heads.checkpoint import HeadCheckpoint
 from surefoot.engine.models.heads.dflash.checkpoint import DFlashCheckpoint
@@ -10,7 +12,7 @@ from surefoot.engine.models.heads.dflash.network import DFlashHead
 from surefoot.engine.models.heads.eagle.checkpoint import EagleCheckpoint
 from surefoot.engine.models.heads.eagle.network import EagleHead
 from surefoot.engine.models.heads.feature_head import FeatureHead
-from surefoot.engine.models.heads.methods import detect_method, wrong_method_error
+from surefoot.engine.models.heads.kinds import detect_kind, wrong_method_error
 from surefoot.engine.models.heads.mtp.checkpoint import (
     MtpCheckpoint,
     check_same_shape,
@@ -30,39 +32,48 @@ Head = FeatureHead | DFlashHead | AssistantHead
 
 def open_head(config: SpeculativeConfig, target: Checkpoint) -> HeadCheckpoint | None:
     """Opens the head of a config that `uses_model`. Returns None if the config names a draft model."""
-    model = config.model
-    if model is None:
+    if config.model is None:
         check_takes_mtp_head(target)
         return MtpCheckpoint(target.name, target.mtp_weights(), target)
-    if path := find_gguf(model, config.revision):
-        if config.method not in (None, "draft_model", "mtp"):
-            raise ModelError(
-                f"{str(model)!r} is a GGUF file, and EAGLE, DFlash and DSpark heads are read only from their original "
-                'files; give the head\'s folder, or "method": "draft_model"'
-            )
-        if config.method == "draft_model":
-            return None
-        from surefoot.engine.models.heads.gguf_heads import open_gguf_head  # imported late, as it needs gguf
+    name = str(config.model)
+    if path := find_gguf(name, config.revision):
+        return _open_in_gguf(name, path, config.method, target)
+    return _open_in_folder(name, config, target)
 
-        return open_gguf_head(str(model), path, target, wants_mtp=config.method == "mtp")
 
-    method = config.method or detect_method(model, config.revision)
+def _open_in_gguf(name: str, path: Path, method: str | None, target: Checkpoint) -> HeadCheckpoint | None:
+    from surefoot.engine.models.heads.gguf_heads import open_gguf_head  # imported late, as it needs gguf
+
+    if method not in (None, "draft_model", "mtp"):
+        raise ModelError(
+            f"{name!r} is a GGUF file, and DFlash, DSpark and EAGLE heads are read only from their original files; "
+            'give the head\'s folder, or "method": "draft_model"'
+        )
+    head = open_gguf_head(name, path, target, wants_mtp=method == "mtp")
+    if head is not None and method == "draft_model":
+        raise ModelError(f'{name!r} holds a head, and no whole model; give the method "mtp", not "draft_model"')
+    return head
+
+
+def _open_in_folder(name: str, config: SpeculativeConfig, target: Checkpoint) -> HeadCheckpoint | None:
+    """Opens the head in a folder or a hub repository, if it holds one."""
+    revision = config.revision
+    method = config.method or detect_kind(name, revision)
     if method == "eagle" or method == "eagle3":
-        aux_layers = config.eagle_aux_hidden_state_layer_ids
-        return EagleCheckpoint(model, config.revision, target, method, aux_layers, config.rope_theta)
+        return EagleCheckpoint(
+            name, revision, target, method, config.eagle_aux_hidden_state_layer_ids, config.rope_theta
+        )
     if method in DFLASH_METHODS:
-        return DFlashCheckpoint(model, config.revision, target, method, config.rope_theta)
-    if method is None:
-        return None
-    found = detect_method(model, config.revision)
-    if found is not None and found != method:
-        raise wrong_method_error(str(model), found, method)
-    if found == "mtp":
-        return AssistantCheckpoint(model, config.revision, target)
-    if method == "mtp":
-        files = ModelFiles(model, config.revision)
-        check_same_shape(files.name, files.raw_config, target)
-        return MtpCheckpoint(files.name, files.mtp_weights(), target)
+        return DFlashCheckpoint(name, revision, target, method, config.rope_theta)
+    kind = detect_kind(name, revision)
+    if kind == "assistant" and method != "draft_model":
+        return AssistantFiles(name, revision, target)
+    if kind is not None:
+        raise wrong_method_error(name, kind, str(method))
+    if method == "mtp":  # a whole model, of which only the head is read
+        files = ModelFiles(name, revision)
+        check_same_shape(name, files.raw_config, target)
+        return MtpCheckpoint(name, files.mtp_weights(), target)
     return None
 
 

@@ -77,6 +77,16 @@ def read_lm_head(checkpoint: HeadCheckpoint, target: LanguageModel, reader: Laye
     return target.lm_head if can_share and _is_copy(matrix, target_matrix) else reader.vocab_layer(matrix)
 
 
+def vocab_weights_beyond_file(checkpoint: HeadCheckpoint) -> int:
+    """How many more weights a draft token reads than the head's file has.
+
+    It reads the target's lm_head if the file has none, and only one row of an embedding that the file has.
+    """
+    arch = checkpoint.architecture
+    has_lm_head = any(name.endswith((_LM_HEAD, f"model.{EMBEDDING}")) for name in checkpoint.weights.names)
+    return arch.vocab_size * arch.hidden_size * ((not has_lm_head) - (EMBEDDING in checkpoint.weights))
+
+
 def _own_lm_head(checkpoint: HeadCheckpoint, vocab: DraftVocab) -> Matrix:
     stored = checkpoint.weights.matrix(_LM_HEAD, checkpoint.draft_vocab_size, checkpoint.architecture.hidden_size)
     return vocab.token_rows(stored)
@@ -87,10 +97,11 @@ def _is_as_wide_as_target(checkpoint: HeadCheckpoint) -> bool:
 
 
 def _is_copy(matrix: Matrix, original: Matrix) -> bool:
-    """Compares a few rows at a time, so that matrices that differ are told apart without reading them whole."""
+    """Whether a matrix is the original, in its own dtype. It stops at the first few rows that differ."""
     for start in range(0, matrix.shape[0], _ROWS_COMPARED_AT_ONCE):
         rows = slice(start, start + _ROWS_COMPARED_AT_ONCE)
-        difference = to_dense(matrix[rows]).float() - to_dense(original[rows]).float()
+        values = to_dense(matrix[rows])
+        difference = values.float() - to_dense(original[rows]).to(values.dtype).float()
         if not difference.abs_().max() <= _FLOAT16_ROUNDING:  # so a NaN counts as a difference
             return False
     return True

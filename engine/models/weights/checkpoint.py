@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.models.architecture import Architecture
+from surefoot.engine.models.heads.kinds import kind_from_config
 from surefoot.engine.models.registry import FAMILIES, MULTIMODAL_TYPES
 from surefoot.engine.models.support import (
     ModelDims,
@@ -57,6 +58,10 @@ class Checkpoint(ModelFiles):
         # What transformers' from_pretrained takes to find this model.
         self.pretrained_name = str(self.folder or self.name)
         self.pretrained_options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+        if kind_from_config(self.raw_config) == "assistant":
+            raise ModelError(
+                f"{self.name!r} is a Gemma 4 assistant, not a model; give it as the model in speculative_config"
+            )
         check_quantization_config(self.name, self.raw_config)
         try:
             self.config = transformers.AutoConfig.from_pretrained(self.pretrained_name, **self.pretrained_options)

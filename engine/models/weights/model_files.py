@@ -1,5 +1,6 @@
 """Reads a model's config.json, and picks the reader for its weights."""
 
+from abc import ABC, abstractmethod
 from functools import cached_property
 from pathlib import Path
 
@@ -18,7 +19,33 @@ SAFETENSORS_NAMES = ("model.safetensors", "model.safetensors.index.json")
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
-class ModelFiles(FileStore):
+class ModelWeights(ABC):
+    """The weights of a model or a head, which are opened on first use."""
+
+    name: str
+
+    @cached_property
+    def weights(self) -> WeightSource:
+        return self._open_weights()
+
+    @abstractmethod
+    def _open_weights(self) -> WeightSource: ...
+
+    def check_all_read(self) -> None:
+        """Refuses a tensor that loading has not used, as the model is then not what its config says."""
+        unused = [name for name in self.weights.unread_names() if not self._may_be_unused(name)]
+        if unused:
+            raise self._unused_tensor_error(unused[0])
+
+    def _may_be_unused(self, name: str) -> bool:
+        return name.endswith("inv_freq")  # older checkpoints store RoPE's frequencies
+
+    def _unused_tensor_error(self, name: str) -> ModelError:
+        advice = self.weights.mismatch_advice
+        return ModelError(f"the config of {self.name!r} has no place for the tensor {name!r}; {advice}")
+
+
+class ModelFiles(FileStore, ModelWeights):
     """The files of a model or a head. Reads config.json at once, and fetches the weights on first use."""
 
     def __init__(self, name: str | Path, revision: str | None) -> None:
@@ -27,10 +54,6 @@ class ModelFiles(FileStore):
         if raw_config is None:
             raise self._not_found_error("it has no config.json")
         self.raw_config = raw_config
-
-    @cached_property
-    def weights(self) -> WeightSource:
-        return self._open_weights()
 
     @property
     def reads_only_text(self) -> bool:
@@ -47,15 +70,6 @@ class ModelFiles(FileStore):
         config_path = self._find("config.json")
         assert config_path is not None
         return config_path.parent
-
-    def check_all_read(self) -> None:
-        """Refuses a tensor that loading has not used, as the model is then not what its config says."""
-        unused = [name for name in self.weights.unread_names() if not self._may_be_unused(name)]
-        if unused:
-            raise self._unused_tensor_error(unused[0])
-
-    def _may_be_unused(self, name: str) -> bool:
-        return name.endswith("inv_freq")  # older checkpoints store RoPE's frequencies
 
     def _open_weights(self) -> WeightSource:
         return self._open_weights_of(text_names if self.reads_only_text else all_names)
@@ -79,7 +93,3 @@ class ModelFiles(FileStore):
         check_no_stacked_scales(self.name, weight_map)
         shards = sorted({str(weight_map[name]) for name in select(weight_map).values()})
         return SafetensorsSource(self.name, map(self.find_shard, shards), select)
-
-    def _unused_tensor_error(self, name: str) -> ModelError:
-        advice = self.weights.mismatch_advice
-        return ModelError(f"the config of {self.name!r} has no place for the tensor {name!r}; {advice}")

@@ -14,7 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmb
 from surefoot.engine.models.decoder import Decoder
 from surefoot.engine.models.heads.eagle.checkpoint import EagleCheckpoint
 from surefoot.engine.models.heads.eagle.network import EagleHead
-from surefoot.engine.models.heads.methods import detect_method
+from surefoot.engine.models.heads.kinds import detect_kind
 from surefoot.engine.models.weights import file_store
 from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.errors import ModelError
@@ -311,13 +311,13 @@ def test_a_hub_head_loads_and_its_tensors_tell_the_method(tmp_path, fetched, dee
 
 def test_a_whole_model_is_not_a_head(shallow):
     assert_refused(shallow, {"method": "eagle", "model": shallow.checkpoint.name}, '"draft_model"')
-    assert detect_method(shallow.checkpoint.name, None) is None
+    assert detect_kind(shallow.checkpoint.name, None) is None
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_config_alone_tells_an_eagle3_head(tmp_path, fetched, shallow, layout):
     speculative, _ = save_head(tmp_path, layout, shallow.model)
-    assert detect_method("maker/head", None) == ("eagle3" if speculative["method"] == "eagle3" else None)
+    assert detect_kind("maker/head", None) == ("eagle3" if speculative["method"] == "eagle3" else None)
     assert fetched == ["config.json"]
 
 

@@ -10,10 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from surefoot import LLM, ModelError, OptionError, SamplingParams
+from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.models.heads.dflash.config import DFlashConfig
 from surefoot.engine.models.heads.eagle.config import EagleConfig, check_supported_head
-from surefoot.engine.models.heads.methods import method_from_config
+from surefoot.engine.models.heads.kinds import kind_from_config
 from surefoot.engine.models.support import ModelDims
+from surefoot.kernels.types import Rule
 from tests.helpers import internals, tiny
 from tests.helpers.head_oracles import edit_config, edit_weights
 from tests.helpers.proposers import first_logits
@@ -85,7 +87,7 @@ def test_auto_takes_the_checkpoints_own_head_and_says_so(headed, family_model, c
     assert internals.proposer(LLM(target)).drafter.source == "model"
 
     caplog.clear()
-    for model, speculative in [(target, "off"), (target, {"method": "suffix"}), (family_model("Qwen3.5"), "auto")]:
+    for model, speculative in [(target, "off"), (target, {"use_mtp": False}), (family_model("Qwen3.5"), "auto")]:
         LLM(model, speculative_config=speculative)
     assert "MTP" not in caplog.text
 
@@ -97,6 +99,27 @@ def test_auto_goes_on_without_a_head_that_is_broken(copied, caplog):
         LLM(target, speculative_config=config)
     assert tiny.reply_of(LLM(target).generate([5, 6], GREEDY)).finish_reason == "length"
     assert "speculating without the MTP head" in caplog.text
+
+
+def test_auto_goes_on_without_a_head_that_leaves_no_room_for_the_context(headed, caplog):
+    target, config = headed("mtp")
+    block_bytes = internals.runner(LLM(target, speculative_config="off")).cache_cost.block_bytes
+    options = {"max_model_len": 64, "kv_cache_memory_bytes": 4 * block_bytes}
+    with pytest.raises(OptionError, match="less than a context of 64"):
+        LLM(target, speculative_config=config, **options)
+    assert internals.proposer(LLM(target, **options)).drafter.source == "ngram"
+    assert "without the MTP head" in caplog.text
+
+
+def test_auto_verifies_its_heads_drafts_by_the_rule_that_accepts_most(headed, family_model):
+    for model, rule in [(headed("mtp")[0], Rule.BLOCK), (family_model("Qwen3.5"), Rule.COUPLED)]:
+        [seq] = internals.engine(LLM(model)).add(EncodedPrompt(None, [5, 6]), SamplingParams())
+        assert seq.sampling.rule == rule
+
+
+def test_an_assistant_is_not_a_target(headed):
+    with pytest.raises(ModelError, match="assistant, not a model"):
+        LLM(headed("assistant")[1]["model"])
 
 
 def test_an_mtp_head_comes_from_a_shard_of_its_own_or_from_another_copy(copied, family_model):
@@ -211,10 +234,10 @@ def test_a_published_config_parses_or_is_refused_by_name(path):
     raw = json.loads(path.read_text())
 
     def parse():
-        if method_from_config(raw) == "dflash":
+        if kind_from_config(raw) == "dflash":
             return DFlashConfig.parse(path.stem, raw, None, ModelDims(raw["vocab_size"], raw["hidden_size"], 99, 99))
         check_supported_head(path.stem, raw)
-        return EagleConfig.parse(path.stem, raw, method_from_config(raw), None, target_depth=99)
+        return EagleConfig.parse(path.stem, raw, kind_from_config(raw), None, target_depth=99)
 
     if cause := next((cause for word, cause in REFUSED.items() if word in path.stem), None):
         with pytest.raises(ModelError, match=cause):

@@ -16,7 +16,7 @@ from surefoot.engine.models.generated.tiny_families import TINY_FAMILIES
 from surefoot.spec_decode.training import trainer
 from surefoot.spec_decode.training.examples import Example
 from surefoot.workloads import read_workload
-from tests.helpers import gguf_files, tiny
+from tests.helpers import gguf_files, internals, tiny
 from tests.helpers.head_oracles import Speculators
 from tests.helpers.proposers import assert_logits_agree, watch_logits
 
@@ -127,6 +127,7 @@ def test_bad_input_is_refused_and_other_files_are_left_alone(learnable_target, p
         ((prompts, tmp_path / "notes.txt"), "not an empty folder"),
         ((tmp_path / "missing.jsonl", tmp_path / "new"), "cannot read"),
         ((prompts, tmp_path / "new", "--minutes", "0"), "minutes cannot be"),
+        ((prompts, tmp_path / "new", "--method", "dspark", "--num-speculative-tokens", "8"), "at most 7 tokens"),
     ]:
         assert train(learnable_target, *arguments) == 2
         assert message in capsys.readouterr().err
@@ -179,7 +180,9 @@ def test_both_methods_train_for_a_family_on_one_recording(family_model, tokenize
         config = json.loads(capsys.readouterr().out.partition("speculative_config: ")[2])
         assert config["method"] == method
         config |= {"num_speculative_tokens": 2, "combine": False}
-        [result] = LLM(target, speculative_config=config).generate("the cat", params)
+        llm = LLM(target, speculative_config=config)
+        assert internals.draft_network(llm).embedding is internals.target_model(llm).embedding
+        [result] = llm.generate("the cat", params)
         assert result.speculation.drafted_by_source["model"] > 0
         assert result.outputs == expected.outputs
         if name != "GGUF":

@@ -8,10 +8,10 @@ from torch import Tensor
 from surefoot.engine.models.heads.checkpoint import HeadCheckpoint
 from surefoot.engine.models.heads.compatibility import another_target_error, check_aux_layers, check_made_for
 from surefoot.engine.models.heads.dflash.config import DFlashConfig
-from surefoot.engine.models.heads.methods import method_from_config, wrong_method_error
+from surefoot.engine.models.heads.kinds import kind_from_config, wrong_method_error
 from surefoot.engine.models.heads.vocabulary import embedding_matrix
 from surefoot.engine.models.weights.checkpoint import Checkpoint
-from surefoot.engine.models.weights.model_files import SAFETENSORS_NAMES
+from surefoot.engine.models.weights.model_files import SAFETENSORS_NAMES, ModelFiles
 from surefoot.engine.models.weights.pickle_source import load_pickle
 from surefoot.engine.models.weights.quantized.config import check_quantization_config
 from surefoot.errors import ModelError
@@ -20,7 +20,7 @@ from surefoot.kernels.weights import to_dense
 _MASK_FILE = "mask_embedding.pt"
 
 
-class DFlashCheckpoint(HeadCheckpoint):
+class DFlashCheckpoint(HeadCheckpoint, ModelFiles):
     """Reads the config at once, and the weights on first use. `rope_theta` overrides the config's."""
 
     def __init__(
@@ -42,8 +42,7 @@ class DFlashCheckpoint(HeadCheckpoint):
         if config.target_depth not in (None, target.dims.num_layers):
             cause = f"it reads a model of {config.target_depth} layers, not {target.dims.num_layers}"
             raise another_target_error(self.name, target, cause)
-        cause = "was made for a model of another depth, with"
-        check_aux_layers(self.name, self.aux_layers, target, cause, "use that model's own head")
+        check_aux_layers(self.name, self.aux_layers, target)
         check_made_for(self.name, config, target)
 
     @property
@@ -94,7 +93,7 @@ class DFlashCheckpoint(HeadCheckpoint):
         return any(name.startswith(prefix) for name in self.weights.names)
 
     def _check_method(self, method: str) -> None:
-        found = method_from_config(self.raw_config)
+        found = kind_from_config(self.raw_config)
         if found is None:
             raise ModelError(
                 f"{self.name!r} is not a DFlash or DSpark head, as its config names no layers of a target; for a whole "

@@ -13,7 +13,7 @@ from surefoot.engine.models.heads.config import (
     read_biased_projections,
 )
 from surefoot.engine.models.heads.config_section import ConfigSection
-from surefoot.engine.models.heads.methods import config_labels
+from surefoot.engine.models.heads.kinds import config_labels
 from surefoot.engine.models.support import ModelDims
 from surefoot.errors import ModelError
 from surefoot.spec_decode.config import MAX_DRAFT_LEN

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from surefoot.engine.models.heads.checkpoint import HeadCheckpoint
-from surefoot.engine.models.heads.compatibility import check_aux_layers, check_made_for
+from surefoot.engine.models.heads.compatibility import check_aux_layers, check_made_for, last_aux_layer
 from surefoot.engine.models.heads.eagle.config import (
     AUX_LAYERS_KEY,
     EagleConfig,
@@ -13,10 +13,10 @@ from surefoot.engine.models.heads.eagle.config import (
     check_supported_head,
     p_eagle_error,
 )
-from surefoot.engine.models.heads.methods import HeadMethod, method_from_config, wrong_method_error
+from surefoot.engine.models.heads.kinds import HeadKind, kind_from_config, wrong_method_error
 from surefoot.engine.models.weights.adapter.files import AdapterFiles
 from surefoot.engine.models.weights.checkpoint import Checkpoint
-from surefoot.engine.models.weights.model_files import SAFETENSORS_NAMES
+from surefoot.engine.models.weights.model_files import SAFETENSORS_NAMES, ModelFiles
 from surefoot.engine.models.weights.pickle_source import PickleSource
 from surefoot.engine.models.weights.source import WeightSource
 from surefoot.errors import ModelError
@@ -24,7 +24,7 @@ from surefoot.errors import ModelError
 _EAGLE3_ONLY_PREFIXES = ("midlayer.", "layers.0.hidden_norm.", "d2t")
 
 
-class EagleCheckpoint(HeadCheckpoint):
+class EagleCheckpoint(HeadCheckpoint, ModelFiles):
     """An EAGLE head on disk. Reads the config at once, and the weights on first use.
 
     `aux_layers` and `rope_theta` override the config's.
@@ -42,8 +42,8 @@ class EagleCheckpoint(HeadCheckpoint):
         super().__init__(name, revision)
         self.target = target
         self.method = method
-        stated_method = method_from_config(self.raw_config)
-        if stated_method in ("dflash", "mtp"):
+        stated_method = kind_from_config(self.raw_config)
+        if stated_method in ("dflash", "assistant"):
             raise wrong_method_error(self.name, stated_method, method)
         check_supported_head(self.name, self.raw_config)
         # The method is checked first, as a wrong one would trip the other checks with a misleading cause. The tensors
@@ -66,12 +66,16 @@ class EagleCheckpoint(HeadCheckpoint):
             return (self.target.dims.num_layers,)
         if override is None and not self.config.aux_layers:
             return self._default_aux_layers()
-        layers = self.config.aux_layers if override is None else tuple(override)
-        cause = "was made for a model of another depth, with" if override is None else "cannot have"
-        check_aux_layers(
-            self.name, layers, self.target, cause, f"use that model's own head, or correct {AUX_LAYERS_KEY}"
-        )
-        return layers
+        if override is None:
+            check_aux_layers(self.name, self.config.aux_layers, self.target)
+            return self.config.aux_layers
+        last = last_aux_layer(self.target)
+        if not override or not all(0 <= layer <= last for layer in override):
+            raise ModelError(
+                f"the head {self.name!r} cannot have the aux hidden state layers {list(override)}: "
+                f"{self.target.name!r} has the ids 0 to {last}; correct {AUX_LAYERS_KEY}"
+            )
+        return tuple(override)
 
     def _default_aux_layers(self) -> tuple[int, int, int]:
         num_layers = self.target.dims.num_layers
@@ -133,7 +137,7 @@ class EagleCheckpoint(HeadCheckpoint):
             raise ModelError(f'{self.name!r} is a whole model, not a head; give the method "draft_model"')
         return "eagle" if "fc.weight" in names and "norm.weight" not in names else None
 
-    def _check_method(self, found: HeadMethod | None) -> None:
+    def _check_method(self, found: HeadKind | None) -> None:
         if found is not None and found != self.method:
             raise wrong_method_error(self.name, found, self.method)
 

@@ -18,6 +18,8 @@ from surefoot.kernels.reference.layers import rms_norm
 
 
 class EagleHead(FeatureHead):
+    """An EAGLE-1/2 or EAGLE-3 head, with the options that its config gives."""
+
     def __init__(
         self, checkpoint: EagleCheckpoint, target: LanguageModel, kernels: Kernels, quant: QuantSpec | None = None
     ) -> None:

@@ -11,7 +11,7 @@ from surefoot.errors import ModelError
 
 
 class MtpCheckpoint(HeadCheckpoint):
-    """Has no config of its own, as its layer is one of the target's kind."""
+    """The tensors of an MTP head. It has no config of its own, as its layer is one of the target's kind."""
 
     architecture: Qwen35
 
@@ -27,11 +27,14 @@ class MtpCheckpoint(HeadCheckpoint):
         if any(tensor.startswith("layers.1.") for tensor in weights.names):
             raise ModelError(f"the MTP head of {name!r} has several layers, which is not supported; use another method")
         self.name = name
-        self.weights = weights
+        self._source = weights
         self.target = target
         self.architecture = target.architecture
         self.draft_vocab_size = target.dims.vocab_size
         self.aux_layers = (target.dims.num_layers,)
+
+    def _open_weights(self) -> WeightSource:
+        return self._source
 
     def _unused_tensor_error(self, name: str) -> ModelError:
         return ModelError(f"the MTP head of {self.name!r} has no place for the tensor {name!r}; use another method")

@@ -13,6 +13,8 @@ from surefoot.kernels.reference.layers import rms_norm
 
 
 class MtpHead(FeatureHead):
+    """Drafts from the target's normed output, and feeds back its own normed output."""
+
     def __init__(
         self, checkpoint: MtpCheckpoint, target: LanguageModel, kernels: Kernels, quant: QuantSpec | None = None
     ) -> None:

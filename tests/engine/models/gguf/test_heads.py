@@ -79,6 +79,8 @@ def test_an_mtp_head_inside_the_file_or_beside_it(tmp_path, tokenizer, name, cap
     assert "MTP" not in caplog.text
     LLM(whole)
     assert "drafting with the MTP head" in caplog.text
+    with pytest.raises(ModelError, match='give the method "mtp"'):
+        LLM(stripped, speculative_config=tiny.drafting(beside))
     with pytest.raises(ModelError, match="has no MTP head"):
         LLM(stripped, speculative_config=MTP)
 

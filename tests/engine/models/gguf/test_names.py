@@ -120,6 +120,8 @@ def test_a_tag_passes_over_the_drafters_beside_a_model(tmp_path):
     for prefix in ("mtp-", "eagle3-", "dflash-", "dspark-", ""):
         (tmp_path / f"{prefix}Tiny-MTP-Q8_0.gguf").touch()
     assert find_gguf(f"{tmp_path}:Q8_0", None).name == "Tiny-MTP-Q8_0.gguf"
+    for tag in ("mtp", "mtp-Tiny-MTP-Q8_0", "mtp-Tiny-MTP-Q8_0.gguf"):
+        assert find_gguf(f"{tmp_path}:{tag}", None).name == "mtp-Tiny-MTP-Q8_0.gguf"
 
 
 def test_the_hubs_architecture_is_refused_before_the_download(hub):
