@@ -88,7 +88,7 @@ class SpeculativeConfig(Options):
         )
         if self.quantization != "auto" and not self.uses_model:
             raise OptionError(
-                'quantization in speculative_config is for a drafter; add "model": NAME or "method": "mtp", or remove it'
+                'quantization in speculative_config is for a drafter; add "model" or "method": "mtp", or remove it'
             )
         if not self.mask_drafts and (self.lookup_sources or not self.uses_model):
             raise OptionError('mask_drafts can be false only for a draft model or a head, with "combine": false')

@@ -140,7 +140,7 @@ class TrainableDSparkHead(TrainableHead):
 
     @torch.no_grad()
     def calibrate(self, batch: TrainingBatch) -> None:
-        """Scales the aux hidden states. It uses the replies' rows, as a prompt's first has values far above all others."""
+        """Scales the aux hidden states. It uses the replies' rows, as a prompt's first one dwarfs all others."""
         assert self.aux_scales is not None
         aux = batch.aux_hidden_states[batch.input_rows[:, 0]].float()  # [drafts, layers, hidden]
         channel_rms = aux.square().mean(0).sqrt()

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import ClassVar
 from unittest import mock
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -31,10 +32,10 @@ def import_speculators():
     """Without the packages that only its data loaders use, as their pins conflict with ours."""
     for name in ("datasets", "hs_connectors"):
         sys.modules[name] = mock.MagicMock()
-    import speculators
-
-    del sys.modules["datasets"]
-    return speculators
+    try:
+        return pytest.importorskip("speculators", reason="`make install` adds it")
+    finally:
+        del sys.modules["datasets"]
 
 
 @torch.no_grad()
@@ -69,8 +70,7 @@ class ZLab:
     """DFlash and DFlash2, by the `dflash` package."""
 
     def __init__(self, target, is_dflash2=False, options=(), **settings):
-        from dflash import model
-
+        model = pytest.importorskip("dflash.model", reason="`make install` adds it")
         options = {"mask_token_id": MASK_TOKEN, "target_layer_ids": [0, 1], **dict(options)}
         if is_dflash2:
             options |= {"conv_kernel_size": 3, "conv_group_size": 8, "selector_rank": 10, "selector_top_k": 5}

@@ -22,8 +22,9 @@ def test_every_check_passes_on_the_cpu(capsys, monkeypatch):
     monkeypatch.setattr(suites, "runnable_builds", lambda: ["portable"])  # tests/kernels/test_cpu.py has the others
     assert main(["selfcheck"]) == 0, capsys.readouterr().out
     out = capsys.readouterr().out
-    assert out.count("the same tokens as no speculation") == 6
-    assert out.count("the same tokens as eager mode") == 3
+    assert out.count("the same tokens as no speculation") == 8
+    assert out.count("the same tokens as eager mode") == 4
+    assert out.count("nor does its MTP head") == 2
     assert out.count("a cached prefix change no token") == out.count("nor do they in simulated CUDA graphs") == 3
     assert out.endswith(" ok, 0 failed, 0 skipped\n")
 
@@ -113,7 +114,7 @@ def test_the_timings_run_on_a_small_model_and_give_a_table_and_json(tmp_path, ca
     )
     outcomes = run_all(suites._timing_checks(tmp_path, tmp_path / "figures.json"))
     out = capsys.readouterr().out
-    assert outcomes == {"ok": 33}, out
+    assert outcomes == {"ok": 40}, out
     assert out.count("of the bandwidth floor") == 4
     assert "device idle  host ms/step" in out
     figures = json.loads((tmp_path / "figures.json").read_text())

@@ -12,7 +12,7 @@ from surefoot.spec_decode.lookup.forced import ForcedDrafter
 from surefoot.spec_decode.lookup.json.drafter import JsonDrafter
 from surefoot.spec_decode.lookup.suffix import HistoryDrafter, SuffixDrafter
 from surefoot.spec_decode.plan import NO_DRAFTS, NO_PLAN, Group, Mode
-from surefoot.spec_decode.types import PassSize
+from surefoot.spec_decode.types import BlockShape, PassSize
 from surefoot.structured.backends.guidance_recognizer import GuidanceRecognizer
 from tests.helpers import internals
 
@@ -66,6 +66,31 @@ def test_two_groups_leave_the_host_together_as_the_load_rises(lookup_unit_second
         load = Load(dict.fromkeys(groups, size), 2 * size)
         without_drafts = planner._predict(dict.fromkeys(groups, NO_DRAFTS), load)
         assert planner.plan(load).seconds_per_token <= without_drafts.seconds_per_token
+
+
+def test_a_block_is_priced_once_so_its_drafts_grow_to_its_end():
+    """The same pass, at a third of the target's, pays for only a short draft if each token needs one."""
+    lengths = {}
+    for block in (None, BlockShape(num_rows=7, num_tokens=7)):
+        tuner = Tuner(knee=250, drafter_size_ratio=0.3, drafter_acceptance=0.7, block=block)
+        tuner.target_cost._coefficients = [6e-3, 24e-6, 5e-6, 5e-6, 3e-3]
+        tuner.drafter_cost.observe(PassSize(1, 1), 2e-3)
+        planner = Planner(tuner, lambda _: [Mode.DEVICE], 16, is_fixed_length=False, overlaps_host=True, is_async=True)
+        *_, plan = (planner.plan(Load({JSON: 1}, 1)) for _ in range(40))
+        lengths[block] = plan.choices[JSON].draft_len
+    assert list(lengths.values()) == [2, 7]
+
+
+def test_a_blocks_later_draws_are_timed_apart_from_its_pass(headed):
+    target, config = headed("dspark")
+    llm = LLM(target, speculative_config=config | {"num_speculative_tokens": 4, "combine": False})
+    tuner = internals.proposer(llm).tuner
+    passes, draws = [], []
+    tuner.drafter_cost.observe = lambda size, seconds: passes.append(size)
+    tuner.draw_cost.observe = lambda num_seqs, seconds: draws.append(num_seqs)
+    stats = llm.generate([5, 6], SamplingParams(temperature=0, max_tokens=12, ignore_eos=True))[0].speculation
+    assert passes == [PassSize(5, 1)] * stats.drafted_by_position[0]
+    assert draws == [1] * sum(stats.drafted_by_position[1:])
 
 
 def test_a_mode_that_does_not_pay_is_still_probed_now_and_then():
