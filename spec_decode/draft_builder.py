@@ -7,7 +7,7 @@ from surefoot.spec_decode.adaptive.policy import DraftPolicy
 from surefoot.spec_decode.chain import Candidate, DraftChain
 from surefoot.spec_decode.draft_buffer import NO_PROBS, DraftBuffer
 from surefoot.spec_decode.draft_rounds import DraftRounds
-from surefoot.spec_decode.source_selection import best_lookup, choose_source
+from surefoot.spec_decode.source_selection import best_lookup, choose_source, weigh_against_lookup
 from surefoot.spec_decode.types import HostDraftToken
 
 
@@ -99,6 +99,7 @@ class DraftBuilder:
         kind, chance = chain.estimator.estimate_drafter(
             source, drawn.confidence, drawn.acceptance, chain.sources.count(source)
         )
+        kind, chance = weigh_against_lookup(chain, kind, chance, drawn.confidence, drawn.top_token)
         chosen = choose_source(chain, Candidate(None, source, chance), drawn.confidence, drawn.top_token)
         was_chosen = chosen.token is None
         attempt = DrafterAttempt(chain.length, source, kind, chance, drawn.token, was_chosen, _lookup_token(chain))

@@ -5,7 +5,7 @@ The constants here only sort cases into kinds and give first guesses. The accept
 
 import logging
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from operator import attrgetter
 
 from surefoot.errors import one_line
@@ -99,6 +99,20 @@ def _weigh_against_others(chain: DraftChain, best: LiveRun) -> Candidate:
     return Candidate(token, source, chain.estimator.estimate_lookup(offset, token, kind, prior))
 
 
+def weigh_against_lookup(
+    chain: DraftChain, kind: Hashable, chance: float, confidence: float | None, top_token: int
+) -> tuple[Hashable, float]:
+    """Returns the kind and the chance of the drafter's token, given whether the lookup drafters dispute it.
+
+    A weak drafter is often right, as much of a reply is easy, and yet seldom right where a lookup token differs.
+    """
+    lookup = chain.lookup
+    if lookup is None or confidence is None or lookup.token == top_token:
+        return kind, chance
+    kind = ("disputing", *_dispute_bands(lookup, confidence))
+    return kind, chain.estimator.rate(kind, prior=_chance_given_rival(chance, lookup.chance))
+
+
 def choose_source(chain: DraftChain, drafted: Candidate, confidence: float | None, top_token: int | None) -> Candidate:
     """Chooses between the drafter's token and the lookup drafters' best.
 
@@ -112,11 +126,14 @@ def choose_source(chain: DraftChain, drafted: Candidate, confidence: float | Non
         return drafted._replace(chance=max(drafted.chance, lookup.chance))
     if confidence is not None:
         # The drafter has read the text that the lookup copied from, so its disagreement counts for much.
-        band = bisect_right(PROBABILITY_BANDS, lookup.chance) // 2
-        kind = ("disputed", lookup.source, band, confidence > _CONFIDENT_DRAFTER)
+        kind = ("disputed", lookup.source, *_dispute_bands(lookup, confidence))
         prior = lookup.chance**2 * (1 - confidence / 2)
         lookup = lookup._replace(chance=chain.estimator.estimate_lookup(chain.length, lookup.token, kind, prior))
     return drafted if drafted.chance > lookup.chance else lookup
+
+
+def _dispute_bands(lookup: Candidate, confidence: float) -> tuple[int, bool]:
+    return bisect_right(PROBABILITY_BANDS, lookup.chance) // 2, confidence > _CONFIDENT_DRAFTER
 
 
 def _chance_given_rival(chance: float, rival_chance: float) -> float:

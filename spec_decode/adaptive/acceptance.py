@@ -80,6 +80,9 @@ class AcceptanceEstimator:
         self._lookup_attempts: list[tuple[int, Hashable, int | None]] = []  # offset, kind, token
         self._drafter_attempts: list[DrafterAttempt] = []
 
+    def rate(self, kind: Hashable, prior: float) -> float:
+        return self._stats.rates.rate(kind, prior)
+
     def estimate_lookup(self, offset: int, token: int | None, kind: Hashable, prior: float) -> float:
         self._lookup_attempts.append((offset, kind, token))
         return self._stats.rates.rate(kind, prior)
