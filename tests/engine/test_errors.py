@@ -66,7 +66,7 @@ def test_assignments_are_checked_too():
         ({"speculative_config": {"method": "draft_model"}}, "needs a drafter"),
         (
             {"speculative_config": {"method": "ngram", "model": "x"}},
-            "belongs to the draft_model, eagle or eagle3 method",
+            "belongs to the draft_model, eagle, eagle3, mtp, dflash or dspark method",
         ),
         ({"speculative_config": {"num_speculative_token": 3}}, "did you mean 'num_speculative_tokens'?"),
         ({"speculative_config": {"num_speculative_tokens": 0}}, "num_speculative_tokens cannot be 0"),

@@ -21,7 +21,7 @@ def test_two_ranks_give_one_ranks_output(family_model, name):
     single = LLM(target, speculative_config="off")
     params = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
     expected = [result.outputs[0].token_ids for result in single.generate(PROMPTS, params)]
-    speculative = tiny.drafting(family_model(name, noise=0.02), 3)
+    speculative = tiny.drafting(family_model(name, noise=0.02), 3, combine=False)
     with LLM(target, tensor_parallel_size=2, speculative_config=speculative, max_num_batched_tokens=48) as llm:
         for cached in (0, 64):
             results = llm.generate(PROMPTS, params)

@@ -72,6 +72,11 @@ def has_dropped_its_job(process, pending):
         each.add_done_callback(lambda _: ended.release())
     if not all(ended.acquire(timeout=WAIT) for _ in pending):
         return False
+    # An interrupted worker takes a moment to unwind. One that goes on with its job is busy for far longer than this.
+    return any(is_idle(process) for _ in range(5))
+
+
+def is_idle(process):
     if process.poll() is not None:
         return True
     watched = psutil.Process(process.pid)
