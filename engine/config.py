@@ -45,6 +45,12 @@ class EngineConfig(Options):
     """Allow a model's own code to run."""
     allow_control_tokens: bool = False
     """Read control tokens in a chat's text, such as <|im_end|>, as real ones. Any message can then forge a turn."""
+    default_chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the chat template, such as enable_thinking. A request's chat_template_kwargs override them."""
+    tool_call_parser: str = "auto"
+    """The format of tool calls. auto learns it from the chat template; see docs/tools.md."""
+    reasoning_parser: str | None = None
+    """Take each chat reply's thinking apart from its answer, as reasoning_end="auto" does: auto, or vLLM's names."""
     max_model_len: int | None = Field(default=None, ge=2)
     """Most tokens in a prompt and its reply together. The default is the model's context."""
     max_num_seqs: int = Field(default=64, ge=1, le=4096)

@@ -70,7 +70,7 @@ class SamplingParams(Options):
     structured_outputs: dict[str, Any] | None = None
     """A constraint: one of json, json_object, regex, choice, grammar and structural_tag, with its options."""
     reasoning_end: _NonEmptyStr | None = None
-    """The marker that ends a model's reasoning, such as </think>. A constraint applies only after the marker."""
+    """The marker that ends reasoning, such as </think>, or auto for the chat template's. A constraint follows it."""
     thinking_token_budget: NonNegativeInt | None = None
     """Force the end marker after this many tokens of reasoning. Without reasoning_end, the marker is </think>."""
     speculation: bool = True
