@@ -28,6 +28,7 @@ Item = TypeVar("Item")
 FailFastList = Annotated[list[Item], Field(fail_fast=True)]
 Json = dict[str, Any]
 TokenIds = FailFastList[Annotated[StrictInt, Field(ge=0)]]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 _Stop = Annotated[str, Field(min_length=1, max_length=config.MAX_STOP_LENGTH)]
 _BadWord = Annotated[str, Field(min_length=1, max_length=config.MAX_BAD_WORD_LENGTH)]
@@ -278,13 +279,15 @@ class ChatFields(ModelRequest):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     chat_template_kwargs: Json = {}
+    reasoning_effort: ReasoningEffort | None = None
+    """Sets the chat template's switch for thinking, or its level of effort."""
 
 
 class ChatRequest(ChatFields, GenerationRequest):
     unsupported: ClassVar = {
         **GenerationRequest.unsupported,
         **ChatFields.unsupported,
-        **dict.fromkeys(("audio", "reasoning_effort", "web_search_options", "prompt_cache_options"), ()),
+        **dict.fromkeys(("audio", "web_search_options", "prompt_cache_options"), ()),
         **dict.fromkeys(("echo", "store"), (False,)),
         "function_call": ("none",),
         "functions": ([],),

@@ -14,7 +14,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
     [
         ({"guided_jsn": {}}, "unknown field 'guided_jsn'; did you mean 'guided_json'"),
         ({"use_beam_search": True}, "use_beam_search is not supported"),
-        ({"reasoning_effort": "low"}, "reasoning_effort is not supported"),
+        ({"reasoning_effort": "utmost"}, "reasoning_effort cannot be 'utmost'"),
         ({"functions": [{"name": "f"}]}, "functions is not supported"),
         ({"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set 'chat_template'"),
