@@ -5,8 +5,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from surefoot.engine.chat_template_option import read_chat_template
 from surefoot.errors import OptionError
 from surefoot.options import Options
+from surefoot.sampling.generation_config import read_generation_config, sampling_options
 from surefoot.sampling.params import LogprobsMode
 from surefoot.spec_decode.config import SpeculativeConfig
 from surefoot.structured.constraint import MAX_COMPILE_SECONDS
@@ -21,6 +23,12 @@ class EngineConfig(Options):
     """auto, off, or a mapping with method, model and num_speculative_tokens."""
     tokenizer: str | Path | None = None
     """A folder, hub name or GGUF file whose tokenizer and chat template to use in place of the model's own."""
+    chat_template: str | Path | None = None
+    """A Jinja template, or its file, to use in place of the model's chat template."""
+    generation_config: str | Path = "off"
+    """Where sampling defaults come from: auto for the model's generation_config.json, a path, or off (also vllm)."""
+    override_generation_config: dict[str, Any] = Field(default_factory=dict)
+    """Sampling defaults that go over those of generation_config, such as {"temperature": 0.5}."""
     device: str = "auto"
     """cpu, cuda or cuda:N. auto is the GPU if torch finds one."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
@@ -78,6 +86,11 @@ class EngineConfig(Options):
     logprobs_mode: LogprobsMode = "raw_logprobs"
     """The logprobs_mode of requests that set none."""
 
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """Keywords of `SamplingParams` for what a request leaves unset. The model's are included once it is open."""
+        return sampling_options(self.override_generation_config) if self.override_generation_config else {}
+
     def with_device_defaults(self, is_gpu: bool) -> Self:
         """Fills in the options whose defaults depend on the device."""
         defaults: dict[str, object] = {}
@@ -101,6 +114,37 @@ class EngineConfig(Options):
                 f'speculative_config cannot be {value!r}; give auto, off or a mapping like {{"method": "ngram"}}'
             )
         return value
+
+    @field_validator("chat_template")
+    @classmethod
+    def _read_chat_template(cls, source: str | Path | None) -> str | None:
+        """A file is read at once, so that a replica on another machine does not need it."""
+        return None if source is None else read_chat_template(source)
+
+    @field_validator("generation_config", mode="before")
+    @classmethod
+    def _check_generation_config(cls, value: object) -> object:
+        """A path is tried at once, and made absolute, as a replica may have another working directory."""
+        if value is None or value is False or value in ("off", "vllm"):
+            return "off"
+        if value == "auto":
+            return value
+        if not isinstance(value, str | Path) or not Path(value).expanduser().exists():
+            raise OptionError(
+                f"generation_config cannot be {str(value)!r}; give auto, off, or a folder or file that exists"
+            )
+        path = Path(value).expanduser().absolute()
+        read_generation_config(path)
+        return path
+
+    @field_validator("override_generation_config")
+    @classmethod
+    def _check_sampling_defaults(cls, entries: dict[str, Any]) -> dict[str, Any]:
+        try:
+            sampling_options(entries)
+        except OptionError as error:
+            raise OptionError(f"in override_generation_config, {error}") from None
+        return entries
 
     @field_validator("dtype", mode="before")
     @classmethod

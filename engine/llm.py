@@ -59,6 +59,10 @@ class LLM:
     def get_tokenizer(self) -> PreTrainedTokenizerBase:
         return self._open_engine().tokenizer
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """New params with the defaults that the `generation_config` options give."""
+        return SamplingParams(**self._open_engine().config.sampling_defaults)
+
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool | None = None
     ) -> list[RequestOutput]:

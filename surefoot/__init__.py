@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from surefoot.engine.llm import LLM
     from surefoot.sampling.processors import LogitsProcessor, Prefixes, TransformersProcessor
     from surefoot.structured.grammar import Grammar, compile_grammar
+    from surefoot.structured.params import StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -33,6 +34,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "SchemaNote",
+    "StructuredOutputsParams",
     "SurefootError",
     "TransformersProcessor",
     "compile_grammar",
@@ -47,6 +49,7 @@ _LAZY_EXPORTS = {
     "TransformersProcessor": "surefoot.sampling.processors",
     "Grammar": "surefoot.structured.grammar",
     "compile_grammar": "surefoot.structured.grammar",
+    "StructuredOutputsParams": "surefoot.structured.params",
 }
 
 if not TYPE_CHECKING:  # a type checker that saw this would accept any name

@@ -33,7 +33,13 @@ class EngineLoader:
     def load_one(self, label: str, **default_options: int) -> Iterator[PausableLLM]:
         """Loads one config's engine, and frees its memory when the block ends."""
         plan = self._plan
-        options = {**default_options, **plan.engine_options, "max_num_seqs": self._concurrency}
+        # A bench chooses its own sampling, so the model's recommendation is not announced at each load.
+        options = {
+            "generation_config": "off",
+            **default_options,
+            **plan.engine_options,
+            "max_num_seqs": self._concurrency,
+        }
         try:
             with PausableLLM(plan.model, speculative_config=plan.configs[label], **options) as llm:
                 yield llm
@@ -101,6 +107,7 @@ def _kv_cache_options(plan: Plan, concurrency: int) -> dict[str, int]:
     try:
         trusts_code = options.get("trust_remote_code", False)
         checkpoint = open_checkpoint(plan.model, options.get("revision"), trusts_code, options.get("tokenizer"))
+        checkpoint.tokenizer.chat_template = options.get("chat_template") or checkpoint.tokenizer.chat_template
         max_model_len = given_len or checkpoint.dims.context_length
     except Exception:  # the engine will give a better message for what is wrong with the model
         return {}

@@ -12,6 +12,7 @@ from surefoot.workloads import read_workload
 # The engine options that matter for generating the training data.
 _ENGINE_OPTIONS = (
     "tokenizer",
+    "chat_template",
     "device",
     "dtype",
     "kernels",

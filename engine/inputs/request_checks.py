@@ -1,7 +1,7 @@
 """Checks a request's prompt and sampling parameters against the loaded model, and resolves them to token ids."""
 
 from collections.abc import Collection
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from transformers import LogitsProcessor, PreTrainedTokenizerBase
 
@@ -24,7 +24,7 @@ def resolve_params(given: SamplingParams, config: EngineConfig, vocab_size: int)
         raise OptionError(f"sampling_params is a {type(given).__name__}; give a SamplingParams")
     if any(isinstance(processor, LogitsProcessor) for processor in given.logits_processors):
         raise OptionError("logits_processors holds one of transformers'; wrap it in surefoot.TransformersProcessor")
-    options = dict(given)
+    options = dict(given) | _defaults_for_unset(given, config)
     options["logprobs_mode"] = given.logprobs_mode or config.logprobs_mode
     for name in ("logprobs", "prompt_logprobs"):
         options[name] = _resolve_num_logprobs(name, options[name], config.max_logprobs, vocab_size)
@@ -37,6 +37,14 @@ def resolve_params(given: SamplingParams, config: EngineConfig, vocab_size: int)
         if highest >= vocab_size:
             raise OptionError(f"{name} has the token id {highest}; the model's ids run from 0 to {vocab_size - 1}")
     return params
+
+
+def _defaults_for_unset(given: SamplingParams, config: EngineConfig) -> dict[str, Any]:
+    """The engine's sampling defaults, for the options that `given` does not set."""
+    defaults = {name: value for name, value in config.sampling_defaults.items() if name not in given.model_fields_set}
+    if "max_tokens" in defaults:
+        defaults["max_tokens"] = max(defaults["max_tokens"], given.min_tokens)
+    return defaults
 
 
 def _resolve_num_logprobs(name: str, given: int | None, max_logprobs: int, vocab_size: int) -> int | None:

@@ -20,7 +20,6 @@ from surefoot.engine.distributed.ranks import Ranks
 from surefoot.engine.inputs.processor import InputProcessor
 from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.models.weights.checkpoint import Checkpoint
-from surefoot.engine.models.weights.opening import open_checkpoint
 from surefoot.engine.startup import kv_sizing, speculation
 from surefoot.engine.startup.drafter import make_drafter, open_drafter, with_own_head
 from surefoot.engine.startup.gc_pause import collector_paused
@@ -31,6 +30,7 @@ from surefoot.engine.startup.model_loader import (
     check_can_run,
     check_quantization,
 )
+from surefoot.engine.startup.target import open_target, with_generation_config
 from surefoot.engine.startup.threads import set_threads
 from surefoot.engine.worker.model_runner import ModelRunner
 from surefoot.errors import ModelError, OptionError
@@ -66,9 +66,9 @@ def start_engine(
     with use_device(device), collector_paused(), contextlib.ExitStack() as on_failure:
         if kernels.supports_cuda_graphs and not config.enforce_eager:
             capture = CudaCapture()
-        if not isinstance(model, Checkpoint):
-            model = open_checkpoint(model, config.revision, config.trust_remote_code, config.tokenizer)
-        engine = _build_engine(model, config, kernels, capture, engines_on_host, on_failure)
+        target = open_target(model, config)
+        config = with_generation_config(config, target)
+        engine = _build_engine(target, config, kernels, capture, engines_on_host, on_failure)
         on_failure.pop_all()
         return engine
 

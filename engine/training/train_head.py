@@ -16,9 +16,9 @@ from surefoot.engine.models.architecture import Architecture
 from surefoot.engine.models.heads.export import TargetIdentity, save_head
 from surefoot.engine.models.registry import family_names
 from surefoot.engine.models.weights.checkpoint import Checkpoint
-from surefoot.engine.models.weights.opening import open_checkpoint
 from surefoot.engine.startup.build import start_engine, usable_vocab_size
 from surefoot.engine.startup.free_memory import free_bytes
+from surefoot.engine.startup.target import open_target
 from surefoot.engine.startup.threads import set_threads
 from surefoot.engine.training.prompt_set import PromptSet, TrainingPrompt
 from surefoot.engine.training.recorder import Recorder
@@ -60,7 +60,7 @@ def train_head(
     """
     checkpoint = _open_target(model, config)
     prompts = PromptSet(rows, settings.generated, settings.seed)
-    workspace = Workspace(output, _run_identity(checkpoint, prompts, settings))
+    workspace = Workspace(output, _run_identity(checkpoint, prompts, config, settings))
     workspace.save_progress(workspace.recording_seconds)  # finds an unwritable folder before the model is loaded
 
     set_threads(config.num_threads)  # a resumed run may start no engine
@@ -85,7 +85,7 @@ def train_head(
 
 def _open_target(model: str, config: EngineConfig) -> Checkpoint:
     """Opens the target's checkpoint, and refuses a model that no head can be trained for."""
-    checkpoint = open_checkpoint(model, config.revision, config.trust_remote_code, config.tokenizer)
+    checkpoint = open_target(model, config)
     if not checkpoint.is_native:
         raise ModelError(
             f"heads are trained for {family_names()} models, and {checkpoint.fallback_reason}; use a draft model"
@@ -95,10 +95,13 @@ def _open_target(model: str, config: EngineConfig) -> Checkpoint:
     return checkpoint
 
 
-def _run_identity(checkpoint: Checkpoint, prompts: PromptSet, settings: TrainingSettings) -> dict[str, object]:
+def _run_identity(
+    checkpoint: Checkpoint, prompts: PromptSet, config: EngineConfig, settings: TrainingSettings
+) -> dict[str, object]:
     """All that the saved work depends on. The keys are stored, and an error names the first that differs."""
     return {
         "model": checkpoint.fingerprint,
+        "chat_template": config.chat_template,
         "seed": settings.seed,
         "set of prompts": prompts.digest(),
         "max_tokens": settings.max_tokens,
@@ -130,7 +133,7 @@ def _record(
 
 def _recording_config(checkpoint: Checkpoint, config: EngineConfig) -> EngineConfig:
     """Turns speculation off, and keeps the KV cache small unless the user gave its size."""
-    changes: dict[str, object] = {"speculative_config": None, "max_logprobs": -1}
+    changes: dict[str, object] = {"speculative_config": None, "max_logprobs": -1, "generation_config": "off"}
     if not (config.num_kv_blocks or config.kv_cache_memory_bytes or config.gpu_memory_utilization):
         block_bytes = BLOCK_SIZE * _kv_bytes_per_token(checkpoint.architecture)
         # An eighth of the free memory leaves room for the weights and the aux hidden states.

@@ -3,6 +3,7 @@
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -17,6 +18,15 @@ from surefoot.engine.models.weights.checkpoint import Checkpoint
 from surefoot.engine.models.weights.names import is_on_hub
 from surefoot.engine.models.weights.source import WeightSource
 from surefoot.errors import ModelError, one_line
+
+# The keys under general.sampling, and their names in generation_config.json.
+_SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
 
 
 class GGUFCheckpoint(Checkpoint):
@@ -62,6 +72,13 @@ class GGUFCheckpoint(Checkpoint):
     @cached_property
     def architecture(self) -> Architecture:
         return self._source.family.adjust(super().architecture, self.weights)
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        """The file's recommended sampling. Its floats have 32 bits, so they are rounded back to what was written."""
+        values = self._header.metadata.section("general.sampling").values
+        entries = {name: values[key] for key, name in _SAMPLING_KEYS.items() if key in values}
+        return {name: round(value, 6) if isinstance(value, float) else value for name, value in entries.items()}
 
     @cached_property
     def eos_ids(self) -> frozenset[int]:

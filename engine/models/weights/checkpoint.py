@@ -163,6 +163,11 @@ class Checkpoint(ModelFiles):
         return ModelDims(arch.vocab_size, arch.hidden_size, arch.num_layers, arch.context_length)
 
     @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        """The entries of generation_config.json, if the model has one."""
+        return self._read_json("generation_config.json") or {}
+
+    @cached_property
     def eos_ids(self) -> frozenset[int]:
         """The tokenizer's end token, and those of generation_config.json or else config.json."""
         generation_config = self._read_json("generation_config.json") or {}

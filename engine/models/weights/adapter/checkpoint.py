@@ -126,6 +126,10 @@ class AdapterCheckpoint(Checkpoint):
             self.tokenizer.eos_token = text
 
     @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return super().generation_config if self._find("generation_config.json") else self.base.generation_config
+
+    @cached_property
     def eos_ids(self) -> frozenset[int]:
         own_ids = super().eos_ids
         return own_ids if self._find("generation_config.json") else own_ids | self.base.eos_ids
