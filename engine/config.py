@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from surefoot.engine.chat_template_option import read_chat_template
+from surefoot.engine.vllm.options import VLLM_OPTIONS, ignore_vllm_options
 from surefoot.errors import OptionError
 from surefoot.options import Options
 from surefoot.sampling.generation_config import read_generation_config, sampling_options
@@ -100,6 +101,12 @@ class EngineConfig(Options):
             defaults["max_num_batched_tokens"] = _GPU_STEP_TOKENS
         return self.model_copy(update=defaults)
 
+    @classmethod
+    def _without_foreign_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        foreign = {name: options[name] for name in options if name in VLLM_OPTIONS and name not in cls.model_fields}
+        ignore_vllm_options(foreign)
+        return {name: value for name, value in options.items() if name not in foreign}
+
     @field_validator("speculative_config", mode="before")
     @classmethod
     def _parse_speculative_config(cls, value: Any) -> Any:
@@ -145,6 +152,23 @@ class EngineConfig(Options):
         except OptionError as error:
             raise OptionError(f"in override_generation_config, {error}") from None
         return entries
+
+    @field_validator("max_model_len", mode="before")
+    @classmethod
+    def _accept_auto_length(cls, value: object) -> object:
+        """vLLM's auto and -1 ask for the longest that fits, which is the default."""
+        return None if value in ("auto", -1, "-1") else value
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _refuse_other_quantization(cls, value: object) -> object:
+        """In vLLM the option also names the format of a checkpoint that is quantized already."""
+        if value not in (None, "int8"):
+            raise OptionError(
+                f"quantization cannot be {value!r}: it should be 'int8'; leave it out for a model that is quantized "
+                "already, whose format is told from its files"
+            )
+        return value
 
     @field_validator("dtype", mode="before")
     @classmethod

@@ -12,6 +12,21 @@ LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 _LogitBias = Annotated[float, Field(ge=-1e12, le=1e12)]  # bounded, like repetition_penalty, so that logits stay finite
 _NonEmptyStr = Annotated[str, Field(min_length=1)]
 
+# The options of vLLM's `SamplingParams` that are lacking here, each with a value that asks for nothing, and advice.
+_VLLM_ONLY: dict[str, tuple[object, str]] = {
+    "best_of": (1, "give n, and choose among the replies by cumulative_logprob"),
+    "detokenize": (True, "leave it out, and read token_ids"),
+    "extra_args": ({}, "give your own code as logits_processors"),
+    "flat_logprobs": (False, "leave it out"),
+    "guided_decoding": (None, "give structured_outputs=StructuredOutputsParams(...)"),
+    "logprob_token_ids": (None, "give logprobs=-1, with max_logprobs=-1 on the engine"),
+    "output_kind": (None, "pass deltas=True to AsyncLLM for only the new text"),
+    "repetition_detection": (None, "give repetition_penalty or max_tokens"),
+    "skip_reading_prefix_cache": (False, "give the request a cache_salt of its own"),
+    "spaces_between_special_tokens": (False, "leave it out, as no spaces are added"),
+    "truncate_prompt_tokens": (None, "shorten the prompt first"),
+}
+
 
 class SamplingParams(Options):
     """How to generate a request's replies.
@@ -79,6 +94,13 @@ class SamplingParams(Options):
     """Text that the reply is expected to repeat much of, such as a file to be edited. It changes only the speed."""
     cache_salt: _NonEmptyStr | None = None
     """Share cached prefixes and earlier replies only with requests that have the same salt."""
+
+    @classmethod
+    def _without_foreign_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        for name, (harmless, advice) in _VLLM_ONLY.items():
+            if options.get(name) not in (None, harmless):
+                raise OptionError(f"vLLM's {name} is not supported; {advice}")
+        return {name: value for name, value in options.items() if name not in _VLLM_ONLY}
 
     @field_validator("stop", "bad_words", "stop_token_ids", "logits_processors", mode="before")
     @classmethod

@@ -40,12 +40,18 @@ class Options(BaseModel):
     if not TYPE_CHECKING:  # type checkers keep the signature that pydantic derives from the fields
 
         def __init__(self, /, **options: Any) -> None:
+            options = self._without_foreign_options(options)
             with self._raising_option_errors():
                 super().__init__(**without_later_unknowns(type(self), options))
 
         def __setattr__(self, name: str, value: Any) -> None:
             with self._raising_option_errors():
                 super().__setattr__(name, value)
+
+    @classmethod
+    def _without_foreign_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """A subclass can override this to drop or refuse names that it knows, but has no field for."""
+        return options
 
     @classmethod
     @contextmanager

@@ -1,6 +1,7 @@
 """Makes a flag for every engine and sampling option from the option's own definition, and reads the flags back.
 
-Values stay text here, but for JSON. The options' classes convert and check them, as they do for the library.
+Values stay text here, but for JSON and numbers like 32k. The options' classes convert and check them, as they do for
+the library.
 """
 
 import argparse
@@ -11,12 +12,14 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from types import UnionType
-from typing import Any, NoReturn, Union, get_args, get_origin
+from typing import Annotated, Any, NoReturn, Union, get_args, get_origin
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
+from surefoot.engine.cli.spellings import CommandLine, read_human_number, resolve_switch
 from surefoot.engine.config import EngineConfig
+from surefoot.engine.vllm.options import VLLM_OPTIONS, ignore_vllm_options
 from surefoot.errors import OptionError, one_line
 from surefoot.files import read_document
 from surefoot.options import suggest
@@ -34,17 +37,23 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
         self.flags_with_optional_value: set[str] = set()
+        self.runs_a_model = False  # if so, it also reads vLLM's spellings and flags
 
     def error(self, message: str) -> NoReturn:
         raise OptionError(f"{one_line(message)}; see `{self.prog} --help`")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        words = self._with_values_filled_in(sys.argv[1:] if args is None else list(args))
-        parsed, rest = super().parse_known_args(words, namespace)
+        words = sys.argv[1:] if args is None else list(args)
+        # argparse has no public list of a parser's flags. Its usage text has them all, with --help as -h.
+        usage = self.format_usage()
+        known = {"-h", "--help", *re.findall(r"--[\w-]+", usage)}
+        if self.runs_a_model:
+            line = CommandLine(words, known, json_flags=re.findall(r"(--[\w-]+)\s+\S*JSON", usage))
+            words = line.words
+            self.set_defaults(vllm_options=line.vllm_options)
+        parsed, rest = super().parse_known_args(self._with_values_filled_in(words), namespace)
         unknown = [word.partition("=")[0] for word in rest if word.startswith("--")]
         if unknown:
-            # argparse has no public list of a parser's flags. Its usage text has them all, with --help as -h.
-            known = {"-h", "--help", *re.findall(r"--[\w-]+", self.format_usage())}
             raise OptionError(f"unknown option {unknown[0]!r}; {suggest(unknown[0], known)}")
         return parsed, rest
 
@@ -67,12 +76,15 @@ def _is_boolean(word: str) -> bool:
     return True
 
 
-def add_model_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+def add_model_argument(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    """Adds MODEL. If it is not `required` and not given, it is absent from the namespace."""
+    argument = parser.add_argument(
         "model",
         metavar="MODEL",
-        help="A folder, a GGUF file, or a hub name: org/name or org/name:Q4_K_M.",
+        default=argparse.SUPPRESS,
+        help="A folder, a GGUF file, or a hub name: org/name or org/name:Q4_K_M. It may also follow --model.",
     )
+    argument.required = required
 
 
 def add_flags(
@@ -83,6 +95,8 @@ def add_flags(
 ) -> None:
     """Adds a group with a flag for each pydantic field. A flag that is not given is absent from the namespace."""
     group = parser.add_argument_group(title)
+    if isinstance(parser, Parser):
+        parser.runs_a_model = True
     for name, field in fields.items():
         help_text = _help_text(name, field, defaults or {}).replace("%", "%%")
         flag = "--" + name.replace("_", "-")
@@ -120,15 +134,31 @@ def merge_options(
     args: argparse.Namespace, defaults: Mapping[str, Any], extra_names: Collection[str] = ()
 ) -> dict[str, Any]:
     """Flags over the config file over `defaults`. `extra_names` are further options that the file may hold."""
-    from_file = _read_config_file(args.config, extra_names) if args.config else {}
-    return {**defaults, **from_file, **vars(args)}
+    known = {*_SAMPLING_FIELDS, *_ENGINE_FIELDS, *extra_names}
+    from_file = _read_config_file(args.config, known) if args.config else {}
+    vllm_options = {name: value for name, value in from_file.items() if name not in known}
+    ignore_vllm_options(vllm_options | getattr(args, "vllm_options", {}))
+    return {**defaults, **select_options(from_file, known), **vars(args)}
 
 
 def build_options(options: Mapping[str, Any]) -> tuple[EngineConfig, SamplingParams]:
     """Checks the engine and sampling options among `options`, and ignores the rest."""
-    engine_options = _with_json_parsed(options, _ENGINE_FIELDS)
-    sampling_options = _with_json_parsed(options, _SAMPLING_FIELDS)
+    engine_options = parse_options(options, _ENGINE_FIELDS)
+    sampling_options = parse_options(options, _SAMPLING_FIELDS)
     return EngineConfig(**engine_options), SamplingParams(**sampling_options)
+
+
+def parse_options(options: Mapping[str, Any], fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
+    """The options that are among `fields`. Text is read as JSON for a mapping, and may be like 32k for an integer."""
+    selected = select_options(options, fields)
+    for name, value in selected.items():
+        if not isinstance(value, str):
+            continue
+        if _takes_json(fields[name]) and value not in ("auto", "off"):
+            selected[name] = json_flag(name, value)
+        elif _accepts(fields[name], int):
+            selected[name] = read_human_number(name, value)
+    return selected
 
 
 def select_options(options: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
@@ -162,7 +192,8 @@ def _takes_json(field: FieldInfo) -> bool:
 def _accepts(field: FieldInfo, base: type) -> bool:
     """Whether the field's type, or a member of its union, is `base` or a subclass, with any type arguments."""
     is_union = get_origin(field.annotation) in (Union, UnionType)
-    members = get_args(field.annotation) if is_union else [field.annotation]
+    members = list(get_args(field.annotation)) if is_union else [field.annotation]
+    members = [get_args(member)[0] if get_origin(member) is Annotated else member for member in members]
     origins = [get_origin(member) or member for member in members]
     return any(isinstance(origin, type) and issubclass(origin, base) for origin in origins)
 
@@ -177,22 +208,18 @@ def _help_text(name: str, field: FieldInfo, defaults: Mapping[str, Any]) -> str:
     return f"{description} Default: {field.default}."
 
 
-def _with_json_parsed(options: Mapping[str, Any], fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
-    """The options that are among `fields`, with JSON text parsed where a field takes a mapping."""
-    selected = select_options(options, fields)
-    for name, value in selected.items():
-        if _takes_json(fields[name]) and isinstance(value, str) and value not in ("auto", "off"):
-            selected[name] = json_flag(name, value)
-    return selected
-
-
-def _read_config_file(path: Path, extra_names: Collection[str]) -> dict[str, Any]:
+def _read_config_file(path: Path, known: Collection[str]) -> dict[str, Any]:
+    """The file's options, each of which is `known` or is vLLM's."""
     document = read_document(path, "config")
     if not isinstance(document, dict | None):
         raise OptionError(f"the config file {str(path)!r} is not a mapping; write it as option names with values")
-    options = {str(key).replace("-", "_"): value for key, value in (document or {}).items()}
-    known = {*_SAMPLING_FIELDS, *_ENGINE_FIELDS, *extra_names}
-    unknown = sorted(options.keys() - known)
-    if unknown:
-        raise OptionError(f"unknown option {unknown[0]!r} in {str(path)!r}; {suggest(unknown[0], known)}")
+    options = {}
+    for key, value in (document or {}).items():
+        written = str(key).replace("-", "_")
+        name, is_negated = resolve_switch(written, {*known, *VLLM_OPTIONS}) or (None, False)
+        if name is None:
+            raise OptionError(f"unknown option {written!r} in {str(path)!r}; {suggest(written, known)}")
+        if is_negated and not isinstance(value, bool):
+            raise OptionError(f"{written} in {str(path)!r} cannot be {value!r}; give true or false")
+        options[name] = not value if is_negated else value
     return options

@@ -13,7 +13,7 @@ from surefoot.engine.cli.flags import (
     add_option_flags,
     build_options,
     merge_options,
-    select_options,
+    parse_options,
 )
 from surefoot.engine.replicas.cluster import prepare_environment
 from surefoot.engine.server.config import ServerConfig
@@ -24,7 +24,7 @@ _PER_REQUEST_OPTIONS = ("n", "logprobs", "prompt_logprobs", "prediction")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_model_argument(parser)
+    add_model_argument(parser, required=False)  # a config file may name it
     add_flags(parser, "server options", ServerConfig.model_fields)
     add_option_flags(parser, without=_PER_REQUEST_OPTIONS)
     parser.epilog = "Sampling options are the defaults for requests that leave them out."
@@ -33,11 +33,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     api_key = os.environ.get("SUREFOOT_API_KEY")
     defaults = {} if api_key is None else {"api_key": api_key}
-    options = merge_options(args, defaults, extra_names=ServerConfig.model_fields)
+    options = merge_options(args, defaults, extra_names=["model", *ServerConfig.model_fields])
+    model = options.get("model")
+    if not isinstance(model, str):
+        raise OptionError("the argument MODEL is required; give it, or name it as model in the config file")
     for name in _PER_REQUEST_OPTIONS:
         if name in options:
             raise OptionError(f"{name} is for each request to choose; take it out of the config file")
-    config = ServerConfig(**select_options(options, ServerConfig.model_fields))
+    config = ServerConfig(**parse_options(options, ServerConfig.model_fields))
     engine_config, params = build_options(options)
     if config.ray_address and not config.replicas:
         raise OptionError("ray_address is where replicas run; give --replicas too")
@@ -54,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
             else:
                 from surefoot.engine.server.launch import serve
 
-        serve(args.model, engine_config, params.model_dump(exclude_unset=True), config, listener)
+        serve(model, engine_config, params.model_dump(exclude_unset=True), config, listener)
 
 
 def _listen(config: ServerConfig) -> socket.socket:

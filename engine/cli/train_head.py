@@ -4,8 +4,9 @@ import argparse
 import json
 from pathlib import Path
 
-from surefoot.engine.cli.flags import add_flags, add_model_argument, select_options
+from surefoot.engine.cli.flags import add_flags, add_model_argument, parse_options, select_options
 from surefoot.engine.config import EngineConfig
+from surefoot.engine.vllm.options import ignore_vllm_options
 from surefoot.spec_decode.training.settings import TrainingSettings
 from surefoot.workloads import read_workload
 
@@ -26,6 +27,7 @@ _ENGINE_OPTIONS = (
     "num_kv_blocks",
     "max_compile_seconds",
 )
+_ENGINE_FIELDS = select_options(EngineConfig.model_fields, _ENGINE_OPTIONS)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -46,13 +48,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="A new folder for the head, or the folder of a run to resume.",
     )
     add_flags(parser, "training options", TrainingSettings.model_fields)
-    add_flags(parser, "engine options", select_options(EngineConfig.model_fields, _ENGINE_OPTIONS))
+    add_flags(parser, "engine options", _ENGINE_FIELDS)
 
 
 def run(args: argparse.Namespace) -> None:
     output = args.output.expanduser()
-    settings = TrainingSettings(**select_options(vars(args), TrainingSettings.model_fields))
-    config = EngineConfig(**select_options(vars(args), _ENGINE_OPTIONS))
+    ignore_vllm_options(args.vllm_options)
+    settings = TrainingSettings(**parse_options(vars(args), TrainingSettings.model_fields))
+    config = EngineConfig(**parse_options(vars(args), _ENGINE_FIELDS))
     rows = [row for path in args.prompts for row in read_workload(path)]
 
     # Imported late, so that a mistake in the flags is reported without waiting for torch.

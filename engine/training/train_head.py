@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import json
+import hashlib
 import logging
 import time
 from collections.abc import Iterator, Sequence
@@ -99,11 +100,13 @@ def _run_identity(
     checkpoint: Checkpoint, prompts: PromptSet, config: EngineConfig, settings: TrainingSettings
 ) -> dict[str, object]:
     """All that the saved work depends on. The keys are stored, and an error names the first that differs."""
+    digest = prompts.digest()
+    if config.chat_template is not None:  # another template makes other prompts of the same rows
+        digest = hashlib.sha256(f"{digest}{config.chat_template}".encode()).hexdigest()
     return {
         "model": checkpoint.fingerprint,
-        "chat_template": config.chat_template,
         "seed": settings.seed,
-        "set of prompts": prompts.digest(),
+        "set of prompts": digest,
         "max_tokens": settings.max_tokens,
         "draft_vocab_size": settings.draft_vocab_size,
     }

@@ -1,0 +1,1 @@
+"""What lets a command line or a script that was written for vLLM run here."""
