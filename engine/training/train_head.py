@@ -2,8 +2,8 @@
 
 import dataclasses
 import gc
-import json
 import hashlib
+import json
 import logging
 import time
 from collections.abc import Iterator, Sequence
