@@ -37,7 +37,8 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
         self.flags_with_optional_value: set[str] = set()
-        self.runs_a_model = False  # if so, it also reads vLLM's spellings and flags
+        self.reads_vllm_spellings = False
+        self.vllm_names: Collection[str] = ()  # of vLLM's options that it ignores or refuses
 
     def error(self, message: str) -> NoReturn:
         raise OptionError(f"{one_line(message)}; see `{self.prog} --help`")
@@ -47,8 +48,9 @@ class Parser(argparse.ArgumentParser):
         # argparse has no public list of a parser's flags. Its usage text has them all, with --help as -h.
         usage = self.format_usage()
         known = {"-h", "--help", *re.findall(r"--[\w-]+", usage)}
-        if self.runs_a_model:
-            line = CommandLine(words, known, json_flags=re.findall(r"(--[\w-]+)\s+\S*JSON", usage))
+        if self.reads_vllm_spellings:
+            json_flags = re.findall(r"(--[\w-]+)\s+\S*JSON", usage)
+            line = CommandLine(words, known, json_flags, self.vllm_names)
             words = line.words
             self.set_defaults(vllm_options=line.vllm_options)
         parsed, rest = super().parse_known_args(self._with_values_filled_in(words), namespace)
@@ -96,7 +98,7 @@ def add_flags(
     """Adds a group with a flag for each pydantic field. A flag that is not given is absent from the namespace."""
     group = parser.add_argument_group(title)
     if isinstance(parser, Parser):
-        parser.runs_a_model = True
+        parser.reads_vllm_spellings = True
     for name, field in fields.items():
         help_text = _help_text(name, field, defaults or {}).replace("%", "%%")
         flag = "--" + name.replace("_", "-")
@@ -119,6 +121,8 @@ def add_option_flags(
     parser.add_argument(
         "--config", type=Path, metavar="FILE", help="Options from TOML, YAML or JSON. Flags override it."
     )
+    if isinstance(parser, Parser):
+        parser.vllm_names = VLLM_OPTIONS.keys()
     for title, fields in (("sampling options", _SAMPLING_FIELDS), ("engine options", _ENGINE_FIELDS)):
         add_flags(parser, title, {name: field for name, field in fields.items() if name not in without}, defaults)
 

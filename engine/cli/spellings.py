@@ -17,15 +17,18 @@ _HUMAN_NUMBER = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)([kmgtKMGT])")
 class CommandLine:
     """A command's words, with `--max_model_len`, `-tp`, `--model NAME` and `--speculative-config.method` rewritten.
 
-    `flags` are the command's own, and `json_flags` those among them that take JSON. vLLM's flags that are not the
-    command's are taken out, into `vllm_options`.
+    `flags` are the command's own, and `json_flags` those among them that take JSON. Other flags that are in
+    `vllm_names` are taken out, into `vllm_options`.
     """
 
-    def __init__(self, words: Sequence[str], flags: Collection[str], json_flags: Collection[str]) -> None:
+    def __init__(
+        self, words: Sequence[str], flags: Collection[str], json_flags: Collection[str], vllm_names: Collection[str]
+    ) -> None:
         self.words: list[str] = []
         self.vllm_options: dict[str, Any] = {}
         self._flags = flags
         self._json_flags = json_flags
+        self._vllm_names = vllm_names
         self._objects: dict[str, dict[str, Any]] = {}  # by flag, from its dotted forms
         self._unread = list(words)
         while self._unread and self._unread[0] != "--":
@@ -52,7 +55,7 @@ class CommandLine:
             self.words.insert(0, self._take_value(flag, value))
         elif keys and flag in self._json_flags:
             _set_nested(self._objects.setdefault(flag, {}), keys, _as_json(self._take_value(flag, value)), flag)
-        elif flag not in self._flags and (found := resolve_switch(flag[2:].replace("-", "_"), VLLM_OPTIONS)):
+        elif flag not in self._flags and (found := resolve_switch(flag[2:].replace("-", "_"), self._vllm_names)):
             self._read_vllm_option(flag, *found, keys, value)
         else:
             self.words.append(flag + match["keys"] + ("" if value is None else f"={value}"))

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from surefoot.engine.cli.flags import add_flags, add_model_argument, parse_options, select_options
 from surefoot.engine.config import EngineConfig
-from surefoot.engine.vllm.options import ignore_vllm_options
 from surefoot.spec_decode.training.settings import TrainingSettings
 from surefoot.workloads import read_workload
 
@@ -53,7 +52,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     output = args.output.expanduser()
-    ignore_vllm_options(args.vllm_options)
     settings = TrainingSettings(**parse_options(vars(args), TrainingSettings.model_fields))
     config = EngineConfig(**parse_options(vars(args), _ENGINE_FIELDS))
     rows = [row for path in args.prompts for row in read_workload(path)]

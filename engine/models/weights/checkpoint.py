@@ -170,10 +170,9 @@ class Checkpoint(ModelFiles):
     @cached_property
     def eos_ids(self) -> frozenset[int]:
         """The tokenizer's end token, and those of generation_config.json or else config.json."""
-        generation_config = self._read_json("generation_config.json") or {}
         configs = self.config, self.config.get_text_config()
         stated = next((ids for config in configs if (ids := getattr(config, "eos_token_id", None)) is not None), None)
-        listed = generation_config.get("eos_token_id", stated)
+        listed = self.generation_config.get("eos_token_id", stated)
         ids = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
         if not all(isinstance(token, int | None) for token in ids):
             raise ModelError(f"the eos_token_id of {self.name!r} is {listed!r}; write it as whole numbers")
@@ -182,7 +181,7 @@ class Checkpoint(ModelFiles):
     @cached_property
     def suppressed_ids(self) -> list[int]:
         """The tokens that generation_config.json says must never be written, such as those that open an image."""
-        ids = (self._read_json("generation_config.json") or {}).get("suppress_tokens") or []
+        ids = self.generation_config.get("suppress_tokens") or []
         if not (isinstance(ids, list) and all(isinstance(token, int) for token in ids)):
             raise ModelError(f"the suppress_tokens of {self.name!r} is {ids!r}; write it as a list of whole numbers")
         return ids

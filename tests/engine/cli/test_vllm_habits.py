@@ -123,6 +123,12 @@ def test_serve_takes_a_config_file_of_vllms(tmp_path, monkeypatch, capfd):
     assert "data_parallel_size=4 is not supported; serve several copies" in capfd.readouterr().err
 
 
+def test_training_ignores_no_flag_of_vllms(tmp_path, capfd):
+    """There --block-size would be meant for the head."""
+    assert main(["train-head", "--model", "model", "--output", str(tmp_path), "--block_size", "4"]) == 2
+    assert "unknown option '--block-size'" in capfd.readouterr().err
+
+
 def test_keywords_of_llm_are_sorted_alike(target, caplog):
     with LLM(target, swap_space=4, kv_cache_dtype="auto", hf_overrides={}, seed=None, speculative_config="off") as llm:
         assert len(llm.generate("hi", SamplingParams(max_tokens=2, ignore_eos=True))[0].outputs[0].token_ids) == 2

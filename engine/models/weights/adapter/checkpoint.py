@@ -134,10 +134,6 @@ class AdapterCheckpoint(Checkpoint):
         own_ids = super().eos_ids
         return own_ids if self._find("generation_config.json") else own_ids | self.base.eos_ids
 
-    @cached_property
-    def suppressed_ids(self) -> list[int]:
-        return super().suppressed_ids if self._find("generation_config.json") else self.base.suppressed_ids
-
     @property
     def stored_dtype(self) -> torch.dtype:
         return self.base.stored_dtype
