@@ -10,6 +10,8 @@ from surefoot import LLM, OptionError, SamplingParams
 from surefoot.engine.cli.main import main
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.inputs.request_checks import resolve_params
+from surefoot.engine.server.protocol import ChatRequest
+from surefoot.engine.server.sampling_params import chat_params
 from surefoot.engine.startup.target import open_target, with_generation_config
 from tests.helpers import gguf_files, tiny
 
@@ -123,3 +125,11 @@ def test_a_recommendation_out_of_range_matters_only_under_auto(target, tmp_path)
 def test_bad_sampling_defaults_are_refused(options, message):
     with pytest.raises(OptionError, match=re.escape(message)):
         EngineConfig(**options)
+
+
+@pytest.mark.parametrize(("fields", "top_p"), [({}, 0.9), ({"top_p": None}, 0.9), ({"top_p": 1}, 1)])
+def test_an_http_request_gets_the_defaults_for_what_it_leaves_out(fields, top_p):
+    config = EngineConfig(override_generation_config={"top_p": 0.9, "top_k": 5, "temperature": 0.6})
+    given = chat_params(ChatRequest(messages=tiny.user("hi"), **fields), {"temperature": 0.3})
+    params = resolve_params(given, config, vocab_size=100)
+    assert (params.top_p, params.top_k, params.temperature) == (top_p, 5, 0.3)
