@@ -5,8 +5,11 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
-_CONSTRAINT_FIELD_PREFIXES = ("tools", "response_format", "structured_outputs", "guided_")
+_CONSTRAINT_FIELD_PREFIXES = ("tools", "response_format", "structured_outputs", "guided_", "output_format")
+_FIELDS_WITH_FORMAT = ("text", "output_config")  # of the Responses and Messages APIs
+_PROMPT_FIELDS = ("prompt", "instructions", "system", "input", "messages")  # the first that is given starts the prompt
 _PROMPT_PREFIX_CHARACTERS = 256
 _MAX_REQUESTS_PER_SESSION = 4
 
@@ -15,14 +18,31 @@ def affinity_key(body: bytes) -> str:
     """A digest of the request's constraint, or else of how its prompt starts. Empty if the body has no prompt."""
     try:
         fields = json.loads(body)
-        prompt = fields.get("prompt") or (fields.get("messages") or [None])[0]
+        prompt = _prompt_start(fields)
         if not prompt:
             return ""
-        constraints = [value for name, value in fields.items() if value and name.startswith(_CONSTRAINT_FIELD_PREFIXES)]
+        constraints = _constraints(fields)
         shared = json.dumps(constraints) if constraints else json.dumps(prompt)[:_PROMPT_PREFIX_CHARACTERS]
         return hashlib.sha256(shared.encode()).hexdigest()[:16]
     except (ValueError, AttributeError, LookupError, TypeError, RecursionError):  # the replica will say what is wrong
         return ""
+
+
+def _prompt_start(fields: dict[str, Any]) -> Any:
+    """The prompt, or the first message's content. It is the same in each turn of a conversation."""
+    name = next((name for name in _PROMPT_FIELDS if fields.get(name)), None)
+    if name is None:
+        return None
+    if name == "prompt" or isinstance(fields[name], str):
+        return fields[name]
+    first = fields[name][0]
+    return first.get("content", first)
+
+
+def _constraints(fields: dict[str, Any]) -> list[Any]:
+    constraints = [value for name, value in fields.items() if value and name.startswith(_CONSTRAINT_FIELD_PREFIXES)]
+    formats = [(fields.get(name) or {}).get("format") for name in _FIELDS_WITH_FORMAT]
+    return constraints + [each for each in formats if each and each != {"type": "text"}]
 
 
 class Affinity:

@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from surefoot.engine.replicas.affinity import Affinity
 from surefoot.engine.server.errors import ApiError, queue_full
+from surefoot.engine.server.json_encoding import count_events
 
 _FORWARDED_SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "raw_path", "root_path", "query_string")
 
@@ -110,6 +111,7 @@ class _ResponseSender:
         self._send = send
         self._start_message: dict[str, Any] = {}
         self._has_sent_status = False
+        self._num_sent_events = 0
 
     async def send(self, message: Any) -> None:
         if message["type"] == "http.response.start":
@@ -119,10 +121,12 @@ class _ResponseSender:
             self._has_sent_status = True
             await self._send(self._start_message)
         self.has_ended = not message.get("more_body")
+        self._num_sent_events += count_events(message.get("body", b""))
         await self._send(message)
 
     async def fail(self, error: ApiError, scope: Scope, receive: Receive) -> None:
         if self._has_sent_status:
-            await self._send({"type": "http.response.body", "body": error.last_events().encode()})
+            events = error.last_events(scope, self._num_sent_events)
+            await self._send({"type": "http.response.body", "body": events.encode()})
         else:
-            await error.response()(scope, receive, self._send)
+            await error.response(scope)(scope, receive, self._send)

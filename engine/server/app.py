@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import Discriminator, Tag
 from starlette.exceptions import HTTPException
@@ -17,8 +18,9 @@ from surefoot.engine.core.engine_thread import EngineThread
 from surefoot.engine.server.admission import AdmissionControl
 from surefoot.engine.server.config import PUBLIC_PATHS, ServerConfig
 from surefoot.engine.server.errors import ApiError, json_response, to_api_error
-from surefoot.engine.server.generation import GenerationResponse
+from surefoot.engine.server.generation import Generate, GenerationResponse
 from surefoot.engine.server.large_bodies import LargeBodyRoute
+from surefoot.engine.server.messages.routes import add_messages_routes
 from surefoot.engine.server.metrics import Metrics
 from surefoot.engine.server.pacing import Pacer
 from surefoot.engine.server.protocol import (
@@ -30,7 +32,9 @@ from surefoot.engine.server.protocol import (
     TokenizeText,
 )
 from surefoot.engine.server.request_limits import RequestLimitsMiddleware
-from surefoot.engine.server.service import PreparedRequest, Service
+from surefoot.engine.server.responses.routes import add_responses_routes
+from surefoot.engine.server.responses.store import ResponseStore
+from surefoot.engine.server.service import Service
 from surefoot.errors import SurefootError
 from surefoot.packages import package_version
 
@@ -43,7 +47,9 @@ _PLAYGROUND_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
 }
-_ERROR_RESPONSES: dict[int | str, Json] = {"4XX": {"description": "OpenAI's error object."}}
+_ERROR_RESPONSES: dict[int | str, Json] = {
+    "4XX": {"description": "OpenAI's error object, or Anthropic's under /v1/messages."}
+}
 
 
 def _kind_to_tokenize(body: Any) -> str:
@@ -74,22 +80,21 @@ def make_app(
     service = Service(engine_thread.engine, model_name, defaults, config.max_response_logprobs)
     admission = AdmissionControl(engine_thread, metrics, config)
     pacer = app.state.pacer = Pacer(lambda: engine_thread.num_open_sequences > 0)
-    _add_model_routes(app, service, admission, partial(GenerationResponse, engine_thread, admission, metrics, pacer))
+    generate = partial(GenerationResponse, engine_thread, admission, metrics, pacer)
+    _add_model_routes(app, service, admission, generate)
+    add_responses_routes(app, service, generate, ResponseStore(config))
+    add_messages_routes(app, service, admission, generate)
     _add_monitoring_routes(app, engine_thread, metrics, config.max_step_seconds)
     for path, (file_name, media_type) in _PLAYGROUND_FILES.items():
         app.add_api_route(path, _static_route(file_name, media_type), include_in_schema=False)
     for error_type in (ApiError, SurefootError, RequestValidationError, HTTPException):
         app.add_exception_handler(error_type, _error_response)
+    app.add_exception_handler(404, _no_such_route)
     return RequestLimitsMiddleware(app, config, PUBLIC_PATHS)
 
 
-def _add_model_routes(
-    app: FastAPI,
-    service: Service,
-    admission: AdmissionControl,
-    generate: Callable[[int, Callable[[], PreparedRequest]], Response],
-) -> None:
-    """Adds the routes that use the model. `generate` takes the number of sequences, and how to prepare them."""
+def _add_model_routes(app: FastAPI, service: Service, admission: AdmissionControl, generate: Generate) -> None:
+    """Adds the routes for completions, for tokenizing, and for the list of models."""
     model_card = {
         "id": service.model_name,
         "object": "model",
@@ -98,19 +103,14 @@ def _add_model_routes(
         "max_model_len": service.max_model_len,
     }
 
-    def check_model(model: str | None) -> None:
-        if model and model != service.model_name:
-            message = f"the model {model[:200]!r} is not served here; ask for {service.model_name!r}"
-            raise ApiError(404, message, param="model", code="model_not_found")
-
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatRequest) -> Response:
-        check_model(body.model)
+        service.check_model(body.model)
         return generate(body.n, partial(service.prepare_chat, body))
 
     @app.post("/v1/completions")
     async def completions(body: CompletionRequest) -> Response:
-        check_model(body.model)
+        service.check_model(body.model)
         return generate(body.n * len(body.prompts), partial(service.prepare_completion, body))
 
     @app.get("/v1/models")
@@ -119,17 +119,17 @@ def _add_model_routes(
 
     @app.get("/v1/models/{model:path}")
     async def model(model: str) -> Response:
-        check_model(model)
+        service.check_model(model)
         return json_response(model_card)
 
     @app.post("/tokenize")
     async def tokenize(body: Tokenize, request: Request) -> Response:
-        check_model(body.model)
+        service.check_model(body.model)
         return json_response(await admission.run(request.scope, partial(service.tokenize, body)))
 
     @app.post("/detokenize")
     async def detokenize(body: Detokenize, request: Request) -> Response:
-        check_model(body.model)
+        service.check_model(body.model)
         return json_response(await admission.run(request.scope, partial(service.detokenize, body)))
 
 
@@ -155,5 +155,16 @@ def _static_route(file_name: str, media_type: str) -> Callable[[], Awaitable[Res
     return serve
 
 
-async def _error_response(_: Request, error: Exception) -> Response:
-    return to_api_error(error).response()
+async def _error_response(request: Request, error: Exception) -> Response:
+    return to_api_error(error, request.scope).response(request.scope)
+
+
+async def _no_such_route(request: Request, _: Exception) -> Response:
+    routes = [
+        f"{method} {route.path_format}"
+        for route in request.app.routes
+        if isinstance(route, APIRoute) and route.include_in_schema
+        for method in route.methods or ()
+    ]
+    message = f"Not Found: there is no route {request.scope['path'][:200]!r}; the routes are {', '.join(routes)}"
+    return ApiError(404, message, code="route_not_found").response(request.scope)

@@ -1,17 +1,21 @@
-"""Turns every failure into an HTTP status and OpenAI's error object."""
+"""Turns every failure into an HTTP status and an error object, in the shape of the route's API."""
 
 import logging
 import reprlib
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from fastapi import Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
-from surefoot.engine.server.json_encoding import DONE_EVENT, data_event, to_json
+from surefoot.engine.server.config import MESSAGES_PATH, RESPONSES_PATH
+from surefoot.engine.server.json_encoding import DONE_EVENT, data_event, named_event, to_json
+from surefoot.engine.server.messages.protocol import MessagesRequest
 from surefoot.engine.server.protocol import ChatRequest, CompletionRequest, Json, UnsupportedError
+from surefoot.engine.server.responses.protocol import ResponsesRequest
 from surefoot.errors import (
     GenerationError,
     GrammarError,
@@ -30,7 +34,8 @@ _ERROR_TYPES = {
     422: "generation_error",
     429: "rate_limit_error",
 }
-_KNOWN_FIELDS = sorted({*ChatRequest.model_fields, *CompletionRequest.model_fields})
+_ANTHROPIC_ERROR_TYPES = {**_ERROR_TYPES, 408: "timeout_error", 422: "api_error", 500: "api_error", 503: "api_error"}
+_COMPLETION_FIELDS = {*ChatRequest.model_fields, *CompletionRequest.model_fields}
 _MAX_MESSAGE_LENGTH = 2000
 _MAX_FIELD_NAME_LENGTH = 200
 # What pydantic calls members of unions in an error's location, beside names in title case or with brackets.
@@ -52,22 +57,33 @@ class ApiError(Exception):
     ) -> None:
         self.status = status
         self.headers = headers
-        error_type = _ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
-        self.body: Json = {
-            "error": {
-                "message": one_line(message, _MAX_MESSAGE_LENGTH),
-                "type": error_type,
-                "param": param,
-                "code": code,
-            }
-        }
+        self._message = one_line(message, _MAX_MESSAGE_LENGTH)
+        self._param = param
+        self._code = code
 
-    def response(self) -> Response:
-        return json_response(self.body, self.status, self.headers)
+    def response(self, scope: Scope) -> Response:
+        return json_response(self._body(scope), self.status, self.headers)
 
-    def last_events(self) -> str:
+    def last_events(self, scope: Scope, num_sent_events: int) -> str:
         """The events that end a stream with this error, when its status has already been sent."""
-        return data_event(to_json(self.body)) + DONE_EVENT
+        body = self._body(scope)
+        if _is_under(MESSAGES_PATH, scope):
+            return named_event(body)
+        if _is_under(RESPONSES_PATH, scope):
+            # The API's event has the error's fields at the top, but OpenAI's client raises only if it finds `error`.
+            return named_event({**body["error"], "type": "error", "sequence_number": num_sent_events, **body})
+        return data_event(to_json(body)) + DONE_EVENT
+
+    def _body(self, scope: Scope) -> Json:
+        if _is_under(MESSAGES_PATH, scope):
+            error_type = _ANTHROPIC_ERROR_TYPES.get(self.status, "invalid_request_error")
+            return {"type": "error", "error": {"type": error_type, "message": self._message}}
+        error_type = _ERROR_TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        return {"error": {"message": self._message, "type": error_type, "param": self._param, "code": self._code}}
+
+
+def _is_under(route: str, scope: Scope) -> bool:
+    return f"{scope['path']}/".startswith(f"{route}/")
 
 
 class InvalidBodyError(HTTPException):
@@ -86,15 +102,15 @@ def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | No
     return Response(to_json(body), status, headers, "application/json")
 
 
-def to_api_error(error: Exception) -> ApiError:
+def to_api_error(error: Exception, scope: Scope) -> ApiError:
     """Chooses the status for an exception. One that Surefoot did not raise on purpose is logged, and is a 500."""
     match error:
         case ApiError():
             return error
         case RequestValidationError():
-            return _validation_error(error.errors())
+            return _validation_error(error.errors(), scope)
         case InvalidBodyError():
-            return _validation_error(error.problems)
+            return _validation_error(error.problems, scope)
         case HTTPException():
             return ApiError(error.status_code, str(error.detail), headers=error.headers)
         case StoppedError():
@@ -115,14 +131,15 @@ def to_api_error(error: Exception) -> ApiError:
     return ApiError(500, f"the server failed on this request ({type(error).__name__}); see its log")
 
 
-def _validation_error(problems: Sequence[_Problem]) -> ApiError:
+def _validation_error(problems: Sequence[_Problem], scope: Scope) -> ApiError:
     """A 400 that names one field of a body that pydantic refused."""
     problem = _most_telling(problems)
     path = _field_path(problem)
     cause = problem.get("ctx", {}).get("error")
     if isinstance(cause, UnsupportedError):
         message, field = cause.args
-        return ApiError(400, message, ".".join([*path, field]), "unsupported_parameter")
+        place = f"{'.'.join(path)}: " if path else ""
+        return ApiError(400, place + message, ".".join([*path, field]), "unsupported_parameter")
     if problem["type"] == "json_invalid":
         return ApiError(400, f"the body is not JSON ({cause}, at character {problem['loc'][-1]}); correct it")
     if not path:
@@ -132,7 +149,7 @@ def _validation_error(problems: Sequence[_Problem]) -> ApiError:
     if isinstance(cause, SurefootError):
         return ApiError(400, f"{name}: {cause}", name)
     if problem["type"] == "extra_forbidden":
-        advice = _advice_for_unknown_field(name) if len(path) == 1 else "leave it out"
+        advice = _advice_for_unknown_field(name, scope) if len(path) == 1 else "leave it out"
         return ApiError(400, f"unknown field {name!r}; {advice}", name, "unknown_parameter")
     if problem["type"] == "missing":
         return ApiError(400, f"{name} is missing; give it", name, "missing_required_parameter")
@@ -148,7 +165,12 @@ def _most_telling(problems: Sequence[_Problem]) -> _Problem:
     """
     first_field = problems[0]["loc"][:2]
     candidates = [problem for problem in problems if problem["loc"][:2] == first_field]
-    return max(candidates, key=lambda problem: (len(_field_path(problem)), not problem["type"].endswith("_type")))
+    return max(candidates, key=_how_telling)
+
+
+def _how_telling(problem: _Problem) -> tuple[int, bool, bool]:
+    is_unsupported = isinstance(problem.get("ctx", {}).get("error"), UnsupportedError)
+    return len(_field_path(problem)), is_unsupported, not problem["type"].endswith("_type")
 
 
 def _field_path(problem: _Problem) -> list[str]:
@@ -164,7 +186,13 @@ def _is_union_member(part: str) -> bool:
     return part in _UNION_MEMBERS or "[" in part or part.istitle()
 
 
-def _advice_for_unknown_field(name: str) -> str:
-    suggestion = suggest(name, _KNOWN_FIELDS)
-    is_misspelt = name not in _KNOWN_FIELDS and suggestion.startswith("did you")  # a known one is another route's
-    return suggestion if is_misspelt else "leave it out"
+def _advice_for_unknown_field(name: str, scope: Scope) -> str:
+    known: Collection[str] = _COMPLETION_FIELDS
+    for route, body_type in ((RESPONSES_PATH, ResponsesRequest), (MESSAGES_PATH, MessagesRequest)):
+        if _is_under(route, scope):
+            if name in body_type.renamed:
+                return f"this route calls it {body_type.renamed[name]!r}"
+            known = body_type.model_fields
+    suggestion = suggest(name, known)
+    is_another_routes = name in _COMPLETION_FIELDS
+    return suggestion if suggestion.startswith("did you") and not is_another_routes else "leave it out"

@@ -10,12 +10,14 @@ from surefoot.engine.core.engine_thread import EngineThread
 from surefoot.engine.core.output_stream import OutputStream
 from surefoot.engine.server.admission import AdmissionControl
 from surefoot.engine.server.errors import to_api_error
-from surefoot.engine.server.json_encoding import DONE_EVENT
+from surefoot.engine.server.json_encoding import count_events
 from surefoot.engine.server.metrics import Metrics
 from surefoot.engine.server.pacing import BLOCK_CHARS, Pacer
-from surefoot.engine.server.response_writer import ResponseWriter
-from surefoot.engine.server.service import PreparedRequest
+from surefoot.engine.server.service import PreparedRequest, Writer
 from surefoot.errors import GrammarError
+
+Generate = Callable[[int, Callable[[], PreparedRequest]], Response]
+"""Makes a `GenerationResponse` from the number of sequences, and a function that prepares them."""
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
@@ -48,6 +50,7 @@ class GenerationResponse(Response):
         self._num_seqs = num_seqs
         self._prepare = prepare
         self._has_sent_status = False
+        self._num_sent_events = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         responding = asyncio.ensure_future(self._respond(scope, receive, send))
@@ -73,11 +76,11 @@ class GenerationResponse(Response):
         except Exception as error:
             if isinstance(error, GrammarError):
                 self._metrics.grammar_refusals.inc()
-            api_error = to_api_error(error)
+            api_error = to_api_error(error, scope)
             if self._has_sent_status:
-                await _send_body(send, api_error.last_events().encode(), is_last=True)
+                await _send_body(send, api_error.last_events(scope, self._num_sent_events).encode(), is_last=True)
             else:
-                await api_error.response()(scope, receive, send)
+                await api_error.response(scope)(scope, receive, send)
 
     async def _send_whole(self, pieces: Iterator[str], send: Send) -> None:
         """Sends a body of one block with its length, and a longer one in chunks as it is made."""
@@ -88,14 +91,15 @@ class GenerationResponse(Response):
                 await self._send_status(_JSON_HEADERS + length, send)
             await _send_body(send, block, is_last)
 
-    async def _send_events(self, writer: ResponseWriter, stream: OutputStream, send: Send) -> None:
+    async def _send_events(self, writer: Writer, stream: OutputStream, send: Send) -> None:
         async for deltas in stream:
             if not self._has_sent_status:
                 await self._send_status(_STREAM_HEADERS, send)
             async for block in self._pacer.blocks(writer.write_events(deltas)):
                 if block:
                     await _send_body(send, block, is_last=False)
-        await _send_body(send, DONE_EVENT.encode(), is_last=True)
+                    self._num_sent_events += count_events(block)
+        await _send_body(send, writer.end_of_stream.encode(), is_last=True)
 
     async def _send_status(self, headers: list[tuple[bytes, bytes]], send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": headers})

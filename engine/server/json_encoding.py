@@ -5,7 +5,7 @@ A large value is never built whole. Its long lists are made an item at a time, w
 
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 DONE_EVENT = "data: [DONE]\n\n"
 
@@ -44,10 +44,21 @@ class LazyList:
         yield "]"
 
 
+class RawJson(NamedTuple):
+    """A value that is already JSON text."""
+
+    text: str
+
+
 def json_pieces(value: Any) -> Iterator[str]:
-    """Yields the text of a value that may hold `LazyList`s. An iterator is an array whose items may hold them too."""
+    """Yields the text of a value that may hold `LazyList`s and `RawJson`.
+
+    An iterator is an array whose items may hold them too.
+    """
     if isinstance(value, LazyList):
         yield from value.pieces()
+    elif isinstance(value, RawJson):
+        yield value.text
     elif isinstance(value, dict):
         yield from object_pieces(value.items())
     elif isinstance(value, Iterator):
@@ -71,3 +82,13 @@ def object_pieces(fields: Iterable[tuple[str, Any]]) -> Iterator[str]:
 
 def data_event(json_text: str) -> str:
     return f"data: {json_text}\n\n"
+
+
+def named_event(event: dict[str, Any]) -> str:
+    """A server-sent event that is named after its `type`, as in the Responses and Messages APIs."""
+    return f"event: {event['type']}\n" + data_event("".join(json_pieces(event)))
+
+
+def count_events(body: bytes) -> int:
+    """The number of events that end in this part of a stream."""
+    return body.count(b"\n\n")

@@ -13,6 +13,7 @@ from surefoot.engine.core.engine_thread import EngineThread
 from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.server.app import make_app
 from surefoot.engine.server.config import ServerConfig
+from surefoot.engine.server.constraints import has_constraint, with_any_object
 from surefoot.engine.server.exit_deadline import kill_after_signal
 from surefoot.engine.server.http_server import SHUTTING_DOWN, run_app
 from surefoot.engine.server.metrics import Metrics
@@ -47,6 +48,9 @@ def serve(
 def warm_up(engine: Engine, defaults: Mapping[str, Any]) -> None:
     """Starts the grammar compiler, and raises if the defaults would make every request fail."""
     engine.processor.compiler.submit(Constraint(json_object=True).job, MAX_COMPILE_SECONDS).result()
+    structured_outputs = defaults.get("structured_outputs")
+    if structured_outputs is not None and not has_constraint(structured_outputs):
+        defaults = {**defaults, "structured_outputs": with_any_object(structured_outputs)}
     trial = engine.processor.process(EncodedPrompt(None, [0]), SamplingParams(**defaults))
     if trial.grammar is not None:
         trial.grammar.result()

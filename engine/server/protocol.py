@@ -1,7 +1,7 @@
-"""The bodies of requests, as pydantic models. Their names and docstrings appear in /openapi.json."""
+"""The bodies of chat, text and tokenizing requests, as pydantic models. Their docstrings appear in /openapi.json."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar, cast
 
@@ -29,8 +29,9 @@ FailFastList = Annotated[list[Item], Field(fail_fast=True)]
 Json = dict[str, Any]
 TokenIds = FailFastList[Annotated[StrictInt, Field(ge=0)]]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-_ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 _Stop = Annotated[str, Field(min_length=1, max_length=config.MAX_STOP_LENGTH)]
+Stops = Annotated[FailFastList[_Stop], Field(max_length=config.MAX_STOPS)]
 _BadWord = Annotated[str, Field(min_length=1, max_length=config.MAX_BAD_WORD_LENGTH)]
 _FEW_FIELDS = 8  # an error for each of so few costs little
 
@@ -42,6 +43,10 @@ class Body(BaseModel):
 
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
     """OpenAI's and vLLM's fields that Surefoot lacks, each with the values that are accepted as they have no effect."""
+    no_effect: ClassVar[frozenset[str]] = frozenset(
+        {"cache_control", "prompt_cache_breakpoint", "provider_specific_fields"}
+    )
+    """Fields that cannot change the output. They are accepted with any value, and dropped."""
 
     @model_validator(mode="before")
     @classmethod
@@ -54,7 +59,7 @@ class Body(BaseModel):
                 raise UnsupportedError(f"{name} is not supported; leave it out{alternative}", name)
 
         def is_ignored(name: str) -> bool:
-            return body[name] is None or name in cls.unsupported
+            return body[name] is None or name in cls.unsupported or name in cls.no_effect
 
         given = body if len(body) <= _FEW_FIELDS else without_later_unknowns(cls, body, is_ignored)
         return {name: value for name, value in given.items() if not is_ignored(name)}
@@ -65,16 +70,18 @@ class UnsupportedError(OptionError):
 
 
 class TextPart(Body):
+    no_effect: ClassVar = Body.no_effect | {"annotations", "citations", "id", "index"}
+
     type: Literal["text"]
     text: str
 
 
 class Function(Body):
-    name: _ToolName
+    name: ToolName
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
-    """Arguments fit their schema either way."""
+    """With false, a keyword that cannot be enforced is dropped with a warning. The rest is enforced either way."""
 
 
 class Tool(Body):
@@ -109,6 +116,8 @@ class FunctionCall(Body):
 
 
 class ToolCall(Body):
+    no_effect: ClassVar = Body.no_effect | {"extra_content"}
+
     id: str | None = None
     index: int | None = None
     type: Literal["function"] = "function"
@@ -116,7 +125,8 @@ class ToolCall(Body):
 
 
 class Message(Body):
-    unsupported: ClassVar = {"audio": (), "function_call": (), "annotations": ([],)}
+    unsupported: ClassVar = {"audio": (), "function_call": (), "images": ([],), "thinking_blocks": ([],)}
+    no_effect: ClassVar = Body.no_effect | {"annotations", "id"}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | FailFastList[TextPart] | None = None
@@ -174,7 +184,7 @@ class TagFormat(Body):
 
 
 class StreamOptions(Body):
-    unsupported: ClassVar = {"include_obfuscation": (False,)}
+    no_effect: ClassVar = Body.no_effect | {"include_obfuscation"}
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -183,7 +193,22 @@ class StreamOptions(Body):
 class ModelRequest(Body):
     """A request that may name the model."""
 
+    no_effect: ClassVar = Body.no_effect | {
+        "client_metadata",
+        "include",
+        "priority",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "service_tier",
+        "store",
+    }
+
     model: str | None = None
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    """A hint for routing. Any shared prefix is reused."""
+    metadata: Json | None = None
 
 
 _DIFFERENT_IN_HTTP = {"n", "stop", "bad_words", "logprobs", "prediction", "structured_outputs", "logits_processors"}
@@ -194,35 +219,26 @@ SHARED_SAMPLING_FIELDS = {
 _LOGIT_BIAS: TypeAdapter[Any] = TypeAdapter(cast(Any, SHARED_SAMPLING_FIELDS["logit_bias"].annotation))
 _BIASES_AT_ONCE = 1000
 
+_COMPLETIONS_ONLY = ("max_tokens", "prompt_logprobs", "logprobs_mode")  # other APIs rename these, or lack them
+
+
+def _with_sampling_fields(base: type[BaseModel], names: Iterable[str]) -> Any:
+    fields: Json = {name: (SHARED_SAMPLING_FIELDS[name].annotation, SHARED_SAMPLING_FIELDS[name]) for name in names}
+    return create_model(f"{base.__name__}WithSampling", __base__=base, **fields)
+
+
 if TYPE_CHECKING:
     _SamplingFields = ModelRequest
 else:
-    _SamplingFields = create_model(
-        "SamplingFields",
-        __base__=ModelRequest,
-        **{name: (field.annotation, field) for name, field in SHARED_SAMPLING_FIELDS.items()},
+    _SamplingFields = _with_sampling_fields(
+        ModelRequest, [name for name in SHARED_SAMPLING_FIELDS if name not in _COMPLETIONS_ONLY]
     )
 
 
-class GenerationRequest(_SamplingFields):
-    """The fields that chat and text completions share."""
+class SamplingRequest(_SamplingFields):
+    """The fields that every route that generates takes under the same names."""
 
-    unsupported: ClassVar = {
-        **dict.fromkeys(("guided_whitespace_pattern", "kv_transfer_params", "mm_processor_kwargs", "moderation"), ()),
-        **dict.fromkeys(("use_beam_search", "return_tokens_as_token_ids"), (False,)),
-        "length_penalty": (1,),
-        "logits_processors": ([],),
-        "priority": (0,),
-        "vllm_xargs": ({},),
-    }
-
-    n: int = Field(default=1, ge=1, le=config.MAX_SEQUENCES)
     top_p: float = Field(default=1.0, ge=0, le=1)
-    spaces_between_special_tokens: bool = False
-    """True is accepted only while special tokens are skipped."""
-    best_of: int | None = None
-    """Accepted only if it is the same as n."""
-    stop: _Stop | Annotated[FailFastList[_Stop], Field(max_length=config.MAX_STOPS)] | None = None
     bad_words: FailFastList[_BadWord] | None = Field(default=None, max_length=config.MAX_BAD_WORDS)
     stop_token_ids: FailFastList[NonNegativeInt] = Field(
         default_factory=list, description=SHARED_SAMPLING_FIELDS["stop_token_ids"].description
@@ -232,26 +248,7 @@ class GenerationRequest(_SamplingFields):
     )
     prediction: Prediction | str | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    response_format: Annotated[PlainFormat | SchemaFormat | TagFormat, Field(discriminator="type")] | None = None
     structured_outputs: Json | None = None
-    guided_json: Json | str | bool | None = None
-    guided_regex: str | None = None
-    guided_choice: FailFastList[str] | None = None
-    guided_grammar: str | None = None
-    guided_decoding_backend: str | None = None
-    structural_tag: Json | str | None = None
-    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
-    """Keep this many of the prompt's last tokens; -1 is as many as fit."""
-    return_token_ids: bool = False
-    return_token_sources: bool = False
-    """Give each token's text, and the source of the draft that it came from."""
-    request_id: str | None = Field(default=None, max_length=128)
-    user: str | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    """A hint for routing. Any shared prefix is reused."""
-    metadata: Json | None = None
 
     @field_validator("logit_bias", mode="before", check_fields=False)
     @classmethod
@@ -265,6 +262,45 @@ class GenerationRequest(_SamplingFields):
                 except ValidationError:
                     return part
         return biases
+
+
+if TYPE_CHECKING:
+    _CompletionFields = SamplingRequest
+else:
+    _CompletionFields = _with_sampling_fields(SamplingRequest, _COMPLETIONS_ONLY)
+
+
+class GenerationRequest(_CompletionFields):
+    """The fields that chat and text completions share."""
+
+    unsupported: ClassVar = {
+        **dict.fromkeys(("guided_whitespace_pattern", "kv_transfer_params", "mm_processor_kwargs", "moderation"), ()),
+        **dict.fromkeys(("use_beam_search", "return_tokens_as_token_ids"), (False,)),
+        "length_penalty": (1,),
+        "logits_processors": ([],),
+        "vllm_xargs": ({},),
+    }
+
+    n: int = Field(default=1, ge=1, le=config.MAX_SEQUENCES)
+    spaces_between_special_tokens: bool = False
+    """True is accepted only while special tokens are skipped."""
+    best_of: int | None = None
+    """Accepted only if it is the same as n."""
+    stop: _Stop | Stops | None = None
+    stream_options: StreamOptions = StreamOptions()
+    response_format: Annotated[PlainFormat | SchemaFormat | TagFormat, Field(discriminator="type")] | None = None
+    guided_json: Json | str | bool | None = None
+    guided_regex: str | None = None
+    guided_choice: FailFastList[str] | None = None
+    guided_grammar: str | None = None
+    guided_decoding_backend: str | None = None
+    structural_tag: Json | str | None = None
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
+    """Keep this many of the prompt's last tokens; -1 is as many as fit."""
+    return_token_ids: bool = False
+    return_token_sources: bool = False
+    """Give each token's text, and the source of the draft that it came from."""
+    request_id: str | None = Field(default=None, max_length=128)
 
 
 class ChatFields(ModelRequest):
@@ -287,14 +323,12 @@ class ChatRequest(ChatFields, GenerationRequest):
     unsupported: ClassVar = {
         **GenerationRequest.unsupported,
         **ChatFields.unsupported,
-        **dict.fromkeys(("audio", "web_search_options", "prompt_cache_options"), ()),
-        **dict.fromkeys(("echo", "store"), (False,)),
+        **dict.fromkeys(("audio", "web_search_options"), ()),
+        "echo": (False,),
         "function_call": ("none",),
         "functions": ([],),
         "include_reasoning": (True,),
         "modalities": (["text"],),
-        "prompt_cache_retention": ("in_memory", "in-memory"),
-        "service_tier": ("auto", "default"),
         "verbosity": ("medium",),
     }
 

@@ -33,7 +33,7 @@ class RequestLimitsMiddleware:
             body = await self._read_body(headers, receive)
             self._check_containers(body or b"")
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await error.response(scope)(scope, receive, send)
             return
         if body is None:
             return
@@ -55,8 +55,9 @@ class RequestLimitsMiddleware:
         if not key:
             return
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(token.strip().encode(), key.encode()):
-            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+        offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        if not any(hmac.compare_digest(each.strip().encode(), key.encode()) for each in offered):
+            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
             raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:

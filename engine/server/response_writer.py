@@ -7,14 +7,11 @@ from typing import Any
 
 from surefoot.engine.core.output_stream import Delta
 from surefoot.engine.core.sequence import SequenceState
-from surefoot.engine.outputs import SpeculationStats
 from surefoot.engine.server.choices import ChoiceWriter
-from surefoot.engine.server.config import MAX_WARNINGS
-from surefoot.engine.server.json_encoding import data_event, json_pieces, object_pieces, to_json
+from surefoot.engine.server.extra_fields import speculation_field, speculation_stats, warnings_field
+from surefoot.engine.server.json_encoding import DONE_EVENT, data_event, json_pieces, object_pieces, to_json
 from surefoot.engine.server.logprob_formats import PromptLogprobs
 from surefoot.engine.server.protocol import ChatRequest, GenerationRequest, Json
-
-_NOTE_ORDER = {"dropped": 0, "annotation": 1, "narrowed": 2}
 
 
 class ResponseWriter:
@@ -23,6 +20,8 @@ class ResponseWriter:
     `lowered_max_tokens` is the replies' length, if the limit on logprobs has set it. The text comes in pieces, each of
     which is made only when it is asked for.
     """
+
+    end_of_stream = DONE_EVENT
 
     def __init__(
         self,
@@ -115,25 +114,10 @@ class ResponseWriter:
         return fields
 
     def _final_fields(self) -> Json:
-        """Surefoot's own fields: the speculation statistics, and any warnings."""
-        stats = self._speculation_stats()
-        speculation = vars(stats) | {"mean_acceptance_length": stats.mean_acceptance_length}
-        return {"speculation": speculation, **self._warnings_field()}
+        return speculation_field(self._seqs) | self._warnings_field()
 
     def _warnings_field(self) -> Json:
-        """The notes on the constraint, the gravest first, and any cut by the limit on logprobs."""
-        # The prompts share one constraint, but some may not have been given its notes yet.
-        notes = max((seq.request.schema_notes for seq in self._first_seq_of_each_prompt()), key=len)
-        in_order = sorted(dict.fromkeys(notes), key=lambda note: _NOTE_ORDER.get(note.kind, 1))
-        warnings = [str(note) for note in in_order[:MAX_WARNINGS]]
-        if len(in_order) > MAX_WARNINGS:
-            warnings.append(f"{len(in_order) - MAX_WARNINGS} more notes; `surefoot check-schema` lists them all")
-        if self._lowered_max_tokens and any(seq.output.finish_reason == "length" for seq in self._seqs):
-            warnings.append(
-                f"replies were held to {self._lowered_max_tokens} tokens by max_response_logprobs; "
-                "lower n or the number of logprobs, or raise that limit"
-            )
-        return {"warnings": warnings} if warnings else {}
+        return warnings_field(self._seqs, self._lowered_max_tokens)
 
     def _token_counts(self) -> Json:
         prompt = sum(seq.sampling.prompt_length for seq in self._first_seq_of_each_prompt())
@@ -141,7 +125,7 @@ class ResponseWriter:
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
     def _usage(self) -> Json:
-        stats = self._speculation_stats()
+        stats = speculation_stats(self._seqs)
         predicted = stats.drafted_by_source.get("prediction", 0)
         accepted = stats.accepted_by_source.get("prediction", 0)
         cached = sum(seq.request.num_cached_tokens for seq in self._first_seq_of_each_prompt())
@@ -157,10 +141,3 @@ class ResponseWriter:
 
     def _first_seq_of_each_prompt(self) -> Sequence[SequenceState]:
         return self._seqs[:: self._body.n]
-
-    def _speculation_stats(self) -> SpeculationStats:
-        stats = SpeculationStats()
-        for seq in self._seqs:
-            if seq.output.index == 0:  # the sequences of one engine request share their statistics
-                stats.add(seq.request.speculation)
-        return stats

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from surefoot.engine.inputs.request_checks import RepeatableParams
+from surefoot.engine.server.constraints import structured_outputs_of
 from surefoot.engine.server.protocol import (
     SHARED_SAMPLING_FIELDS,
     ChatRequest,
@@ -11,8 +12,6 @@ from surefoot.engine.server.protocol import (
     GenerationRequest,
     Json,
     Prediction,
-    SchemaFormat,
-    TagFormat,
     text_of,
 )
 from surefoot.errors import OptionError
@@ -20,15 +19,6 @@ from surefoot.sampling.params import SamplingParams
 
 _DEFAULT_COMPLETION_TOKENS = 16  # as at OpenAI
 _CHAT_ONLY_DEFAULTS = ("reasoning_end", "thinking_token_budget")  # a raw prompt need not lead to reasoning
-_CONSTRAINT_KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
-_IGNORED_IF_FALSE = ("json_object", "disable_fallback")
-_KIND_BY_FIELD = {
-    "guided_json": "json",
-    "guided_regex": "regex",
-    "guided_choice": "choice",
-    "guided_grammar": "grammar",
-    "structural_tag": "structural_tag",
-}
 
 
 def chat_params(body: ChatRequest, defaults: Mapping[str, Any]) -> SamplingParams:
@@ -77,63 +67,5 @@ def _requested_options(body: GenerationRequest, defaults: Mapping[str, Any]) -> 
         options["prediction"] = text_of(body.prediction.content, separator="")
     elif body.prediction is not None:
         options["prediction"] = body.prediction
-    options["structured_outputs"] = _structured_outputs(body, defaults.get("structured_outputs"))
+    options["structured_outputs"] = structured_outputs_of(body, defaults.get("structured_outputs"))
     return options
-
-
-def _structured_outputs(body: GenerationRequest, default: Json | None) -> Json | None:
-    """Merges the request's ways of giving a constraint into the library's one.
-
-    The field `structured_outputs` may hold only options, for a constraint that another field or the default gives.
-    """
-    options = _normalized(body.structured_outputs or {})
-    constraints = _constraints_by_field(body, options)
-    if len(constraints) > 1:
-        raise OptionError(f"{' and '.join(constraints)} each give a constraint; keep one")
-    asks_for_text = body.response_format is not None and body.response_format.type == "text"
-    if constraints:
-        [constraint] = constraints.values()
-    elif default is not None and not asks_for_text:
-        constraint = default
-    else:
-        constraint = {}
-    merged = {**constraint, **options}
-    if merged and body.guided_decoding_backend is not None:
-        merged["backend"] = body.guided_decoding_backend
-    return merged or None
-
-
-def _normalized(structured_outputs: Json) -> Json:
-    """Translates vLLM's form of the field, in which clients often spell out entries that ask for nothing."""
-    options = {
-        name: value
-        for name, value in structured_outputs.items()
-        if value is not None and not (value is False and name in _IGNORED_IF_FALSE)
-    }
-    if options.keys() & {"regex", "choice", "grammar"}:
-        options.pop("disable_additional_properties", None)  # these kinds have no properties
-    disables_whitespace = options.pop("disable_any_whitespace", False)
-    if disables_whitespace:
-        options["max_whitespace"] = 0
-    return options
-
-
-def _constraints_by_field(body: GenerationRequest, structured_outputs: Json) -> dict[str, Json]:
-    """Each constraint that the request gives, as {kind: value}, by the name of the field that gives it."""
-    constraints = {
-        f"structured_outputs.{kind}": {kind: structured_outputs[kind]}
-        for kind in _CONSTRAINT_KINDS
-        if kind in structured_outputs
-    }
-    for field, kind in _KIND_BY_FIELD.items():
-        value = getattr(body, field)
-        if value is not None:
-            constraints[field] = {kind: value}
-    response_format = body.response_format
-    if isinstance(response_format, SchemaFormat):
-        constraints["response_format"] = {"json": response_format.json_schema.json_schema}
-    elif isinstance(response_format, TagFormat):
-        constraints["response_format"] = {"structural_tag": response_format.model_dump(exclude_unset=True)}
-    elif response_format is not None and response_format.type == "json_object":
-        constraints["response_format"] = {"json_object": True}
-    return constraints

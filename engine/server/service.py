@@ -1,16 +1,18 @@
 """What the routes do with the model, apart from HTTP: tokenizing, and preparing requests for the engine."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 from surefoot.engine.core.engine import Engine
+from surefoot.engine.core.output_stream import Delta
 from surefoot.engine.core.pending_request import PendingRequest
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.inputs.prompts import EncodedPrompt, encode_prompt, encode_text
 from surefoot.engine.server.chat_encoder import ChatRequestEncoder
 from surefoot.engine.server.choices import ChatChoiceWriter, ChoiceWriter, CompletionChoiceWriter
+from surefoot.engine.server.errors import ApiError
 from surefoot.engine.server.logprob_formats import PromptLogprobs
 from surefoot.engine.server.logprobs import limit_logprobs, pack_logprobs
 from surefoot.engine.server.protocol import (
@@ -28,12 +30,22 @@ from surefoot.errors import OptionError, PromptError
 from surefoot.sampling.params import SamplingParams
 
 
+class Writer(Protocol):
+    """Writes a request's output in the shape of one API. The text comes in pieces."""
+
+    end_of_stream: str  # what follows the last event
+
+    def write_whole(self, deltas: Sequence[Delta]) -> Iterator[str]: ...
+
+    def write_events(self, deltas: Sequence[Delta]) -> Iterator[str]: ...
+
+
 @dataclass(frozen=True)
 class PreparedRequest:
     """An HTTP request that is ready for the engine."""
 
     requests: Sequence[PendingRequest]  # one for each prompt
-    writer: ResponseWriter
+    writer: Writer
     stream: bool  # the client asked for server-sent events
     wants_deltas: bool  # the engine should post output as it comes, rather than at the end
 
@@ -54,10 +66,17 @@ class Service:
         self.model_name = model_name
         self.max_model_len = engine.max_model_len
         self._defaults = defaults
+        self._translated_defaults = {**defaults}
         self._max_response_logprobs = max_response_logprobs
         self._processor = engine.processor
         self._tokenizer = engine.tokenizer
         self._chat_encoder = ChatRequestEncoder(engine.tokenizer, engine.config.allow_control_tokens)
+
+    def check_model(self, model: str | None) -> None:
+        """Refuses a request that names another model. Unlike the other methods, it returns at once."""
+        if model and model != self.model_name:
+            message = f"the model {model[:200]!r} is not served here; ask for {self.model_name!r}"
+            raise ApiError(404, message, param="model", code="model_not_found")
 
     def prepare_chat(self, body: ChatRequest) -> PreparedRequest:
         params = chat_params(body, self._defaults)
@@ -67,6 +86,16 @@ class Service:
             return [ChatChoiceWriter(index, seq, body) for index, seq in enumerate(seqs, first_index)]
 
         return self._prepare(body, [prompt], params, make_choices)
+
+    def prepare_translated(self, body: ChatRequest, make_writer: Callable[[SequenceState], Writer]) -> PreparedRequest:
+        """Prepares a chat that another API's request was translated to. It has one reply, and no logprobs."""
+        params = chat_params(body, self._translated_defaults)
+        request = self._processor.process(self._chat_encoder.encode(body, params, self.max_model_len), params)
+        return PreparedRequest([request], make_writer(request.seqs[0]), body.stream, wants_deltas=body.stream)
+
+    def count_tokens(self, body: ChatRequest) -> int:
+        """The length of the prompt that `prepare_translated` would make, even if the context has no room for it."""
+        return len(self._chat_encoder.encode(body, chat_params(body, self._translated_defaults)).token_ids)
 
     def prepare_completion(self, body: CompletionRequest) -> PreparedRequest:
         params = completion_params(body, self._defaults)

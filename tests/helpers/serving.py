@@ -11,6 +11,8 @@ from tests.helpers import tiny
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 HELLO = {"messages": tiny.user("Hello")}
 ENDLESS = {**HELLO, "ignore_eos": True, "cache_salt": "slow"}
 _WAIT_SECONDS = 60

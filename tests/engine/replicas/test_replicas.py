@@ -14,10 +14,19 @@ import pytest
 
 from surefoot import GenerationError
 from surefoot.engine.cli.main import main
-from surefoot.engine.replicas.affinity import Affinity
+from surefoot.engine.replicas.affinity import Affinity, affinity_key
 from tests import ON_GPU
 from tests.helpers import tiny
-from tests.helpers.serving import CHAT, ENDLESS, HELLO, Server, schema_format
+from tests.helpers.dialects import (
+    MESSAGES_TOOLS,
+    RESPONSES_TOOLS,
+    anthropic_client,
+    anthropic_refusal,
+    blocks_of,
+    message,
+    respond,
+)
+from tests.helpers.serving import CHAT, ENDLESS, HELLO, MESSAGES, RESPONSES, Server, schema_format
 
 REPLICA_HEADER = "x-surefoot-replica"
 
@@ -61,6 +70,17 @@ def check_the_api(server, plain_server):
     assert {replica_of(server, f"question {i}") for i in range(32)} == running_by_replica(server).keys()
 
 
+def check_the_other_apis(server):
+    response = respond(server, tools=RESPONSES_TOOLS, tool_choice={"type": "function", "name": "now"})
+    assert ([item.name for item in response.output], response.store) == (["now"], False)
+    status, text = server.refusal(RESPONSES, {"input": "More", "previous_response_id": response.id})
+    assert (status, "--replicas" in text) == (400, True)
+    reply = message(server, tools=MESSAGES_TOOLS, tool_choice={"type": "tool", "name": "now"})
+    assert blocks_of(reply) == [("now", {})]
+    assert anthropic_client(server).messages.count_tokens(model="tiny", **HELLO).input_tokens > 0
+    assert anthropic_refusal(server, MESSAGES, {})[0] == 400
+
+
 def check_the_queue_limit(server):
     """Each replica takes three requests, and two more may wait."""
     with ThreadPoolExecutor(5) as pool:  # a burst that is larger than the queue, but fits
@@ -72,6 +92,7 @@ def check_the_queue_limit(server):
             stack.enter_context(server.sending(CHAT, ENDLESS))
         eventually(lambda: list(running_by_replica(server).values()) == [3, 3])
         assert server.refusal(CHAT, HELLO)[0] == 429
+        assert anthropic_refusal(server, MESSAGES, HELLO)[0] == 429
     eventually(lambda: list(running_by_replica(server).values()) == [0, 0])
 
 
@@ -123,6 +144,7 @@ def test_two_replicas(tmp_path, tokenizer, long_target, server):
     flags = ["--replicas", "2", "--speculative-config", json.dumps(tiny.drafting(long_target, 3))]
     with Server(model, *flags, "--max-num-seqs", "3", "--max-queued-requests", "2", key="secret") as replicated:
         check_the_api(replicated, server)
+        check_the_other_apis(replicated)
         check_the_queue_limit(replicated)
         children = psutil.Process(replicated.process.pid).children(recursive=True)
         sockets = [each for process in children for each in process.net_connections()]
@@ -146,6 +168,30 @@ def test_a_schema_in_heavy_use_is_spread_over_the_replicas():
     assert session_ids == [session_ids[0]] * 4 + [""] * 2
     with affinity.session(body) as session_id:
         assert session_id == session_ids[0] != ""
+
+
+PET_FORMAT = {"format": {"type": "json_schema", "schema": tiny.PET}}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_shared"),
+    [
+        ({"input": "a", "text": PET_FORMAT}, {"input": "b", "text": PET_FORMAT}, True),
+        ({**HELLO, "output_config": PET_FORMAT}, {"messages": tiny.user("b"), "output_config": PET_FORMAT}, True),
+        ({"input": "a"}, {"input": tiny.user("a") + tiny.user("b")}, True),
+        ({"instructions": "s", "input": "a"}, {"instructions": "s", "input": "b"}, True),
+        ({"system": [{"type": "text", "text": "s"}], **HELLO}, {"system": "t", **HELLO}, False),
+        (
+            {"input": "a", "text": {"format": {"type": "text"}}},
+            {"input": "b", "text": {"format": {"type": "text"}}},
+            False,
+        ),
+    ],
+)
+def test_requests_of_the_other_apis_are_routed_by_constraint_or_prompt(first, second, is_shared):
+    keys = [affinity_key(json.dumps(body).encode()) for body in (first, second)]
+    assert all(keys)
+    assert (keys[0] == keys[1]) == is_shared
 
 
 @pytest.mark.parametrize("body", [b"", b"[]", b"\xff", b'{"messages": 3}', b'{"messages": {"a": 1}}', b"[" * 100_000])

@@ -5,9 +5,11 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 from pathlib import Path
 
+import anthropic
 import openai
 import pytest
 
@@ -15,20 +17,23 @@ from surefoot.bench import soak
 from surefoot.bench.common.http_client import parse_stream
 from surefoot.engine.cli.main import main
 from tests.helpers import tiny
-from tests.helpers.serving import CHAT, COMPLETIONS, ENDLESS, HELLO, Server
+from tests.helpers.dialects import anthropic_client, anthropic_refusal
+from tests.helpers.serving import CHAT, COMPLETIONS, ENDLESS, HELLO, MESSAGES, RESPONSES, Server, schema_format
 
 SECRET = {"messages": tiny.user("A private matter")}
+PAGE = "https://app.example"
 SHORT = {**HELLO, "max_tokens": 2}
 
 
 @pytest.fixture(scope="module")
 def limited_server(long_target, tmp_path_factory):
-    """A server with an API key and tight limits."""
+    """A server with an API key, tight limits, default options, and a site that may call it."""
     config = tmp_path_factory.mktemp("config") / "serve.yaml"
     config.write_text(
         "max_num_seqs: 2\nmax_queued_requests: 1\nmax_body_bytes: 9000\nmax_tokens: 3\nignore_eos: true\n"
     )
     flags = ["--config", str(config), "--client-timeout-seconds", "2", "--max-compile-seconds", "2"]
+    flags += ["--structured-outputs", '{"show_schema": true}', "--allowed-origins", PAGE]
     with Server(long_target, *flags, key="sesame") as server:
         yield server
         assert "Traceback" not in server.log
@@ -56,6 +61,38 @@ def test_the_key_guards_all_but_health_and_the_playground(limited_server, monkey
             401
         }
         assert {limited_server.call(path)[0] for path in ("/health", "/", "/playground.js", "/playground.css")} == {200}
+
+
+def test_the_key_may_come_as_anthropics_client_sends_it(limited_server, monkeypatch):
+    client = anthropic_client(limited_server)
+    assert client.messages.create(model="tiny", **SHORT).usage.output_tokens == 2
+    with pytest.raises(anthropic.AuthenticationError):
+        client.with_options(api_key="sesam").messages.create(model="tiny", **SHORT)
+    assert anthropic_refusal(limited_server, MESSAGES, {"messages": tiny.user("x" * 9000)})[0] == 413
+    monkeypatch.delitem(limited_server.headers, "Authorization")
+    assert anthropic_refusal(limited_server, MESSAGES, SHORT)[0] == 401
+    assert limited_server.refusal(RESPONSES, {"input": "Hello"})[0] == 401
+
+
+def test_an_allowed_site_needs_no_key_for_a_preflight_and_can_read_errors(limited_server):
+    asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key, content-type"}
+    for method, origin, status in [("OPTIONS", PAGE, 200), ("POST", PAGE, 401), ("OPTIONS", "https://b.example", 400)]:
+        with closing(HTTPConnection("127.0.0.1", limited_server.port, timeout=60)) as connection:
+            connection.request(method, MESSAGES, headers={"Origin": origin, **asks})
+            response = connection.getresponse()
+        assert response.status == status
+        assert response.getheader("Access-Control-Allow-Origin") == (PAGE if origin == PAGE else None)
+
+
+def test_the_servers_default_options_reach_the_constraints_that_they_apply_to(limited_server, tokenizer):
+    def shows_schema(**fields):
+        reply = limited_server.chat(extra={"return_token_ids": True, **fields})
+        return "Schema of the reply" in tokenizer.decode(reply.prompt_token_ids)
+
+    assert shows_schema(response_format=schema_format(tiny.PET))
+    assert not shows_schema(response_format=schema_format(tiny.PET), structured_outputs={"show_schema": False})
+    assert not shows_schema(guided_regex="a+")
+    assert not shows_schema()
 
 
 def test_a_body_that_is_too_large_or_too_slow_is_refused(limited_server):
