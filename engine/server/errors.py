@@ -77,7 +77,8 @@ class ApiError(Exception):
     def _body(self, scope: Scope) -> Json:
         if _is_under(MESSAGES_PATH, scope):
             error_type = _ANTHROPIC_ERROR_TYPES.get(self.status, "invalid_request_error")
-            return {"type": "error", "error": {"type": error_type, "message": self._message}}
+            details = {} if self._code is None else {"details": {"error_code": self._code}}
+            return {"type": "error", "error": {"type": error_type, "message": self._message, **details}}
         error_type = _ERROR_TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": self._message, "type": error_type, "param": self._param, "code": self._code}}
 

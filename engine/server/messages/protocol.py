@@ -128,7 +128,7 @@ class OutputConfig(Body):
 
 class MessagesRequest(TranslatedRequest):
     unsupported: ClassVar = {
-        **dict.fromkeys(("compaction", "container", "fallbacks", "resumption", "thread"), ()),
+        **dict.fromkeys(("compaction", "container", "fallbacks", "resumption"), ()),
         "context_management": ({}, {"edits": []}, _KEEPS_EVERYTHING),
         "mcp_servers": ([],),
     }
@@ -159,3 +159,5 @@ class MessagesRequest(TranslatedRequest):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
     """The older name of output_config.format."""
+    thread: Json | None = None
+    """Refused, with the code on which Anthropic's tool runner goes on without a thread."""

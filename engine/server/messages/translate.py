@@ -1,5 +1,6 @@
 """Turns a request to /v1/messages into a chat completion's."""
 
+from surefoot.engine.server.errors import ApiError
 from surefoot.engine.server.messages.protocol import (
     ContentBlock,
     MessagesRequest,
@@ -21,6 +22,9 @@ _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 def to_chat(body: MessagesRequest) -> ChatRequest:
+    if body.thread is not None:
+        message = "thread is not supported; leave it out, and send the whole conversation in messages"
+        raise ApiError(400, message, code="thread_unsupported_request")
     messages = _messages(body)
     return body.as_chat(
         messages=messages,

@@ -95,6 +95,24 @@ def test_the_client_parses_an_answer_and_runs_a_tool_loop(server, stream):
     assert blocks_of(ask("Bye", messages=history)) == [("text", "Bye")]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_tool_runner_goes_on_without_the_thread_that_it_asks_for(server, stream):
+    saved = []
+
+    @anthropic.beta_tool
+    def pet(name: str, age: int) -> str:
+        """Saves a pet."""
+        saved.append((name, age))
+        return "Saved"
+
+    fields = {"model": "tiny", "max_tokens": 200, "extra_body": {"cache_salt": f"say:{hermes_call('pet', REX)}"}}
+    runner = anthropic_client(server).beta.messages.tool_runner(
+        **fields, **HELLO, tools=[pet], stream=stream, max_iterations=2
+    )
+    runner.until_done()
+    assert saved == [("Rex", 4)] * 2
+
+
 def test_tokens_are_counted_beyond_the_context(server):
     count = anthropic_client(server).messages.count_tokens(model="tiny", messages=tiny.user("x" * 9000))
     assert count.input_tokens > 9000
@@ -162,6 +180,7 @@ def assistant_content(block):
         (assistant_content({"type": "thinking", "thinking": "", "signature": "x"}), "this server did not write"),
         ({"messages": [*HELLO["messages"], CALL]}, "add a user message with its tool_result"),
         ({"messages": [*HELLO["messages"], {"role": "assistant", "content": "A"}], **WITH_TOOLS}, "continued"),
+        ({"thread": {"type": "create"}}, "thread is not supported"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers is not supported"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management is not supported"),
         ({"thinking": {"type": "enabled", "budget_tokens": 9}, "thinking_token_budget": 9}, "keep one"),
