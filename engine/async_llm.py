@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import weakref
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,8 +17,12 @@ from surefoot.engine.core.output_stream import Delta, OutputStream
 from surefoot.engine.core.pending_request import PendingRequest
 from surefoot.engine.core.preparing import wait_or_cancel
 from surefoot.engine.core.sequence import SequenceState
-from surefoot.engine.inputs.chat import Chat, encode_chat
-from surefoot.engine.inputs.prompts import Prompt, PromptEncoder, encode_prompt
+from surefoot.engine.inputs.chat import Chat
+from surefoot.engine.inputs.processor import InputProcessor
+from surefoot.engine.inputs.prompts import EncodedPrompt, Prompt
+from surefoot.engine.inputs.reasoning_format import ReasoningEffort
+from surefoot.engine.inputs.reply_parser import ReplyParser, with_new_calls
+from surefoot.engine.inputs.tool_prompt import ToolChoice, ToolDefinition
 from surefoot.engine.outputs import CompletionOutput, RequestOutput, SpeculationStats
 from surefoot.engine.startup.build import start_engine
 from surefoot.errors import OptionError, SurefootError
@@ -30,13 +34,12 @@ _CLOSED = "this AsyncLLM is closed; make a new one"
 class AsyncLLM:
     """A loaded model that streams, with the options of `LLM`. Requests from all tasks share the engine's steps.
 
-    A stream yields the request's result so far, or with `deltas` only the text, tokens and logprobs that are new. It
-    raises the request's error. Closing it, or cancelling its task, aborts the request.
+    A stream yields the request's result so far, or with `deltas` only the text, tokens, logprobs and tool calls'
+    arguments that are new. It raises the request's error. Closing it, or cancelling its task, aborts the request.
     """
 
     def __init__(self, model: str | Path, **options: Any) -> None:
         config = EngineConfig(**options)
-        self._encode_chat = partial(encode_chat, allow_control_tokens=config.allow_control_tokens)
         engine_thread = EngineThread(partial(start_engine, model, config))
         self._engine_thread: EngineThread | None = engine_thread
         self._close_thread = weakref.finalize(self, engine_thread.close, _CLOSED)
@@ -72,7 +75,7 @@ class AsyncLLM:
         deltas: bool = False,
     ) -> AsyncGenerator[RequestOutput]:
         """Continues the prompt as it stands. `request_id` is needed only for `abort`."""
-        return self._stream(prompt, encode_prompt, sampling_params, request_id, deltas)
+        return self._stream(prompt, InputProcessor.encode_prompt, sampling_params, request_id, deltas)
 
     def chat(
         self,
@@ -83,11 +86,28 @@ class AsyncLLM:
         deltas: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        add_generation_prompt: bool | None = None,
+        chat_template: str | Path | None = None,
+        tools: Sequence[ToolDefinition] | None = None,
+        tool_choice: ToolChoice | None = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: ReasoningEffort | None = None,
     ) -> AsyncGenerator[RequestOutput]:
         """Answers one chat, as `LLM.chat` does."""
-        encode = partial(
-            self._encode_chat, chat_template_kwargs=chat_template_kwargs, continue_final_message=continue_final_message
-        )
+
+        def encode(processor: InputProcessor, chat: Chat, params: SamplingParams) -> EncodedPrompt:
+            return processor.chat_encoder.with_template(chat_template).encode(
+                chat,
+                params,
+                tools=tools,
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
+                reasoning_effort=reasoning_effort,
+                chat_template_kwargs=chat_template_kwargs,
+                continue_final_message=continue_final_message,
+                add_generation_prompt=add_generation_prompt,
+            )
+
         return self._stream(messages, encode, sampling_params, request_id, deltas)
 
     async def abort(self, request_id: str) -> None:
@@ -104,14 +124,13 @@ class AsyncLLM:
     async def _stream(
         self,
         prompt: Any,
-        encode: PromptEncoder,
+        encode: Callable[[InputProcessor, Any, SamplingParams], EncodedPrompt],
         sampling_params: SamplingParams | None,
         request_id: str | None,
         deltas_only: bool,
     ) -> AsyncGenerator[RequestOutput]:
         engine_thread = self._open_thread()
         processor = engine_thread.engine.processor
-        tokenizer = engine_thread.engine.tokenizer
         params = SamplingParams() if sampling_params is None else sampling_params
         if request_id in self._streams_by_id:
             raise OptionError(f"request_id {request_id!r} is in use; give each running request its own")
@@ -120,7 +139,7 @@ class AsyncLLM:
             self._streams_by_id[request_id] = submitted
 
         def prepare() -> PendingRequest:
-            return processor.process(encode(tokenizer, prompt, params, max_model_len=processor.max_model_len), params)
+            return processor.process(encode(processor, prompt, params), params)
 
         try:
             preparing = asyncio.get_running_loop().run_in_executor(None, prepare)
@@ -142,25 +161,29 @@ class _SnapshotBuilder:
         self._seqs = seqs
         self._deltas_only = deltas_only
         self._outputs = [CompletionOutput(index) for index in range(len(seqs))]
+        self._parsers = [ReplyParser(seq) for seq in seqs]
 
     def advance(self, deltas: Sequence[Delta]) -> RequestOutput:
         """Applies the deltas, and returns the request's result as of then."""
         if self._deltas_only:
             self._outputs = [_without_content(output) for output in self._outputs]
         for delta in deltas:
-            self._outputs[delta.seq_idx] = _extended(self._outputs[delta.seq_idx], self._seqs[delta.seq_idx], delta)
+            index = delta.seq_idx
+            self._outputs[index] = _extended(self._outputs[index], self._seqs[index], self._parsers[index], delta)
         request = self._seqs[0].request
         stats = SpeculationStats(**{name: copy.copy(value) for name, value in vars(request.speculation).items()})
         return replace(
             request,
-            outputs=list(self._outputs),
+            outputs=[_with_changed_calls(output) for output in self._outputs]
+            if self._deltas_only
+            else list(self._outputs),
             metrics=copy.copy(request.metrics),
             speculation=stats,
             prompt_logprobs=copy.copy(request.prompt_logprobs),
         )
 
 
-def _extended(previous: CompletionOutput, seq: SequenceState, delta: Delta) -> CompletionOutput:
+def _extended(previous: CompletionOutput, seq: SequenceState, parser: ReplyParser, delta: Delta) -> CompletionOutput:
     """A copy of `previous` with the delta appended. The last delta also brings the finish reason and its like."""
     new_token_ids = seq.output.token_ids[delta.tokens]
     logprobs = None
@@ -170,9 +193,11 @@ def _extended(previous: CompletionOutput, seq: SequenceState, delta: Delta) -> C
         logprobs = (previous.logprobs or []) + new_logprobs
         for token, table in zip(new_token_ids, new_logprobs, strict=True):
             cumulative_logprob = (cumulative_logprob or 0.0) + table[token].logprob
+    parsed = parser.push(delta.text, "", delta.is_last)
     return replace(
         seq.output if delta.is_last else previous,
-        text=previous.text + delta.text,
+        text=previous.text + parsed.content,
+        tool_calls=with_new_calls(previous.tool_calls, parsed.tool_calls),
         token_ids=previous.token_ids + new_token_ids,
         logprobs=logprobs,
         cumulative_logprob=cumulative_logprob,
@@ -184,7 +209,12 @@ def _without_content(output: CompletionOutput) -> CompletionOutput:
     return replace(
         output,
         text="",
+        tool_calls=[replace(call, arguments="") for call in output.tool_calls],
         token_ids=[],
         logprobs=None if output.logprobs is None else [],
         reasoning=None if output.reasoning is None else "",
     )
+
+
+def _with_changed_calls(output: CompletionOutput) -> CompletionOutput:
+    return replace(output, tool_calls=[call for call in output.tool_calls if call.arguments])

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from surefoot.engine.chat_template_option import read_chat_template
+from surefoot.engine.inputs.known_formats import CALL_FORMATS, REASONING_FORMATS
 from surefoot.engine.vllm.options import VLLM_OPTIONS, ignore_vllm_options
 from surefoot.errors import OptionError
 from surefoot.options import Options
@@ -127,6 +128,17 @@ class EngineConfig(Options):
     def _read_chat_template(cls, source: str | Path | None) -> str | None:
         """A file is read at once, so that a replica on another machine does not need it."""
         return None if source is None else read_chat_template(source)
+
+    @field_validator("tool_call_parser", "reasoning_parser")
+    @classmethod
+    def _check_format_name(cls, name: str | None, info: ValidationInfo) -> str | None:
+        known = CALL_FORMATS if info.field_name == "tool_call_parser" else REASONING_FORMATS
+        if name not in (None, "auto", *known):
+            raise OptionError(
+                f"{info.field_name} cannot be {name!r}; give auto, which learns the format from the chat template, "
+                f"or one of {', '.join(sorted(known))}"
+            )
+        return name
 
     @field_validator("generation_config", mode="before")
     @classmethod

@@ -17,8 +17,11 @@ from transformers import PreTrainedTokenizerBase
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.core.engine import Engine
 from surefoot.engine.core.sequence import SequenceState
-from surefoot.engine.inputs.chat import Chat, encode_chat
-from surefoot.engine.inputs.prompts import Prompt, PromptEncoder, encode_prompt
+from surefoot.engine.inputs.chat import Chat
+from surefoot.engine.inputs.prompts import Prompt, PromptEncoder
+from surefoot.engine.inputs.reasoning_format import ReasoningEffort
+from surefoot.engine.inputs.reply_parser import ReplyParser, with_new_calls
+from surefoot.engine.inputs.tool_prompt import ToolChoice, ToolDefinition
 from surefoot.engine.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from surefoot.engine.startup.build import start_engine
 from surefoot.errors import GenerationError, OptionError, SurefootError, one_line
@@ -41,7 +44,6 @@ class LLM:
     def __init__(self, model: str | Path, **options: Any) -> None:
         self._engine: Engine | None = start_engine(model, EngineConfig(**options))
         self._lock = threading.Lock()
-        self._encode_chat = partial(encode_chat, allow_control_tokens=self._engine.config.allow_control_tokens)
 
     def __enter__(self) -> Self:
         return self
@@ -68,7 +70,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continues each prompt as it stands. By default a batch shows a progress bar, if stderr is a terminal."""
         is_batch = not isinstance(prompts, bytes) and _is_batch(prompts, element_type=Integral)
-        return self._run(prompts, is_batch, encode_prompt, sampling_params, use_tqdm)
+        return self._run(prompts, is_batch, self._open_engine().processor.encode_prompt, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -78,14 +80,27 @@ class LLM:
         use_tqdm: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        add_generation_prompt: bool | None = None,
+        chat_template: str | Path | None = None,
+        tools: Sequence[ToolDefinition] | None = None,
+        tool_choice: ToolChoice | None = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: ReasoningEffort | None = None,
     ) -> list[RequestOutput]:
         """Answers each chat, through the model's chat template.
 
         With `continue_final_message`, the last message is the start of the reply: a constraint applies to that message
-        and the returned text together.
+        and the returned text together. The options for tools and `reasoning_effort` are those of OpenAI's chat API.
         """
         encode = partial(
-            self._encode_chat, chat_template_kwargs=chat_template_kwargs, continue_final_message=continue_final_message
+            self._open_engine().processor.chat_encoder.with_template(chat_template).encode,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            reasoning_effort=reasoning_effort,
+            chat_template_kwargs=chat_template_kwargs,
+            continue_final_message=continue_final_message,
+            add_generation_prompt=add_generation_prompt,
         )
         is_batch = _is_batch(messages, element_type=Mapping)
         return self._run(messages, is_batch, encode, sampling_params, use_tqdm)
@@ -125,7 +140,8 @@ class LLM:
         """
         params = _params_for_parse(sampling_params, schema, allow_cut_short)
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        [result] = self._run(chat, is_batch=False, encode=self._encode_chat, sampling_params=params, use_tqdm=False)
+        encode = self._open_engine().processor.chat_encoder.encode
+        [result] = self._run(chat, is_batch=False, encode=encode, sampling_params=params, use_tqdm=False)
         [output] = result.outputs
         for note in result.schema_notes:
             if note.kind == "dropped":
@@ -167,6 +183,8 @@ class LLM:
             except BaseException:  # Ctrl-C above all: the next call must find the engine empty
                 engine.abort(seqs)
                 raise
+        for seq in seqs:
+            _take_calls_apart(seq)
         for index, result in enumerate(results):
             if result.error is not None:
                 if not is_batch:
@@ -183,7 +201,7 @@ def submit(
     A request that is refused does not raise: its result has the error, and it has no sequences.
     """
     try:
-        seqs = engine.add(encode(engine.tokenizer, prompt, params, max_model_len=engine.max_model_len), params)
+        seqs = engine.add(encode(prompt, params), params)
     except SurefootError as error:
         refused = RequestOutput(
             prompt=prompt if isinstance(prompt, str) else None,
@@ -194,6 +212,13 @@ def submit(
         )
         return refused, []
     return seqs[0].request, seqs
+
+
+def _take_calls_apart(seq: SequenceState) -> None:
+    """Moves a finished reply's tool calls from its text to its `tool_calls`."""
+    parsed = ReplyParser(seq).push(seq.output.text, "", is_last=True)
+    seq.output.text = parsed.content
+    seq.output.tool_calls = with_new_calls([], parsed.tool_calls)
 
 
 def _is_batch(inputs: object, element_type: type) -> bool:

@@ -20,6 +20,16 @@ class Logprob:
     decoded_token: str
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    """One call of a tool. `arguments` is JSON text, whatever form the model wrote them in."""
+
+    name: str
+    arguments: str
+    index: int = 0  # of the call in the reply
+    id: str = field(default="", compare=False)  # made up at random, for the `tool_call_id` of the call's result
+
+
 @dataclass
 class CompletionOutput:
     """The output of one sequence: its reply, and why it ended."""
@@ -33,6 +43,7 @@ class CompletionOutput:
     cumulative_logprob: float | None = None
     reasoning: str | None = None  # what came before reasoning_end; `text` is what came after
     cut_short: bool = False  # a constrained reply was ended or hurried by its budget, a stop string or a failure
+    tool_calls: list[ToolCall] = field(default_factory=list)  # `text` is what came before them
 
 
 @dataclass

@@ -20,6 +20,7 @@ _CONSTRAINT_FIELDS = ("json_schema", "json_object", "regex", "choice", "grammar"
 # These also apply to the schemas inside a structural tag or a Lark grammar.
 _SCHEMA_OPTIONS = ("strict", "disable_additional_properties", "max_whitespace", "max_digits")
 _JSON_ONLY_OPTIONS = ("on_length", "key_order", "show_schema", "penalize_structure")
+_TOOL_OPTIONS = ("backend", "key_order", "penalize_structure", *_SCHEMA_OPTIONS)
 _BACKEND_OF_PACKAGE = {"llguidance": "guidance", "outlines-core": "outlines"}
 _EBNF_RULE = re.compile(r"(?<![^\r\n])[ \t]*+[\w.-]++\s*+::=")
 
@@ -31,6 +32,7 @@ class JsonStyle(NamedTuple):
     any_key_order: bool
     max_whitespace: int
     max_digits: int
+    any_value_escapes: bool = False  # whether a value may have \u escapes even with `any_key_order`, as a tool's may
     # Only a `%json` schema sets the rest, in `x-guidance`. The first three are patterns.
     item_separator: str = ","
     key_separator: str = ":"
@@ -52,6 +54,7 @@ class CompileJob(NamedTuple):
     backend: BackendName | Literal["auto"]
     strict: bool
     closes: bool  # `on_length="close"`: the value must be completed within the token limit
+    is_translated: bool = False  # the JSON is a translation of a tool's arguments; see `tools/argument_masks.py`
 
 
 class Constraint(Options):
@@ -140,3 +143,25 @@ def read_constraint(structured_outputs: Any) -> Constraint:
             f'structured_outputs is a {type(structured_outputs).__name__}; give a dict like {{"json": schema}}'
         )
     return Constraint(**{str(key): value for key, value in structured_outputs.items()})
+
+
+def has_kind(structured_outputs: Mapping[str, Any]) -> bool:
+    """Whether the option holds a constraint, and not only options for one."""
+    return any(structured_outputs.get(name) is not None for name in ("json", *_CONSTRAINT_FIELDS))
+
+
+def split_for_tools(structured_outputs: Mapping[str, Any]) -> tuple[Constraint | None, dict[str, Any]]:
+    """For a request with tools: the constraint on a reply that calls none, and the options for the tools' schemas."""
+    options = {name: value for name, value in structured_outputs.items() if name in _TOOL_OPTIONS}
+    if not has_kind(structured_outputs):
+        answer = None
+        checked = Constraint(**{**structured_outputs, "json_object": True})
+    elif any(structured_outputs.get(name) is not None for name in ("regex", "choice")):
+        answer = checked = Constraint(
+            **{name: value for name, value in structured_outputs.items() if name == "backend" or name not in options}
+        )
+    else:
+        answer = checked = Constraint(**structured_outputs)
+    if checked.on_length == "close":
+        raise OptionError('on_length="close" cannot close a tool call; leave it out, or set tool_choice to "none"')
+    return answer, options

@@ -13,12 +13,12 @@ from surefoot.structured.matching.budget import TokenBudget
 from surefoot.structured.matching.grammar_matcher import GrammarMatcher, TokenMask
 from surefoot.structured.matching.hints import DraftHints
 from surefoot.structured.matching.leading_space import LeadingSpaceMatcher
-from surefoot.structured.matching.reasoning import ReasoningMatcher
 from surefoot.structured.matching.role_tracker import RoleTracker
 from surefoot.structured.matching.roles import JsonScanner, Role
 from surefoot.structured.matching.slow_masks import MASK_SECONDS, SlowMasks
 from surefoot.structured.matching.timer import MaskTimer
-from surefoot.structured.reasoning_end import ReasoningEnd
+from surefoot.structured.reasoning.marker_tokens import MarkerTokens
+from surefoot.structured.reasoning.matcher import ReasoningMatcher
 from surefoot.structured.tokens.bitmask import Mask, allows, empty_mask, mask_words
 from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
 from surefoot.structured.tokens.vocabulary import Vocabulary
@@ -39,7 +39,7 @@ class MatcherOptions:
     minimal_tokenizer: MinimalTokenizer  # with only the tokens that the request can generate
     close_within: int | None = None  # the token budget, by whose end the reply must be complete
     exempts_structure: bool = False  # whether penalties leave JSON's keys and punctuation alone
-    reasoning_end: ReasoningEnd | None = None  # set if the reply starts with reasoning
+    reasoning: MarkerTokens | None = None  # set if the reply may start with reasoning
     max_reasoning_tokens: int | None = None
     max_mask_seconds: float | None = None  # set by an engine, which can go on without a mask that is late
 
@@ -73,13 +73,14 @@ class Matcher:
             self._budget = TokenBudget(options.close_within, options.minimal_tokenizer)
         self._grammar = GrammarMatcher(vocabulary, recognizer, guard, options.stop_ids, self._budget)
         self._reasoning = None
-        if options.reasoning_end is not None:
+        if options.reasoning is not None:
             self._reasoning = ReasoningMatcher(
                 self._grammar,
-                options.reasoning_end,
+                options.reasoning,
                 options.minimal_tokenizer,
                 options.max_reasoning_tokens,
                 self._budget,
+                needs_answer=self._calls is None or not self._calls.may_be_empty,
             )
         self._leading_space = None
         if vocabulary.adds_leading_space and recognizer is not None and self._reasoning is None:
@@ -91,7 +92,7 @@ class Matcher:
         if options.exempts_structure:
             self._roles = RoleTracker(JsonScanner() if self._calls is None else self._calls.reader)
         self._batch_recognizer: BatchRecognizer | None = None
-        if isinstance(recognizer, BatchRecognizer) and not (guard or self._reasoning or self._roles):
+        if isinstance(recognizer, BatchRecognizer) and not (guard or self._roles):
             self._batch_recognizer = recognizer
         self._stop_ids_with_text = [token for token in options.stop_ids if vocabulary.grammar_bytes[token]]
 
@@ -106,6 +107,8 @@ class Matcher:
         recognizer = self._batch_recognizer
         if recognizer is None or self.slow_masks.needs_head_start or self.slow_masks.ready or not recognizer.can_batch:
             return None
+        if self._reasoning is not None and not self._reasoning.reader.is_answering:
+            return None
         return None if self._leading_space and self._leading_space.is_at_start else recognizer
 
     def drops_space_of(self, token: int) -> bool:
@@ -119,7 +122,7 @@ class Matcher:
         """
         data = continued_text.encode()
         self.hints = self.hints._replace(continued_text=data)
-        answer = self._answer_in(data)
+        answer = data if self._reasoning is None else self._reasoning.reader.read_prompt(data).answer
         if not self._outermost.consume_prompt_text(data):
             raise PromptError("the message to continue is not the start of anything that fits the constraint; fix it")
         if self._roles is not None:
@@ -146,7 +149,7 @@ class Matcher:
         """Moves past a token that the mask allowed, other than a stop token. Returns False if it is refused."""
         if self._roles is None:
             return self._consume_allowed(token)
-        answer = self.answer_part(token)
+        answer = self._answer_part(token)
         is_allowed = self._consume_allowed(token)
         if is_allowed:
             self._roles.consume(answer)
@@ -204,9 +207,9 @@ class Matcher:
 
     @property
     def is_reasoning(self) -> bool:
-        return self._reasoning is not None and self._reasoning.is_reasoning
+        return self._reasoning is not None and self._reasoning.reader.is_reasoning
 
-    def answer_part(self, token: int) -> bytes:
+    def _answer_part(self, token: int) -> bytes:
         """The bytes of the next token that are not reasoning or its end marker."""
         data = self.vocabulary.token_bytes[token]
         return data[1:] if self.drops_space_of(token) else self._answer_in(data)
@@ -223,7 +226,7 @@ class Matcher:
         return self._outermost.consume_token(token)
 
     def _answer_in(self, data: bytes) -> bytes:
-        return data if self._reasoning is None else self._reasoning.answer_in(data)
+        return data if self._reasoning is None else self._reasoning.reader.read(data).answer
 
     @property
     def call_syntax(self) -> CallSyntax | None:
@@ -234,6 +237,11 @@ class Matcher:
     def may_be_calling(self) -> bool:
         """Whether the reply is in a tool call, or ends with text that may turn out to start one."""
         return self._calls is not None and self._calls.reader.may_be_calling
+
+    @property
+    def has_closed_calls(self) -> bool:
+        """Whether the reply has made tool calls, and may end here."""
+        return self._calls is not None and self._calls.reader.has_closed_calls
 
     @property
     def role(self) -> Role:

@@ -35,7 +35,8 @@ class PausableLLM(LLM):
     def add_requests(self, requests: Sequence[PlannedRequest]) -> list[RequestOutput]:
         """Queues the requests. The results fill in as the engine steps."""
         engine = self._open_engine()
-        return [submit(engine, request.row.messages, self._encode_chat, request.params)[0] for request in requests]
+        encode = engine.processor.chat_encoder.encode
+        return [submit(engine, request.row.messages, encode, request.params)[0] for request in requests]
 
     def step_until(self, deadline: float) -> bool:
         """Steps the engine until the deadline, and at least once. Returns whether work is left."""

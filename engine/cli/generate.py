@@ -77,22 +77,14 @@ def _generate(args: argparse.Namespace, text: str, config: EngineConfig, params:
     """Loads the model and runs the request. The reply is printed as it comes, unless --full-result is given."""
     with collector_paused():
         # Imported late, so that a mistake in the flags is reported without waiting for torch.
-        from surefoot.engine.inputs.chat import encode_chat
-        from surefoot.engine.inputs.prompts import encode_prompt
         from surefoot.engine.startup.build import start_engine
 
         engine = start_engine(args.model, config)
         gc.freeze()  # which also spares the collections at exit
     if args.raw:
-        prompt = encode_prompt(engine.tokenizer, text, params, max_model_len=engine.max_model_len)
+        prompt = engine.processor.encode_prompt(text, params)
     else:
-        prompt = encode_chat(
-            engine.tokenizer,
-            [{"role": "user", "content": text}],
-            params,
-            allow_control_tokens=config.allow_control_tokens,
-            max_model_len=engine.max_model_len,
-        )
+        prompt = engine.processor.chat_encoder.encode([{"role": "user", "content": text}], params)
     seq = engine.add(prompt, params)[0]
     while engine.is_busy:
         engine.step()

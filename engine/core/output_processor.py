@@ -51,11 +51,11 @@ def _append_token(seq: SequenceState, token: int) -> None:
     if token in seq.sampling.stop_ids:
         _finish_at_stop_token(seq, token, token_bytes)
         return
+    answer = seq.text.answer_in(token)
+    if answer != vocabulary.token_bytes[token]:
+        token_bytes = answer
     if matcher is not None:
-        if matcher.is_reasoning and seq.text.reasoning is not None:
-            _append_reasoning(seq, token)
-            token_bytes = matcher.answer_part(token)
-        elif matcher.drops_space_of(token):
+        if matcher.drops_space_of(token):
             token_bytes = token_bytes[1:]
         _advance_grammar(seq, matcher, token)
         if seq.is_finished:
@@ -68,16 +68,6 @@ def _append_token(seq: SequenceState, token: int) -> None:
         seq.finish("stop", stop_string)
     elif len(seq.tokens) >= seq.max_length:
         _finish_at_length(seq)
-
-
-def _append_reasoning(seq: SequenceState, token: int) -> None:
-    text = seq.text
-    assert text.reasoning is not None
-    # The reasoning's one stop string is the marker that ends it.
-    end_marker = text.reasoning.push(text.vocabulary.token_bytes[token], may_stop=True)
-    if end_marker:
-        text.reasoning.close()
-    text.num_reasoning_tokens += 1
 
 
 def _advance_grammar(seq: SequenceState, matcher: Matcher, token: int) -> None:
@@ -94,6 +84,7 @@ def _finish_at_stop_token(seq: SequenceState, token: int, token_bytes: bytes) ->
         return
     params = seq.sampling.params
     if params.include_stop_str_in_output and not seq.sampling.constrained:
+        seq.text.close()  # first, as it may hold text back
         seq.text.answer.push(token_bytes, may_stop=False)
     if seq.constraint.was_changed_by_closing:
         seq.finish("length")
@@ -117,7 +108,7 @@ def _validate(seq: SequenceState) -> None:
     validator = seq.constraint.validator
     if validator is None:
         return
-    problem = validator.validate(seq.constraint.answer_prefix + seq.text.answer.close())
+    problem = validator.validate(seq.constraint.answer_prefix + seq.text.close())
     if problem:
         seq.fail(f"the reply does not fit the schema ({problem}); simplify that part of the schema")
 

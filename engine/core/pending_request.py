@@ -13,7 +13,7 @@ from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.constraint import Constraint
 from surefoot.structured.matcher import Matcher, MatcherOptions
 from surefoot.structured.matching.text_reader import TextReader
-from surefoot.structured.reasoning_end import ReasoningEnd
+from surefoot.structured.reasoning.marker_tokens import MarkerTokens
 from surefoot.structured.tools.compiled import CompiledTools
 
 ATTACH_SECONDS_PER_STEP = 0.01
@@ -27,7 +27,7 @@ class PendingRequest:
     seqs: Sequence[SequenceState]
     constraint: Constraint | None
     grammar: Future[CompiledGrammar] | Future[CompiledTools] | None
-    reasoning_end: ReasoningEnd | None
+    reasoning: MarkerTokens | None  # set if a mask may have to start, end or follow the reasoning
     continued_text: str  # the start of the reply, if the prompt ends with it
     _reading: tuple[SequenceState, TextReader] | None = field(default=None, init=False)  # one sequence at a time
     # Where the next call goes on. With thousands of replies, looking through them again would use up its time.
@@ -55,7 +55,7 @@ class PendingRequest:
         If `time.monotonic()` passes `deadline` first, it returns None, and goes on at the next call. Without
         `max_mask_seconds`, no mask is late.
         """
-        if self.grammar is None and self.reasoning_end is None:
+        if self.grammar is None and self.reasoning is None:
             return self._unfinished_seqs()
         try:
             compiled = None if self.grammar is None else self.grammar.result()
@@ -118,18 +118,18 @@ class PendingRequest:
             usable_stop_ids &= allowed_ids
         if closes and not usable_stop_ids:
             raise OptionError("closing needs a stop token, and all are banned; allow the model's end token")
-        if self.reasoning_end is not None and set(self.reasoning_end.tokens).intersection(sampling.stop_ids):
+        if self.reasoning is not None and set(self.reasoning.end_tokens).intersection(sampling.stop_ids):
             raise OptionError("reasoning_end holds a stop token, so nothing could follow it; give another marker")
 
         is_json = has_tools or (constraint is not None and constraint.is_json)
-        penalizes_structure = constraint is not None and constraint.penalize_structure
+        penalizes_structure = (sampling.params.structured_outputs or {}).get("penalize_structure", False)
         unusable_ids = frozenset([*sampling.stop_ids, *sampling.banned_ids])
         return MatcherOptions(
             stop_ids=sampling.stop_ids,
             minimal_tokenizer=seq.text.vocabulary.minimal_tokenizer(unusable_ids, allowed_ids),
             close_within=seq.max_length - sampling.prompt_length if closes else None,
             exempts_structure=sampling.has_penalties and is_json and not penalizes_structure,
-            reasoning_end=self.reasoning_end,
+            reasoning=self.reasoning,
             max_reasoning_tokens=sampling.params.thinking_token_budget,
         )
 

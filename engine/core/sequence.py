@@ -3,29 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from surefoot.engine.core.detokenizer import Detokenizer
+from surefoot.engine.core.reply_text import ReplyText
 from surefoot.engine.core.scheduler import SchedulerSequence
 from surefoot.engine.outputs import CompletionOutput, FinishReason, RequestOutput
 from surefoot.errors import GenerationError
 from surefoot.sampling.metadata import SamplingMetadata
 from surefoot.spec_decode.lookup.factory import PromptIndex
 from surefoot.structured.matcher import Matcher
-from surefoot.structured.tokens.vocabulary import Vocabulary
 
 
 class Validator(Protocol):
     def validate(self, text: str) -> str | None:
         """Returns what is wrong with a finished reply, or None if it is valid."""
-
-
-@dataclass
-class ReplyText:
-    """The text of a reply, as it is generated."""
-
-    vocabulary: Vocabulary
-    answer: Detokenizer
-    reasoning: Detokenizer | None = None  # if the reply starts by reasoning
-    num_reasoning_tokens: int = 0
 
 
 @dataclass
@@ -59,7 +48,7 @@ class SequenceState(SchedulerSequence):
 
     def finish(self, reason: FinishReason, stop_reason: str | int | None = None) -> None:
         output = self.output
-        output.text = self.text.answer.close()
+        output.text = self.text.close()
         if self.text.reasoning is not None:
             output.reasoning = self.text.reasoning.close()
         output.stop_reason = stop_reason

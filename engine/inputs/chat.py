@@ -1,9 +1,10 @@
 """Turns a chat into an `EncodedPrompt` through the model's chat template.
 
-The library, the command and the server all come through `encode_chat`.
+The library, the command and the server all come here through a `ChatEncoder`.
 """
 
 import inspect
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,14 +14,10 @@ from transformers import PreTrainedTokenizerBase
 
 from surefoot.engine.inputs.control_tokens import ControlTokens, control_tokens_of, unescape
 from surefoot.engine.inputs.prompts import EncodedPrompt, encode_text, with_schema
+from surefoot.engine.inputs.reasoning_format import REASONING_FIELDS
 from surefoot.engine.inputs.text_length import check_text_length
-from surefoot.engine.inputs.tool_prompt import (
-    Message,
-    ToolOptions,
-    build_tool_set,
-    prompt_for_tools,
-    with_parsed_arguments,
-)
+from surefoot.engine.inputs.tool_history import Message, with_parsed_arguments
+from surefoot.engine.inputs.tool_prompt import ToolOptions, build_tool_set, prompt_for_tools
 from surefoot.errors import OptionError, PromptError, one_line
 
 Chat = Sequence[Mapping[str, Any]]
@@ -48,7 +45,7 @@ def encode_chat(
     """
     if continue_final_message and add_generation_prompt:
         raise OptionError("continue_final_message and add_generation_prompt are both true; set one to false")
-    messages = _checked_messages(chat)
+    messages = [_with_reasoning_for(str(tokenizer.chat_template), message) for message in _checked_messages(chat)]
     template_kwargs = dict(chat_template_kwargs or {})
     tool_set = None
     definitions: Sequence[Any] = ()
@@ -145,6 +142,13 @@ def _with_text_content(message: Any) -> Message:
         if isinstance(content, list) and all(map(_is_text_part, content)):
             return {**message, "content": "\n".join(part["text"] for part in content)}
     raise PromptError(f"{reprlib.repr(message)} is not a message; give a mapping with a role and text content")
+
+
+def _with_reasoning_for(template: str, message: Message) -> Message:
+    """Also puts the message's reasoning under the key that the template reads, as each API has its own."""
+    reasoning = next(filter(None, map(message.get, REASONING_FIELDS)), None)
+    key = reasoning and next((key for key in REASONING_FIELDS if re.search(rf"[.'\"]{key}\b", template)), None)
+    return {key: reasoning, **message} if key else message
 
 
 def _is_text_part(part: Any) -> bool:

@@ -1,13 +1,13 @@
 """Turns a tokenized prompt and its `SamplingParams` into sequences, and starts compiling the request's grammar."""
 
-import contextlib
 import hashlib
 import secrets
 import time
 import warnings
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -15,11 +15,13 @@ from surefoot.engine.config import EngineConfig
 from surefoot.engine.core.block_pool import extend_hashes
 from surefoot.engine.core.detokenizer import Detokenizer
 from surefoot.engine.core.pending_request import PendingRequest
-from surefoot.engine.core.sequence import ReplyText, SequenceState
+from surefoot.engine.core.reply_text import ReplyText
+from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.inputs import request_checks
-from surefoot.engine.inputs.prompts import EncodedPrompt
+from surefoot.engine.inputs.chat_encoder import ChatEncoder
+from surefoot.engine.inputs.prompts import EncodedPrompt, encode_prompt
+from surefoot.engine.inputs.reasoning_start import ReasoningStart
 from surefoot.engine.outputs import CompletionOutput, RequestMetrics, RequestOutput
-from surefoot.errors import OptionError
 from surefoot.kernels.paging import BLOCK_SIZE
 from surefoot.kernels.types import Rule
 from surefoot.sampling.metadata import SamplingMetadata
@@ -28,13 +30,10 @@ from surefoot.sampling.params import SamplingParams
 from surefoot.spec_decode.lookup.factory import LookupFactory
 from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.compile.compiler import GrammarCompiler
-from surefoot.structured.constraint import Constraint
-from surefoot.structured.reasoning_end import ReasoningEnd
+from surefoot.structured.constraint import Constraint, split_for_tools
+from surefoot.structured.reasoning.reader import ReasoningReader
 from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.tools.compiled import CompiledTools
-
-_DEFAULT_REASONING_END = "</think>"
-_MAX_REASONING_END_CHARS = 1024
 
 
 @dataclass(frozen=True)
@@ -55,18 +54,43 @@ class InputProcessor:
     def compiler(self) -> GrammarCompiler:
         return GrammarCompiler(self.vocabulary)
 
+    @cached_property
+    def chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self.tokenizer, self.config, self.max_model_len)
+
+    @cached_property
+    def _reasoning_start(self) -> ReasoningStart:
+        is_default = self.config.reasoning_parser is not None
+        return ReasoningStart(self.tokenizer, self.vocabulary, is_default, lambda: self.chat_encoder.reasoning_format)
+
+    def encode_prompt(self, prompt: Any, params: Any) -> EncodedPrompt:
+        return encode_prompt(self.tokenizer, prompt, params, max_model_len=self.max_model_len)
+
     def process(self, prompt: EncodedPrompt, given: SamplingParams) -> PendingRequest:
         request = RequestOutput(prompt.text, prompt.token_ids, [], RequestMetrics(time.perf_counter()))
         params = request_checks.resolve_params(given, self.config, self.vocabulary.size)
         self._check_prediction(params)
         request_checks.check_prompt(prompt.token_ids, params.min_tokens, self.max_model_len, self.vocabulary.size)
-        constraint = None if params.structured_outputs is None else Constraint(**params.structured_outputs)
-        reasoning_end = self._reasoning_end(prompt, params)
+        constraint = None
+        if prompt.tool_set is not None:
+            constraint, options = split_for_tools(params.structured_outputs or {})
+            prompt = replace(prompt, tool_set=replace(prompt.tool_set, options=options))
+        elif params.structured_outputs is not None:
+            constraint = Constraint(**params.structured_outputs)
         constrained = constraint is not None or prompt.tool_set is not None
 
+        reader = self._reasoning_start.reader(prompt, params, constrained)
+        markers = None
+        if reader is not None:
+            if prompt.reasoning_effort == "none":  # even if the template has no switch
+                params.thinking_token_budget = 0
+            if constrained or params.thinking_token_budget is not None:
+                markers = self._reasoning_start.marker_tokens(reader)
+            reader = reader.read_prompt(prompt.continued.encode()).reader
+
         samplings = self._sampling_metadata(params, len(prompt.token_ids), constrained)
-        seqs = self._make_sequences(request, samplings, reasoning_end)
-        return PendingRequest(seqs, constraint, self._compile(prompt, constraint), reasoning_end, prompt.continued)
+        seqs = self._make_sequences(request, samplings, reader)
+        return PendingRequest(seqs, constraint, self._compile(prompt, constraint), markers, prompt.continued)
 
     def _check_prediction(self, params: SamplingParams) -> None:
         if not params.prediction:
@@ -94,7 +118,7 @@ class InputProcessor:
         return [with_seed(seed=sample_seed(request_seed, index)) for index in range(params.n)]
 
     def _make_sequences(
-        self, request: RequestOutput, samplings: list[SamplingMetadata], reasoning_end: ReasoningEnd | None
+        self, request: RequestOutput, samplings: list[SamplingMetadata], reasoning: ReasoningReader | None
     ) -> list[SequenceState]:
         """Makes the sequences, and gives the request an empty output for each."""
         params = samplings[0].params
@@ -123,7 +147,7 @@ class InputProcessor:
                 request=request,
                 output=output,
                 sampling=sampling,
-                text=self._reply_text(params, reasoning_end),
+                text=ReplyText(self.vocabulary, Detokenizer(params.stop, params.include_stop_str_in_output), reasoning),
                 salt=salt,
                 prompt_index=prompt_index,
             )
@@ -132,12 +156,6 @@ class InputProcessor:
             request.prompt_logprobs = [None]
             seqs[0].prompt_logprobs_start = 0
         return seqs
-
-    def _reply_text(self, params: SamplingParams, reasoning_end: ReasoningEnd | None) -> ReplyText:
-        text = ReplyText(self.vocabulary, Detokenizer(params.stop, params.include_stop_str_in_output))
-        if reasoning_end is not None:
-            text.reasoning = Detokenizer([reasoning_end.text.decode(errors="replace")], keep_stop=False)
-        return text
 
     def _cache_scope(self, params: SamplingParams, salt: bytes) -> bytes | None:
         if self.config.enable_prefix_caching:
@@ -161,33 +179,7 @@ class InputProcessor:
         timeout = self.config.max_compile_seconds
         if prompt.tool_set is None:
             return None if job is None else self.compiler.submit(job, timeout)
-        if job is not None and job.closes:
-            raise OptionError('on_length="close" cannot close a tool call; leave it out, or set tool_choice to "none"')
         return self.compiler.submit_tools(prompt.tool_set, job, timeout)
-
-    def _reasoning_end(self, prompt: EncodedPrompt, params: SamplingParams) -> ReasoningEnd | None:
-        """Returns the marker that ends the reply's reasoning, or None if the reply does not start by reasoning."""
-        if params.reasoning_end is None and params.thinking_token_budget is None:
-            return None
-        text = params.reasoning_end or _DEFAULT_REASONING_END
-        if len(text) > _MAX_REASONING_END_CHARS:
-            raise OptionError(f"reasoning_end has {len(text)} characters; give at most {_MAX_REASONING_END_CHARS}")
-        marker = text.encode(errors="surrogatepass")
-        before_reply = self._bytes_of(prompt.token_ids).removesuffix(prompt.continued.encode())
-        if before_reply.rstrip().endswith(marker.rstrip() or marker):  # the chat template has closed the reasoning
-            return None
-        tokens = self.vocabulary.minimal_tokenizer().encode(marker)
-        with contextlib.suppress(TypeError, IndexError):  # prefer the tokenizer's own tokens, if they spell the marker
-            canonical = self.tokenizer.encode(text, add_special_tokens=False)
-            if self._bytes_of(canonical) == marker:
-                tokens = canonical
-        if tokens is None:
-            raise OptionError(f"the model has no tokens for reasoning_end {text!r}; give the marker that it writes")
-        return ReasoningEnd(marker, self.vocabulary.token_bytes, tokens)
-
-    def _bytes_of(self, tokens: list[int]) -> bytes:
-        token_bytes = self.vocabulary.token_bytes
-        return b"".join(token_bytes[token] for token in tokens)
 
 
 def _salt_digest(cache_salt: str | None) -> bytes:

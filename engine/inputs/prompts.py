@@ -13,7 +13,8 @@ from transformers import PreTrainedTokenizerBase
 from surefoot.engine.inputs.text_length import check_text_length, prompt_too_long
 from surefoot.errors import PromptError
 from surefoot.sampling.params import SamplingParams
-from surefoot.structured.constraint import Constraint
+from surefoot.structured.constraint import Constraint, has_kind
+from surefoot.structured.reasoning.reader import ReasoningFormat
 from surefoot.structured.tools.tool_set import ToolSet
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -28,10 +29,12 @@ class EncodedPrompt:
     token_ids: list[int]
     continued: str = ""  # the start of the reply, if the prompt ends with it
     tool_set: ToolSet | None = None  # the tools that the reply may call
+    reasoning_format: ReasoningFormat | None = None  # of the chat template, if the prompt is a chat's
+    reasoning_effort: str | None = None
 
 
-PromptEncoder = Callable[..., EncodedPrompt]
-"""`encode_prompt` or `encode_chat`: takes the tokenizer, what the user gave, the params, and `max_model_len=`."""
+PromptEncoder = Callable[[Any, Any], EncodedPrompt]
+"""Encodes a prompt or a chat for one model: takes what the user gave, and the params."""
 
 
 def encode_prompt(
@@ -84,6 +87,8 @@ def with_schema(text: str, params: Any, escape: Callable[[str], str] = str) -> s
 
 def _schema_to_show(params: Any) -> str | None:
     if not isinstance(params, SamplingParams) or not params.structured_outputs:
+        return None
+    if not has_kind(params.structured_outputs) or not params.structured_outputs.get("show_schema"):
         return None
     constraint = Constraint(**params.structured_outputs)
     if not constraint.show_schema:

@@ -2,14 +2,15 @@
 
 import secrets
 import string
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from surefoot.engine.core.sequence import SequenceState
+from surefoot.engine.inputs.tool_history import CALL_ID_LENGTH
+from surefoot.engine.outputs import ToolCall
 from surefoot.structured.tools.parser import CallParser
 
-# Ids come back in later chats, and Mistral's templates refuse any that is not nine letters or digits.
-_CALL_ID_LENGTH = 9
 _CALL_ID_CHARACTERS = string.ascii_letters + string.digits
 
 
@@ -34,7 +35,7 @@ class ReplyParser:
 
     def __init__(self, seq: SequenceState) -> None:
         self._seq = seq
-        self._opening_tag = _OpeningTagFilter(seq.sampling.params.reasoning_end or "</think>")
+        self._opening_tag = _OpeningTagFilter(seq.text.kept_start)
         self._call_parser: CallParser | None = None
 
     @property
@@ -66,12 +67,22 @@ class ReplyParser:
         return ParsedDelta(content, reasoning, calls)
 
 
-class _OpeningTagFilter:
-    """Drops the tag that opens the reasoning, such as <think>, if the model writes one."""
+def with_new_calls(calls: Sequence[ToolCall], deltas: Sequence[ToolCallDelta]) -> list[ToolCall]:
+    """The calls so far, with the deltas added."""
+    extended = list(calls)
+    for delta in deltas:
+        if delta.id is not None and delta.name is not None:
+            extended.append(ToolCall(delta.name, delta.arguments, delta.index, delta.id))
+        else:
+            extended[-1] = replace(extended[-1], arguments=extended[-1].arguments + delta.arguments)
+    return extended
 
-    def __init__(self, reasoning_end: str) -> None:
-        # Empty if there is none to look for, or once the start of the reasoning has passed.
-        self._tag = reasoning_end.strip().replace("</", "<", 1) if reasoning_end.startswith("</") else ""
+
+class _OpeningTagFilter:
+    """Drops the tag that opens the reasoning, such as <think>, if the reasoning has kept it."""
+
+    def __init__(self, tag: str) -> None:
+        self._tag = tag  # empty if there is none to look for, or once the start of the reasoning has passed
         self._held = ""  # what may yet become the tag
 
     def push(self, text: str, is_last: bool) -> str:
@@ -89,4 +100,4 @@ class _OpeningTagFilter:
 
 
 def _new_call_id() -> str:
-    return "".join(secrets.choice(_CALL_ID_CHARACTERS) for _ in range(_CALL_ID_LENGTH))
+    return "".join(secrets.choice(_CALL_ID_CHARACTERS) for _ in range(CALL_ID_LENGTH))

@@ -1,11 +1,8 @@
-"""Translates the messages and tools of an OpenAI chat request into the plain data that `encode_chat` takes."""
+"""Translates the messages and tools of an OpenAI chat request into the plain data that a `ChatEncoder` takes."""
 
-from transformers import PreTrainedTokenizerBase
-
-from surefoot.engine.inputs.chat import encode_chat, reserved_template_kwargs
+from surefoot.engine.inputs.chat import reserved_template_kwargs
+from surefoot.engine.inputs.processor import InputProcessor
 from surefoot.engine.inputs.prompts import EncodedPrompt
-from surefoot.engine.inputs.tool_format import detect_tool_format
-from surefoot.engine.inputs.tool_prompt import ToolOptions
 from surefoot.engine.server.protocol import ChatFields, Json, Message, Tool, ToolCall, text_of
 from surefoot.errors import OptionError
 from surefoot.sampling.params import SamplingParams
@@ -14,34 +11,29 @@ from surefoot.sampling.params import SamplingParams
 class ChatRequestEncoder:
     """Encodes the prompts of chat requests for one model."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, allow_control_tokens: bool = False) -> None:
-        self._tokenizer = tokenizer
-        self._allow_control_tokens = allow_control_tokens
-        self._tool_format = detect_tool_format(tokenizer)
-        self._reserved_kwargs = reserved_template_kwargs(tokenizer)
+    def __init__(self, processor: InputProcessor) -> None:
+        self._encoder = processor.chat_encoder
+        self._reserved_kwargs = reserved_template_kwargs(processor.tokenizer)
+        self._encoder.log_tool_fallback()
 
     def encode(
         self, body: ChatFields, params: SamplingParams | None, max_model_len: int | None = None
     ) -> EncodedPrompt:
+        """Without `max_model_len`, a prompt of any length is tokenized."""
         reserved = self._reserved_kwargs.intersection(body.chat_template_kwargs)
         if reserved:
             raise OptionError(f"chat_template_kwargs cannot set {min(reserved)!r}; leave it out")
-        tools = ToolOptions(
-            format=self._tool_format,
-            definitions=[_plain_tool(tool) for tool in body.tools],
-            choice=body.tool_choice if isinstance(body.tool_choice, str) else body.tool_choice.model_dump(),
-            parallel_calls=body.parallel_tool_calls,
-        )
-        return encode_chat(
-            self._tokenizer,
+        return self._encoder.encode(
             [_plain_message(message) for message in body.messages],
             params,
+            tools=[_plain_tool(tool) for tool in body.tools],
+            tool_choice=body.tool_choice if isinstance(body.tool_choice, str) else body.tool_choice.model_dump(),
+            parallel_tool_calls=body.parallel_tool_calls,
+            reasoning_effort=body.reasoning_effort,
             chat_template_kwargs=body.chat_template_kwargs,
             continue_final_message=body.continue_final_message,
             add_generation_prompt=body.add_generation_prompt,
-            tools=tools,
-            allow_control_tokens=self._allow_control_tokens,
-            max_model_len=max_model_len,
+            may_be_long=max_model_len is None,
         )
 
 

@@ -70,7 +70,7 @@ class Service:
         self._max_response_logprobs = max_response_logprobs
         self._processor = engine.processor
         self._tokenizer = engine.tokenizer
-        self._chat_encoder = ChatRequestEncoder(engine.tokenizer, engine.config.allow_control_tokens)
+        self._chat_encoder = ChatRequestEncoder(engine.processor)
 
     def check_model(self, model: str | None) -> None:
         """Refuses a request that names another model. Unlike the other methods, it returns at once."""

@@ -179,6 +179,8 @@ def assemble_engine(
         hash_lookahead,
         drafter_samples=proposer is not None and proposer.drafter.samples_tokens,
     )
+    if "tool_calls" in str(tokenizer.chat_template):  # the model has been trained on a format, which we may have missed
+        processor.chat_encoder.log_tool_fallback()
     limits = SchedulerLimits(
         num_slots=cache_size.num_states or config.max_num_seqs,
         token_budget=config.max_num_batched_tokens,

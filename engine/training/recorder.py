@@ -9,7 +9,6 @@ from torch import Tensor
 
 from surefoot.engine.core.engine import Engine
 from surefoot.engine.core.sequence import SequenceState
-from surefoot.engine.inputs.chat import encode_chat
 from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.models.hidden_states import PagedHiddenStates
 from surefoot.engine.outputs import Logprob
@@ -81,7 +80,7 @@ class Recorder:
             logprobs_mode="processed_logprobs",
             structured_outputs=None if row.schema is None else {"json": row.schema},
         )
-        [seq] = self._engine.add(encode_chat(self._engine.tokenizer, row.messages, params), params)
+        [seq] = self._engine.add(self._engine.processor.chat_encoder.encode(row.messages, params), params)
         self._running[seq] = prompt
 
     def _copy_hidden_states(self, seq: SequenceState) -> None:

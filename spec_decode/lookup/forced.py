@@ -47,9 +47,10 @@ class ForcedDrafter:
         branches = self._branches(mask)
         if mask.may_stop:
             must_stop = branches == []
-            prior = _FORCED_STOP_PRIOR if must_stop else _OPTIONAL_STOP_PRIOR
+            is_likely = must_stop or self._matcher.has_closed_calls
+            prior = _FORCED_STOP_PRIOR if is_likely else _OPTIONAL_STOP_PRIOR
             for rank, token in enumerate(self._matcher.options.stop_ids[:_MAX_STOP_TOKENS]):
-                yield [LookupToken(token, "grammar", ("end", rank, must_stop), prior)]
+                yield [LookupToken(token, "grammar", ("end", rank, must_stop, is_likely), prior)]
         if branches:
             yield [self._follow_longest_branch(branches, mask)]
 

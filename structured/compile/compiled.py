@@ -24,6 +24,7 @@ class CompiledGrammar:
         self.backend = result.backend
         self.notes = result.notes
         self.schema_summary = result.schema_summary
+        self.argument_types = result.argument_types
         self.vocabulary = vocabulary
         self._late_mask = LateMask()
         self.validator: SchemaValidator | TagValidator | None = None

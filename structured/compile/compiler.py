@@ -20,8 +20,10 @@ from surefoot.structured.compile.turns import Turn
 from surefoot.structured.compile.worker import WorkerPool
 from surefoot.structured.constraint import BackendName, CompileJob
 from surefoot.structured.tokens.vocabulary import Vocabulary
+from surefoot.structured.tools.argument_masks import ArgumentMasks
 from surefoot.structured.tools.boundary_tokens import BoundaryTokens
 from surefoot.structured.tools.compiled import CompiledTools
+from surefoot.structured.tools.formats import CallFormat
 from surefoot.structured.tools.tool_set import ToolSet
 
 CACHE_ENTRIES = 256
@@ -29,9 +31,10 @@ CACHE_BYTES = 128 << 20
 _MAX_WAITING_COMPILES = 512  # each has a thread, which waits for its turn and then for its worker
 # A tool set's thread only waits for its schemas. With this many, a set that is cached never queues behind others.
 _MAX_CONCURRENT_TOOL_SETS = 1024
-_CACHED_BOUNDARY_TOKENS = 4
+_CACHED_CALL_FORMATS = 4
 
 Result = TypeVar("Result")
+_Key = tuple[CompileJob, Vocabulary]
 
 
 class GrammarCompiler:
@@ -51,29 +54,32 @@ class GrammarCompiler:
         self._workers = WorkerPool.shared()
         self._threads = ThreadPoolExecutor(_MAX_WAITING_COMPILES, "surefoot-grammar")
         self._tool_threads = ThreadPoolExecutor(_MAX_CONCURRENT_TOOL_SETS, "surefoot-tools")
-        self._boundary_tokens = functools.lru_cache(_CACHED_BOUNDARY_TOKENS)(BoundaryTokens)
-        self._cache: OrderedDict[CompileJob, SharedWork[CompiledGrammar]] = OrderedDict()
-        self._entry_bytes: dict[CompileJob, int] = {}
+        self._call_tables = functools.lru_cache(_CACHED_CALL_FORMATS)(self._make_call_tables)
+        self._call_tables_lock = threading.Lock()
+        self._cache: OrderedDict[_Key, SharedWork[CompiledGrammar]] = OrderedDict()
+        self._entry_bytes: dict[_Key, int] = {}
         self._cache_lock = threading.Lock()
         self._backends: dict[tuple[BackendName, bytes], Backend] = {}  # by name and vocabulary digest
         self._backend_lock = threading.Lock()
 
-    def submit(self, job: CompileJob, seconds: float) -> Future[CompiledGrammar]:
+    def submit(self, job: CompileJob, seconds: float, vocabulary: Vocabulary | None = None) -> Future[CompiledGrammar]:
         """Starts a compile with a time limit. The future may raise `GrammarError`.
 
-        Equal jobs share one compile, but a job that has failed or been dropped is tried again.
+        Equal jobs share one compile, but a job that has failed or been dropped is tried again. `vocabulary` is an
+        extension of the model's, for a translated job.
         """
+        key = (job, vocabulary or self._vocabulary)
         with self._cache_lock:
-            work = self._cache.get(job)
+            work = self._cache.get(key)
             if work is not None and not work.has_failed:
                 future = work.join()
                 if not future.cancelled():
-                    self._cache.move_to_end(job)
+                    self._cache.move_to_end(key)
                     return future
             self._forget_failures()
-            work = self._start(self._threads, functools.partial(self._compile, job, seconds))
-            self._cache[job] = work
-            self._cache.move_to_end(job)
+            work = self._start(self._threads, functools.partial(self._compile, key, seconds))
+            self._cache[key] = work
+            self._cache.move_to_end(key)
             return work.join()
 
     def submit_tools(self, tools: ToolSet, answer: CompileJob | None, seconds: float) -> Future[CompiledTools]:
@@ -83,16 +89,28 @@ class GrammarCompiler:
         """
 
         def compile_all(abandoned: Future[None]) -> CompiledTools:
+            vocabulary = self._vocabulary.with_special_tokens_in(tools.fixed_text(answer, self._vocabulary.token_bytes))
+            with self._call_tables_lock:  # so that requests which come together share the work
+                boundary_tokens, argument_masks = self._call_tables(vocabulary, tools.call_format)
+
             def compile_one(job: CompileJob) -> CompiledGrammar:
-                future = self.submit(job, seconds)
+                extended = argument_masks.json_vocabulary if argument_masks and job.is_translated else None
+                future = self.submit(job, seconds, extended)
                 abandoned.add_done_callback(lambda _: future.cancel())
                 return future.result()
 
-            vocabulary = self._vocabulary.with_special_tokens_in(tools.fixed_text(answer, self._vocabulary.token_bytes))
-            boundary_tokens = self._boundary_tokens(vocabulary, (tools.call_format.trigger or "").encode())
-            return CompiledTools(tools, answer, boundary_tokens, compile_one)
+            return CompiledTools(tools, answer, boundary_tokens, argument_masks, compile_one)
 
         return self._start(self._tool_threads, compile_all).join()
+
+    def _make_call_tables(
+        self, vocabulary: Vocabulary, call_format: CallFormat
+    ) -> tuple[BoundaryTokens, ArgumentMasks | None]:
+        markup_tokens = self._vocabulary.special_ids - vocabulary.special_ids
+        boundary_tokens = BoundaryTokens(vocabulary, (call_format.trigger or "").encode(), markup_tokens)
+        if call_format.arguments is None:
+            return boundary_tokens, None
+        return boundary_tokens, ArgumentMasks(call_format.arguments, boundary_tokens, self._vocabulary)
 
     def _start(self, threads: ThreadPoolExecutor, function: Callable[[Future[None]], Result]) -> SharedWork[Result]:
         """Queues the work, and keeps it in `pending` until it is done."""
@@ -103,16 +121,17 @@ class GrammarCompiler:
 
     def _forget_failures(self) -> None:
         """Keeps failed and dropped compiles from pushing grammars out of the cache. The caller holds its lock."""
-        for job in [job for job, work in self._cache.items() if work.has_failed]:
-            del self._cache[job]
-            self._entry_bytes.pop(job, None)
+        for key in [key for key, work in self._cache.items() if work.has_failed]:
+            del self._cache[key]
+            self._entry_bytes.pop(key, None)
 
-    def _compile(self, job: CompileJob, seconds: float, abandoned: Future[None]) -> CompiledGrammar:
+    def _compile(self, key: _Key, seconds: float, abandoned: Future[None]) -> CompiledGrammar:
         with Turn(self._workers.lanes, abandoned, self.must_spare_cores) as turn:
-            return self._compile_in_turn(job, seconds, turn)
+            return self._compile_in_turn(key, seconds, turn)
 
-    def _compile_in_turn(self, job: CompileJob, seconds: float, turn: Turn) -> CompiledGrammar:
-        vocabulary = vocabulary_for(job, self._vocabulary)
+    def _compile_in_turn(self, key: _Key, seconds: float, turn: Turn) -> CompiledGrammar:
+        job, shared_vocabulary = key
+        vocabulary = vocabulary_for(job, shared_vocabulary)
         pickled = b""
         started = time.perf_counter()
         try:
@@ -125,7 +144,7 @@ class GrammarCompiler:
         except Exception as error:
             raise GrammarError(f"the constraint could not be loaded ({one_line(error)}); simplify it") from error
         finally:
-            self._record_size_and_evict(job, len(job.text) + len(pickled) + extra_bytes(vocabulary, self._vocabulary))
+            self._record_size_and_evict(key, len(job.text) + len(pickled) + extra_bytes(vocabulary, shared_vocabulary))
             for callback in self.on_compiled:
                 callback(time.perf_counter() - started)
 
@@ -139,11 +158,11 @@ class GrammarCompiler:
         finally:
             turn.add_time(time.perf_counter() - started)
 
-    def _record_size_and_evict(self, job: CompileJob, num_bytes: int) -> None:
+    def _record_size_and_evict(self, key: _Key, num_bytes: int) -> None:
         """Records the size of a finished entry, and evicts the least recently used entries until the cache fits."""
         with self._cache_lock:
-            if job in self._cache:
-                self._entry_bytes[job] = num_bytes
+            if key in self._cache:
+                self._entry_bytes[key] = num_bytes
             while len(self._cache) > CACHE_ENTRIES or sum(self._entry_bytes.values()) > CACHE_BYTES:
                 evicted, _ = self._cache.popitem(last=False)
                 self._entry_bytes.pop(evicted, None)

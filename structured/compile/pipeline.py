@@ -28,6 +28,7 @@ from surefoot.structured.notes import SchemaNote
 from surefoot.structured.regex.regex import literal, union
 from surefoot.structured.tags.format import TagFormat
 from surefoot.structured.tags.layout import TagLayout, find_layout
+from surefoot.structured.tools.value_types import ArgumentTypes, argument_types
 
 GetBackend = Callable[[BackendName], Backend]
 
@@ -44,6 +45,7 @@ class CompileResult(NamedTuple):
     tag_layout: TagLayout | None = None  # for a structural tag, if it is certain where its values are
     tag_schemas: tuple[tuple[Any, str], ...] = ()  # as `schema`, for each schema of that layout
     tokens: tuple[TokenChoice, ...] = ()  # the whole tokens that a GBNF grammar asks for
+    argument_types: ArgumentTypes = ArgumentTypes()  # for a schema whose JSON is translated
 
 
 def compile_constraint(job: CompileJob, get_backend: GetBackend) -> CompileResult:
@@ -75,6 +77,7 @@ def _compile_schema(job: CompileJob, get_backend: GetBackend) -> CompileResult:
         schema=(schema.contents, schema.draft),
         shapes=shapes if needs_guard else None,
         schema_summary=summarize(shapes),
+        argument_types=argument_types(shapes) if job.is_translated else ArgumentTypes(),
     )
 
 

@@ -65,9 +65,9 @@ class ShapeBuilder:
         self._style = style
         self._normalizer = Normalizer()
         # Wherever the guard compares strings, equal strings must have equal JSON text.
-        self._canonical_strings = style.any_key_order or root.document.may_use(
-            "uniqueItems", "minProperties", "maxProperties"
-        )
+        compares_strings = root.document.may_use("uniqueItems", "minProperties", "maxProperties")
+        self._canonical_keys = compares_strings or style.any_key_order
+        self._canonical_strings = compares_strings or (style.any_key_order and not style.any_value_escapes)
         self._nodes: dict[Requirements, int] = {}
         self.requirements: list[Requirements] = []  # by node
         self.notes: dict[SchemaNote, None] = {}  # an ordered set
@@ -221,7 +221,7 @@ class ShapeBuilder:
         additional = []
         for keys, requirements in self._additional_keys(conjunction, is_closed):
             unnamed_keys = intersection(keys, allowed_names, complement(union(*map(literal, named_keys))))
-            key_regex = self._json_string(unnamed_keys, self._canonical_strings)
+            key_regex = self._json_string(unnamed_keys, self._canonical_keys)
             additional.append(PropertyShape(key_regex, self._node_for(requirements)))
 
         is_ordered = not (self._style.any_key_order and named and len(named) + len(additional) > 1)

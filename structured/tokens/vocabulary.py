@@ -13,6 +13,7 @@ from surefoot.structured.matching.roles import role_masks
 from surefoot.structured.tokens.bitmask import Mask
 from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
 from surefoot.structured.tokens.spaced_tokens import SpacedTokens
+from surefoot.structured.tokens.token_index import TokenIndex
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -96,6 +97,11 @@ class Vocabulary:
     @cached_property
     def _sorted_tokens(self) -> list[bytes]:
         return sorted(self._token_ids)
+
+    @cached_property
+    def index(self) -> TokenIndex:
+        """Finds tokens by their text, special ones included."""
+        return TokenIndex(self.token_bytes)
 
     @cached_property
     def spaced_tokens(self) -> SpacedTokens:

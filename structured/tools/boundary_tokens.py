@@ -1,44 +1,70 @@
 """Finds the few tokens that cross from one phase of a reply with tool calls into the next."""
 
 import functools
+import re
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
 from surefoot.structured.matching.roles import JsonScanner
-from surefoot.structured.tokens.bitmask import Mask, packed
+from surefoot.structured.tokens.bitmask import Mask, allowed_tokens, packed
 from surefoot.structured.tokens.marker import Marker
+from surefoot.structured.tokens.token_index import TokenIndex
 from surefoot.structured.tokens.vocabulary import Vocabulary
-from surefoot.structured.tools.reader import CallReader
-from surefoot.structured.tools.syntax import starting_with
+from surefoot.structured.tools.fixed_text import ID_BYTES, MAX_ID_BYTES, Position
+from surefoot.structured.tools.reader import MENTION
 
 _CACHED_JSON_POSITIONS = 256
+_ID_BYTE = b"[%s]" % re.escape(ID_BYTES)
 
 
 class BoundaryTokens:
-    """Indexes of a vocabulary for `CallRecognizer`. Requests with the same vocabulary and trigger share them."""
+    """Indexes of a vocabulary for `CallRecognizer`. Requests with the same vocabulary and trigger share them.
 
-    def __init__(self, vocabulary: Vocabulary, trigger: bytes) -> None:
+    `markup_tokens` are the model's special tokens that the format uses, and that are ordinary in `vocabulary`.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, trigger: bytes, markup_tokens: frozenset[int]) -> None:
         token_bytes = vocabulary.grammar_bytes
         self.vocabulary = vocabulary
-        self.free_text_mask = packed(np.array([bool(raw) for raw in token_bytes]))
+        self.markup_tokens = markup_tokens
+        self.index = TokenIndex(token_bytes)
+        self.free_text_mask = self.index.matching(b".")
         self.trigger = Marker(trigger, token_bytes) if trigger else None
+        self.mention_masks = {b"": self.index.matching(MENTION.pattern), b" ": self.index.matching(b"[A-Za-z]")}
+        """By the whitespace after the trigger: the tokens that make it a mention."""
         self.past_arguments = functools.lru_cache(_CACHED_JSON_POSITIONS)(self._past_arguments)
-        self._token_ids: defaultdict[bytes, list[int]] = defaultdict(list)
-        for token, raw in enumerate(token_bytes):
-            self._token_ids[raw].append(token)
-        self._sorted_bytes = sorted(self._token_ids)
-        self._max_token_bytes = max(map(len, token_bytes))
         self._with_inner_brace = {token: raw for token, raw in enumerate(token_bytes) if b"}" in raw[:-1]}
 
-    def along_fixed_text(self, reader: CallReader) -> set[int]:
-        """The tokens that continue one of the fixed texts that the reader expects, or that finish it and go on."""
-        start = len(reader.partial)
-        fixed_texts = starting_with(reader.partial, reader.expected.sorted)
-        rests = {text[start : start + self._max_token_bytes] for text in fixed_texts} - {b""}
-        texts = {rest[:end] for rest in rests for end in range(1, len(rest))}
-        texts.update(text for rest in rests for text in starting_with(rest, self._sorted_bytes))
-        return {token for text in texts for token in self._token_ids.get(text, ())}
+    def along_fixed_text(self, position: Position, written: bytes = b"") -> Iterator[int]:
+        """The tokens that go on with the fixed text, or that reach a place in it past which the reader must judge."""
+        if position.node.has_id and not written:
+            yield from self._leaving_an_id
+        for byte, following in position.steps():
+            text = written + bytes([byte])
+            if not self.index.any_starts_with(text):
+                continue
+            node = following.node
+            if node.ends_prefix or node.has_id or node.is_optional != position.node.is_optional:
+                yield from self.index.starting_with(text)
+            else:
+                yield from self.index.with_text(text)
+                yield from self.along_fixed_text(following, text)
+
+    def within_id(self, position: Position) -> Mask:
+        """The tokens that fit wholly in the rest of a call's id."""
+        return packed(self._id_lengths <= MAX_ID_BYTES - position.id_length)
+
+    @functools.cached_property
+    def _id_lengths(self) -> np.ndarray:
+        """[vocab]: the length of each token that is all id bytes, and infinity for the others."""
+        is_id = re.compile(_ID_BYTE + b"+").fullmatch
+        return np.array([len(raw) if is_id(raw) else np.inf for raw in self.vocabulary.grammar_bytes])
+
+    @functools.cached_property
+    def _leaving_an_id(self) -> list[int]:
+        return allowed_tokens(self.index.matching(_ID_BYTE + rb"++[\x00-\x7f]"))
 
     def _past_arguments(self, json: JsonScanner) -> tuple[Mask, dict[bytes, list[int]]]:
         """The tokens that close the outermost object and go on: as a mask, and grouped by the bytes that follow."""

@@ -1,18 +1,20 @@
 """A request's tools, compiled."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
 
 from surefoot.errors import GrammarError
 from surefoot.structured.compile.compiled import CompiledGrammar
-from surefoot.structured.constraint import CompileJob, Constraint
+from surefoot.structured.constraint import CompileJob
 from surefoot.structured.matcher import Matcher, MatcherOptions
 from surefoot.structured.matching.hints import CallHints, DraftHints
 from surefoot.structured.matching.timer import MaskTimer
+from surefoot.structured.tools.argument_masks import ArgumentMasks
 from surefoot.structured.tools.boundary_tokens import BoundaryTokens
 from surefoot.structured.tools.parser import CallParser
 from surefoot.structured.tools.reader import CallReader
 from surefoot.structured.tools.recognizer import CallRecognizer
+from surefoot.structured.tools.syntax import CallSyntax
 from surefoot.structured.tools.tool_set import ToolSet
 
 Compile = Callable[[CompileJob], CompiledGrammar]
@@ -22,21 +24,35 @@ class CompiledTools:
     """Takes the place of a `CompiledGrammar` for a request with tools, and is its own validator.
 
     Each tool's schema is compiled alone, so its references stay within it. `answer` constrains a reply with no call.
+    `argument_masks` is for a format whose arguments are not JSON.
     """
 
     def __init__(
-        self, tools: ToolSet, answer: CompileJob | None, boundary_tokens: BoundaryTokens, compile_job: Compile
+        self,
+        tools: ToolSet,
+        answer: CompileJob | None,
+        boundary_tokens: BoundaryTokens,
+        argument_masks: ArgumentMasks | None,
+        compile_job: Compile,
     ) -> None:
         self._boundary_tokens = boundary_tokens
-        self._syntax = tools.syntax(answer)
+        self._argument_masks = argument_masks
         self._answer = None if answer is None else compile_job(answer)
-        self._tools = [_compile_tool(name, schema, compile_job) for name, schema in tools.schemas.items()]
+        by_name = {name: _compile_tool(tools, name, compile_job) for name in tools.schemas}
+        self._tools = list(by_name.values())
+        self._syntax = CallSyntax(
+            tools.call_format,
+            {name: tool.argument_types for name, tool in by_name.items()},
+            tools.is_required,
+            tools.is_parallel,
+            None if answer is None else answer.kind,
+        )
         self.vocabulary = boundary_tokens.vocabulary
         self.validator = self
         self.backend = self._tools[0].backend
         self.notes = [] if self._answer is None else list(self._answer.notes)
-        for tool in self._tools:
-            self.notes += tool.notes
+        for name, tool in by_name.items():
+            self.notes += [replace(note, reason=f"{note.reason} (in the tool {name!r})") for note in tool.notes]
 
     def matcher(self, options: MatcherOptions) -> Matcher:
         """A new matcher for one sequence."""
@@ -46,7 +62,11 @@ class CompiledTools:
         if self._answer is not None and not start.is_calling:
             answer_matcher = self._answer.part_matcher(options, timer)
         recognizer = CallRecognizer(
-            start, self._boundary_tokens, lambda idx: self._tools[idx].part_matcher(options, timer), answer_matcher
+            start,
+            self._boundary_tokens,
+            self._argument_masks,
+            lambda idx: self._tools[idx].part_matcher(options, timer),
+            answer_matcher,
         )
         hints = DraftHints(
             schema_summary=None if self._answer is None else self._answer.schema_summary,
@@ -67,13 +87,16 @@ class CompiledTools:
         return None
 
 
-def _compile_tool(name: str, schema: Mapping[str, Any], compile_job: Compile) -> CompiledGrammar:
+def _compile_tool(tools: ToolSet, name: str, compile_job: Compile) -> CompiledGrammar:
+    form = tools.call_format.arguments
     try:
-        arguments = {keyword: value for keyword, value in schema.items() if keyword != "nullable"}  # never null
-        compiled = compile_job(Constraint(json={"type": "object", **arguments}).job)
+        compiled = compile_job(tools.job(name))
         allows_object = compiled.grammar_matcher().consume_bytes(b"{")
         if not allows_object:
             raise GrammarError("they must be a JSON object; wrap them in one")
+        for key, _ in compiled.argument_types.by_key:
+            if form is not None and form.assign in key:
+                raise GrammarError(f"this model ends a key at {form.assign!r}, so it cannot write {key!r}; rename that")
     except GrammarError as error:
         raise GrammarError(f"the parameters of the tool {name!r} are refused: {error}") from None
     return compiled

@@ -31,7 +31,7 @@ class CallParser:
         segments: list[Segment] = []
         self._reader = self._reader.after(text.encode(), segments)
         if is_last and not self._reader.is_calling:
-            segments.append(Segment(None, self._reader.partial))  # it started no call after all
+            segments.append(Segment(None, self._reader.held))  # it started no call after all
         content = ""
         deltas: list[CallDelta] = []
         for segment in segments:
@@ -43,7 +43,7 @@ class CallParser:
                 self.num_calls += 1
             elif deltas:
                 deltas[-1].arguments += decoded
-            else:
+            elif decoded:
                 deltas.append(CallDelta(self.num_calls - 1, None, decoded))
         return self._hold_back_whitespace(content, is_last), deltas
 

@@ -1,25 +1,33 @@
 """Follows a reply that may call tools. The grammar and the parser both use this reader, so they cannot disagree."""
 
+import re
 from enum import Enum, auto
 from typing import NamedTuple
 
 from surefoot.structured.matching.roles import JsonScanner, Role
 from surefoot.structured.tokens.marker import scan_for
-from surefoot.structured.tools.syntax import CallSyntax, FixedTexts
+from surefoot.structured.tools.argument_reader import ArgumentReader
+from surefoot.structured.tools.argument_syntax import Place
+from surefoot.structured.tools.fixed_text import Position
+from surefoot.structured.tools.syntax import CallSyntax
 
+MENTION = re.compile(rb" [A-Za-z]|[`'\".,;:)]")
+"""After the trigger, shows that the model is writing about it, and not making a call."""
 _INSIDE_OBJECT = JsonScanner().after(b"{")
 
 
 class CallPhase(Enum):
     TEXT = auto()  # free text, until the trigger
+    TRIGGERED = auto()  # just past the trigger, which may yet turn out to be a mention
     UNDECIDED = auto()  # the text so far could start either a call or an answer
     ANSWER = auto()  # there will be no call
     FIXED_TEXT = auto()  # a call's prefix, or the closing text after the last call
     ARGUMENTS = auto()
+    ENDED = auto()  # the model has gone on from its calls to something else, which is dropped
 
 
 class Segment(NamedTuple):
-    """A run of text that is either content or part of one call's arguments. Fixed text is in no segment."""
+    """A run of text that is either content, or part of one call's arguments as JSON. Fixed text is in no segment."""
 
     tool_idx: int | None  # None for content
     text: bytes
@@ -31,10 +39,11 @@ class CallReader(NamedTuple):
 
     syntax: CallSyntax
     phase: CallPhase
-    expected: FixedTexts  # the next fixed text is one of these
-    partial: bytes = b""  # the start of the trigger or of a fixed text, which the reply ends with
+    fixed: Position  # in the fixed text that is being read, or that comes next
+    held: bytes = b""  # the end of the reply, which is content unless it turns out to start a call
     tool_idx: int | None = None  # of the call whose arguments are being read
-    json: JsonScanner = JsonScanner()  # the position in the arguments, or in a JSON answer
+    json: JsonScanner = JsonScanner()  # the position in JSON arguments, or in a JSON answer
+    arguments: ArgumentReader | None = None  # the position in arguments that are not JSON
 
     @classmethod
     def at_start(cls, syntax: CallSyntax) -> "CallReader":
@@ -44,30 +53,31 @@ class CallReader(NamedTuple):
             phase = CallPhase.TEXT
         else:
             phase = CallPhase.UNDECIDED
-        return cls(syntax, phase, syntax.before_first_call)
+        return cls(syntax, phase, syntax.before_first_call.start)
 
     @property
     def is_calling(self) -> bool:
-        return self.phase in (CallPhase.FIXED_TEXT, CallPhase.ARGUMENTS)
+        return self.phase not in (CallPhase.TEXT, CallPhase.UNDECIDED, CallPhase.ANSWER)
 
     @property
     def may_be_calling(self) -> bool:
         """Whether the reply is in a call, or ends with text that may turn out to start one."""
-        return self.is_calling or (self.phase is CallPhase.UNDECIDED and bool(self.partial.strip()))
+        return self.is_calling or (self.phase is CallPhase.UNDECIDED and bool(self.held.strip()))
 
     @property
     def has_closed_calls(self) -> bool:
-        """Whether the closing text has been written, trailing whitespace aside."""
-        closing = self.expected.closing
-        return self.phase is CallPhase.FIXED_TEXT and closing is not None and self.partial.rstrip() == closing.rstrip()
+        """Whether the reply has made its calls, and may end here."""
+        node = self.fixed.node
+        is_past_closing = self.phase is CallPhase.FIXED_TEXT and (node.may_stop or node.is_optional)
+        return is_past_closing or self.phase is CallPhase.ENDED
 
     @property
     def role(self) -> Role:
+        if self.arguments is not None:
+            return self.arguments.role
         if self.phase is CallPhase.ARGUMENTS or (self.phase is CallPhase.ANSWER and self.syntax.answers_in_json):
             return self.json.role
-        if self.phase is CallPhase.FIXED_TEXT or self.syntax.answers_in_json:
-            return Role.STRUCTURE
-        return Role.FREE_TEXT
+        return Role.STRUCTURE if self.is_calling or self.syntax.answers_in_json else Role.FREE_TEXT
 
     def after(self, data: bytes, segments: list[Segment] | None = None) -> "CallReader":
         """Like `read`, for text that the grammar is known to allow."""
@@ -78,13 +88,15 @@ class CallReader(NamedTuple):
     def read(self, data: bytes, segments: list[Segment]) -> "CallReader | None":
         """Returns the reader after `data`, and appends to `segments` the text whose meaning has become certain.
 
-        Returns None if `data` breaks a call's fixed text. The arguments are not checked.
+        Returns None if `data` breaks the format of a call. The arguments are not checked against their schema.
         """
         reader: CallReader | None = self
-        while data and reader is not None:
+        while data and reader is not None and reader.phase is not CallPhase.ENDED:
             # Each of these reads to the end of its phase, and returns the bytes that are left.
             if reader.phase is CallPhase.TEXT:
                 reader, data = reader._read_text(data, segments)
+            elif reader.phase is CallPhase.TRIGGERED:
+                reader, data = reader._read_past_trigger(data, segments)
             elif reader.phase is CallPhase.ARGUMENTS:
                 reader, data = reader._read_arguments(data, segments)
             elif reader.phase is CallPhase.ANSWER:
@@ -93,37 +105,61 @@ class CallReader(NamedTuple):
                 reader, data = reader._read_fixed_text(data, segments)
         return reader
 
-    def _read_text(self, data: bytes, segments: list[Segment]) -> tuple["CallReader", bytes]:
+    def _read_text(self, data: bytes, segments: list[Segment]) -> tuple["CallReader | None", bytes]:
         trigger = self.syntax.trigger
-        text = self.partial + data
+        text = self.held + data
         partial, rest = scan_for(trigger, text)
         content = text.removesuffix(partial if rest is None else trigger + rest)
         if content:
             segments.append(Segment(None, content))
         if rest is None:
-            return self._replace(partial=partial), b""
-        return self._replace(phase=CallPhase.FIXED_TEXT, partial=trigger), rest
+            return self._replace(held=partial), b""
+        triggered, _ = self._replace(phase=CallPhase.TRIGGERED, held=b"")._read_fixed_text(trigger, segments)
+        return triggered, rest
+
+    def _read_past_trigger(self, data: bytes, segments: list[Segment]) -> tuple["CallReader | None", bytes]:
+        text = self.fixed.gap + data
+        if MENTION.match(text):
+            segments.append(Segment(None, self.syntax.trigger))
+            return CallReader.at_start(self.syntax), text
+        reader = self if text == b" " else self._replace(phase=CallPhase.FIXED_TEXT, held=b"")
+        return reader._read_fixed_text(data, segments)
 
     def _read_fixed_text(self, data: bytes, segments: list[Segment]) -> tuple["CallReader | None", bytes]:
-        text = self.partial + data
-        prefix = self.expected.prefix_of(text)
-        if prefix is not None:
-            tool_idx = self.expected.tool_of_prefix[prefix]
-            segments.append(Segment(tool_idx, b"{", starts_call=True))
-            reader = CallReader(self.syntax, CallPhase.ARGUMENTS, self.syntax.after_call, b"", tool_idx, _INSIDE_OBJECT)
-            return reader, text[len(prefix) :]
-        if self.expected.any_starts_with(text):
-            return self._replace(partial=text), b""
-        if self.phase is CallPhase.UNDECIDED:
-            return self._replace(phase=CallPhase.ANSWER, partial=b""), text
-        return None, text
+        position = self.fixed
+        for index, byte in enumerate(data):
+            following = position.after(byte)
+            if following is None:
+                if self.phase is CallPhase.UNDECIDED:
+                    return self._replace(phase=CallPhase.ANSWER, held=b""), self.held + data
+                return (self._replace(phase=CallPhase.ENDED) if position.node.is_optional else None), b""
+            position = following
+            if position.node.ends_prefix:
+                return self._start_call(position.node.tools[0], segments), data[index + 1 :]
+        return self._replace(fixed=position, held=b"" if self.phase is CallPhase.FIXED_TEXT else self.held + data), b""
 
-    def _read_arguments(self, data: bytes, segments: list[Segment]) -> tuple["CallReader", bytes]:
-        json, num_read = self.json.until_closed(data)
-        segments.append(Segment(self.tool_idx, data[:num_read]))
-        if json.brackets:
-            return self._replace(json=json), b""
-        return CallReader(self.syntax, CallPhase.FIXED_TEXT, self.expected), data[num_read:]
+    def _start_call(self, tool_idx: int, segments: list[Segment]) -> "CallReader":
+        syntax = self.syntax
+        segments.append(Segment(tool_idx, b"{", starts_call=True))
+        arguments = syntax.argument_starts[tool_idx]
+        return CallReader(
+            syntax, CallPhase.ARGUMENTS, syntax.after_call.start, b"", tool_idx, _INSIDE_OBJECT, arguments
+        )
+
+    def _read_arguments(self, data: bytes, segments: list[Segment]) -> tuple["CallReader | None", bytes]:
+        if self.arguments is None:
+            json, num_read = self.json.until_closed(data)
+            segments.append(Segment(self.tool_idx, data[:num_read]))
+            if json.brackets:
+                return self._replace(json=json), b""
+            return CallReader(self.syntax, CallPhase.FIXED_TEXT, self.fixed), data[num_read:]
+        translation = self.arguments.read(data)
+        if translation is None:
+            return None, b""
+        segments.append(Segment(self.tool_idx, translation.json))
+        if translation.reader.place is not Place.END:
+            return self._replace(arguments=translation.reader), b""
+        return CallReader(self.syntax, CallPhase.FIXED_TEXT, self.fixed), translation.rest
 
     def _read_answer(self, data: bytes, segments: list[Segment]) -> tuple["CallReader", bytes]:
         segments.append(Segment(None, data))

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from surefoot.structured.backends.interface import Recognizer
-from surefoot.structured.matching.grammar_matcher import GrammarMatcher
+from surefoot.structured.matching.grammar_matcher import GrammarMatcher, Verdict
+from surefoot.structured.matching.roles import Role
 from surefoot.structured.tokens.bitmask import Mask, empty_mask, mask_words, set_bit
+from surefoot.structured.tools.argument_masks import ArgumentMasks
 from surefoot.structured.tools.boundary_tokens import BoundaryTokens
 from surefoot.structured.tools.reader import CallPhase, CallReader, Segment
 from surefoot.structured.work_limit import OutOfTime, WorkLimit, checkpoint, may_defer
@@ -30,12 +32,15 @@ class CallRecognizer:
         self,
         start: CallReader,
         boundary_tokens: BoundaryTokens,
+        argument_masks: ArgumentMasks | None,
         new_arguments_matcher: Callable[[int], GrammarMatcher],
         answer_matcher: GrammarMatcher | None,
     ) -> None:
         self._boundary_tokens = boundary_tokens
+        self._argument_masks = argument_masks
         self._new_arguments_matcher = new_arguments_matcher
         self._answer_is_free = answer_matcher is None
+        self.may_be_empty = answer_matcher is None and not start.is_calling
         self._vocab_size = boundary_tokens.vocabulary.size
         self._token_bytes = boundary_tokens.vocabulary.grammar_bytes
         self._states = [_State(start, answer_matcher)]
@@ -58,21 +63,8 @@ class CallRecognizer:
         if reader in self._fixed_text_masks:
             return self._fixed_text_masks[reader].copy()
         mask = empty_mask(mask_words(self._vocab_size + 1))
-        token_words = mask[: mask_words(self._vocab_size)]  # a view
-        is_complete = reader.has_closed_calls
-        if matcher is not None:
-            inner = matcher.compute_mask()
-            if matcher.failure is not None:
-                raise RuntimeError(matcher.failure)
-            token_words[:] = inner.mask
-            is_complete = inner.may_stop
-        elif self._answer_is_free and not reader.is_calling:
-            token_words[:] = self._boundary_tokens.free_text_mask
-            is_complete = True
-        if reader.phase is CallPhase.ARGUMENTS:
-            past_arguments, _ = self._boundary_tokens.past_arguments(reader.json)
-            token_words &= ~past_arguments
-        for token in self._tokens_to_try(reader):
+        is_complete, tokens_to_try = self._fill_for_phase(reader, matcher, mask[: mask_words(self._vocab_size)])
+        for token in tokens_to_try:
             checkpoint()
             is_allowed = self.consume_token(token)
             if is_allowed:
@@ -107,18 +99,49 @@ class CallRecognizer:
             if state.advanced is not None:
                 state.advanced.rollback(1)
 
-    def _tokens_to_try(self, reader: CallReader) -> Iterable[int]:
-        """The tokens that may be allowed, but that the current phase's mask cannot decide on."""
+    def _fill_for_phase(
+        self, reader: CallReader, matcher: GrammarMatcher | None, mask: Mask
+    ) -> tuple[bool, Iterable[int]]:
+        """Fills in the current phase's mask. Returns whether the reply may end, and the tokens that it cannot judge."""
+        tokens = self._boundary_tokens
         if reader.phase is CallPhase.ARGUMENTS:
-            _, by_rest = self._boundary_tokens.past_arguments(reader.json)
-            expected = reader.expected
-            viable_rests = (rest for rest in by_rest if expected.any_starts_with(rest) or expected.prefix_of(rest))
-            return [token for rest in viable_rests for token in by_rest[rest]]
-        if reader.phase is CallPhase.TEXT and self._boundary_tokens.trigger is not None:
-            return self._boundary_tokens.trigger.crossing_tokens(reader.partial)
+            assert matcher is not None
+            return False, self._fill_for_arguments(reader, matcher, mask)
+        if reader.phase is CallPhase.ENDED:
+            return True, ()
+        is_complete = reader.has_closed_calls
+        if matcher is not None:
+            is_complete = _fill_from(matcher, mask)
+        elif reader.fixed.node.is_optional or (self._answer_is_free and not reader.is_calling):
+            mask[:] = tokens.free_text_mask
+            is_complete = True
         if reader.phase is CallPhase.ANSWER:
-            return ()
-        return self._boundary_tokens.along_fixed_text(reader)
+            return is_complete, ()
+        if reader.phase is CallPhase.TEXT:
+            assert tokens.trigger is not None
+            return is_complete, tokens.trigger.crossing_tokens(reader.held)
+        if reader.phase is CallPhase.TRIGGERED:
+            mask |= tokens.mention_masks[reader.fixed.gap]
+        if reader.fixed.node.has_id:
+            mask |= tokens.within_id(reader.fixed)
+        return is_complete, tokens.along_fixed_text(reader.fixed)
+
+    def _fill_for_arguments(self, reader: CallReader, matcher: GrammarMatcher, mask: Mask) -> list[int]:
+        """Returns the tokens that may run on into the fixed text, and in a JSON string the format's special tokens."""
+        tokens_to_try: list[int] = []
+        if reader.arguments is not None and self._argument_masks is not None:
+            mask[:], by_rest = self._argument_masks.compute(reader.arguments, matcher)
+        else:
+            _fill_from(matcher, mask)
+            past_arguments, by_rest = self._boundary_tokens.past_arguments(reader.json)
+            mask &= ~past_arguments
+            if reader.json.role is Role.STRING:
+                tokens_to_try += self._boundary_tokens.markup_tokens
+        after_arguments = CallReader(reader.syntax, CallPhase.FIXED_TEXT, reader.fixed)
+        for rest, tokens in by_rest.items():
+            if after_arguments.read(rest, []) is not None:
+                tokens_to_try += tokens
+        return tokens_to_try
 
     def _consume_outside_call(self, reader: CallReader, answer: GrammarMatcher | None, token: int) -> _State | None:
         # The call format may have made a special token ordinary that is still special to the answer's grammar.
@@ -139,23 +162,41 @@ class CallRecognizer:
     ) -> _State | None:
         """Gives each of the token's segments to its call's matcher. One token may end a call and start others."""
         advanced = None
-        for index, (tool_idx, text, starts_call) in enumerate(segments):
-            if tool_idx is None:
-                continue
-            if starts_call:
-                matcher = self._new_arguments_matcher(tool_idx)
-            assert matcher is not None
-            is_whole_token = text == self._token_bytes[token]
-            try:
-                is_allowed = matcher.consume_token(token) if is_whole_token else matcher.consume_bytes(text)
-            except OutOfTime:
-                if advanced is not None:
-                    advanced.rollback(1)
-                raise
-            if not is_allowed:
-                if advanced is not None:
-                    advanced.rollback(1)
-                return None
-            if index == 0 and not starts_call:
-                advanced = matcher
-        return _State(reader, matcher if reader.phase is CallPhase.ARGUMENTS else None, advanced)
+        try:
+            for index, (tool_idx, text, starts_call) in enumerate(segments):
+                if tool_idx is None:
+                    continue
+                if starts_call:
+                    matcher = self._new_arguments_matcher(tool_idx)
+                assert matcher is not None
+                is_whole_token = text == matcher.vocabulary.grammar_bytes[token]
+                if not matcher.consume_bytes(text, token if is_whole_token and text else None):
+                    break
+                if index == 0 and not starts_call:
+                    advanced = matcher
+            else:
+                if _can_go_on(reader, matcher):
+                    return _State(reader, matcher if reader.phase is CallPhase.ARGUMENTS else None, advanced)
+        except OutOfTime:
+            if advanced is not None:
+                advanced.rollback(1)
+            raise
+        if advanced is not None:
+            advanced.rollback(1)
+        return None
+
+
+def _fill_from(matcher: GrammarMatcher, mask: Mask) -> bool:
+    """Copies the matcher's mask, and returns whether its text is complete."""
+    inner = matcher.compute_mask()
+    if matcher.failure is not None:
+        raise RuntimeError(matcher.failure)
+    mask[:] = inner.mask
+    return inner.may_stop
+
+
+def _can_go_on(reader: CallReader, matcher: GrammarMatcher | None) -> bool:
+    """Whether any text that the arguments' reader holds back can still stand for JSON that fits."""
+    if reader.arguments is None or matcher is None or not reader.arguments.held:
+        return True
+    return any(matcher.check_bytes(json) is not Verdict.REFUSED for json in reader.arguments.readings())

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from surefoot.spec_decode.lookup.base import MIN_RUN_PRIOR, LookupToken, Run
 from surefoot.spec_decode.lookup.canonical_tokenizer import CanonicalTokenizer
-from surefoot.spec_decode.lookup.json.follower import ReplyFollower
-from surefoot.spec_decode.lookup.json.forecast import forecast
+from surefoot.spec_decode.lookup.json.call_forecast import forecast_reply
+from surefoot.spec_decode.lookup.json.follower import ReplyFollower, ReplyState
 from surefoot.spec_decode.lookup.json.fragment import Fragment
 from surefoot.spec_decode.lookup.json.prompt_values import PromptValues
-from surefoot.spec_decode.lookup.json.state import Expect, JsonState
+from surefoot.spec_decode.lookup.json.state import Expect
 from surefoot.structured.draft_masks import DraftMasks
 
 # Where a token ends depends on the text after it, as far as a longer token might have reached.
@@ -31,7 +31,7 @@ class _Path(NamedTuple):
 
 
 class JsonDrafter:
-    """Proposes the likely next tokens of a reply under a JSON Schema, or of a tool call's arguments."""
+    """Proposes the likely next tokens of a reply under a JSON Schema, or of a tool call."""
 
     def __init__(
         self, follower: ReplyFollower, prompt_values: PromptValues, tokenizer: CanonicalTokenizer, rank: int
@@ -44,17 +44,14 @@ class JsonDrafter:
 
     def lookup(self, draft_tokens: Sequence[int], max_len: int, grammar: DraftMasks | None) -> list[Run]:
         state = self._follower.state_after(draft_tokens)
-        json_state = state.open_json
-        if json_state is None:
-            return []
-        choices = forecast(json_state, self._prompt_values)
-        if len(choices) <= self._rank:
+        choices = [] if state is None else forecast_reply(state, self._prompt_values)
+        if state is None or len(choices) <= self._rank:
             return []
         run_bytes = 1 if self._rank else max_len * _BYTES_PER_TOKEN
-        run = self._tokenize(self._likeliest_path(json_state, choices[self._rank], run_bytes, state.text_after_json))
+        run = self._tokenize(self._likeliest_path(state, choices[self._rank], run_bytes))
         return [run] if run else []
 
-    def _likeliest_path(self, state: JsonState, fragment: Fragment, run_bytes: int, after_json: bytes) -> _Path:
+    def _likeliest_path(self, state: ReplyState, fragment: Fragment, run_bytes: int) -> _Path:
         """Follows a fragment with the likeliest ones, until the text is unknown, too doubtful or long enough."""
         fragments = []
         text = b""
@@ -68,17 +65,20 @@ class JsonDrafter:
             lookahead = len(text) - run_bytes + 1
             if lookahead >= (2 * _LOOKAHEAD_BYTES if text[-1:] in _MERGING_BYTES else _LOOKAHEAD_BYTES):
                 return _Path(fragments, text, run_bytes)
-            state = state.after(fragment.text)
-            following = forecast(state, self._prompt_values)
+            next_state = state.after(fragment.text)
+            if next_state is None:
+                break
+            state = next_state
+            following = forecast_reply(state, self._prompt_values)
             if not following or not following[0].text:
                 break
             fragment = following[0]
         run_bytes = min(run_bytes, len(text))
-        if state.expect is Expect.VALUE:
+        json_state = state.open_json
+        if json_state is not None and json_state.expect is Expect.VALUE:
             return _Path(fragments, text, run_bytes, b"0")
-        if state.stack or state.text:
-            return _Path(fragments, text, run_bytes, b"x")
-        return _Path(fragments, text + after_json, run_bytes)  # the JSON is complete
+        is_complete = json_state is None or not (json_state.stack or json_state.text)
+        return _Path(fragments, text, run_bytes, b"" if is_complete else b"x")
 
     def _tokenize(self, path: _Path) -> Run:
         """Returns the path's tokens, up to the first that would run past what is known."""

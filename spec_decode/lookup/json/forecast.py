@@ -49,8 +49,10 @@ def _whitespace_before_member(state: JsonState) -> list[Fragment]:
     if container.is_multiline is not None:
         return _whitespace(state, new_line if container.is_multiline else layout.space, "the same gap", prior=0.98)
     is_scalar_array = container.is_array and state.value_schema.openers[:1] not in (b"{", b"[")
-    if len(state.stack) == 1 or state.text:  # a token that is only the bracket mostly ends its line
+    if state.text:
         is_multiline = True
+    elif len(state.stack) == 1:  # in an answer, a token that is only the bracket mostly ends its line
+        is_multiline = layout.multiline_root
     else:
         is_multiline = layout.multiline_arrays if is_scalar_array else layout.multiline_objects
     evidence = "first gap in an array" if is_scalar_array else "first gap"

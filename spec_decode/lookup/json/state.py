@@ -42,6 +42,7 @@ class Layout(NamedTuple):
     multiline_arrays: bool = False
     indent: bytes = b"  "  # for one level
     space: bytes = b" "  # after a colon, and after a comma within a line
+    multiline_root: bool = True  # whether the outermost container is expected to have them, before anything is seen
 
 
 class Container(NamedTuple):

@@ -1,0 +1,224 @@
+"""Computes masks for arguments that are not JSON, from the masks of the tool's JSON grammar.
+
+A token is allowed if the JSON that it stands for is. That JSON is often another text, as a line break in a string is
+`\\n`. So the grammar is compiled for a vocabulary with extra tokens for those texts, and a mask is a table look-up.
+"""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surefoot.structured.matching.grammar_matcher import GrammarMatcher, Verdict
+from surefoot.structured.tokens.bitmask import Mask, packed, unpacked
+from surefoot.structured.tokens.vocabulary import Vocabulary
+from surefoot.structured.tools.argument_reader import NEEDS_ESCAPE, ArgumentReader, Translation, escaped
+from surefoot.structured.tools.argument_syntax import ArgumentSyntax, Place, Rules
+from surefoot.structured.tools.boundary_tokens import BoundaryTokens
+from surefoot.structured.tools.formats import ArgumentFormat, CallFormat, write_calls
+from surefoot.structured.tools.value_types import ArgumentTypes
+from surefoot.structured.work_limit import checkpoint
+
+_CACHED_TABLES = 2048
+_CACHED_TEXT_TABLES = 64
+# Their places are those that most arguments pass through.
+_SAMPLE_ARGUMENTS = {"a": "b", "c": ["d"], "e": {"f": "g"}}
+
+Flags = NDArray[np.bool_]
+Readings = Iterable[tuple[int, bytes]]
+"""Tokens, each with JSON that it may stand for. A token may come several times."""
+
+
+class _Table(NamedTuple):
+    """The JSON that some tokens stand for at one position. A token is allowed if any of its JSON is."""
+
+    tokens: NDArray[np.intp]  # [pairs]
+    json_tokens: NDArray[np.intp]  # [pairs], in the JSON grammar's vocabulary
+    unlisted: dict[int, dict[bytes, list[int]]]  # JSON that is no token, by the token for its first byte
+    free: list[int]  # tokens that stand for nothing
+
+
+class _Exceptions(NamedTuple):
+    """The tokens that do not read as ordinary text at one position."""
+
+    tokens: NDArray[np.intp]
+    table: _Table
+    past_end: dict[bytes, list[int]]  # those that run on past the arguments, by the bytes that follow
+
+
+class _TextTable(NamedTuple):
+    """How tokens read within a key or a string. All that are not `changed` stand for themselves."""
+
+    changed: NDArray[np.intp]
+    table: _Table  # for those whose JSON does not depend on the position
+    with_moves: list[int]  # the others
+
+
+class ArgumentMasks:
+    """The tables for one format and one model. `model_vocabulary` still has the format's tokens as special ones."""
+
+    def __init__(self, form: ArgumentFormat, tokens: BoundaryTokens, model_vocabulary: Vocabulary) -> None:
+        self._token_bytes = tokens.vocabulary.grammar_bytes
+        self._index = tokens.index
+        self._markup_tokens = tokens.markup_tokens
+        self._exceptions = functools.lru_cache(_CACHED_TABLES)(self._find_exceptions)
+        self._text_table = functools.lru_cache(_CACHED_TEXT_TABLES)(self._make_text_table)
+        self._escaped = self._index.containing(NEEDS_ESCAPE)
+
+        markup = {self._token_bytes[token] for token in self._markup_tokens}
+        extra = sorted({*self._common_json(form), *markup}.difference(model_vocabulary.grammar_bytes))
+        self.json_vocabulary = Vocabulary([*model_vocabulary.token_bytes, *extra], model_vocabulary.special_ids)
+        """What the tools' schemas must be compiled for."""
+        self._json_ids = {raw: token for token, raw in enumerate(self.json_vocabulary.grammar_bytes) if raw}
+
+    def compute(self, reader: ArgumentReader, matcher: GrammarMatcher) -> tuple[Mask, dict[bytes, list[int]]]:
+        """Returns the mask, less the tokens that run on past the arguments, and those by the bytes that follow.
+
+        `matcher` has read the JSON so far, and is left there.
+        """
+        allowed = np.zeros(len(self._token_bytes), np.bool_)
+        past_end: dict[bytes, list[int]] = {}
+        as_text = reader.as_text()
+        if as_text is not None and matcher.consume_bytes(as_text.json):
+            try:
+                past_end = self._allow_text(as_text.reader, matcher, allowed)
+            finally:
+                matcher.rollback(1)
+        if as_text is None or as_text.reader != reader:
+            exceptions = self._exceptions(reader)
+            allowed[exceptions.tokens] = False
+            _allow(exceptions.table, self._json_flags(matcher), matcher, allowed)
+            past_end = {
+                rest: [*past_end.get(rest, ()), *more] for rest, more in (past_end | exceptions.past_end).items()
+            }
+        return packed(allowed), past_end
+
+    def _allow_text(self, reader: ArgumentReader, matcher: GrammarMatcher, allowed: Flags) -> dict[bytes, list[int]]:
+        """Fills in `allowed` for a position in a key or a string, with nothing held."""
+        json_flags = self._json_flags(matcher)
+        text_table = self._text_table(reader.rules)
+        exceptions = self._exceptions(reader)
+        allowed[:] = json_flags[: len(allowed)]
+        allowed[text_table.changed] = False
+        _allow(text_table.table, json_flags, matcher, allowed)
+        _allow(exceptions.table, json_flags, matcher, allowed)
+        return exceptions.past_end
+
+    def _json_flags(self, matcher: GrammarMatcher) -> Flags:
+        mask = matcher.compute_mask().mask
+        if matcher.failure is not None:
+            raise RuntimeError(matcher.failure)
+        return unpacked(mask, self.json_vocabulary.size)
+
+    # The tables.
+
+    def _make_text_table(self, rules: Rules) -> _TextTable:
+        readings, with_moves = self._text_readings(rules)
+        changed = np.array([*(token for token, _ in readings), *with_moves], np.intp)
+        return _TextTable(changed, self._table(readings), with_moves)
+
+    def _text_readings(self, rules: Rules) -> tuple[list[tuple[int, bytes]], list[int]]:
+        """The readings of the tokens that must be escaped or may start the text's end, and the tokens that say more."""
+        touching = self._index.containing(re.compile(b"|".join(re.escape(text[:1]) for text in rules.texts)))
+        readings = []
+        with_moves = []
+        for token in {*touching, *self._escaped, *self._markup_tokens}:
+            checkpoint()
+            raw = self._token_bytes[token]
+            start = next(rules.starts_at_end(raw), None)
+            if start == b"\\" or rules.pattern.search(raw):
+                with_moves.append(token)
+                continue
+            readings.append((token, escaped(raw)))
+            if start is not None:
+                # Any end of a key or a string can follow its closing quote, unless the text has already chosen one.
+                if len(start) == 1:
+                    readings.append((token, escaped(raw[:-1]) + b'"'))
+                else:
+                    with_moves.append(token)
+        return readings, with_moves
+
+    def _find_exceptions(self, reader: ArgumentReader) -> _Exceptions:
+        as_text = reader.as_text()
+        if as_text is not None and as_text.reader == reader:
+            tokens = self._text_table(reader.rules).with_moves
+        else:
+            tokens = list(self._walk(reader, as_text, b""))
+        past_end: defaultdict[bytes, list[int]] = defaultdict(list)
+        table = self._table(self._readings(reader, tokens, past_end))
+        return _Exceptions(np.array(tokens, np.intp), table, dict(past_end))
+
+    def _walk(self, reader: ArgumentReader, as_text: Translation | None, start: bytes) -> Iterator[int]:
+        """The tokens that start with `start`, short of those that the format forbids or that read as `as_text` says."""
+        for text in self._index.extensions(start):
+            checkpoint()
+            step = reader.read(text)
+            plain = None if as_text is None else as_text.reader.read(text)
+            if as_text is not None and plain is not None:
+                if step == plain._replace(json=as_text.json + plain.json):
+                    continue
+            elif step is None:
+                continue
+            if step is None or step.reader.place is Place.END:
+                yield from self._index.starting_with(text)
+            else:
+                yield from self._index.with_text(text)
+                yield from self._walk(reader, as_text, text)
+
+    def _readings(
+        self, reader: ArgumentReader, tokens: Iterable[int], past_end: defaultdict[bytes, list[int]]
+    ) -> Readings:
+        """The tokens' readings at a position. Those that run on past the arguments go to `past_end` instead."""
+        for token in tokens:
+            checkpoint()
+            step = reader.read(self._token_bytes[token])
+            if step is not None and step.rest:
+                past_end[step.rest].append(token)
+            elif step is not None:
+                yield from ((token, step.json + held) for held in set(step.reader.readings()))
+
+    def _table(self, readings: Readings) -> _Table:
+        pairs = []
+        unlisted: dict[int, dict[bytes, list[int]]] = {}
+        free = []
+        for token, json in readings:
+            if not json:
+                free.append(token)
+            elif json in self._json_ids:
+                pairs.append((token, self._json_ids[json]))
+            else:
+                unlisted.setdefault(self._json_ids.get(json[:1], -1), {}).setdefault(json, []).append(token)
+        tokens, json_tokens = np.array(pairs, np.intp).reshape(-1, 2).T
+        return _Table(tokens, json_tokens, unlisted, free)
+
+    def _common_json(self, form: ArgumentFormat) -> set[bytes]:
+        """The JSON that tokens stand for in the usual places. Any other is checked one text at a time."""
+        syntax = ArgumentSyntax(form, ArgumentTypes(), followers="")
+        sample = write_calls(CallFormat("", "", "", None, None, form), [("", _SAMPLE_ARGUMENTS)]).lstrip().encode()
+        readers: set[ArgumentReader] = set()
+        for text in (sample, sample.replace(b'"', b"'")):
+            steps = (ArgumentReader(syntax).read(text[:end]) for end in range(len(text)))
+            readers.update(step.reader for step in steps if step is not None and not step.reader.held)
+        texts: set[bytes] = set()
+        for reader in readers:
+            tokens: Iterable[int] = self._walk(reader, reader.as_text(), b"")
+            if reader.is_in_text:
+                readings, tokens = self._text_readings(reader.rules)
+                texts.update(json for _, json in readings)
+            texts.update(json for _, json in self._readings(reader, tokens, defaultdict(list)))
+        return texts - {b""}
+
+
+def _allow(table: _Table, json_flags: Flags, matcher: GrammarMatcher, allowed: Flags) -> None:
+    """Allows the table's tokens that stand for JSON which the matcher allows. `json_flags` is its mask."""
+    allowed[table.tokens[json_flags[table.json_tokens]]] = True
+    allowed[table.free] = True
+    for first_token, tokens_by_json in table.unlisted.items():
+        if first_token < 0 or json_flags[first_token]:
+            for json, tokens in tokens_by_json.items():
+                if matcher.check_bytes(json) is not Verdict.REFUSED:
+                    allowed[tokens] = True
