@@ -12,6 +12,7 @@ from surefoot.engine.server.messages.protocol import (
     ToolMode,
     ToolResultBlock,
     ToolUseBlock,
+    Turn,
 )
 from surefoot.engine.server.messages.signature import omitted_thinking
 from surefoot.engine.server.protocol import ChatRequest, Json, Message, ReasoningEffort
@@ -45,12 +46,16 @@ def _messages(body: MessagesRequest) -> list[Message]:
     if body.system:
         chat.add_text("system", _text_of(body.system))
     for turn in body.messages:
-        if isinstance(turn.content, str):
-            chat.add_text(turn.role, turn.content)
-            continue
-        for block in turn.content:
+        for block in _blocks_of(turn):
             _add_block(chat, turn.role, block)
     return chat.messages()
+
+
+def _blocks_of(turn: Turn) -> list[ContentBlock]:
+    """At least one block, so that an empty turn is still a turn."""
+    if isinstance(turn.content, str):
+        return [TextBlock(type="text", text=turn.content)]
+    return turn.content or [TextBlock(type="text", text="")]
 
 
 def _add_block(chat: ChatBuilder, role: str, block: ContentBlock) -> None:

@@ -124,6 +124,11 @@ def test_a_last_message_of_the_assistant_is_continued(server):
     assert blocks_of(message(server, messages=messages, max_tokens=8)) == [("text", choice.message.content)]
 
 
+def test_an_empty_last_turn_does_not_make_the_one_before_a_prefill():
+    chat = translated(messages=[*HELLO["messages"], {"role": "assistant", "content": "Hi"}, *tiny.user([])])
+    assert (chat.messages[-1].role, chat.continue_final_message) == ("user", False)
+
+
 @pytest.mark.parametrize(("display", "shown"), [("summarized", "Hm, é."), ("omitted", "")])
 def test_thinking_that_is_sent_back_reaches_the_chat(server, display, shown):
     reply = message(server, "Hm, é.</think>Yes", **THINKS, thinking={"type": "adaptive", "display": display})
