@@ -156,12 +156,26 @@ def split_for_tools(structured_outputs: Mapping[str, Any]) -> tuple[Constraint |
     if not has_kind(structured_outputs):
         answer = None
         checked = Constraint(**{**structured_outputs, "json_object": True})
-    elif any(structured_outputs.get(name) is not None for name in ("regex", "choice")):
-        answer = checked = Constraint(
-            **{name: value for name, value in structured_outputs.items() if name == "backend" or name not in options}
-        )
     else:
-        answer = checked = Constraint(**structured_outputs)
+        only_for_tools = options.keys() & _without_options(structured_outputs)._inapplicable_options()
+        answer = checked = Constraint(
+            **{name: value for name, value in structured_outputs.items() if name not in only_for_tools}
+        )
     if checked.on_length == "close":
         raise OptionError('on_length="close" cannot close a tool call; leave it out, or set tool_choice to "none"')
     return answer, options
+
+
+def applicable_options(options: Mapping[str, Any], constraint: Mapping[str, Any], has_tools: bool) -> dict[str, Any]:
+    """Those of the options that mean something for a request with this constraint, which may be empty, or its tools."""
+    names: set[str] = set()
+    if has_kind(constraint):
+        names = options.keys() - _without_options(constraint)._inapplicable_options()
+    if has_tools:
+        names = names.union(_TOOL_OPTIONS) - {"on_length"}  # a call cannot be closed
+    return {name: value for name, value in options.items() if name in names}
+
+
+def _without_options(structured_outputs: Mapping[str, Any]) -> Constraint:
+    kinds = ("json", *_CONSTRAINT_FIELDS)
+    return Constraint(**{name: value for name, value in structured_outputs.items() if name in kinds})

@@ -8,15 +8,15 @@ from abc import ABC, abstractmethod
 from surefoot.engine.core.output_stream import Delta
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.inputs.reply_parser import ParsedDelta, ReplyParser, ToolCallDelta
-from surefoot.engine.server.constraints import has_constraint
 from surefoot.engine.server.json_encoding import LazyList
 from surefoot.engine.server.logprob_formats import LegacyLogprobs, PromptLogprobs, chat_logprobs, utf8_decoder
 from surefoot.engine.server.protocol import CompletionRequest, GenerationRequest, Json
+from surefoot.structured.constraint import has_kind
 
 
 def finish_reason(seq: SequenceState) -> str:
     """Why the sequence ended, which is "length" for any reply that was cut short of its constraint."""
-    if seq.output.cut_short and has_constraint(seq.sampling.params.structured_outputs):
+    if seq.output.cut_short and has_kind(seq.sampling.params.structured_outputs or {}):
         return "length"  # even if a stop string cut it, as clients take "stop" to mean that the text is valid
     return str(seq.output.finish_reason)
 

@@ -2,7 +2,7 @@
 
 from surefoot.engine.server.protocol import ChatRequest, GenerationRequest, Json, SchemaFormat, TagFormat
 from surefoot.errors import OptionError
-from surefoot.structured.constraint import Constraint
+from surefoot.structured.constraint import Constraint, applicable_options, has_kind
 
 _CONSTRAINT_KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 _IGNORED_IF_FALSE = ("json_object", "disable_fallback")
@@ -13,12 +13,6 @@ _KIND_BY_FIELD = {
     "guided_grammar": "grammar",
     "structural_tag": "structural_tag",
 }
-_NOT_FOR_TOOLS = ("on_length", "show_schema", "penalize_structure")
-
-
-def has_constraint(structured_outputs: Json | None) -> bool:
-    """Whether it gives a constraint, and not only options."""
-    return any((structured_outputs or {}).get(kind) is not None for kind in _CONSTRAINT_KINDS)
 
 
 def with_any_object(options: Json) -> Json:
@@ -34,7 +28,7 @@ def structured_outputs_of(body: GenerationRequest, default: Json | None) -> Json
     options = _normalized(body.structured_outputs or {})
     constraint = _requested_constraint(body, options)
     asks_for_text = body.response_format is not None and body.response_format.type == "text"
-    if not constraint and default and has_constraint(default) and not asks_for_text:
+    if not constraint and default and has_kind(default) and not asks_for_text:
         constraint = default
 
     has_tools = isinstance(body, ChatRequest) and bool(body.tools)
@@ -42,8 +36,8 @@ def structured_outputs_of(body: GenerationRequest, default: Json | None) -> Json
     if not constraint and has_tools and not may_call:  # the options are for tools that this reply cannot call
         Constraint(**with_any_object(options))
         return None
-    if default and not has_constraint(default):
-        options = _applicable(_normalized(default), constraint, may_call) | options
+    if default and not has_kind(default):
+        options = applicable_options(_normalized(default), constraint, may_call) | options
     merged = {**constraint, **options}
     if merged and body.guided_decoding_backend is not None:
         merged["backend"] = body.guided_decoding_backend
@@ -56,19 +50,6 @@ def _requested_constraint(body: GenerationRequest, structured_outputs: Json) -> 
     if len(constraints) > 1:
         raise OptionError(f"{' and '.join(constraints)} each give a constraint; keep one")
     return next(iter(constraints.values()), {})
-
-
-def _applicable(options: Json, constraint: Json, may_call_tools: bool) -> Json:
-    """Those of the server's default options that mean something for this constraint, or for tools."""
-    if constraint:
-        left_out = set(Constraint(**constraint)._inapplicable_options())
-    elif may_call_tools:
-        left_out = set(_NOT_FOR_TOOLS)
-    else:
-        return {}
-    if may_call_tools:
-        left_out.add("on_length")  # a call cannot be closed
-    return {name: value for name, value in options.items() if name not in left_out}
 
 
 def _normalized(structured_outputs: Json) -> Json:

@@ -13,14 +13,14 @@ from surefoot.engine.core.engine_thread import EngineThread
 from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.server.app import make_app
 from surefoot.engine.server.config import ServerConfig
-from surefoot.engine.server.constraints import has_constraint, with_any_object
+from surefoot.engine.server.constraints import with_any_object
 from surefoot.engine.server.exit_deadline import kill_after_signal
 from surefoot.engine.server.http_server import SHUTTING_DOWN, run_app
 from surefoot.engine.server.metrics import Metrics
 from surefoot.engine.startup.build import start_engine
 from surefoot.sampling.params import SamplingParams
 from surefoot.structured.compile.worker import kill_workers
-from surefoot.structured.constraint import MAX_COMPILE_SECONDS, Constraint
+from surefoot.structured.constraint import MAX_COMPILE_SECONDS, Constraint, has_kind
 
 _ENGINE_CLOSE_SECONDS = 10
 _EXIT_SECONDS = 20  # after the drain: for errors to reach their clients, the engine to close, and Python to exit
@@ -49,7 +49,7 @@ def warm_up(engine: Engine, defaults: Mapping[str, Any]) -> None:
     """Starts the grammar compiler, and raises if the defaults would make every request fail."""
     engine.processor.compiler.submit(Constraint(json_object=True).job, MAX_COMPILE_SECONDS).result()
     structured_outputs = defaults.get("structured_outputs")
-    if structured_outputs is not None and not has_constraint(structured_outputs):
+    if structured_outputs is not None and not has_kind(structured_outputs):
         defaults = {**defaults, "structured_outputs": with_any_object(structured_outputs)}
     trial = engine.processor.process(EncodedPrompt(None, [0]), SamplingParams(**defaults))
     if trial.grammar is not None:

@@ -66,7 +66,7 @@ class Service:
         self.model_name = model_name
         self.max_model_len = engine.max_model_len
         self._defaults = defaults
-        self._translated_defaults = {**defaults}
+        self._translated_defaults = {**defaults, "reasoning_end": defaults.get("reasoning_end") or "auto"}
         self._max_response_logprobs = max_response_logprobs
         self._processor = engine.processor
         self._tokenizer = engine.tokenizer

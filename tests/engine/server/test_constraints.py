@@ -24,6 +24,7 @@ def merged(default, **fields):
         ({"guided_regex": "a"}, {"regex": "a"}),
         ({"structural_tag": "{}"}, {"structural_tag": "{}", "strict": False}),
         ({"tools": TOOLS}, {"strict": False}),
+        ({"tools": TOOLS, "guided_regex": "a"}, {"regex": "a", "strict": False}),
         ({"tools": TOOLS, "guided_json": {}}, {"json": {}, "show_schema": True, "strict": False}),
         ({"tools": TOOLS, "structured_outputs": {"strict": True}}, {"strict": True}),
         ({"tools": TOOLS, "tool_choice": "none", "structured_outputs": {"max_digits": 3}}, None),

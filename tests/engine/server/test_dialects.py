@@ -16,7 +16,7 @@ from tests.helpers.dialects import (
     prompt_tokens,
     respond,
 )
-from tests.helpers.serving import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, TOOLS, hermes_call
+from tests.helpers.serving import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, TOOLS, Server, hermes_call
 
 REX = '{"name": "Rex", "age": 4}'
 NO_EFFECT = {
@@ -29,6 +29,11 @@ NO_EFFECT = {
     "store": True,
     "user": "u",
 }
+THINKING_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}: "
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant: {% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+)
 MARKS = {"cache_control": {"type": "ephemeral"}, "provider_specific_fields": {"a": 1}}
 
 
@@ -77,6 +82,36 @@ def test_one_conversation_gives_one_reply_in_every_api(server):
     text = chat.choices[0].message.content
     assert (items_of(response), blocks_of(reply)) == ([("message", text)], [("text", text)])
     assert chat.usage.prompt_tokens == response.usage.input_tokens == prompt_tokens(reply)
+
+
+def test_responses_and_messages_learn_thinking_from_the_template(long_target):
+    say = "<think>Hmm.</think>Yes"
+    with Server(long_target, "--chat-template", THINKING_TEMPLATE) as server:
+        assert server.chat(say).choices[0].message.content == say  # a chat completion has to ask
+        response = respond(server, say)
+        reply = message(server, say)
+        assert items_of(response) == [("reasoning", "Hmm."), ("message", "Yes")]
+        assert blocks_of(reply) == [("thinking", "Hmm."), ("text", "Yes")]
+        assert blocks_of(message(server, "Yes")) == [("text", "Yes")]
+
+        def prompt_length(messages, **fields):
+            return json.loads(server.call("/tokenize", {"messages": messages, **fields})[1])["count"]
+
+        switched_off = prompt_length(HELLO["messages"], chat_template_kwargs={"enable_thinking": False})
+        assert respond(server, "Yes", reasoning={"effort": "none"}).usage.input_tokens == switched_off
+        assert prompt_tokens(message(server, "Yes", thinking={"type": "disabled"})) == switched_off
+        assert switched_off > prompt_tokens(reply)
+
+        hurried = message(
+            server, "<think>" + "m" * 50, thinking={"type": "enabled", "budget_tokens": 12}, max_tokens=30
+        )
+        assert 0 < len(hurried.content[0].thinking) <= 12
+
+        earlier = {"role": "assistant", "reasoning_content": "Hmm.", "content": "Yes"}
+        second_turn = prompt_length([*HELLO["messages"], earlier, *tiny.user("Why?")])
+        assert respond(server, "So", input="Why?", previous_response_id=response.id).usage.input_tokens == second_turn
+        history = [*HELLO["messages"], {"role": "assistant", "content": reply.to_dict()["content"]}, *tiny.user("Why?")]
+        assert prompt_tokens(message(server, "So", messages=history)) == second_turn
 
 
 def chat_loop(server, say):
@@ -146,7 +181,7 @@ def test_fields_that_cannot_change_the_output_are_accepted_on_every_route(server
         assert (status, "unknown field 'service_teir'" in text) == (400, True)
 
 
-def test_warnings_and_metrics_are_the_same_on_the_new_routes(server):
+def test_warnings_and_metrics_are_the_same_in_every_api(server):
     schema = {"type": "string", "pattern": r"(a)\1"}
     output_format = {"type": "json_schema", "schema": schema}
     lenient = {"structured_outputs": {"strict": False}}
@@ -162,6 +197,32 @@ def test_warnings_and_metrics_are_the_same_on_the_new_routes(server):
             "grammar_refusals_total": before["grammar_refusals_total"] + 2,
         }
     )
+
+
+def test_strict_false_or_options_alone_let_a_tool_drop_a_keyword(server):
+    schema = {"type": "object", "properties": {"x": {"type": "string", "pattern": r"(a)\1"}}}
+
+    def bodies(marks):
+        return {
+            CHAT: {**HELLO, "tools": [{"type": "function", "function": {"name": "f", "parameters": schema, **marks}}]},
+            RESPONSES: {"input": "Hello", "tools": [{"type": "function", "name": "f", "parameters": schema, **marks}]},
+            MESSAGES: {**HELLO, "tools": [{"name": "f", "input_schema": schema, **marks}]},
+        }
+
+    def answer(path, body):
+        status, text = server.call(path, body | {"cache_salt": "say:Hi"})
+        return status, any("pattern" in warning for warning in json.loads(text).get("warnings", ()))
+
+    for path, body in bodies({}).items():
+        assert answer(path, body) == answer(path, bodies({"strict": True})[path]) == (400, False)
+        assert answer(path, bodies({"strict": False})[path]) == (200, True)
+        assert answer(path, body | {"structured_outputs": {"strict": False}}) == (200, True)
+        assert answer(path, body | {"structured_outputs": {"strict": False, "grammar": 'start: "Hi"'}}) == (200, True)
+
+
+def test_options_for_tools_do_not_make_a_stop_string_a_cut(server):
+    extra = {"structured_outputs": {"strict": False}}
+    assert server.chat("One. Two", tools=TOOLS, stop=".", extra=extra).choices[0].finish_reason == "stop"
 
 
 def test_a_large_body_is_read_as_a_small_one_is(server):
