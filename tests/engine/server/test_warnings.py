@@ -24,6 +24,8 @@ MISSPELT = {"type": "object", "properties": {"age": {"type": "integer", "minimun
 def test_a_misspelt_keyword_is_a_warning_whole_or_streamed(server, path, fields):
     expected = [str(note) for note in compile_grammar({"json": MISSPELT}).notes]
     assert any("did you mean 'multipleOf'" in note for note in expected)
+    if "tools" in fields:
+        expected = [f"{note} (in the tool {name!r})" for name in "ab" for note in expected]
     body = fields | {"max_tokens": 3}
     chunks = parse_stream(server.call(path, body | {"stream": True})[1])
     for response in (json.loads(server.call(path, body)[1]), chunks[0], chunks[-1]):
