@@ -80,13 +80,11 @@ def _own_format(tokenizer: PreTrainedTokenizerBase, as_text: ToolFormat) -> Tool
     if form.shows_tools:
         bare_tool = {"type": "function", "function": {"name": FIRST_TOOL}}
         form = replace(form, needs_descriptions=not render(tokenizer, [QUESTION], tools=[bare_tool]))
-    for content in ("", None):  # some templates render calls only in a message with no content
-        for arguments_as_text in (False, True):
-            probe = _CallProbe(tokenizer, arguments_as_text, content)
-            call_format = probe.learn()
-            if call_format is not None:
-                form = replace(form, call_format=call_format, renders_calls=content is not None)
-                return probe.with_needs_of_histories(form)
+    for arguments_as_text in (False, True):
+        probe = _CallProbe(tokenizer, arguments_as_text)
+        call_format = probe.learn()
+        if call_format is not None:
+            return probe.with_needs_of_histories(replace(form, call_format=call_format))
     if form.shows_tools and any(sign in prompt for sign in _LFM2_SIGNS):
         return replace(form, call_format=LFM2_FORMAT, renders_results=True)
     return None
@@ -95,12 +93,9 @@ def _own_format(tokenizer: PreTrainedTokenizerBase, as_text: ToolFormat) -> Tool
 class _CallProbe:
     """Has a template render calls, given in one of the ways that templates take them."""
 
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, arguments_as_text: bool = False, content: str | None = ""
-    ) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, arguments_as_text: bool = False) -> None:
         self._tokenizer = tokenizer
         self._arguments_as_text = arguments_as_text
-        self._content = content
         self._reasoning = detect_reasoning_format(tokenizer)
         self._before_answer, _, self._after_answer = render_reply(tokenizer, ANSWER, tools=_TOOLS).partition(
             ANSWER["content"]
@@ -125,7 +120,7 @@ class _CallProbe:
             }
             for (name, arguments), call_id in zip(calls, ids, strict=False)
         ]
-        return {"role": "assistant", "content": self._content, "tool_calls": tool_calls}
+        return {"role": "assistant", "content": "", "tool_calls": tool_calls}
 
     def with_needs_of_histories(self, form: ToolFormat) -> ToolFormat:
         def renders(call_id: str, *later: dict[str, Any], **fields: str) -> bool:
@@ -135,15 +130,16 @@ class _CallProbe:
 
         short_id = PROBE_IDS[0]
         if not renders(short_id):
-            return replace(form, renders_calls=False)
+            return form
         both = {"content": ANSWER["content"], **dict.fromkeys(REASONING_FIELDS, _REASONING)}
         return replace(
             form,
+            renders_calls=True,
             renders_results=True,
             takes_arguments_as_text=self._arguments_as_text,
             needs_short_ids=not renders("call_of_another_api"),
             needs_reply_after_results=not renders(short_id, QUESTION),
-            takes_content_with_reasoning=not form.renders_calls or renders(short_id, **both),
+            takes_content_with_reasoning=renders(short_id, **both),
         )
 
     def _render_calls(self, calls: Sequence[Call]) -> tuple[str, str]:

@@ -18,19 +18,15 @@ def scan_for(marker: bytes, text: bytes) -> tuple[bytes, bytes | None]:
 
 
 class Marker:
-    """A text that changes which tokens may follow, such as `</think>` or `<tool_call>`.
+    """A text that changes which tokens may follow, such as `<tool_call>`.
 
-    It keeps no state. The methods take `partial`, the start of the marker that the text so far ends with.
+    It keeps no state. `partial` is the start of the marker that the text so far ends with.
     """
 
     def __init__(self, text: bytes, token_bytes: Sequence[bytes]) -> None:
         self.text = text
         # Only a token that has the marker's last byte before its own last byte can cross the marker's end.
         self._may_cross = {token: raw for token, raw in enumerate(token_bytes) if text[-1] in raw[:-1]}
-
-    def scan(self, partial: bytes, data: bytes) -> tuple[bytes, bytes | None]:
-        """Reads `data`, with the result of `scan_for`."""
-        return scan_for(self.text, partial + data)
 
     def crossing_tokens(self, partial: bytes) -> dict[int, bytes]:
         """The tokens that would complete the marker and go on past it, each with its bytes past the marker."""

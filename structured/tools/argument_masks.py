@@ -17,14 +17,14 @@ from surefoot.structured.matching.grammar_matcher import GrammarMatcher, Verdict
 from surefoot.structured.tokens.bitmask import Mask, packed, unpacked
 from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.tools.argument_reader import NEEDS_ESCAPE, ArgumentReader, Translation, escaped
-from surefoot.structured.tools.argument_syntax import ArgumentSyntax, Place, Rules
+from surefoot.structured.tools.argument_syntax import Place, Rules, argument_syntax
 from surefoot.structured.tools.boundary_tokens import BoundaryTokens
 from surefoot.structured.tools.formats import ArgumentFormat, CallFormat, write_calls
-from surefoot.structured.tools.value_types import ArgumentTypes
 from surefoot.structured.work_limit import checkpoint
 
 _CACHED_TABLES = 2048
 _CACHED_TEXT_TABLES = 64
+_START_BYTES = 2  # a quote and a letter rule out most texts at once
 # Their places are those that most arguments pass through.
 _SAMPLE_ARGUMENTS = {"a": "b", "c": ["d"], "e": {"f": "g"}}
 
@@ -38,7 +38,7 @@ class _Table(NamedTuple):
 
     tokens: NDArray[np.intp]  # [pairs]
     json_tokens: NDArray[np.intp]  # [pairs], in the JSON grammar's vocabulary
-    unlisted: dict[int, dict[bytes, list[int]]]  # JSON that is no token, by the token for its first byte
+    unlisted: dict[bytes, dict[bytes, list[int]]]  # JSON that is no token, by its start
     free: list[int]  # tokens that stand for nothing
 
 
@@ -65,15 +65,18 @@ class ArgumentMasks:
         self._token_bytes = tokens.vocabulary.grammar_bytes
         self._index = tokens.index
         self._markup_tokens = tokens.markup_tokens
-        self._exceptions = functools.lru_cache(_CACHED_TABLES)(self._find_exceptions)
+        self._cached_exceptions = functools.lru_cache(_CACHED_TABLES)(self._find_exceptions)
         self._text_table = functools.lru_cache(_CACHED_TEXT_TABLES)(self._make_text_table)
         self._escaped = self._index.containing(NEEDS_ESCAPE)
 
+        usual_readers = _usual_readers(form)
         markup = {self._token_bytes[token] for token in self._markup_tokens}
-        extra = sorted({*self._common_json(form), *markup}.difference(model_vocabulary.grammar_bytes))
+        extra = sorted({*self._common_json(usual_readers), *markup}.difference(model_vocabulary.grammar_bytes))
         self.json_vocabulary = Vocabulary([*model_vocabulary.token_bytes, *extra], model_vocabulary.special_ids)
         """What the tools' schemas must be compiled for."""
         self._json_ids = {raw: token for token, raw in enumerate(self.json_vocabulary.grammar_bytes) if raw}
+        for reader in usual_readers:  # here, off the engine's thread
+            self._exceptions(reader)
 
     def compute(self, reader: ArgumentReader, matcher: GrammarMatcher) -> tuple[Mask, dict[bytes, list[int]]]:
         """Returns the mask, less the tokens that run on past the arguments, and those by the bytes that follow.
@@ -91,7 +94,7 @@ class ArgumentMasks:
         if as_text is None or as_text.reader != reader:
             exceptions = self._exceptions(reader)
             allowed[exceptions.tokens] = False
-            _allow(exceptions.table, self._json_flags(matcher), matcher, allowed)
+            self._allow(exceptions.table, self._json_flags(matcher), matcher, allowed)
             past_end = {
                 rest: [*past_end.get(rest, ()), *more] for rest, more in (past_end | exceptions.past_end).items()
             }
@@ -100,13 +103,28 @@ class ArgumentMasks:
     def _allow_text(self, reader: ArgumentReader, matcher: GrammarMatcher, allowed: Flags) -> dict[bytes, list[int]]:
         """Fills in `allowed` for a position in a key or a string, with nothing held."""
         json_flags = self._json_flags(matcher)
-        text_table = self._text_table(reader.rules)
+        text_table = self._text_table(reader.rules, reader.place is Place.SPACED_KEY)
         exceptions = self._exceptions(reader)
         allowed[:] = json_flags[: len(allowed)]
         allowed[text_table.changed] = False
-        _allow(text_table.table, json_flags, matcher, allowed)
-        _allow(exceptions.table, json_flags, matcher, allowed)
+        self._allow(text_table.table, json_flags, matcher, allowed)
+        self._allow(exceptions.table, json_flags, matcher, allowed)
         return exceptions.past_end
+
+    def _allow(self, table: _Table, json_flags: Flags, matcher: GrammarMatcher, allowed: Flags) -> None:
+        """Allows the table's tokens that stand for JSON which the matcher allows. `json_flags` is its mask."""
+
+        def fits(json: bytes) -> bool:
+            token = self._json_ids.get(json)
+            return matcher.check_bytes(json) is not Verdict.REFUSED if token is None else bool(json_flags[token])
+
+        allowed[table.tokens[json_flags[table.json_tokens]]] = True
+        allowed[table.free] = True
+        for start, tokens_by_json in table.unlisted.items():
+            if fits(start[:1]) and fits(start):
+                for json, tokens in tokens_by_json.items():
+                    if fits(json):
+                        allowed[tokens] = True
 
     def _json_flags(self, matcher: GrammarMatcher) -> Flags:
         mask = matcher.compute_mask().mask
@@ -116,36 +134,41 @@ class ArgumentMasks:
 
     # The tables.
 
-    def _make_text_table(self, rules: Rules) -> _TextTable:
-        readings, with_moves = self._text_readings(rules)
+    def _make_text_table(self, rules: Rules, skips_space: bool) -> _TextTable:
+        readings, with_moves = self._text_readings(rules, skips_space)
         changed = np.array([*(token for token, _ in readings), *with_moves], np.intp)
         return _TextTable(changed, self._table(readings), with_moves)
 
-    def _text_readings(self, rules: Rules) -> tuple[list[tuple[int, bytes]], list[int]]:
-        """The readings of the tokens that must be escaped or may start the text's end, and the tokens that say more."""
-        touching = self._index.containing(re.compile(b"|".join(re.escape(text[:1]) for text in rules.texts)))
+    def _text_readings(self, rules: Rules, skips_space: bool) -> tuple[list[tuple[int, bytes]], list[int]]:
+        """The readings of the tokens that do not simply stand for themselves, and the tokens that hold a move."""
+        first_bytes = sorted({text[:1] for text in rules.texts})
+        touching = set(self._index.containing(re.compile(b"|".join(map(re.escape, first_bytes)))))
+        spaced = self._index.starting_with(b" ") if skips_space else ()
         readings = []
         with_moves = []
-        for token in {*touching, *self._escaped, *self._markup_tokens}:
+        for token in {*touching, *self._escaped, *self._markup_tokens, *spaced}:
             checkpoint()
             raw = self._token_bytes[token]
-            start = next(rules.starts_at_end(raw), None)
-            if start == b"\\" or rules.pattern.search(raw):
+            raw = raw.removeprefix(b" ") if skips_space else raw
+            start = next(rules.starts_at_end(raw), b"") if token in touching else b""
+            if len(start) > 1 or start == b"\\" or (token in touching and rules.pattern.search(raw)):
                 with_moves.append(token)
                 continue
             readings.append((token, escaped(raw)))
-            if start is not None:
-                # Any end of a key or a string can follow its closing quote, unless the text has already chosen one.
-                if len(start) == 1:
-                    readings.append((token, escaped(raw[:-1]) + b'"'))
-                else:
-                    with_moves.append(token)
+            if start:  # after one byte of an end, any end can follow, and so some valid one
+                readings.append((token, escaped(raw[:-1]) + b'"'))
         return readings, with_moves
+
+    def _exceptions(self, reader: ArgumentReader) -> _Exceptions:
+        # No token is long enough to get from within a value, past two tags and a key, to where a tool's types matter.
+        if reader.syntax.is_typed_by_schema and not reader.held and reader.place in (Place.STRING, Place.LITERAL):
+            reader = reader._replace(syntax=argument_syntax(reader.syntax.form))
+        return self._cached_exceptions(reader)
 
     def _find_exceptions(self, reader: ArgumentReader) -> _Exceptions:
         as_text = reader.as_text()
         if as_text is not None and as_text.reader == reader:
-            tokens = self._text_table(reader.rules).with_moves
+            tokens = self._text_table(reader.rules, reader.place is Place.SPACED_KEY).with_moves
         else:
             tokens = list(self._walk(reader, as_text, b""))
         past_end: defaultdict[bytes, list[int]] = defaultdict(list)
@@ -183,7 +206,7 @@ class ArgumentMasks:
 
     def _table(self, readings: Readings) -> _Table:
         pairs = []
-        unlisted: dict[int, dict[bytes, list[int]]] = {}
+        unlisted: dict[bytes, dict[bytes, list[int]]] = {}
         free = []
         for token, json in readings:
             if not json:
@@ -191,34 +214,25 @@ class ArgumentMasks:
             elif json in self._json_ids:
                 pairs.append((token, self._json_ids[json]))
             else:
-                unlisted.setdefault(self._json_ids.get(json[:1], -1), {}).setdefault(json, []).append(token)
+                unlisted.setdefault(json[:_START_BYTES], {}).setdefault(json, []).append(token)
         tokens, json_tokens = np.array(pairs, np.intp).reshape(-1, 2).T
         return _Table(tokens, json_tokens, unlisted, free)
 
-    def _common_json(self, form: ArgumentFormat) -> set[bytes]:
+    def _common_json(self, readers: Iterable[ArgumentReader]) -> set[bytes]:
         """The JSON that tokens stand for in the usual places. Any other is checked one text at a time."""
-        syntax = ArgumentSyntax(form, ArgumentTypes(), followers="")
-        sample = write_calls(CallFormat("", "", "", None, None, form), [("", _SAMPLE_ARGUMENTS)]).lstrip().encode()
-        readers: set[ArgumentReader] = set()
-        for text in (sample, sample.replace(b'"', b"'")):
-            steps = (ArgumentReader(syntax).read(text[:end]) for end in range(len(text)))
-            readers.update(step.reader for step in steps if step is not None and not step.reader.held)
         texts: set[bytes] = set()
         for reader in readers:
             tokens: Iterable[int] = self._walk(reader, reader.as_text(), b"")
             if reader.is_in_text:
-                readings, tokens = self._text_readings(reader.rules)
+                readings, tokens = self._text_readings(reader.rules, reader.place is Place.SPACED_KEY)
                 texts.update(json for _, json in readings)
             texts.update(json for _, json in self._readings(reader, tokens, defaultdict(list)))
         return texts - {b""}
 
 
-def _allow(table: _Table, json_flags: Flags, matcher: GrammarMatcher, allowed: Flags) -> None:
-    """Allows the table's tokens that stand for JSON which the matcher allows. `json_flags` is its mask."""
-    allowed[table.tokens[json_flags[table.json_tokens]]] = True
-    allowed[table.free] = True
-    for first_token, tokens_by_json in table.unlisted.items():
-        if first_token < 0 or json_flags[first_token]:
-            for json, tokens in tokens_by_json.items():
-                if matcher.check_bytes(json) is not Verdict.REFUSED:
-                    allowed[tokens] = True
+def _usual_readers(form: ArgumentFormat) -> set[ArgumentReader]:
+    """The positions in a sample call at which nothing is held."""
+    start = ArgumentReader(argument_syntax(form))
+    sample = write_calls(CallFormat("", "", "", None, None, form), [("", _SAMPLE_ARGUMENTS)]).lstrip().encode()
+    steps = (start.read(text[:end]) for text in (sample, sample.replace(b'"', b"'")) for end in range(len(text)))
+    return {step.reader for step in steps if step is not None and not step.reader.held}

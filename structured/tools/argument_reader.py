@@ -40,7 +40,7 @@ class ArgumentReader(NamedTuple):
     @property
     def is_in_text(self) -> bool:
         """Whether any text may come next, as in a key or a string, and only some has a meaning of its own."""
-        return self.place is Place.KEY or self.place is Place.STRING
+        return self.place in (Place.STRING, Place.KEY, Place.SPACED_KEY)
 
     @property
     def role(self) -> Role:
@@ -102,6 +102,8 @@ class ArgumentReader(NamedTuple):
         return Translation(start.reader._with_text(self.held), start.json + escaped(self.held), b"")
 
     def _read_text(self, text: bytes) -> Translation:
+        if self.place is Place.SPACED_KEY:
+            return Translation(self._replace(place=Place.KEY), b"", text.removeprefix(b" "))
         rules = self.rules
         match = rules.pattern.search(text)
         if match is None:

@@ -15,11 +15,13 @@ from surefoot.structured.tools.formats import ArgumentFormat
 from surefoot.structured.tools.value_types import ANY_TYPE, ArgumentTypes, ValueType
 
 _CACHED_SYNTAXES = 1024
+_ANY_ARGUMENTS = ArgumentTypes()
 _KEYWORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 _PYTHON_QUOTES = ('"', "'")
 # After a backslash, and in JSON. The digits of \u and \x follow as ordinary text. Any other backslash is itself.
 _ESCAPES = {**{letter: "\\" + letter for letter in '"\\ntrbfu'}, "'": "'", "/": "/", "x": "\\u00"}
 _SCALAR_PATTERNS = {
+    "integer": rb"-?(?:0|[1-9]\d{0,30})",
     "number": rb"-?(?:0|[1-9]\d{0,30})(?:\.\d{1,30})?(?:[eE][-+]?\d{1,3})?",
     "boolean": rb"[tT]rue|[fF]alse",
     "null": rb"null|None",
@@ -29,7 +31,8 @@ _TAG_THEN_TAG = re.compile(r"(\s*)(<[^<>]*>)(\s*)(<.*)", re.DOTALL)
 
 class Place(Enum):
     START = auto()
-    KEY_START = auto()  # after a comma or a brace, where no tag announces a key
+    KEY_START = auto()  # in a nested object with bare keys, after a brace or a comma
+    SPACED_KEY = auto()  # at the start of a key, which a space may come before
     KEY = auto()
     VALUE = auto()  # at the start of a value that may be a string without quotes
     STRING = auto()
@@ -56,6 +59,13 @@ class Rules:
         self.pattern = re.compile(b"|".join(map(re.escape, self.texts)))
         self._starts = {text[:end] for text in self.texts for end in range(1, len(text))}
         self._longest = max(map(len, self.texts))
+
+    def __eq__(self, other: object) -> bool:
+        """Rules with the same texts split any text alike, so they share what is known about the vocabulary."""
+        return isinstance(other, Rules) and self.texts == other.texts
+
+    def __hash__(self) -> int:
+        return hash(self.texts)
 
     def is_start(self, text: bytes) -> bool:
         """Whether the text may yet become that of a move."""
@@ -93,9 +103,8 @@ class ArgumentSyntax:
             moves = {form.empty.lstrip(): Move("}", Place.END)}
             return Rules({form.first.lstrip(): start_key} | moves) if form.first else Rules(moves, start_key)
         if place is Place.KEY_START:
-            nested = {"}": Move("}", Place.LITERAL), form.quote: Move('"', Place.STRING, form.quote)}
-            return Rules({" ": start_key} | (nested if bracket else {}), start_key)
-        if place is Place.KEY:
+            return Rules({"}": Move("}", Place.LITERAL), form.quote: Move('"', Place.STRING, form.quote)}, start_key)
+        if place is Place.KEY or place is Place.SPACED_KEY:
             return Rules(self._key_ends())
         if place is Place.STRING:
             return Rules(self._string_moves(quote, is_nested=bool(bracket)))
@@ -126,10 +135,8 @@ class ArgumentSyntax:
     def _value_ends(self) -> dict[str, Move]:
         """The texts that may follow an argument's value."""
         form = self.form
-        comma = "," + self._space
-        if not form.first:
-            return {form.between.rstrip(): Move(comma, Place.KEY_START), form.last: Move("}", Place.END)}
-        moves = dict.fromkeys(_with_other_spacing(form.between), Move(comma + '"', Place.KEY))
+        key = Move(f',{self._space}"', Place.SPACED_KEY if form.between.endswith(" ") else Place.KEY)
+        moves = dict.fromkeys(_with_other_spacing(form.between.rstrip(" ")), key)
         return moves | dict.fromkeys(_with_other_spacing(form.last), Move("}", Place.END))
 
     def _string_moves(self, quote: str, is_nested: bool) -> dict[str, Move]:
@@ -167,8 +174,14 @@ class ArgumentSyntax:
         return regex.compile(b"(%s)(?:%s)" % (b"|".join(scalars) or b"(?!)", ends))
 
 
-argument_syntax = functools.lru_cache(_CACHED_SYNTAXES)(ArgumentSyntax)
-"""Shares a syntax between requests with the same tools, and with it the masks' tables."""
+_cached_syntax = functools.lru_cache(_CACHED_SYNTAXES)(ArgumentSyntax)
+
+
+def argument_syntax(form: ArgumentFormat, types: ArgumentTypes = _ANY_ARGUMENTS, followers: str = "") -> ArgumentSyntax:
+    """Returns one object for all the tools that read alike, so that they share the masks' tables."""
+    if form.has_escapes or form.has_bare_keys or form.string_assign:  # the text alone shows where each string is
+        return _cached_syntax(form, _ANY_ARGUMENTS, "")
+    return _cached_syntax(form, types, followers)
 
 
 def _with_other_spacing(tags: str) -> list[str]:

@@ -3,7 +3,8 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,13 @@ _CACHED_JSON_POSITIONS = 256
 _ID_BYTE = b"[%s]" % re.escape(ID_BYTES)
 
 
+class Candidate(NamedTuple):
+    """Stands for the tokens with a text, which a mask must try."""
+
+    text: bytes
+    with_longer: bool  # it also stands for those that start with the text
+
+
 class BoundaryTokens:
     """Indexes of a vocabulary for `CallRecognizer`. Requests with the same vocabulary and trigger share them.
 
@@ -31,26 +39,32 @@ class BoundaryTokens:
         self.markup_tokens = markup_tokens
         self.index = TokenIndex(token_bytes)
         self.free_text_mask = self.index.matching(b".")
-        self.trigger = Marker(trigger, token_bytes) if trigger else None
+        self._trigger = Marker(trigger, token_bytes) if trigger else None
+        self.has_special_trigger = not markup_tokens.isdisjoint(self.index.with_text(trigger))
         self.mention_masks = {b"": self.index.matching(MENTION.pattern), b" ": self.index.matching(b"[A-Za-z]")}
         """By the whitespace after the trigger: the tokens that make it a mention."""
         self.past_arguments = functools.lru_cache(_CACHED_JSON_POSITIONS)(self._past_arguments)
         self._with_inner_brace = {token: raw for token, raw in enumerate(token_bytes) if b"}" in raw[:-1]}
 
-    def along_fixed_text(self, position: Position, written: bytes = b"") -> Iterator[int]:
-        """The tokens that go on with the fixed text, or that reach a place in it past which the reader must judge."""
+    def along_fixed_text(self, position: Position, written: bytes = b"") -> Iterator[Candidate]:
+        """The texts that go on with the fixed text, up to any place past which only the reader can judge."""
         if position.node.has_id and not written:
-            yield from self._leaving_an_id
+            yield from self.whole_texts(self._leaving_an_id)
         for byte, following in position.steps():
             text = written + bytes([byte])
-            if not self.index.any_starts_with(text):
-                continue
-            node = following.node
-            if node.ends_prefix or node.has_id or node.is_optional != position.node.is_optional:
-                yield from self.index.starting_with(text)
-            else:
-                yield from self.index.with_text(text)
-                yield from self.along_fixed_text(following, text)
+            if self.index.any_starts_with(text):
+                node = following.node
+                is_boundary = node.ends_prefix or node.has_id or node.is_optional != position.node.is_optional
+                yield Candidate(text, is_boundary)
+                if not is_boundary:
+                    yield from self.along_fixed_text(following, text)
+
+    def past_trigger(self, partial: bytes) -> Iterator[Candidate]:
+        """The tokens that complete the trigger and go on. `partial` is its start, which the text so far ends with."""
+        return self.whole_texts(() if self._trigger is None else self._trigger.crossing_tokens(partial))
+
+    def whole_texts(self, tokens: Iterable[int]) -> Iterator[Candidate]:
+        return (Candidate(self.vocabulary.grammar_bytes[token], False) for token in tokens)
 
     def within_id(self, position: Position) -> Mask:
         """The tokens that fit wholly in the rest of a call's id."""

@@ -46,6 +46,7 @@ class CompiledTools:
             tools.is_required,
             tools.is_parallel,
             None if answer is None else answer.kind,
+            allows_mentions=not boundary_tokens.has_special_trigger,
         )
         self.vocabulary = boundary_tokens.vocabulary
         self.validator = self

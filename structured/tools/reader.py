@@ -114,7 +114,8 @@ class CallReader(NamedTuple):
             segments.append(Segment(None, content))
         if rest is None:
             return self._replace(held=partial), b""
-        triggered, _ = self._replace(phase=CallPhase.TRIGGERED, held=b"")._read_fixed_text(trigger, segments)
+        phase = CallPhase.TRIGGERED if self.syntax.allows_mentions else CallPhase.FIXED_TEXT
+        triggered, _ = self._replace(phase=phase, held=b"")._read_fixed_text(trigger, segments)
         return triggered, rest
 
     def _read_past_trigger(self, data: bytes, segments: list[Segment]) -> tuple["CallReader | None", bytes]:

@@ -1,6 +1,7 @@
 """The recognizer for a reply that may call tools."""
 
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import NamedTuple
 
 from surefoot.structured.backends.interface import Recognizer
@@ -8,7 +9,7 @@ from surefoot.structured.matching.grammar_matcher import GrammarMatcher, Verdict
 from surefoot.structured.matching.roles import Role
 from surefoot.structured.tokens.bitmask import Mask, empty_mask, mask_words, set_bit
 from surefoot.structured.tools.argument_masks import ArgumentMasks
-from surefoot.structured.tools.boundary_tokens import BoundaryTokens
+from surefoot.structured.tools.boundary_tokens import BoundaryTokens, Candidate
 from surefoot.structured.tools.reader import CallPhase, CallReader, Segment
 from surefoot.structured.work_limit import OutOfTime, WorkLimit, checkpoint, may_defer
 
@@ -63,35 +64,17 @@ class CallRecognizer:
         if reader in self._fixed_text_masks:
             return self._fixed_text_masks[reader].copy()
         mask = empty_mask(mask_words(self._vocab_size + 1))
-        is_complete, tokens_to_try = self._fill_for_phase(reader, matcher, mask[: mask_words(self._vocab_size)])
-        for token in tokens_to_try:
-            checkpoint()
-            is_allowed = self.consume_token(token)
-            if is_allowed:
-                self.rollback(1)
-            set_bit(mask, token, is_allowed)
+        is_complete, candidates = self._fill_for_phase(reader, matcher, mask[: mask_words(self._vocab_size)])
+        for candidate in candidates:
+            self._try(candidate, mask)
         set_bit(mask, self._vocab_size, is_complete)
         if reader.phase is CallPhase.FIXED_TEXT:
             self._fixed_text_masks[reader] = mask.copy()
         return mask
 
     def consume_token(self, token: int) -> bool:
-        reader_before, matcher, _ = self._states[-1]
         data = self._token_bytes[token]
-        if not data:
-            return False
-        segments: list[Segment] = []
-        reader = reader_before.read(data, segments)
-        if reader is None:
-            return False
-        if reader.is_calling:
-            state = self._consume_in_call(reader, matcher, segments, token)
-        else:
-            state = self._consume_outside_call(reader, matcher, token)
-        if state is None:
-            return False
-        self._states.append(state)
-        return True
+        return bool(data) and self._consume(data, token)
 
     def rollback(self, num_tokens: int) -> None:
         for _ in range(num_tokens):
@@ -99,14 +82,46 @@ class CallRecognizer:
             if state.advanced is not None:
                 state.advanced.rollback(1)
 
+    def _try(self, candidate: Candidate, mask: Mask) -> None:
+        """Sets the bits of the candidate's tokens. If a text is forbidden, so is each that starts with it."""
+        index = self._boundary_tokens.index
+        tokens = index.with_text(candidate.text)
+        if not tokens and not candidate.with_longer:
+            return
+        checkpoint()
+        is_allowed = self._consume(candidate.text, tokens[0] if tokens else None)
+        if is_allowed:
+            self.rollback(1)
+        for token in index.starting_with(candidate.text) if candidate.with_longer and not is_allowed else tokens:
+            set_bit(mask, token, is_allowed)
+        if candidate.with_longer and is_allowed:
+            for text in index.extensions(candidate.text):
+                self._try(Candidate(text, with_longer=True), mask)
+
+    def _consume(self, data: bytes, token: int | None) -> bool:
+        """Moves past `data` as one token, unless it is forbidden. `token` is the token for it, if there is one."""
+        reader_before, matcher, _ = self._states[-1]
+        segments: list[Segment] = []
+        reader = reader_before.read(data, segments)
+        if reader is None:
+            return False
+        if reader.is_calling:
+            state = self._consume_in_call(reader, matcher, segments, token)
+        else:
+            state = self._consume_outside_call(reader, matcher, data, token)
+        if state is None:
+            return False
+        self._states.append(state)
+        return True
+
     def _fill_for_phase(
         self, reader: CallReader, matcher: GrammarMatcher | None, mask: Mask
-    ) -> tuple[bool, Iterable[int]]:
+    ) -> tuple[bool, Iterable[Candidate]]:
         """Fills in the current phase's mask. Returns whether the reply may end, and the tokens that it cannot judge."""
         tokens = self._boundary_tokens
         if reader.phase is CallPhase.ARGUMENTS:
             assert matcher is not None
-            return False, self._fill_for_arguments(reader, matcher, mask)
+            return False, tokens.whole_texts(self._fill_for_arguments(reader, matcher, mask))
         if reader.phase is CallPhase.ENDED:
             return True, ()
         is_complete = reader.has_closed_calls
@@ -118,12 +133,12 @@ class CallRecognizer:
         if reader.phase is CallPhase.ANSWER:
             return is_complete, ()
         if reader.phase is CallPhase.TEXT:
-            assert tokens.trigger is not None
-            return is_complete, tokens.trigger.crossing_tokens(reader.held)
-        if reader.phase is CallPhase.TRIGGERED:
-            mask |= tokens.mention_masks[reader.fixed.gap]
+            return is_complete, tokens.past_trigger(reader.held)
         if reader.fixed.node.has_id:
             mask |= tokens.within_id(reader.fixed)
+        if reader.phase is CallPhase.TRIGGERED:
+            mask |= tokens.mention_masks[reader.fixed.gap]
+            return is_complete, chain(tokens.along_fixed_text(reader.fixed), tokens.past_trigger(b""))
         return is_complete, tokens.along_fixed_text(reader.fixed)
 
     def _fill_for_arguments(self, reader: CallReader, matcher: GrammarMatcher, mask: Mask) -> list[int]:
@@ -143,14 +158,16 @@ class CallRecognizer:
                 tokens_to_try += tokens
         return tokens_to_try
 
-    def _consume_outside_call(self, reader: CallReader, answer: GrammarMatcher | None, token: int) -> _State | None:
+    def _consume_outside_call(
+        self, reader: CallReader, answer: GrammarMatcher | None, data: bytes, token: int | None
+    ) -> _State | None:
         # The call format may have made a special token ordinary that is still special to the answer's grammar.
-        if answer is not None and answer.vocabulary.grammar_bytes[token]:
+        if answer is not None and (token is None or answer.vocabulary.grammar_bytes[token]):
             if reader.phase is CallPhase.UNDECIDED and may_defer():
                 with WorkLimit():  # the mask may have allowed the token only as the start of a call
-                    fits_answer = answer.consume_token(token)
+                    fits_answer = answer.consume_bytes(data, token)
             else:
-                fits_answer = answer.consume_token(token)
+                fits_answer = answer.consume_bytes(data, token)
             if fits_answer:
                 return _State(reader, answer, advanced=answer)
         if self._answer_is_free or reader.phase is CallPhase.UNDECIDED:
@@ -158,7 +175,7 @@ class CallRecognizer:
         return None
 
     def _consume_in_call(
-        self, reader: CallReader, matcher: GrammarMatcher | None, segments: list[Segment], token: int
+        self, reader: CallReader, matcher: GrammarMatcher | None, segments: list[Segment], token: int | None
     ) -> _State | None:
         """Gives each of the token's segments to its call's matcher. One token may end a call and start others."""
         advanced = None
@@ -169,8 +186,8 @@ class CallRecognizer:
                 if starts_call:
                     matcher = self._new_arguments_matcher(tool_idx)
                 assert matcher is not None
-                is_whole_token = text == matcher.vocabulary.grammar_bytes[token]
-                if not matcher.consume_bytes(text, token if is_whole_token and text else None):
+                is_whole_token = token is not None and text != b"" and text == matcher.vocabulary.grammar_bytes[token]
+                if not matcher.consume_bytes(text, token if is_whole_token else None):
                     break
                 if index == 0 and not starts_call:
                     advanced = matcher

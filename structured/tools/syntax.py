@@ -15,7 +15,7 @@ class CallSyntax:
     """The fixed texts before and between calls, and where each tool's arguments start.
 
     `tools` has the types of each tool's arguments, by its name. `answer_kind` is the kind of constraint on a reply that
-    calls no tool, or None if such a reply is free text.
+    calls no tool, or None if such a reply is free text. With `allows_mentions`, prose may name the trigger.
     """
 
     def __init__(
@@ -25,9 +25,11 @@ class CallSyntax:
         is_required: bool,
         is_parallel: bool,
         answer_kind: ConstraintKind | None,
+        allows_mentions: bool = True,
     ) -> None:
         self.tool_names = list(tools)
         self.is_required = is_required
+        self.allows_mentions = allows_mentions
         self.answer_kind = answer_kind
         self.answers_in_json = answer_kind == "json"
         self.trigger = (call_format.trigger or "").encode()

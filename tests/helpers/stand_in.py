@@ -37,7 +37,8 @@ class Reply(NamedTuple):
 
 def tokenizer_for(texts, size=700):
     """A tokenizer with the texts' tags as tokens, and with merges that cross any boundary within the texts."""
-    tokenizer = tiny.byte_tokenizer(size, list(texts), split=False)
+    pieces = [text[start : start + 7] for text in sorted(texts) for start in range(0, len(text), 3)]
+    tokenizer = tiny.byte_tokenizer(size, pieces, split=False)
     special = {*STOP_TOKENS, *(token for text in texts for token in _SPECIAL_TOKEN.findall(text))}
     tokenizer.add_special_tokens({"additional_special_tokens": sorted(special - {"</s>"})})
     tokenizer.add_tokens([tag for tag in _ORDINARY_TAGS if tag != "</think>"])
@@ -84,12 +85,8 @@ class Model:
         parser = ReplyParser(seq)
         deltas = []
         for token in [*self._tokens(script, by_bytes), tiny.EOS]:
-            if seq.matcher is not None:
-                mask = seq.matcher.compute_mask().mask
-                if not allows(mask, token) and seq.matcher.has_closed_calls:
-                    token = tiny.EOS  # which is all that is left to a model that goes on to something else
-                if not allows(mask, token):
-                    raise ForbiddenError(self.tokenizer.decode(seq.output.token_ids))
+            if seq.matcher is not None and not allows(seq.matcher.compute_mask().mask, token):
+                raise ForbiddenError(self.tokenizer.decode(seq.output.token_ids))
             append(seq, token)
             reasoning = "" if seq.text.reasoning is None else seq.text.reasoning.take()
             deltas.append(parser.push(seq.text.answer.take(), reasoning, seq.is_finished))

@@ -67,14 +67,15 @@ def _with_following(fragment: Fragment, state: JsonState, values: PromptValues) 
 
 def _in_format(reader: ArgumentReader, fragments: list[Fragment]) -> Fragment | None:
     """The text that would stand for the start of these fragments of JSON."""
+    if reader.place is Place.SPACED_KEY:
+        return Fragment(b" ")
     form = reader.syntax.form
     if not reader.is_in_text and (form.has_bare_keys or not reader.brackets):  # the format has its own whitespace
         fragments = [fragment for fragment in fragments if not fragment.text.isspace()] or fragments
     json = b"".join(fragment.text for fragment in fragments)
 
     as_text = reader.as_text()
-    awaits_space = reader.place is Place.KEY_START and form.between.endswith(" ")
-    if as_text is not None and not reader.held and not awaits_space and json.startswith(as_text.json):
+    if as_text is not None and not reader.held and json.startswith(as_text.json):
         first = (
             fragments[0] if len(fragments[0].text) > len(as_text.json) else _joined(fragments, len(as_text.json) + 1)
         )

@@ -12,8 +12,8 @@ import pytest
 from surefoot import LLM, SamplingParams
 from surefoot.engine.core import engine as engine_module
 from surefoot.engine.core import pending_request
+from surefoot.engine.inputs.known_formats import HERMES_FORMAT
 from surefoot.engine.inputs.prompts import EncodedPrompt
-from surefoot.engine.inputs.tool_format import HERMES_FORMAT
 from surefoot.structured import work_limit
 from surefoot.structured.backends import guidance, xgrammar
 from surefoot.structured.backends.guidance_parser import GuidanceParser

@@ -11,8 +11,8 @@ import pytest
 
 from surefoot import LLM, SamplingParams
 from surefoot.engine.core import mask_pacer
+from surefoot.engine.inputs.known_formats import HERMES_FORMAT
 from surefoot.engine.inputs.prompts import EncodedPrompt
-from surefoot.engine.inputs.tool_format import HERMES_FORMAT
 from surefoot.structured.backends import xgrammar
 from surefoot.structured.matching import background, threads
 from surefoot.structured.matching.timer import MaskTimer

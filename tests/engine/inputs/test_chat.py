@@ -6,7 +6,8 @@ import pytest
 
 from surefoot import OptionError, PromptError
 from surefoot.engine.inputs.chat import encode_chat
-from surefoot.engine.inputs.tool_format import HERMES_FORMAT, detect_tool_format
+from surefoot.engine.inputs.known_formats import HERMES_FORMAT
+from surefoot.engine.inputs.tool_format import detect_tool_format
 from surefoot.engine.inputs.tool_prompt import ToolOptions
 from tests.helpers import tiny
 
@@ -101,5 +102,35 @@ def test_the_choice_none_hides_the_tools(template):
 def test_bad_tools_and_bad_earlier_calls_are_refused():
     with pytest.raises(OptionError, match="'now', which is not in tools"):
         encode(NATIVE, tiny.user("Hi"), definitions=[PET], choice=NOW)
-    with pytest.raises(PromptError, match="an earlier tool call are not JSON"):
-        encode(NATIVE, history(arguments="{"))
+    with pytest.raises(PromptError, match="malformed tool_calls"):
+        encode(NATIVE, [*tiny.user("Hi"), {"role": "assistant", "tool_calls": [{"name": "pet"}]}])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"definitions": PET}, "tools is a dict"),
+        ({"definitions": [PET["function"]]}, "is not a tool"),
+        ({"definitions": [{"function": {"name": "a b"}}]}, "cannot be named 'a b'"),
+        ({"definitions": [PET, PET]}, "two named 'pet'"),
+        ({"definitions": [PET], "choice": "any"}, "tool_choice cannot be 'any'"),
+        ({"choice": "required"}, "there are no tools"),
+    ],
+)
+def test_a_malformed_tool_or_choice_is_refused(options, message):
+    with pytest.raises(OptionError, match=message):
+        encode(NATIVE, tiny.user("Hi"), **options)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        ('{"age": 4, "name": "Re', {"age": 4, "name": "Re"}),
+        ("{", {}),
+        ("", {}),
+        ("age=4", {"input": "age=4"}),
+        ("[4]", {"input": [4]}),
+    ],
+)
+def test_an_earlier_call_whose_arguments_are_not_a_json_object_is_served(arguments, shown):
+    assert json.dumps({"name": "pet", "arguments": shown}) in encode(NATIVE, history(arguments)).text

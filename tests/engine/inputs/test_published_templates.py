@@ -51,21 +51,21 @@ QUESTION = tiny.user("A question")
 EMPTY_BLOCK = re.compile(r"\s*(<think>)?\s*</think>|<\|channel>thought\n<channel\|>")
 
 
-def reply_message(calls, reasoning=None, as_text=False, content=""):
+def reply_message(calls, reasoning=None, as_text=False):
     tool_calls = [
         {"id": f"call0000{index}", "type": "function", "function": {"name": name, "arguments": arguments}}
         for index, (name, values) in enumerate(calls)
         for arguments in [json.dumps(values, ensure_ascii=False) if as_text else values]
     ]
     fields = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning) if reasoning else {}
-    return {"role": "assistant", "content": content, "tool_calls": tool_calls, **fields}
+    return {"role": "assistant", "content": "", "tool_calls": tool_calls, **fields}
 
 
 def rendered_turn(tokenizer, calls, reasoning=None, **switches):
     """What the template writes after the question for these calls, and which of them it has written."""
     for some_calls in (calls, calls[:1]):
-        for options in ({}, {"as_text": True}, {"as_text": True, "content": None}):
-            chat = [*QUESTION, reply_message(some_calls, reasoning, **options)]
+        for as_text in (False, True):
+            chat = [*QUESTION, reply_message(some_calls, reasoning, as_text)]
             try:
                 text = tokenizer.apply_chat_template(chat, tools=TOOLS, tokenize=False, **switches)
             except Exception:
@@ -98,10 +98,16 @@ def models():
     return stand_in.StandIn(stand_in.tokenizer_for(turns, size=1200))
 
 
+@pytest.fixture(scope="module")
+def passed_cases():
+    return set()
+
+
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_what_the_template_renders_is_allowed_and_parses_back(models, name):
+def test_what_the_template_renders_is_allowed_and_parses_back(models, passed_cases, name):
     model = models.with_template(TEMPLATES[name])
-    fallback = model.processor.chat_encoder.tool_format.fallback_reason
+    encoder = model.processor.chat_encoder
+    fallback = encoder.tool_format.fallback_reason
     if not rendered_turn(model.tokenizer, CALLS)[1]:
         assert fallback == "has no form for tool calls" or name.startswith("lfm2")
         return
@@ -114,7 +120,12 @@ def test_what_the_template_renders_is_allowed_and_parses_back(models, name):
         switches = {"enable_thinking": thinks, "thinking": thinks}
         options = {"tools": TOOLS, "chat_template_kwargs": switches}
         turn, calls = rendered_turn(model.tokenizer, CALLS, REASONING if thinks else None, **switches)
-        script = script_after(model.prompt(QUESTION, **options), turn)
+        prompt = model.prompt(QUESTION, **options)
+        script = script_after(prompt, turn)
+        # Many templates differ only in their system prompts, which no mask depends on.
+        case = (encoder.tool_format.call_format, encoder.reasoning_format, prompt.rpartition("A question")[2], script)
+        if case in passed_cases:
+            continue
         expected = ("", REASONING if REASONING in script else "", calls)
         for tool_choice, by_bytes in (("auto", thinks), ("required", not thinks)):
             reply = model.write(
@@ -122,8 +133,9 @@ def test_what_the_template_renders_is_allowed_and_parses_back(models, name):
             )
             assert (reply.content, reply.reasoning.strip(), reply.calls) == expected
             assert json.dumps(reply.calls, sort_keys=True) == json.dumps(calls, sort_keys=True)  # False is not 0
-    seq = model.last_seq
-    assert all(stand_in.parse_in_two(seq, split).calls == calls for split in range(len(seq.output.text) + 1))
+        seq = model.last_seq
+        assert all(stand_in.parse_in_two(seq, split).calls == calls for split in range(len(seq.output.text) + 1))
+        passed_cases.add(case)
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

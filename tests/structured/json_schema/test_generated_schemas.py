@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from surefoot import GrammarError, compile_grammar
-from surefoot.engine.inputs.tool_format import HERMES_FORMAT
+from surefoot.engine.inputs.known_formats import HERMES_FORMAT
 from surefoot.structured.grammar import compiler_for
 from surefoot.structured.matcher import MatcherOptions
 from surefoot.structured.tools.tool_set import ToolSet

@@ -6,7 +6,8 @@ from surefoot.structured.compile.compiler import GrammarCompiler
 from surefoot.structured.constraint import Constraint
 from surefoot.structured.matcher import Matcher, MatcherOptions
 from surefoot.structured.matching.roles import Role
-from surefoot.structured.reasoning_end import ReasoningEnd
+from surefoot.structured.reasoning.marker_tokens import MarkerTokens
+from surefoot.structured.reasoning.reader import ReasoningFormat, ReasoningPhase, ReasoningReader, ReasoningSyntax
 from surefoot.structured.tokens.bitmask import allowed_tokens, full_mask, mask_words
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
@@ -18,8 +19,9 @@ SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required":
 
 
 def reasoning_options(**options):
-    marker = ReasoningEnd(b"</>", VOCABULARY.token_bytes, list(b"</>"))
-    return MatcherOptions([STOP], VOCABULARY.minimal_tokenizer(), reasoning_end=marker, **options)
+    start = ReasoningReader(ReasoningSyntax(ReasoningFormat((), "</>")), ReasoningPhase.REASONING)
+    markers = MarkerTokens(start, list(b"</>"), VOCABULARY.index)
+    return MatcherOptions([STOP], VOCABULARY.minimal_tokenizer(), reasoning=markers, **options)
 
 
 def report(matcher):

@@ -99,7 +99,7 @@ def test_a_tag_with_many_rules_is_stored_in_linear_size():
     job = Constraint(structural_tag={"format": tag("<", {"type": "object", "properties": properties})}).job
     grammars = compiler.GrammarCompiler(Vocabulary.of_single_bytes())
     assert grammars.submit(job, 60).result().grammar_matcher().consume_bytes(b'<{"key3":"","key149":"ab"};')
-    assert grammars._entry_bytes[job] < 5 << 20
+    assert grammars._entry_bytes[job, grammars._vocabulary] < 5 << 20
 
 
 def check_calls(text):

@@ -9,17 +9,18 @@ import pytest
 
 from surefoot import LLM, SamplingParams
 from surefoot.engine.inputs.chat import encode_chat
-from surefoot.engine.inputs.tool_format import HERMES_FORMAT, detect_call_format, detect_tool_format
+from surefoot.engine.inputs.known_formats import HERMES_FORMAT
+from surefoot.engine.inputs.tool_format import detect_tool_format
 from surefoot.engine.inputs.tool_prompt import ToolOptions
-from surefoot.structured.compile.compiler import GrammarCompiler
 from surefoot.structured.constraint import Constraint
-from surefoot.structured.matcher import MatcherOptions
-from surefoot.structured.tokens.bitmask import allows, unpacked
-from surefoot.structured.tokens.vocabulary import Vocabulary
+from surefoot.structured.tokens.bitmask import allows
+from surefoot.structured.tools.formats import CallFormat
 from surefoot.structured.tools.parser import CallParser
-from surefoot.structured.tools.syntax import CallFormat
+from surefoot.structured.tools.syntax import CallSyntax
 from surefoot.structured.tools.tool_set import ToolSet
+from surefoot.structured.tools.value_types import ArgumentTypes
 from tests.helpers import internals, tiny
+from tests.helpers.call_masks import STOP, checked_allowed_tokens, compilers_for, new_matcher
 
 BARE = CallFormat('{"name": "', '", "parameters": ', "}", None, None)
 LISTED = CallFormat('[TOOL_CALLS][{"name": "', '", "arguments": ', "}]", '}, {"name": "', "[TOOL_CALLS]")
@@ -32,7 +33,6 @@ SCHEMAS = {
 }
 ANSWER = {"type": "object", "properties": {"name": {"enum": ["gone", "g"]}}, "required": ["name"]}
 CALLS = [("gone", '{"to": {"x": ["}"]}}'), ("go", "{}")]
-STOP = 0
 MAX_WALK_BYTES = 300
 
 
@@ -63,44 +63,7 @@ def parse(syntax, chunks):
 
 @pytest.fixture(scope="module")
 def compilers():
-    """One compiler for single bytes, and one whose tokens are also cut from calls with no regard for their phases."""
-    rng = random.Random(0)
-    texts = [f"Hi {render(call_format, CALLS * 2)} {{}}".encode() for call_format in FORMATS.values()]
-    cuts = {text[start : start + rng.randint(2, 24)] for text in texts for start in range(len(text))}
-    single_bytes = [b"", *(bytes([byte]) for byte in range(1, 128))]  # the empty one is STOP
-    with_cuts = single_bytes + sorted(cuts - set(single_bytes))
-    return GrammarCompiler(Vocabulary(single_bytes)), GrammarCompiler(Vocabulary(with_cuts))
-
-
-def new_matcher(compiler, tools, answer_job):
-    compiled = compiler.submit_tools(tools, answer_job, seconds=60).result()
-    return compiled.matcher(MatcherOptions([STOP], compiled.vocabulary.minimal_tokenizer()))
-
-
-def allows_each_byte(byte_matcher, data):
-    num_consumed = 0
-    for byte in data:
-        if not byte_matcher.consume_token(byte):
-            break
-        num_consumed += 1
-    byte_matcher.rollback(num_consumed)
-    return num_consumed == len(data)
-
-
-def checked_allowed_tokens(matcher, byte_matcher, text):
-    """The tokens in the matcher's mask, having checked them against a matcher that takes one byte at a time."""
-    token_bytes = matcher.vocabulary.grammar_bytes
-    allowed = unpacked(matcher.compute_mask().mask, len(token_bytes)).nonzero()[0].tolist()
-    may_stop = byte_matcher.compute_mask().may_stop
-    expected = [
-        token for token, raw in enumerate(token_bytes) if (allows_each_byte(byte_matcher, raw) if raw else may_stop)
-    ]
-    assert allowed == expected, text
-    for token in allowed:
-        if token != STOP:
-            assert matcher.consume_token(token)
-            matcher.rollback(1)
-    return allowed
+    return compilers_for(f"Hi {render(call_format, CALLS * 2)} {{}}" for call_format in FORMATS.values())
 
 
 def walk(matcher, byte_matcher, script, num_scripted_bytes, rng):
@@ -142,12 +105,12 @@ def test_a_token_is_allowed_exactly_if_its_bytes_are_and_calls_are_valid(
     if not allows(matcher.compute_mask().mask, STOP):
         assert not is_fully_scripted
         return
-    content, calls = parse(tools.syntax(answer_job), [text.decode()])
+    content, calls = parse(matcher.call_syntax, [text.decode()])
     if is_fully_scripted:
         assert text == script
         assert calls == scripted_calls
     if calls:
-        assert text.decode().rstrip().endswith(render(call_format, calls))
+        assert all(arguments in text.decode() for _, arguments in calls)
         for name, arguments in calls:
             jsonschema.validate(json.loads(arguments), SCHEMAS[name])
     else:
@@ -162,7 +125,7 @@ def test_the_parser_finds_the_same_wherever_the_text_is_split(call_format):
     calls = calls_allowed(call_format, CALLS)
     cases = {content + render(call_format, calls): (content, calls), "\n" + render(call_format, calls): ("", calls)}
     cases |= {text: (text, []) for text in (" ", '{"name": "other"}', "a <tool_call", "[TOOL_CALLS", '{"name": "go')}
-    syntax = ToolSet(call_format, SCHEMAS, is_required=False, is_parallel=True).syntax(None)
+    syntax = CallSyntax(call_format, dict.fromkeys(SCHEMAS, ArgumentTypes()), False, True, None)
     for text, expected in cases.items():
         assert parse(syntax, list(text)) == expected
         for split in range(len(text) + 1):
@@ -179,15 +142,22 @@ def template(calls, each="", between=""):
     )
 
 
+ID = ', "id": "{id}"'
 ONE_ONLY = "{{ raise_exception('one call at a time') }}"
 TAGGED = template("%", "<tool_call>\n{{ f | tojson }}\n</tool_call>", "{{ '\\n' }}")
 TEMPLATES = [
     (TAGGED, HERMES_FORMAT),
     (template("%", '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}', ONE_ONLY), BARE),
-    (template("[TOOL_CALLS][%]", '{{ (f | tojson)[:-1] }}, "id": "{{ c.id }}"}', ", "), LISTED),
-    (template("%", "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}"), NAME_FIRST),
+    (
+        template("[TOOL_CALLS][%]", '{{ (f | tojson)[:-1] }}, "id": "{{ c.id }}"}', ", "),
+        LISTED._replace(closing=ID + "}]", separator=ID + LISTED.separator),
+    ),
+    (
+        template("%", "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}"),
+        NAME_FIRST._replace(middle="[CALL_ID]{id}[ARGS]"),
+    ),
     (template("%", "<f={{ f.name }}>{% for k in f.arguments %}<{{ k }}>{{ f.arguments[k] }}{% endfor %}</f>"), None),
-    (TAGGED.removeprefix("{{ tools | tojson if tools }}"), None),
+    (TAGGED.removeprefix("{{ tools | tojson if tools }}"), HERMES_FORMAT),
     ("{{ raise_exception('no') }}", None),
 ]
 
@@ -196,7 +166,8 @@ TEMPLATES = [
 def test_a_templates_own_format_is_learnt_or_left_alone(text, call_format):
     tokenizer = tiny.byte_tokenizer()
     tokenizer.chat_template = text
-    assert detect_call_format(tokenizer) == call_format
+    learnt = detect_tool_format(tokenizer)
+    assert (None if learnt.fallback_reason else learnt.call_format) == call_format
 
 
 def test_calls_in_special_tokens_are_the_same_with_every_proposer(tmp_path):
@@ -222,9 +193,7 @@ def test_calls_in_special_tokens_are_the_same_with_every_proposer(tmp_path):
         return [(output.text, output.token_ids) for output in result.outputs if output.finish_reason == "stop"]
 
     plain = replies("off")
-    calls_by_reply = [
-        re.findall(r"<tool_call>\n(.*?)\n</tool_call>", text, re.DOTALL) for text, ids in plain if tag in ids
-    ]
+    calls_by_reply = [re.findall(r"<tool_call>(.*?)</tool_call>", text, re.DOTALL) for text, ids in plain if tag in ids]
     assert calls_by_reply
     for call in (json.loads(call) for calls in calls_by_reply for call in calls):
         jsonschema.validate(call["arguments"], SCHEMAS[call["name"]])
