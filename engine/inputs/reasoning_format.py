@@ -40,7 +40,7 @@ def detect_reasoning_format(tokenizer: PreTrainedTokenizerBase) -> ReasoningForm
     if parts is not None:
         return ReasoningFormat((parts["start"],), parts["tag"])
     # Many templates leave earlier reasoning out, and only open the block or look for its end.
-    opening = _OPENING_TAG.search(template.replace("</", "<").replace("[/", "["))
+    opening = _OPENING_TAG.search((rendered + template).replace("</", "<").replace("[/", "["))
     if opening is not None:
         return ReasoningFormat((opening[0],), f"{opening[0][0]}/{opening[0][1:]}")
     return THINK_FORMAT if THINK_FORMAT.end in tokenizer.get_added_vocab() else None

@@ -64,7 +64,7 @@ def detect_tool_format(tokenizer: PreTrainedTokenizerBase, parser: str = "auto")
         return own if own and _is_version_of(own.call_format, named) else replace(as_text, call_format=named)
     if own is not None:
         return own
-    has_calls = FIRST_TOOL in render_reply(tokenizer, _CallProbe(tokenizer).message([(FIRST_TOOL, {})]))
+    has_calls = any(_CallProbe(tokenizer, arguments_as_text).renders_a_call() for arguments_as_text in (False, True))
     reason = "writes tool calls in a form that is not supported" if has_calls else "has no form for tool calls"
     return replace(as_text, fallback_reason=reason)
 
@@ -108,7 +108,10 @@ class _CallProbe:
             return None  # every answer would be taken for a call
         return form
 
-    def message(self, calls: Sequence[Call], ids: Sequence[str] = PROBE_IDS) -> dict[str, Any]:
+    def renders_a_call(self) -> bool:
+        return FIRST_TOOL in render_reply(self._tokenizer, self._message([(FIRST_TOOL, {})]), tools=_TOOLS)
+
+    def _message(self, calls: Sequence[Call], ids: Sequence[str] = PROBE_IDS) -> dict[str, Any]:
         tool_calls = [
             {
                 "id": call_id,
@@ -124,7 +127,7 @@ class _CallProbe:
 
     def with_needs_of_histories(self, form: ToolFormat) -> ToolFormat:
         def renders(call_id: str, *later: dict[str, Any], **fields: str) -> bool:
-            call = self.message([(FIRST_TOOL, {})], [call_id]) | fields
+            call = self._message([(FIRST_TOOL, {})], [call_id]) | fields
             result = {"role": "tool", "name": FIRST_TOOL, "tool_call_id": call_id, "content": _RESULT}
             return _RESULT in render(self._tokenizer, [QUESTION, call, result, *later], tools=_TOOLS)
 
@@ -144,7 +147,7 @@ class _CallProbe:
 
     def _render_calls(self, calls: Sequence[Call]) -> tuple[str, str]:
         """Cuts the calls out of their turn: after what an answer would start with, and before the turn's end."""
-        turn = render_reply(self._tokenizer, self.message(calls), tools=_TOOLS)
+        turn = render_reply(self._tokenizer, self._message(calls), tools=_TOOLS)
         header = self._before_answer
         for answer_start in self._reasoning.answer_starts if self._reasoning else ():
             header = header.removesuffix(answer_start)

@@ -39,6 +39,7 @@ class BoundaryTokens:
         self.markup_tokens = markup_tokens
         self.index = TokenIndex(token_bytes)
         self.free_text_mask = self.index.matching(b".")
+        self.any_token_mask = packed(np.array([bool(raw) for raw in vocabulary.token_bytes]))
         self._trigger = Marker(trigger, token_bytes) if trigger else None
         self.has_special_trigger = not markup_tokens.isdisjoint(self.index.with_text(trigger))
         self.mention_masks = {b"": self.index.matching(MENTION.pattern), b" ": self.index.matching(b"[A-Za-z]")}

@@ -65,11 +65,15 @@ class CallReader(NamedTuple):
         return self.is_calling or (self.phase is CallPhase.UNDECIDED and bool(self.held.strip()))
 
     @property
+    def may_leave_calls(self) -> bool:
+        """Whether any token may come next: one that does not lead to another call ends the reply."""
+        return self.phase is CallPhase.FIXED_TEXT and self.fixed.node.is_optional
+
+    @property
     def has_closed_calls(self) -> bool:
         """Whether the reply has made its calls, and may end here."""
-        node = self.fixed.node
-        is_past_closing = self.phase is CallPhase.FIXED_TEXT and (node.may_stop or node.is_optional)
-        return is_past_closing or self.phase is CallPhase.ENDED
+        is_at_closing = self.phase is CallPhase.FIXED_TEXT and self.fixed.node.may_stop
+        return is_at_closing or self.may_leave_calls or self.phase is CallPhase.ENDED
 
     @property
     def role(self) -> Role:

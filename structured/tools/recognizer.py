@@ -74,7 +74,12 @@ class CallRecognizer:
 
     def consume_token(self, token: int) -> bool:
         data = self._token_bytes[token]
-        return bool(data) and self._consume(data, token)
+        if data:
+            return self._consume(data, token)
+        is_other_wish = self.reader.may_leave_calls and token in self._boundary_tokens.vocabulary.special_ids
+        if is_other_wish:
+            self._states.append(_State(self.reader._replace(phase=CallPhase.ENDED), None))
+        return is_other_wish
 
     def rollback(self, num_tokens: int) -> None:
         for _ in range(num_tokens):
@@ -127,7 +132,9 @@ class CallRecognizer:
         is_complete = reader.has_closed_calls
         if matcher is not None:
             is_complete = _fill_from(matcher, mask)
-        elif reader.fixed.node.is_optional or (self._answer_is_free and not reader.is_calling):
+        elif reader.may_leave_calls:
+            mask[:] = tokens.any_token_mask
+        elif self._answer_is_free and not reader.is_calling:
             mask[:] = tokens.free_text_mask
             is_complete = True
         if reader.phase is CallPhase.ANSWER:

@@ -65,6 +65,11 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_unless_the_advice_is_follo
     assert "'odd'" in note.reason
 
 
+def test_a_special_token_after_a_call_ends_the_reply_and_does_not_become_a_call(stand_ins):
+    reply = stand_ins.with_template(templates.QWEN3).write(HERMES_CALL + "<|start|>", tools=[READ])
+    assert reply == ("", "", [("read", ARGUMENTS)])
+
+
 def test_an_escape_beyond_ascii_is_allowed_in_a_value(stand_ins):
     script = '<tool_call>\n{"name": "read", "arguments": {"path": "caf\\u00e9"}}\n</tool_call>'
     assert stand_ins.with_template(templates.QWEN3).write(script, tools=[READ]).calls == [("read", {"path": "café"})]
