@@ -19,7 +19,9 @@ ConstraintKind = Literal["json", "regex", "choice", "ebnf", "lark", "structural_
 _CONSTRAINT_FIELDS = ("json_schema", "json_object", "regex", "choice", "grammar", "structural_tag")
 # These also apply to the schemas inside a structural tag or a Lark grammar.
 _SCHEMA_OPTIONS = ("strict", "disable_additional_properties", "max_whitespace", "max_digits")
-_JSON_ONLY_OPTIONS = ("on_length", "key_order", "show_schema", "penalize_structure")
+# These concern one reply, and are not part of what is compiled. They also apply to tool calls.
+_REPLY_OPTIONS = ("source", "return_fields", "min_confidence")
+_JSON_ONLY_OPTIONS = ("on_length", "key_order", "show_schema", "penalize_structure", *_REPLY_OPTIONS)
 _TOOL_OPTIONS = ("backend", "key_order", "penalize_structure", *_SCHEMA_OPTIONS)
 _BACKEND_OF_PACKAGE = {"llguidance": "guidance", "outlines-core": "outlines"}
 _EBNF_RULE = re.compile(r"(?<![^\r\n])[ \t]*+[\w.-]++\s*+::=")
@@ -76,6 +78,9 @@ class Constraint(Options):
     key_order: Literal["schema", "any"] = "schema"
     show_schema: bool = False
     penalize_structure: bool = False
+    source: str | None = None
+    return_fields: bool = False
+    min_confidence: float | None = Field(default=None, ge=0, le=1)  # implies `return_fields`
 
     @field_validator("backend", mode="before")
     @classmethod
@@ -157,7 +162,8 @@ def split_for_tools(structured_outputs: Mapping[str, Any]) -> tuple[Constraint |
         answer = None
         checked = Constraint(**{**structured_outputs, "json_object": True})
     else:
-        only_for_tools = options.keys() & _without_options(structured_outputs)._inapplicable_options()
+        only_for_tools = {*options, *_REPLY_OPTIONS}
+        only_for_tools &= set(_without_options(structured_outputs)._inapplicable_options())
         answer = checked = Constraint(
             **{name: value for name, value in structured_outputs.items() if name not in only_for_tools}
         )
@@ -172,7 +178,7 @@ def applicable_options(options: Mapping[str, Any], constraint: Mapping[str, Any]
     if has_kind(constraint):
         names = options.keys() - _without_options(constraint)._inapplicable_options()
     if has_tools:
-        names = names.union(_TOOL_OPTIONS) - {"on_length"}  # a call cannot be closed
+        names = names.union(_TOOL_OPTIONS, _REPLY_OPTIONS) - {"on_length"}  # a call cannot be closed
     return {name: value for name, value in options.items() if name in names}
 
 

@@ -10,6 +10,7 @@ from surefoot.engine.outputs import CompletionOutput, Logprob, RequestOutput, To
 from surefoot.errors import GenerationError, GrammarError, ModelError, OptionError, PromptError, SurefootError
 from surefoot.sampling.params import SamplingParams
 from surefoot.structured.notes import SchemaNote
+from surefoot.structured.quotes.annotation import Quote
 
 if TYPE_CHECKING:
     from surefoot.engine.async_llm import AsyncLLM
@@ -31,6 +32,7 @@ __all__ = [
     "OptionError",
     "Prefixes",
     "PromptError",
+    "Quote",
     "RequestOutput",
     "SamplingParams",
     "SchemaNote",
