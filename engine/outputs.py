@@ -30,6 +30,16 @@ class ToolCall:
     id: str = field(default="", compare=False)  # made up at random, for the `tool_call_id` of the call's result
 
 
+@dataclass(frozen=True)
+class FieldReport:
+    """How far one value of a JSON reply can be trusted. docs/fields.md defines each part."""
+
+    confidence: float  # from 0 to 1, by the model's raw probabilities
+    overridden: bool = False  # the grammar, a length limit or the token budget kept the model from its own choice
+    span: tuple[int, int] | None = None  # a quote's start and end, in characters of the source
+    doubtful: bool = False  # the model wrote a value below `min_confidence`; it is null now, if the schema allows
+
+
 @dataclass
 class CompletionOutput:
     """The output of one sequence: its reply, and why it ended."""
@@ -44,6 +54,7 @@ class CompletionOutput:
     reasoning: str | None = None  # what came before reasoning_end; `text` is what came after
     cut_short: bool = False  # a constrained reply was ended or hurried by its budget, a stop string or a failure
     tool_calls: list[ToolCall] = field(default_factory=list)  # `text` is what came before them
+    fields: dict[str, FieldReport] | None = None  # by JSON pointer, once the reply has ended, with `return_fields`
 
 
 @dataclass

@@ -6,7 +6,7 @@ The names here and the `surefoot` command are the public interface. Submodules a
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from surefoot.engine.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
+from surefoot.engine.outputs import CompletionOutput, FieldReport, Logprob, RequestOutput, ToolCall
 from surefoot.errors import GenerationError, GrammarError, ModelError, OptionError, PromptError, SurefootError
 from surefoot.sampling.params import SamplingParams
 from surefoot.structured.notes import SchemaNote
@@ -23,6 +23,7 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "CompletionOutput",
+    "FieldReport",
     "GenerationError",
     "Grammar",
     "GrammarError",

@@ -1,0 +1,1 @@
+"""Extraction: a value with quotes and confidences from each of many texts."""
