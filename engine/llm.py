@@ -1,6 +1,5 @@
 """`LLM`, the offline interface: each call steps the engine until its requests have finished."""
 
-import json
 import logging
 import threading
 import time
@@ -10,7 +9,6 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
-from pydantic import ValidationError
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
@@ -23,10 +21,10 @@ from surefoot.engine.inputs.reasoning_format import ReasoningEffort
 from surefoot.engine.inputs.reply_parser import ReplyParser, with_new_calls
 from surefoot.engine.inputs.tool_prompt import ToolChoice, ToolDefinition
 from surefoot.engine.outputs import CompletionOutput, RequestMetrics, RequestOutput
+from surefoot.engine.parse import params_for_parse, parsed_value
 from surefoot.engine.startup.build import start_engine
-from surefoot.errors import GenerationError, OptionError, SurefootError, one_line
+from surefoot.errors import OptionError, SurefootError
 from surefoot.sampling.params import SamplingParams
-from surefoot.structured.json_schema.sources import is_type, type_adapter
 
 Model = TypeVar("Model")
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -113,6 +111,7 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         allow_cut_short: bool = False,
+        **options: Any,
     ) -> Model: ...
 
     @overload
@@ -123,6 +122,7 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         allow_cut_short: bool = False,
+        **options: Any,
     ) -> Any: ...
 
     def parse(
@@ -132,32 +132,19 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         allow_cut_short: bool = False,
+        **options: Any,
     ) -> Any:
         """Shows the model the schema and returns its answer: an instance for a type, else the JSON value.
 
-        It is greedy unless `sampling_params` is given. With `allow_cut_short`, a reply that runs out of tokens is
-        closed and returned, valid but perhaps incomplete.
+        `options` are those of `SamplingParams`, such as `max_tokens`. It is greedy unless they set a temperature, or
+        `sampling_params` is given. With `allow_cut_short`, a reply that runs out of tokens or repeats itself without
+        end is closed and returned, valid but perhaps incomplete.
         """
-        params = _params_for_parse(sampling_params, schema, allow_cut_short)
+        params = params_for_parse(schema, sampling_params, options, allow_cut_short)
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         encode = self._open_engine().processor.chat_encoder.encode
         [result] = self._run(chat, is_batch=False, encode=encode, sampling_params=params, use_tqdm=False)
-        [output] = result.outputs
-        for note in result.schema_notes:
-            if note.kind == "dropped":
-                logger.warning("%s", note)
-        if output.cut_short and not (allow_cut_short and output.finish_reason == "length"):
-            raise GenerationError(
-                f"the reply was cut short after {len(output.token_ids)} tokens; raise max_tokens, drop the stop "
-                "strings, or pass allow_cut_short"
-            )
-        try:
-            return type_adapter(schema).validate_json(output.text) if is_type(schema) else json.loads(output.text)
-        except ValidationError as error:
-            raise GenerationError(
-                f"the reply fits the JSON Schema but not the model's own validators ({one_line(error)}); "
-                "state that rule in the prompt or the field's type"
-            ) from error
+        return parsed_value(result, schema, params, allow_cut_short)
 
     def _open_engine(self) -> Engine:
         if self._engine is None:
@@ -236,19 +223,6 @@ def _params_per_prompt(params: Params, num_prompts: int) -> Sequence[SamplingPar
     if len(params) != num_prompts:
         raise OptionError(f"there are {num_prompts} prompts and {len(params)} sampling_params; give one, or one each")
     return params
-
-
-def _params_for_parse(sampling_params: SamplingParams | None, schema: Any, allow_cut_short: bool) -> SamplingParams:
-    """A copy of the caller's params, with the schema as the constraint."""
-    params = sampling_params or SamplingParams(temperature=0)
-    if not isinstance(params, SamplingParams) or params.n > 1 or "json" in (params.structured_outputs or {}):
-        raise OptionError("parse returns one value for its own schema; give one SamplingParams without n or json")
-    constraint = {"show_schema": True, **(params.structured_outputs or {}), "json": schema}
-    if allow_cut_short:
-        if constraint.get("on_length", "close") != "close":
-            raise OptionError('allow_cut_short needs the reply closed; leave on_length out, or set it to "close"')
-        constraint["on_length"] = "close"
-    return params.model_copy(update={"structured_outputs": constraint})
 
 
 def _step_until_idle(engine: Engine, num_seqs: int, use_tqdm: bool | None) -> None:

@@ -22,7 +22,11 @@ class GrammarError(SurefootError, ValueError):
 
 
 class GenerationError(SurefootError, RuntimeError):
-    """A request was accepted but could not be completed."""
+    """A request was accepted but could not be completed. `text` is the reply so far, if there was one."""
+
+    def __init__(self, *args: object, text: str | None = None) -> None:
+        super().__init__(*args)
+        self.text = text
 
 
 class StoppedError(GenerationError):
