@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable
 
 from surefoot.engine.core.sequence import SequenceState
+from surefoot.engine.fields.evidence import TokenEvidence
 from surefoot.engine.outputs import Logprob
 from surefoot.engine.worker.step_output import StepOutput
 from surefoot.errors import one_line
@@ -25,7 +26,7 @@ def append_outputs(seq: SequenceState, step: StepOutput, is_prefill: bool) -> No
         if seq.is_finished:
             break
         _record_token(seq, step, index)
-        _append_token(seq, token)
+        _append_token(seq, token, step.evidence[index] if step.evidence else None)
         num_kept += 1
     if step.fault and not seq.is_finished:
         seq.fail(_explain_fault(seq, step), step.processor_error)
@@ -38,7 +39,7 @@ def append_outputs(seq: SequenceState, step: StepOutput, is_prefill: bool) -> No
         _count_draft(seq, step, num_kept)
 
 
-def _append_token(seq: SequenceState, token: int) -> None:
+def _append_token(seq: SequenceState, token: int, evidence: TokenEvidence | None) -> None:
     """Appends a token to the sequence, its grammar and its text, and finishes the sequence if the token ends it."""
     params = seq.sampling.params
     vocabulary = seq.text.vocabulary
@@ -49,6 +50,7 @@ def _append_token(seq: SequenceState, token: int) -> None:
     token_bytes = b"" if is_hidden else vocabulary.token_bytes[token]
 
     if token in seq.sampling.stop_ids:
+        _record_evidence(seq, evidence, b"")
         _finish_at_stop_token(seq, token, token_bytes)
         return
     answer = seq.text.answer_in(token)
@@ -61,6 +63,7 @@ def _append_token(seq: SequenceState, token: int) -> None:
         if seq.is_finished:
             return
 
+    _record_evidence(seq, evidence, token_bytes)
     in_tool_call = matcher is not None and matcher.may_be_calling
     may_stop = len(seq.output.token_ids) > params.min_tokens and not in_tool_call
     stop_string = seq.text.answer.push(token_bytes, may_stop)
@@ -68,6 +71,11 @@ def _append_token(seq: SequenceState, token: int) -> None:
         seq.finish("stop", stop_string)
     elif len(seq.tokens) >= seq.max_length:
         _finish_at_length(seq)
+
+
+def _record_evidence(seq: SequenceState, evidence: TokenEvidence | None, written: bytes) -> None:
+    if seq.fields is not None and evidence is not None:
+        seq.fields.record(evidence, seq.text.vocabulary.token_bytes[evidence.token], written)
 
 
 def _advance_grammar(seq: SequenceState, matcher: Matcher, token: int) -> None:

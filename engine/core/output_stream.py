@@ -19,6 +19,13 @@ class Delta(NamedTuple):
     is_last: bool
 
 
+def _new_answer(seq: SequenceState) -> str:
+    """The answer's new text. One whose values may yet be nulled comes whole, at the end."""
+    if seq.fields is not None and seq.fields.may_change_text:
+        return seq.output.text if seq.is_finished else ""
+    return seq.text.answer.take()
+
+
 class OutputStream:
     """An async iterator over the deltas of sequences that are read together. If one of them fails, all do.
 
@@ -50,7 +57,7 @@ class OutputStream:
         if is_last or self._is_streamed:
             tokens = slice(self._num_posted_tokens[seq_idx], len(seq.output.token_ids))
             reasoning = "" if seq.text.reasoning is None else seq.text.reasoning.take()
-            self._deltas.append(Delta(seq_idx, tokens, seq.text.answer.take(), reasoning, is_last))
+            self._deltas.append(Delta(seq_idx, tokens, _new_answer(seq), reasoning, is_last))
             self._num_posted_tokens[seq_idx] = tokens.stop
         if is_last:
             self.num_unfinished -= 1

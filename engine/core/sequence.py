@@ -5,6 +5,8 @@ from typing import Protocol
 
 from surefoot.engine.core.reply_text import ReplyText
 from surefoot.engine.core.scheduler import SchedulerSequence
+from surefoot.engine.fields.documents import find_documents
+from surefoot.engine.fields.recorder import FieldRecorder
 from surefoot.engine.outputs import CompletionOutput, FinishReason, RequestOutput
 from surefoot.errors import GenerationError
 from surefoot.sampling.metadata import SamplingMetadata
@@ -40,6 +42,7 @@ class SequenceState(SchedulerSequence):
     prompt_index: PromptIndex | None = None  # shared by the request's sequences, if they speculate
     matcher: Matcher | None = None
     constraint: ConstraintState = field(default_factory=ConstraintState)
+    fields: FieldRecorder | None = None  # set if the request asks for fields
     token_sources: list[str] = field(default_factory=list)  # for each token: an accepted draft's source, or "target"
 
     @property
@@ -54,7 +57,24 @@ class SequenceState(SchedulerSequence):
         output.stop_reason = stop_reason
         # Only a stop token shows that the model and the grammar were done. A stop string does not.
         output.cut_short = self.sampling.constrained and (reason != "stop" or isinstance(stop_reason, str))
+        if self.fields is not None and self.matcher is not None and reason in ("stop", "length"):
+            self._report_fields(self.fields, self.matcher)
         output.finish_reason = reason
+
+    def _report_fields(self, recorder: FieldRecorder, matcher: Matcher) -> None:
+        """Sets the output's fields, and nulls the doubtful values in its text."""
+        constraint = self.constraint
+        given = constraint.answer_prefix.encode()
+        text = given + self.output.text.encode()
+        text, self.output.fields = recorder.report(
+            text,
+            num_given=len(given),
+            documents=find_documents(text, matcher.call_syntax, constraint.validator),
+            has_ended=self.tokens[-1] in self.sampling.stop_ids,
+            token_bytes=self.text.vocabulary.token_bytes,
+            quote_spans=None,
+        )
+        self.output.text = text[len(given) :].decode()
 
     def fail(self, message: str, cause: Exception | None = None) -> None:
         self.request.error = GenerationError(message)

@@ -17,6 +17,7 @@ from surefoot.engine.core.detokenizer import Detokenizer
 from surefoot.engine.core.pending_request import PendingRequest
 from surefoot.engine.core.reply_text import ReplyText
 from surefoot.engine.core.sequence import SequenceState
+from surefoot.engine.fields.recorder import new_recorder
 from surefoot.engine.inputs import request_checks
 from surefoot.engine.inputs.chat_encoder import ChatEncoder
 from surefoot.engine.inputs.prompts import EncodedPrompt, encode_prompt
@@ -90,6 +91,8 @@ class InputProcessor:
 
         samplings = self._sampling_metadata(params, len(prompt.token_ids), constrained)
         seqs = self._make_sequences(request, samplings, reader)
+        for seq in seqs:
+            seq.fields = new_recorder(params.structured_outputs, prompt.tool_set)
         return PendingRequest(seqs, constraint, self._compile(prompt, constraint), markers, prompt.continued)
 
     def _check_prediction(self, params: SamplingParams) -> None:

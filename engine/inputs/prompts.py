@@ -1,7 +1,6 @@
 """Turns a raw prompt, given as text or token ids, into an `EncodedPrompt`."""
 
 import contextlib
-import json
 import operator
 import reprlib
 from collections.abc import Callable, Mapping, Sequence, Sized
@@ -10,6 +9,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from surefoot.engine.inputs.shown_schema import shown_schema
 from surefoot.engine.inputs.text_length import check_text_length, prompt_too_long
 from surefoot.errors import PromptError
 from surefoot.sampling.params import SamplingParams
@@ -93,4 +93,4 @@ def _schema_to_show(params: Any) -> str | None:
     constraint = Constraint(**params.structured_outputs)
     if not constraint.show_schema:
         return None
-    return json.dumps(json.loads(constraint.job.text), ensure_ascii=False)
+    return shown_schema(constraint.job.text)

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from surefoot.engine.core.output_stream import Delta
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.inputs.reply_parser import ParsedDelta, ReplyParser, ToolCallDelta
+from surefoot.engine.server.extra_fields import reply_fields
 from surefoot.engine.server.json_encoding import LazyList
 from surefoot.engine.server.logprob_formats import LegacyLogprobs, PromptLogprobs, chat_logprobs, utf8_decoder
 from surefoot.engine.server.protocol import CompletionRequest, GenerationRequest, Json
@@ -60,6 +61,7 @@ class ChoiceWriter(ABC):
         if delta.is_last:
             choice["finish_reason"] = self._finish_reason()
             choice["stop_reason"] = output.stop_reason
+            choice |= reply_fields(self._seq)
 
         lists_tokens = self._body.return_token_ids or self._body.return_token_sources or choice["logprobs"]
         should_send = has_content or lists_tokens or self._is_first or delta.is_last

@@ -1,4 +1,4 @@
-"""Surefoot's own fields in a response of any API: `speculation` and `warnings`."""
+"""Surefoot's own fields in a response of any API: `speculation`, `warnings` and `fields`."""
 
 from collections.abc import Sequence
 
@@ -21,6 +21,12 @@ def speculation_stats(seqs: Sequence[SequenceState]) -> SpeculationStats:
 def speculation_field(seqs: Sequence[SequenceState]) -> Json:
     stats = speculation_stats(seqs)
     return {"speculation": vars(stats) | {"mean_acceptance_length": stats.mean_acceptance_length}}
+
+
+def reply_fields(seq: SequenceState) -> Json:
+    """The report on each value of a finished reply, by its JSON pointer. Empty unless it was asked for."""
+    fields = seq.output.fields
+    return {} if fields is None else {"fields": {pointer: vars(report) for pointer, report in fields.items()}}
 
 
 def warnings_field(seqs: Sequence[SequenceState], lowered_max_tokens: int | None = None) -> Json:

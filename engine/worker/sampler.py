@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from surefoot.engine.models.base import LanguageModel
 from surefoot.engine.worker.closing_monitor import ClosingMonitor
+from surefoot.engine.worker.evidence import SampleEvidence
 from surefoot.engine.worker.logprobs import SampleLogprobs
 from surefoot.engine.worker.step_output import StepOutput
 from surefoot.kernels.runtime.inputs import PAD_INDEX, PaddedBatch
@@ -27,9 +28,10 @@ from surefoot.spec_decode.verifier import verify
 
 
 class _HostObservers(NamedTuple):
-    """Logprobs and the closing monitor. They keep tensors for the host, so a step that has either runs eagerly."""
+    """They read the raw logits and keep tensors for the host, so a step that needs any of them runs eagerly."""
 
     logprobs: SampleLogprobs
+    evidence: SampleEvidence
     closing: ClosingMonitor
 
 
@@ -78,6 +80,7 @@ class SamplerOutput:
                 fault=Fault(fault),
                 processor_error=self._processor_error(seq_idx, num_accepted) if fault else None,
                 logprobs=self.observers.logprobs.rows(seq_idx, len(tokens)),
+                evidence=self.observers.evidence.rows(seq_idx, len(tokens)),
             )
         for seq_idx, offset in self.observers.closing.changed_rows():
             outputs[seq_idx].changed_by_closing.add(offset)
@@ -148,8 +151,10 @@ class Sampler:
             roles = Roles(logit_rows.roles.words, logit_rows.roles.paths[first_rows])
         inputs = self._verify_inputs(padded, hidden_rows, padded.pad(rules, Rule.COUPLED), roles)
 
-        observers = _HostObservers(SampleLogprobs(batch, padded), ClosingMonitor(state, batch, rows, width))
-        is_observed = observers.logprobs.is_needed or observers.closing.is_needed
+        observers = _HostObservers(
+            SampleLogprobs(batch, padded), SampleEvidence(batch, padded), ClosingMonitor(state, batch, rows, width)
+        )
+        is_observed = any(observer.is_needed for observer in observers)
         rules_in_use = frozenset([*rules] or [Rule.COUPLED]) if state.kernels.verify is None else frozenset(Rule)
         static_args = _StaticArgs(flags, rules_in_use, observers if is_observed else None)
         eager = padded.eager or is_observed
@@ -190,6 +195,7 @@ class Sampler:
         logits = self._model.logits(hidden, rows.masks if observers is None else None)
         if observers is not None:
             observers.logprobs.keep(logits, "raw_logprobs")
+            observers.evidence.keep(kernels, logits, rows.masks)
             observers.closing.draw_without_closing(logits)
         scores = self._device_state.logits_pipeline(logits, rows, args.flags)
 
@@ -202,6 +208,7 @@ class Sampler:
         if observers is not None:
             observers.logprobs.keep(scores, "processed_logprobs")
             observers.logprobs.rank(kernels, tokens)
+            observers.evidence.gather(tokens)
         return torch.cat([torch.stack([verify_batch.lengths, num_accepted, faults.long()], dim=1), tokens], dim=1)
 
     def _verify_batch(self, scores: Tensor, inputs: _VerifyInputs, rules_in_use: frozenset[Rule]) -> VerifyBatch:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from surefoot.engine.fields.evidence import TokenEvidence
 from surefoot.kernels.types import Fault
 from surefoot.sampling.logprobs import RankedToken
 
@@ -18,4 +19,5 @@ class StepOutput:
     processor_error: Exception | None = None  # what a user's logits processor raised there, if that is why
     changed_by_closing: set[int] = field(default_factory=set)  # indices of tokens that were not the model's choice
     logprobs: list[Iterable[RankedToken]] = field(default_factory=list)  # for each of the tokens
+    evidence: list[TokenEvidence] = field(default_factory=list)  # for each of the tokens, if fields are wanted
     prompt_logprobs: list[Iterable[RankedToken]] = field(default_factory=list)

@@ -75,6 +75,11 @@ class CompiledTools:
         )
         return Matcher(self.vocabulary, recognizer, None, options, hints, timer)
 
+    def validator_of(self, tool_idx: int | None) -> object:
+        """The validator of a tool's arguments, or with None, of the answer."""
+        grammar = self._answer if tool_idx is None else self._tools[tool_idx]
+        return None if grammar is None else grammar.validator
+
     def validate(self, text: str) -> str | None:
         """Checks each call's arguments, or else the answer, against its schema. Returns the first error, if any."""
         content, calls = CallParser(self._syntax).push(text, is_last=True)

@@ -7,7 +7,7 @@ from pydantic_core import from_json
 
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.server.block_writer import Block, BlockWriter, is_json
-from surefoot.engine.server.extra_fields import speculation_field, warnings_field
+from surefoot.engine.server.extra_fields import reply_fields, speculation_field, warnings_field
 from surefoot.engine.server.json_encoding import RawJson, to_json
 from surefoot.engine.server.messages.signature import sign
 from surefoot.engine.server.protocol import Json
@@ -96,6 +96,7 @@ class MessagesWriter(BlockWriter):
         output_usage = {"output_tokens": counts.output, "output_tokens_details": {"thinking_tokens": counts.reasoning}}
         return {
             "usage": self._input_usage() | output_usage,
+            **reply_fields(self._seq),
             **speculation_field([self._seq]),
             **warnings_field([self._seq]),
         }

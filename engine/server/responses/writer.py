@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from surefoot.engine.core.sequence import SequenceState
 from surefoot.engine.server.block_writer import Block, BlockWriter
-from surefoot.engine.server.extra_fields import speculation_field, warnings_field
+from surefoot.engine.server.extra_fields import reply_fields, speculation_field, warnings_field
 from surefoot.engine.server.json_encoding import RawJson, json_pieces, to_json
 from surefoot.engine.server.protocol import Json
 from surefoot.engine.server.responses.conversation import item_id, new_response_id
@@ -104,6 +104,7 @@ class ResponsesWriter(BlockWriter):
             "incomplete_details": {"reason": "max_output_tokens"} if self._is_cut_short else None,
             "output": [self._finished_item(block) for block in self._blocks],
             "usage": self._usage(),
+            **reply_fields(self._seq),
             **speculation_field([self._seq]),
             **warnings_field([self._seq]),
         }

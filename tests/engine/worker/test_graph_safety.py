@@ -161,6 +161,16 @@ def test_lookup_drafters_logprobs_and_a_prefill_keep_to_the_device_too(target, d
     assert checker.kernels["log_softmax_kernel"] == 2
 
 
+def test_fields_keep_to_the_device(target, downloads):
+    constraint = {"json": {"type": "string"}, "return_fields": True}
+    checker = OpChecker()
+    _, engine, _ = start(target, checker, "off", "triton", [SamplingParams(structured_outputs=constraint)])
+    checker.kernels.clear()
+    with checker, handled_by(checker.launch):
+        engine.step()
+    assert checker.kernels["log_softmax_kernel"] == 1
+
+
 def random_request(rng, needs_eager_sampler):
     options = rng.choice([{"temperature": 0}, {"temperature": 0.7, "top_p": 0.9}, {"seed": 1}, OPTIONS])
     if rng.random() < 0.2:

@@ -1,0 +1,1 @@
+"""Fields: for each value of a JSON reply, how sure the model was, and whether it was overridden."""
