@@ -3,11 +3,11 @@
 import asyncio
 import copy
 import weakref
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar, overload
 
 from transformers import PreTrainedTokenizerBase
 
@@ -17,6 +17,8 @@ from surefoot.engine.core.output_stream import Delta, OutputStream
 from surefoot.engine.core.pending_request import PendingRequest
 from surefoot.engine.core.preparing import wait_or_cancel
 from surefoot.engine.core.sequence import SequenceState
+from surefoot.engine.extract.extractor import Extraction, Extractor, as_texts
+from surefoot.engine.extract.loops import extract_in_thread
 from surefoot.engine.inputs.chat import Chat
 from surefoot.engine.inputs.processor import InputProcessor
 from surefoot.engine.inputs.prompts import EncodedPrompt, Prompt
@@ -27,6 +29,8 @@ from surefoot.engine.outputs import CompletionOutput, RequestOutput, Speculation
 from surefoot.engine.startup.build import start_engine
 from surefoot.errors import OptionError, SurefootError
 from surefoot.sampling.params import SamplingParams
+
+Model = TypeVar("Model")
 
 _CLOSED = "this AsyncLLM is closed; make a new one"
 
@@ -109,6 +113,47 @@ class AsyncLLM:
             )
 
         return self._stream(messages, encode, sampling_params, request_id, deltas)
+
+    @overload
+    def extract(
+        self,
+        texts: str | Iterable[str] | AsyncIterable[str],
+        schema: type[Model],
+        sampling_params: SamplingParams | None = None,
+        *,
+        instructions: str | None = None,
+        min_confidence: float | None = None,
+        in_order: bool = False,
+        **options: Any,
+    ) -> AsyncGenerator[Extraction[Model]]: ...
+
+    @overload
+    def extract(
+        self,
+        texts: str | Iterable[str] | AsyncIterable[str],
+        schema: Mapping[str, Any] | str | Path | bool,
+        sampling_params: SamplingParams | None = None,
+        *,
+        instructions: str | None = None,
+        min_confidence: float | None = None,
+        in_order: bool = False,
+        **options: Any,
+    ) -> AsyncGenerator[Extraction[Any]]: ...
+
+    def extract(
+        self,
+        texts: str | Iterable[str] | AsyncIterable[str],
+        schema: Any,
+        sampling_params: SamplingParams | None = None,
+        *,
+        instructions: str | None = None,
+        min_confidence: float | None = None,
+        in_order: bool = False,
+        **options: Any,
+    ) -> AsyncGenerator[Extraction[Any]]:
+        """Extracts a value from each text, as `LLM.extract` does. The schema is compiled when the loop starts."""
+        extractor = Extractor(schema, instructions, min_confidence, sampling_params, options)
+        return extract_in_thread(extractor, as_texts(texts, takes_async=True), in_order, self._open_thread())
 
     async def abort(self, request_id: str) -> None:
         """Ends the request's stream with the finish reason "abort". An id that is not running is ignored."""

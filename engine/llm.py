@@ -1,9 +1,10 @@
 """`LLM`, the offline interface: each call steps the engine until its requests have finished."""
 
+import contextlib
 import logging
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -15,6 +16,8 @@ from transformers import PreTrainedTokenizerBase
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.core.engine import Engine
 from surefoot.engine.core.sequence import SequenceState
+from surefoot.engine.extract.extractor import Extraction, Extractor, as_texts
+from surefoot.engine.extract.loops import extract_by_stepping
 from surefoot.engine.inputs.chat import Chat
 from surefoot.engine.inputs.prompts import Prompt, PromptEncoder
 from surefoot.engine.inputs.reasoning_format import ReasoningEffort
@@ -42,6 +45,7 @@ class LLM:
     def __init__(self, model: str | Path, **options: Any) -> None:
         self._engine: Engine | None = start_engine(model, EngineConfig(**options))
         self._lock = threading.Lock()
+        self._abandoned: list[SequenceState] = []  # to be aborted by whoever next has the lock
 
     def __enter__(self) -> Self:
         return self
@@ -146,6 +150,71 @@ class LLM:
         [result] = self._run(chat, is_batch=False, encode=encode, sampling_params=params, use_tqdm=False)
         return parsed_value(result, schema, params, allow_cut_short)
 
+    @overload
+    def extract(
+        self,
+        texts: str | Iterable[str],
+        schema: type[Model],
+        sampling_params: SamplingParams | None = None,
+        *,
+        instructions: str | None = None,
+        min_confidence: float | None = None,
+        in_order: bool = False,
+        **options: Any,
+    ) -> Generator[Extraction[Model]]: ...
+
+    @overload
+    def extract(
+        self,
+        texts: str | Iterable[str],
+        schema: Mapping[str, Any] | str | Path | bool,
+        sampling_params: SamplingParams | None = None,
+        *,
+        instructions: str | None = None,
+        min_confidence: float | None = None,
+        in_order: bool = False,
+        **options: Any,
+    ) -> Generator[Extraction[Any]]: ...
+
+    def extract(
+        self,
+        texts: str | Iterable[str],
+        schema: Any,
+        sampling_params: SamplingParams | None = None,
+        *,
+        instructions: str | None = None,
+        min_confidence: float | None = None,
+        in_order: bool = False,
+        **options: Any,
+    ) -> Generator[Extraction[Any]]:
+        """Extracts a value from each text, and yields the results as they finish, or in order with `in_order`.
+
+        `texts` is read as the engine has room. A text that fails has its own `error`, and a bad schema raises here.
+        `options` are as for `parse`. Leaving the loop aborts the texts that are running.
+        """
+        extractor = Extractor(schema, instructions, min_confidence, sampling_params, options)
+        extractor.check(self._open_engine().processor)
+        return extract_by_stepping(extractor, as_texts(texts), in_order, self._lock_engine, self._abandon)
+
+    @contextlib.contextmanager
+    def _lock_engine(self) -> Iterator[Engine]:
+        try:
+            with self._lock:
+                yield self._open_engine()
+        finally:
+            self._abandon(())
+
+    def _abandon(self, seqs: Iterable[SequenceState]) -> None:
+        """Aborts the sequences once the engine is free. It never waits, as the collector may call it within a step."""
+        self._abandoned += seqs
+        while self._abandoned and self._lock.acquire(blocking=False):
+            try:
+                abandoned = [self._abandoned.pop() for _ in range(len(self._abandoned))]
+                if self._engine is not None:
+                    self._engine.abort(abandoned)
+            finally:
+                self._lock.release()
+
     def _open_engine(self) -> Engine:
         if self._engine is None:
             raise SurefootError("this LLM is closed; make a new one")
@@ -159,14 +228,13 @@ class LLM:
         params_per_prompt = _params_per_prompt(sampling_params, len(prompts))
         results: list[RequestOutput] = []
         seqs: list[SequenceState] = []
-        with self._lock:
-            engine = self._open_engine()
+        with self._lock_engine() as engine:
             try:
                 for prompt, params in zip(prompts, params_per_prompt, strict=True):
                     result, new_seqs = submit(engine, prompt, encode, params)
                     results.append(result)
                     seqs += new_seqs
-                _step_until_idle(engine, len(seqs), use_tqdm)
+                _step_until_finished(engine, seqs, use_tqdm)
             except BaseException:  # Ctrl-C above all: the next call must find the engine empty
                 engine.abort(seqs)
                 raise
@@ -225,11 +293,14 @@ def _params_per_prompt(params: Params, num_prompts: int) -> Sequence[SamplingPar
     return params
 
 
-def _step_until_idle(engine: Engine, num_seqs: int, use_tqdm: bool | None) -> None:
+def _step_until_finished(engine: Engine, seqs: Sequence[SequenceState], use_tqdm: bool | None) -> None:
+    """Steps until these sequences have finished. The engine may have others, from an extraction that is under way."""
     hide_bar: bool | None = not use_tqdm
-    if use_tqdm is None and num_seqs > 1:
+    if use_tqdm is None and len(seqs) > 1:
         hide_bar = None  # tqdm then shows it on a terminal only
-    with tqdm(total=num_seqs, unit="reply", disable=hide_bar) as bar:
-        while engine.is_busy:
-            advanced = engine.step()
-            bar.update(sum(seq.output.finish_reason is not None for seq in advanced))
+    unfinished = set(seqs)
+    with tqdm(total=len(seqs), unit="reply", disable=hide_bar) as bar:
+        while unfinished and engine.is_busy:
+            finished = unfinished.intersection(seq for seq in engine.step() if seq.is_finished)
+            unfinished -= finished
+            bar.update(len(finished))

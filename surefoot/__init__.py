@@ -14,6 +14,7 @@ from surefoot.structured.quotes.annotation import Quote
 
 if TYPE_CHECKING:
     from surefoot.engine.async_llm import AsyncLLM
+    from surefoot.engine.extract.extractor import Extraction
     from surefoot.engine.llm import LLM
     from surefoot.sampling.processors import LogitsProcessor, Prefixes, TransformersProcessor
     from surefoot.structured.grammar import Grammar, compile_grammar
@@ -23,6 +24,7 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "CompletionOutput",
+    "Extraction",
     "FieldReport",
     "GenerationError",
     "Grammar",
@@ -48,6 +50,7 @@ __all__ = [
 _LAZY_EXPORTS = {
     "LLM": "surefoot.engine.llm",
     "AsyncLLM": "surefoot.engine.async_llm",
+    "Extraction": "surefoot.engine.extract.extractor",
     "LogitsProcessor": "surefoot.sampling.processors",
     "Prefixes": "surefoot.sampling.processors",
     "TransformersProcessor": "surefoot.sampling.processors",

@@ -5,7 +5,9 @@ import importlib.util
 import logging
 import os
 import socket
+from collections.abc import Mapping
 from ipaddress import ip_address
+from typing import Any
 
 from surefoot.engine.cli.flags import (
     add_flags,
@@ -20,13 +22,13 @@ from surefoot.engine.server.config import ServerConfig
 from surefoot.engine.startup.gc_pause import collector_paused
 from surefoot.errors import OptionError, one_line
 
-_PER_REQUEST_OPTIONS = ("n", "logprobs", "prompt_logprobs", "prediction")
+PER_REQUEST_OPTIONS = ("n", "logprobs", "prompt_logprobs", "prediction")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser, required=False)  # a config file may name it
     add_flags(parser, "server options", ServerConfig.model_fields)
-    add_option_flags(parser, without=_PER_REQUEST_OPTIONS)
+    add_option_flags(parser, without=PER_REQUEST_OPTIONS)
     parser.epilog = "Sampling options are the defaults for requests that leave them out."
 
 
@@ -34,12 +36,8 @@ def run(args: argparse.Namespace) -> None:
     api_key = os.environ.get("SUREFOOT_API_KEY")
     defaults = {} if api_key is None else {"api_key": api_key}
     options = merge_options(args, defaults, extra_names=["model", *ServerConfig.model_fields])
-    model = options.get("model")
-    if not isinstance(model, str):
-        raise OptionError("the argument MODEL is required; give it, or name it as model in the config file")
-    for name in _PER_REQUEST_OPTIONS:
-        if name in options:
-            raise OptionError(f"{name} is for each request to choose; take it out of the config file")
+    model = required_model(options)
+    refuse_per_request_options(options)
     config = ServerConfig(**parse_options(options, ServerConfig.model_fields))
     engine_config, params = build_options(options)
     if config.ray_address and not config.replicas:
@@ -58,6 +56,19 @@ def run(args: argparse.Namespace) -> None:
                 from surefoot.engine.server.launch import serve
 
         serve(model, engine_config, params.model_dump(exclude_unset=True), config, listener)
+
+
+def required_model(options: Mapping[str, Any]) -> str:
+    model = options.get("model")
+    if not isinstance(model, str):
+        raise OptionError("the argument MODEL is required; give it, or name it as model in the config file")
+    return model
+
+
+def refuse_per_request_options(options: Mapping[str, Any]) -> None:
+    for name in PER_REQUEST_OPTIONS:
+        if name in options:
+            raise OptionError(f"{name} is for each request to choose; take it out of the config file")
 
 
 def _listen(config: ServerConfig) -> socket.socket:
