@@ -12,7 +12,7 @@ from surefoot.structured.regex import patterns
 from surefoot.structured.regex.formats import format_regex
 from surefoot.structured.regex.json_text import has_small_complements
 from surefoot.structured.regex.multiples import Multiples, decimal_places, is_multiple
-from surefoot.structured.regex.numbers import Bound, Interval, NumberForm, number_regex
+from surefoot.structured.regex.numbers import PLACES_KEYWORD, Bound, Interval, NumberForm, number_regex
 from surefoot.structured.regex.regex import ANY_CHAR, NOTHING, Regex, complement, intersection, literal, repeat, union
 
 NoteNarrowed = Callable[[Subschema, str, str], None]
@@ -20,6 +20,7 @@ NoteNarrowed = Callable[[Subschema, str, str], None]
 
 FLOAT_DIVISION = "multiples that fail a validator's floating-point division are left out"
 _NON_MULTIPLE_PLACES = 6  # the decimals of a number that only has to avoid being a multiple
+_MAX_DECLARED_PLACES = 100
 _MAX_EXACT_DENOMINATOR = 1024  # a float with a larger denominator is taken to be a rounded decimal, as 0.01 is
 _MAX_EXACT_FLOAT_INTEGER = 2**53
 
@@ -76,13 +77,29 @@ def number_shapes(conjunction: Conjunction, max_digits: int, note_narrowed: Note
     non_divisors = tuple(assertion.argument for assertion in multiple_ofs if not assertion.holds)
     max_places = _max_places(form, divisors) if divisors or non_divisors else None
 
+    for places in _declared_places(conjunction):
+        max_places = places if max_places is None else min(max_places, places)
+
     shapes = []
     for interval in _intervals(conjunction):
         regex = number_regex(interval, form, max_digits, max_places)
-        multiples = None if max_places is None else Multiples(interval, divisors, non_divisors, max_digits, max_places)
+        multiples = None
+        if max_places is not None and (divisors or non_divisors):
+            multiples = Multiples(interval, divisors, non_divisors, max_digits, max_places)
         if regex is not NOTHING:
             shapes.append(ScalarShape(regex, multiples))
     return shapes
+
+
+def _declared_places(conjunction: Conjunction) -> list[int]:
+    declaring = [subschema for subschema in conjunction.subschemas if PLACES_KEYWORD in subschema.contents]
+    for subschema in declaring:
+        places = subschema.contents[PLACES_KEYWORD]
+        if type(places) is not int or not 0 <= places <= _MAX_DECLARED_PLACES:
+            raise UnenforceableError(
+                subschema, PLACES_KEYWORD, f"it is not an integer from 0 to {_MAX_DECLARED_PLACES}"
+            )
+    return [subschema.contents[PLACES_KEYWORD] for subschema in declaring]
 
 
 def _assertions(conjunction: Conjunction, *keywords: str) -> list[ScalarAssertion]:

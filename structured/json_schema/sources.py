@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 import operator
 import types
 import typing
@@ -12,10 +11,10 @@ from typing import Any
 
 import typing_extensions
 from pydantic import PydanticUserError, TypeAdapter
-from pydantic.json_schema import GenerateJsonSchema
 
 from surefoot.errors import GrammarError, OptionError, one_line
 from surefoot.files import read_document
+from surefoot.structured.json_schema.python_types.generator import ValidatingSchemas
 
 MAX_BYTES = 8 << 20
 MAX_DEPTH = 128
@@ -71,7 +70,7 @@ def _load(source: Any) -> Any:
     if isinstance(source, bytes):
         return json.loads(source)
     if is_type(source):
-        return type_adapter(source).json_schema(schema_generator=_FiniteDefaults)
+        return type_adapter(source).json_schema(schema_generator=ValidatingSchemas)
     return source
 
 
@@ -117,13 +116,3 @@ def _convert_typed_dicts(annotation: Any, converted: dict[Any, Any]) -> Any:
     if arguments == typing.get_args(annotation):
         return annotation
     return functools.reduce(operator.or_, arguments) if origin is types.UnionType else origin[arguments]
-
-
-class _FiniteDefaults(GenerateJsonSchema):
-    """Leaves out a default such as infinity, which JSON cannot hold."""
-
-    def default_schema(self, schema: Any) -> dict[str, Any]:
-        generated = super().default_schema(schema)
-        if isinstance(generated.get("default"), float) and not math.isfinite(generated["default"]):
-            del generated["default"]
-        return generated

@@ -13,7 +13,8 @@ _LEAP_YEAR = r"(\d{2}(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00
 _MONTH_DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _DATE = rf"(([1-9]\d{{3}}|0[1-9]\d\d|00[1-9]\d|000[1-9])-{_MONTH_DAY}|{_LEAP_YEAR}-02-29)"
 _HOUR_MINUTE = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_HOUR_MINUTE}:[0-5]\d(\.\d{{1,9}})?(Z|[+-]{_HOUR_MINUTE})"
+_LOCAL_TIME = rf"{_HOUR_MINUTE}:[0-5]\d(\.\d{{1,9}})?"
+_TIME = f"{_LOCAL_TIME}(Z|[+-]{_HOUR_MINUTE})"
 # In the next two, # stands for a number.
 _DURATION_TIME = "T(#H(#M(#S)?)?|#M(#S)?|#S)"
 _DURATION = f"P((#Y(#M(#D)?)?|#M(#D)?|#D)({_DURATION_TIME})?|{_DURATION_TIME}|#W)".replace("#", r"\d{1,9}")
@@ -76,6 +77,9 @@ _FORMATS = {
     "date": (_DATE, r"^\d{4}-\d\d-\d\d$"),
     "time": (_TIME, r"^\d\d:\d\d:\d\d"),
     "date-time": (f"{_DATE}T{_TIME}", r"^\d{4}-\d\d-\d\d.\d\d:"),
+    # The two without a zone are from OpenAPI's registry of formats.
+    "time-local": (_LOCAL_TIME, r"^\d\d:\d\d:\d\d[.\d]*$"),
+    "date-time-local": (f"{_DATE}T{_LOCAL_TIME}", r"^\d{4}-\d\d-\d\d.\d\d:[:.\d]*$"),
     "duration": (_DURATION, "^[+-]?[Pp]"),
     "email": (_EMAIL, "@"),
     "idn-email": (_EMAIL, "@"),

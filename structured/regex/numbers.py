@@ -28,6 +28,8 @@ from surefoot.structured.regex.regex import (
 )
 
 NumberForm = Literal["any", "integer", "non_integer"]
+PLACES_KEYWORD = "x-decimal-places"
+"""In a schema, the most digits after a number's point. Such a number has no exponent."""
 
 _DIGIT = one_of("0123456789")
 # A non-integer gets few enough digits that the float nearest to it is not an integer either.
