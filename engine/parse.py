@@ -28,7 +28,7 @@ def params_for_parse(
     params = SamplingParams(**given)
     if "json" in (params.structured_outputs or {}):
         raise OptionError("parse has its own schema; leave json out of structured_outputs")
-    constraint = {"show_schema": True, **(params.structured_outputs or {}), "json": schema}
+    constraint = {"show_schema": True, "detect_loops": True, **(params.structured_outputs or {}), "json": schema}
     if allow_cut_short:
         if constraint.get("on_length", "close") != "close":
             raise OptionError('allow_cut_short needs the reply closed; leave on_length out, or set it to "close"')

@@ -21,7 +21,7 @@ _VLLM_ONLY: dict[str, tuple[object, str]] = {
     "guided_decoding": (None, "give structured_outputs=StructuredOutputsParams(...)"),
     "logprob_token_ids": (None, "give logprobs=-1, with max_logprobs=-1 on the engine"),
     "output_kind": (None, "pass deltas=True to AsyncLLM for only the new text"),
-    "repetition_detection": (None, "give repetition_penalty or max_tokens"),
+    "repetition_detection": (None, "give detect_loops with a JSON constraint, or else max_tokens"),
     "skip_reading_prefix_cache": (False, "give the request a cache_salt of its own"),
     "spaces_between_special_tokens": (False, "leave it out, as no spaces are added"),
     "truncate_prompt_tokens": (None, "shorten the prompt first"),

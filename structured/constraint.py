@@ -21,7 +21,7 @@ _CONSTRAINT_FIELDS = ("json_schema", "json_object", "regex", "choice", "grammar"
 _SCHEMA_OPTIONS = ("strict", "disable_additional_properties", "max_whitespace", "max_digits")
 # These concern one reply, and are not part of what is compiled. They also apply to tool calls.
 _REPLY_OPTIONS = ("source", "return_fields", "min_confidence")
-_JSON_ONLY_OPTIONS = ("on_length", "key_order", "show_schema", "penalize_structure", *_REPLY_OPTIONS)
+_JSON_ONLY_OPTIONS = ("on_length", "detect_loops", "key_order", "show_schema", "penalize_structure", *_REPLY_OPTIONS)
 _TOOL_OPTIONS = ("backend", "key_order", "penalize_structure", *_SCHEMA_OPTIONS)
 _BACKEND_OF_PACKAGE = {"llguidance": "guidance", "outlines-core": "outlines"}
 _EBNF_RULE = re.compile(r"(?<![^\r\n])[ \t]*+[\w.-]++\s*+::=")
@@ -75,6 +75,7 @@ class Constraint(Options):
     max_whitespace: int = Field(default=24, ge=0, le=256)
     max_digits: int = Field(default=20, ge=1, le=100)
     on_length: Literal["truncate", "close"] = "truncate"
+    detect_loops: bool = False
     key_order: Literal["schema", "any"] = "schema"
     show_schema: bool = False
     penalize_structure: bool = False
@@ -169,6 +170,8 @@ def split_for_tools(structured_outputs: Mapping[str, Any]) -> tuple[Constraint |
         )
     if checked.on_length == "close":
         raise OptionError('on_length="close" cannot close a tool call; leave it out, or set tool_choice to "none"')
+    if checked.detect_loops:
+        raise OptionError('detect_loops does not work with tools; leave it out, or set tool_choice to "none"')
     return answer, options
 
 
@@ -178,7 +181,10 @@ def applicable_options(options: Mapping[str, Any], constraint: Mapping[str, Any]
     if has_kind(constraint):
         names = options.keys() - _without_options(constraint)._inapplicable_options()
     if has_tools:
-        names = names.union(_TOOL_OPTIONS, _REPLY_OPTIONS) - {"on_length"}  # a call cannot be closed
+        names = names.union(_TOOL_OPTIONS, _REPLY_OPTIONS) - {
+            "on_length",
+            "detect_loops",
+        }  # a call cannot be ended early
     return {name: value for name, value in options.items() if name in names}
 
 

@@ -13,6 +13,7 @@ from surefoot.structured.matching.budget import TokenBudget
 from surefoot.structured.matching.grammar_matcher import GrammarMatcher, TokenMask
 from surefoot.structured.matching.hints import DraftHints
 from surefoot.structured.matching.leading_space import LeadingSpaceMatcher
+from surefoot.structured.matching.loops import Loop, LoopDetector
 from surefoot.structured.matching.role_tracker import RoleTracker
 from surefoot.structured.matching.roles import JsonScanner, Role
 from surefoot.structured.matching.slow_masks import MASK_SECONDS, SlowMasks
@@ -38,6 +39,7 @@ class MatcherOptions:
     stop_ids: Sequence[int]
     minimal_tokenizer: MinimalTokenizer  # with only the tokens that the request can generate
     close_within: int | None = None  # the token budget, by whose end the reply must be complete
+    loop_originals: Sequence[str] | None = None  # set to look for loops: the texts that the reply may be copying
     exempts_structure: bool = False  # whether penalties leave JSON's keys and punctuation alone
     reasoning: MarkerTokens | None = None  # set if the reply may start with reasoning
     max_reasoning_tokens: int | None = None
@@ -71,7 +73,10 @@ class Matcher:
         self._budget = None
         if options.close_within is not None:
             self._budget = TokenBudget(options.close_within, options.minimal_tokenizer)
-        self._grammar = GrammarMatcher(vocabulary, recognizer, guard, options.stop_ids, self._budget)
+        loop_detector = None
+        if options.loop_originals is not None and hints.schema_summary is not None:
+            loop_detector = LoopDetector(hints.schema_summary, options.loop_originals)
+        self._grammar = GrammarMatcher(vocabulary, recognizer, guard, options.stop_ids, self._budget, loop_detector)
         self._reasoning = None
         if options.reasoning is not None:
             self._reasoning = ReasoningMatcher(
@@ -204,6 +209,11 @@ class Matcher:
     def failure(self) -> str | None:
         """Why the grammar library gave up at this position, if it did."""
         return self._grammar.failure
+
+    @property
+    def loop(self) -> Loop | None:
+        """The endless repetition that the reply has fallen into. With a token budget, the masks then close it."""
+        return self._grammar.loop
 
     @property
     def is_reasoning(self) -> bool:

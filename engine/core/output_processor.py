@@ -15,6 +15,8 @@ from surefoot.kernels.types import Fault
 from surefoot.sampling.logprobs import RankedToken
 from surefoot.structured.matcher import Matcher
 
+_LOOP_ADVICE = "allow null if the text may lack it, give it a maxLength or maxItems, or turn off detect_loops"
+
 
 def append_outputs(seq: SequenceState, step: StepOutput, is_prefill: bool) -> None:
     """Appends a step's tokens until they run out or the sequence finishes."""
@@ -69,6 +71,8 @@ def _append_token(seq: SequenceState, token: int, evidence: TokenEvidence | None
     stop_string = seq.text.answer.push(token_bytes, may_stop)
     if stop_string:
         seq.finish("stop", stop_string)
+    elif matcher is not None and matcher.loop is not None and matcher.options.close_within is None:
+        seq.fail(f"{matcher.loop}; {_LOOP_ADVICE}")
     elif len(seq.tokens) >= seq.max_length:
         _finish_at_length(seq)
 

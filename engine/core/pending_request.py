@@ -128,10 +128,18 @@ class PendingRequest:
             stop_ids=sampling.stop_ids,
             minimal_tokenizer=seq.text.vocabulary.minimal_tokenizer(unusable_ids, allowed_ids),
             close_within=seq.max_length - sampling.prompt_length if closes else None,
+            loop_originals=_loop_originals(seq, constraint),
             exempts_structure=sampling.has_penalties and is_json and not penalizes_structure,
             reasoning=self.reasoning,
             max_reasoning_tokens=sampling.params.thinking_token_budget,
         )
+
+
+def _loop_originals(seq: SequenceState, constraint: Constraint | None) -> list[str] | None:
+    """The texts that the reply may copy a repetitive run from. None unless the request has `detect_loops`."""
+    if constraint is None or not constraint.detect_loops:
+        return None
+    return [text for text in (seq.request.prompt, constraint.source) if text]
 
 
 def _request_error(error: Exception) -> SurefootError:

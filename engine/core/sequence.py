@@ -77,6 +77,6 @@ class SequenceState(SchedulerSequence):
         self.output.text = text[len(given) :].decode()
 
     def fail(self, message: str, cause: Exception | None = None) -> None:
-        self.request.error = GenerationError(message)
+        self.request.error = GenerationError(message, text=self.text.close())
         self.request.error.__cause__ = cause
         self.finish("error")

@@ -33,7 +33,7 @@ def extraction_request(
     if shows_schema:
         preamble += f"\n\nSchema of the reply:\n{shown_schema(schema_text)}"
     messages = [{"role": "system", "content": preamble}, {"role": "user", "content": text}]
-    constraint = {**options, "json": schema_text, "source": text, "return_fields": True}
+    constraint = {"detect_loops": True, **options, "json": schema_text, "source": text, "return_fields": True}
     return messages, params.model_copy(update={"structured_outputs": constraint})
 
 

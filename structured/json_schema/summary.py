@@ -1,8 +1,9 @@
 """A small summary of the shape graph, from which the JSON lookup drafter predicts a reply's keys and punctuation.
 
-It is used only for drafts, so it may be approximate.
+It is used only for drafts and to tell whether a value that repeats itself must end, so it may be approximate.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ class NodeSummary(NamedTuple):
     min_items: int = 0
     max_items: int | None = None
     has_pattern: bool = False  # whether the grammar may force text inside a string
+    endless_string_from: int | None = None  # if a string here has no greatest length, the least that it may have
 
 
 SchemaSummary = Sequence[NodeSummary]
@@ -50,6 +52,7 @@ def _summarize_node(shapes: Sequence[Shape]) -> NodeSummary:
         literals=tuple(sorted(literals[:_MAX_LITERALS], reverse=True)),
         keys=_summarize_keys(objects),
         has_pattern=any(scalar.has_pattern for scalar in scalars),
+        endless_string_from=max((each.regex.min_length for each in scalars if _is_endless(each.regex)), default=None),
         additional_node=next((prop.node for shape in objects for prop in shape.additional), None),
     )
     if not arrays:
@@ -83,6 +86,14 @@ def _summarize_keys(objects: Sequence[ObjectShape]) -> tuple[KeySummary, ...]:
                 required = prop.required and len(objects) == 1
                 keys.setdefault(text, KeySummary(text.encode(errors="replace"), prop.node, required))
     return tuple(keys.values())
+
+
+@functools.lru_cache(4096)
+def _is_endless(regex: Regex) -> bool:
+    """Whether nothing in the regex's form bounds the length of a match."""
+    if regex.kind == "complement" or (regex.kind == "repeat" and regex.args[2] is None):
+        return True
+    return (all if regex.kind == "intersection" else any)(map(_is_endless, regex.parts))
 
 
 def _starts_with_quote(regex: Regex) -> bool:

@@ -9,9 +9,10 @@ from surefoot.errors import one_line
 from surefoot.structured.backends.interface import Recognizer
 from surefoot.structured.guard.guard import Guard, GuardState, RemainingBudget
 from surefoot.structured.matching.budget import TokenBudget
+from surefoot.structured.matching.loops import Loop, LoopDetector, LoopState
 from surefoot.structured.tokens.bitmask import Mask, allows, empty_mask, full_mask, mask_words, set_bit
 from surefoot.structured.tokens.vocabulary import Vocabulary
-from surefoot.structured.work_limit import OutOfTime, checkpoint
+from surefoot.structured.work_limit import OutOfTime, WorkLimit, checkpoint
 
 MAX_HISTORY = 256
 """The states that a matcher keeps, so a rollback must be of fewer tokens than this."""
@@ -37,6 +38,8 @@ class _State(NamedTuple):
     num_tokens: int  # generated so far
     num_recognizer_tokens: int  # differs, as text that is not one whole token reaches the recognizer re-encoded
     progress: GuardState | None  # the guard's state, if there is a guard
+    repetition: LoopState = LoopState()
+    cut_budget: TokenBudget | None = None  # takes the place of the budget once a loop is found, to close the value
 
 
 class GrammarMatcher:
@@ -55,6 +58,7 @@ class GrammarMatcher:
         guard: Guard | None,
         stop_ids: Sequence[int] = (),
         budget: TokenBudget | None = None,
+        loop_detector: LoopDetector | None = None,
     ) -> None:
         self.vocabulary = vocabulary
         self.stop_ids = stop_ids
@@ -62,6 +66,7 @@ class GrammarMatcher:
         self.recognizer = recognizer
         self._guard = guard
         self._budget = budget
+        self._loop_detector = loop_detector
         self._num_words = mask_words(vocabulary.size)
         self._states = deque([_State(0, 0, guard.start if guard else None)], maxlen=MAX_HISTORY)
         # By `num_tokens`. A failure found inside a draft must outlast the rollback: it is reported only if the
@@ -83,6 +88,11 @@ class GrammarMatcher:
     def failure(self) -> str | None:
         """Why the grammar library gave up at this position, if it did."""
         return self._failures.get(self._states[-1].num_tokens)
+
+    @property
+    def loop(self) -> Loop | None:
+        """The endless repetition that the text has fallen into, if loops are looked for."""
+        return self._states[-1].repetition.loop
 
     def clear_failure(self) -> None:
         """Forgets a failure at this position, which may have been reached by other tokens."""
@@ -111,7 +121,7 @@ class GrammarMatcher:
             return False
         if next_state is None:
             return False
-        self._states.append(next_state)
+        self._states.append(self._with_loops_read(next_state, data))
         return True
 
     def consume_prompt_text(self, data: bytes) -> bool:
@@ -120,13 +130,15 @@ class GrammarMatcher:
         next_state = self._advance(state, data, None, None)
         if next_state is None:
             return False
+        if self._loop_detector is not None:  # the prompt's text is not the model's loop
+            next_state = next_state._replace(repetition=LoopState(position=state.repetition.position.after(data)))
         self._states.append(next_state._replace(num_tokens=state.num_tokens))
         return True
 
     def skip_token(self) -> None:
         """Counts a token that is not part of the grammar's text. It uses up budget, and can be rolled back."""
-        num_tokens, num_recognizer_tokens, progress = self._states[-1]
-        self._states.append(_State(num_tokens + 1, num_recognizer_tokens, progress))
+        state = self._states[-1]
+        self._states.append(state._replace(num_tokens=state.num_tokens + 1))
 
     def check_bytes(self, data: bytes) -> Verdict:
         """Whether `data` may come next, as one token. The matcher does not move."""
@@ -158,11 +170,27 @@ class GrammarMatcher:
             self.recognizer.rollback(num_tokens)
 
     def _guard_budget(self, state: _State) -> RemainingBudget | None:
-        return None if self._budget is None else self._budget.left_after(state.num_tokens + 1)
+        budget = state.cut_budget or self._budget
+        return None if budget is None else budget.left_after(state.num_tokens + 1)
+
+    def _with_loops_read(self, state: _State, data: bytes) -> _State:
+        """The state once the detector has read its last token. A loop cuts a budget to what closing the value takes."""
+        if self._loop_detector is None or state.repetition.loop is not None:
+            return state
+        state = state._replace(repetition=self._loop_detector.advance(state.repetition, data))
+        if state.repetition.loop is None or self._budget is None or state.progress is None:
+            return state
+        with WorkLimit():  # it runs once, and the recognizer has already moved
+            completion = state.progress.find_completion()
+            tokens = None if completion is None else self._budget.minimal_tokenizer.encode(completion)
+        if tokens is None:
+            return state
+        max_tokens = min(self._budget.max_tokens, state.num_tokens + len(tokens))
+        return state._replace(cut_budget=self._budget._replace(max_tokens=max_tokens))
 
     def _advance(self, state: _State, data: bytes, token: int | None, budget: RemainingBudget | None) -> _State | None:
         """The state after `data`, with the recognizer moved there. None, with nothing moved, if `data` is refused."""
-        num_tokens, num_recognizer_tokens, progress = state
+        num_tokens, num_recognizer_tokens, progress, repetition, cut_budget = state
         if self._guard is not None and progress is not None:
             progress = self._guard.advance(progress, data, budget)
             if progress is None:
@@ -172,7 +200,7 @@ class GrammarMatcher:
             if tokens is None or not _consume_all(self.recognizer, tokens):
                 return None
             num_recognizer_tokens += len(tokens)
-        return _State(num_tokens + 1, num_recognizer_tokens, progress)
+        return _State(num_tokens + 1, num_recognizer_tokens, progress, repetition, cut_budget)
 
     def _mask_at(self, state: _State) -> TokenMask:
         if self.recognizer is None:
