@@ -11,6 +11,7 @@ from surefoot.structured.constraint import MAX_COMPILE_SECONDS, read_constraint
 from surefoot.structured.gbnf.tokens import admits_some_tokens
 from surefoot.structured.matching.grammar_matcher import GrammarMatcher
 from surefoot.structured.notes import SchemaNote
+from surefoot.structured.quotes.source import Source
 from surefoot.structured.tokens.bitmask import allows
 from surefoot.structured.tokens.vocabulary import Vocabulary
 
@@ -38,6 +39,8 @@ class Grammar:
 
     def admits(self, text: str) -> bool:
         """Whether the engine could generate exactly this text and stop, given enough tokens."""
+        if self._compiled.has_quotes and self._compiled.quotes is None:
+            raise OptionError("the schema has x-quote, so what it admits depends on the text to quote; give source")
         data = text.encode(errors="surrogatepass")
         if self._compiled.token_choices:
             return admits_some_tokens(self._compiled.recognizer(), data, self._compiled.vocabulary.grammar_bytes)
@@ -76,13 +79,17 @@ def compile_grammar(
     max_compile_seconds: float = MAX_COMPILE_SECONDS,
 ) -> Grammar:
     """Compiles a constraint as the engine would, or raises `GrammarError`. With no tokenizer, each byte is a token."""
-    job = read_constraint(structured_outputs).job
+    constraint = read_constraint(structured_outputs)
+    job = constraint.job
     if not 0 < max_compile_seconds <= _COMPILE_SECONDS_LIMIT:
         raise OptionError(
             f"max_compile_seconds cannot be {max_compile_seconds!r}; "
             f"give a number above 0, up to {_COMPILE_SECONDS_LIMIT}"
         )
-    return Grammar(compiler_for(tokenizer).submit(job, max_compile_seconds).result())
+    compiled = compiler_for(tokenizer).submit(job, max_compile_seconds).result()
+    if constraint.source is not None:
+        compiled = compiled.with_source(Source(constraint.source), max_compile_seconds)
+    return Grammar(compiled)
 
 
 def compiler_for(tokenizer: "PreTrainedTokenizerBase | None") -> GrammarCompiler:

@@ -13,11 +13,13 @@ from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.constraint import Constraint
 from surefoot.structured.matcher import Matcher, MatcherOptions
 from surefoot.structured.matching.text_reader import TextReader
+from surefoot.structured.notes import SchemaNote
 from surefoot.structured.reasoning.marker_tokens import MarkerTokens
 from surefoot.structured.tools.compiled import CompiledTools
 
 ATTACH_SECONDS_PER_STEP = 0.01
 """What all pending requests may add to a step. Each may have many replies, and a long message to read for each."""
+_UNUSED_SOURCE = SchemaNote("annotation", "source", "#", "no string has x-quote, so nothing is quoted from it")
 
 
 @dataclass
@@ -85,8 +87,11 @@ class PendingRequest:
         if compiled is not None:
             seq.text.vocabulary = compiled.vocabulary
             seq.constraint.validator = compiled.validator
+            seq.constraint.quotes = compiled.quotes
             seq.request.grammar_backend = compiled.backend
             seq.request.schema_notes = list(compiled.notes)
+            if compiled.quotes is None and (seq.sampling.params.structured_outputs or {}).get("source") is not None:
+                seq.request.schema_notes.append(_UNUSED_SOURCE)
         options = self._matcher_options(seq, has_tools=isinstance(compiled, CompiledTools))
         options = replace(options, max_mask_seconds=max_mask_seconds)
         seq.matcher = compiled.matcher(options) if compiled else Matcher(seq.text.vocabulary, None, None, options)

@@ -12,6 +12,7 @@ from surefoot.errors import GenerationError
 from surefoot.sampling.metadata import SamplingMetadata
 from surefoot.spec_decode.lookup.factory import PromptIndex
 from surefoot.structured.matcher import Matcher
+from surefoot.structured.quotes.spans import Quotes
 
 
 class Validator(Protocol):
@@ -24,6 +25,7 @@ class ConstraintState:
     """What a constrained sequence keeps beside its matcher."""
 
     validator: Validator | None = None
+    quotes: Quotes | None = None  # set if the schema, or a tool's, has quotes
     answer_prefix: str = ""  # the start of the constrained text, if the prompt ends with it
     penalty_exempt_tokens: list[int] = field(default_factory=list)  # the reply's JSON keys and punctuation so far
     was_changed_by_closing: bool = False  # whether closing within the token budget has overridden the model

@@ -46,6 +46,7 @@ def encode_chat(
     if continue_final_message and add_generation_prompt:
         raise OptionError("continue_final_message and add_generation_prompt are both true; set one to false")
     messages = [_with_reasoning_for(str(tokenizer.chat_template), message) for message in _checked_messages(chat)]
+    source = next((message["content"] for message in reversed(messages) if message["role"] == "user"), None)
     template_kwargs = dict(chat_template_kwargs or {})
     tool_set = None
     definitions: Sequence[Any] = ()
@@ -96,7 +97,7 @@ def encode_chat(
     encoded = encode_text(tokenizer, text, add_special_tokens=False)  # the template has put them in
     if controls is not None and controls.has_escaped_tokens(str(rendered)):
         encoded = replace(encoded, token_ids=controls.encode(tokenizer, str(rendered)))
-    return replace(encoded, continued=reply_start, tool_set=tool_set)
+    return replace(encoded, continued=reply_start, tool_set=tool_set, source=source)
 
 
 def reserved_template_kwargs(tokenizer: PreTrainedTokenizerBase) -> frozenset[str]:

@@ -32,6 +32,8 @@ from surefoot.spec_decode.lookup.factory import LookupFactory
 from surefoot.structured.compile.compiled import CompiledGrammar
 from surefoot.structured.compile.compiler import GrammarCompiler
 from surefoot.structured.constraint import Constraint, split_for_tools
+from surefoot.structured.quotes.annotation import QUOTE_KEYWORD
+from surefoot.structured.quotes.source import Source
 from surefoot.structured.reasoning.reader import ReasoningReader
 from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.tools.compiled import CompiledTools
@@ -93,7 +95,7 @@ class InputProcessor:
         seqs = self._make_sequences(request, samplings, reader)
         for seq in seqs:
             seq.fields = new_recorder(params.structured_outputs, prompt.tool_set)
-        return PendingRequest(seqs, constraint, self._compile(prompt, constraint), markers, prompt.continued)
+        return PendingRequest(seqs, constraint, self._compile(prompt, constraint, params), markers, prompt.continued)
 
     def _check_prediction(self, params: SamplingParams) -> None:
         if not params.prediction:
@@ -176,13 +178,29 @@ class InputProcessor:
         return Rule.COUPLED if params.is_seeded or not self.drafter_samples else Rule.BLOCK
 
     def _compile(
-        self, prompt: EncodedPrompt, constraint: Constraint | None
+        self, prompt: EncodedPrompt, constraint: Constraint | None, params: SamplingParams
     ) -> Future[CompiledGrammar] | Future[CompiledTools] | None:
         job = None if constraint is None else constraint.job
         timeout = self.config.max_compile_seconds
-        if prompt.tool_set is None:
-            return None if job is None else self.compiler.submit(job, timeout)
-        return self.compiler.submit_tools(prompt.tool_set, job, timeout)
+        schemas = [] if job is None or job.kind != "json" else [job.text]
+        if prompt.tool_set is not None:
+            schemas += map(repr, prompt.tool_set.schemas.values())
+        may_quote = any(QUOTE_KEYWORD in text for text in schemas)
+        source = _index_source(prompt, params) if may_quote else None
+        if prompt.tool_set is not None:
+            tools = self.compiler.submit_tools(prompt.tool_set, job, timeout)
+            return self.compiler.submit_source(tools, source, timeout) if may_quote else tools
+        if job is None:
+            return None
+        grammar = self.compiler.submit(job, timeout)
+        return self.compiler.submit_source(grammar, source, timeout) if may_quote else grammar
+
+
+def _index_source(prompt: EncodedPrompt, params: SamplingParams) -> Source | None:
+    """The text that the request's quotes come from. A prompt of token ids has none of its own."""
+    given = (params.structured_outputs or {}).get("source")
+    text = prompt.source if given is None else given
+    return None if text is None else Source(text)
 
 
 def _salt_digest(cache_salt: str | None) -> bytes:

@@ -4,7 +4,7 @@ import contextlib
 import operator
 import reprlib
 from collections.abc import Callable, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -31,6 +31,7 @@ class EncodedPrompt:
     tool_set: ToolSet | None = None  # the tools that the reply may call
     reasoning_format: ReasoningFormat | None = None  # of the chat template, if the prompt is a chat's
     reasoning_effort: str | None = None
+    source: str | None = None  # what quotes come from by default: the prompt or the last user message, as given
 
 
 PromptEncoder = Callable[[Any, Any], EncodedPrompt]
@@ -52,7 +53,8 @@ def encode_prompt(
     if isinstance(prompt, Mapping) and list(prompt) in (["prompt"], ["prompt_token_ids"]):
         [prompt] = prompt.values()
     if isinstance(prompt, str):
-        return encode_text(tokenizer, with_schema(prompt, params), add_special_tokens, max_model_len)
+        encoded = encode_text(tokenizer, with_schema(prompt, params), add_special_tokens, max_model_len)
+        return replace(encoded, source=prompt)
     if _schema_to_show(params) is not None:
         raise PromptError("show_schema cannot add to a prompt of token ids; give text, or put the schema in yourself")
     if not isinstance(prompt, bytes | Mapping):

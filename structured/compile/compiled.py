@@ -1,5 +1,8 @@
 """A compiled constraint, loaded in the engine's process."""
 
+import copy
+
+from surefoot.errors import OptionError
 from surefoot.structured.backends.interface import Backend, BatchRecognizer, Recognizer
 from surefoot.structured.compile.pipeline import CompileResult
 from surefoot.structured.gbnf.tokens import StopTokenRecognizer
@@ -11,6 +14,9 @@ from surefoot.structured.matching.grammar_matcher import GrammarMatcher
 from surefoot.structured.matching.hints import DraftHints
 from surefoot.structured.matching.leading_space import find_spaced_starts
 from surefoot.structured.matching.timer import MaskTimer
+from surefoot.structured.quotes.binding import bind_graph
+from surefoot.structured.quotes.source import Source
+from surefoot.structured.quotes.spans import Quotes
 from surefoot.structured.tags.recognizer import TagGuard, TagRecognizer
 from surefoot.structured.tags.validator import TagValidator
 from surefoot.structured.tokens.bitmask import mask_words
@@ -31,6 +37,9 @@ class CompiledGrammar:
         if result.schema is not None:
             self.validator = SchemaValidator(*result.schema)
         self._guard = None if result.shapes is None else Guard(result.shapes, vocabulary)
+        self._shapes = result.shapes
+        self.quotes: Quotes | None = None
+        """Set by `with_source`."""
         self._tag_guard = None
         if result.tag_layout is not None:
             self.validator = TagValidator(result.tag_layout, result.tag_schemas)
@@ -46,6 +55,32 @@ class CompiledGrammar:
         }
         # Found here, off the engine's thread, as a wide pattern has thousands.
         self._spaced_starts = find_spaced_starts(self.grammar_matcher()) if vocabulary.adds_leading_space else None
+
+    @property
+    def has_quotes(self) -> bool:
+        """Whether it needs `with_source`. Without that, its matchers take a quote for any string."""
+        return self._shapes is not None and bool(self._shapes.quote_nodes)
+
+    def with_source(self, source: Source | None, seconds: float) -> "CompiledGrammar":
+        """This grammar for one request, whose quotes are spans of `source`. It compiles nothing.
+
+        Raises `NoQuoteError` if no reply could then fit the schema.
+        """
+        if not self.has_quotes:
+            return self
+        assert self._shapes is not None
+        assert isinstance(self.validator, SchemaValidator)
+        if source is None:
+            raise OptionError(
+                "the schema has x-quote, and there is no text to quote; give source in structured_outputs"
+            )
+        bound = copy.copy(self)
+        bound._guard = Guard(bind_graph(self._shapes, source, seconds), self.vocabulary)
+        bound.validator = self.validator.with_source(source)
+        bound.quotes = Quotes(source, {None: bound._guard.parser})
+        if self._spaced_starts is not None:
+            bound._spaced_starts = find_spaced_starts(bound.grammar_matcher())
+        return bound
 
     def matcher(self, options: MatcherOptions) -> Matcher:
         """A new matcher for one sequence."""

@@ -19,6 +19,7 @@ from surefoot.structured.compile.special_tokens import extra_bytes, vocabulary_f
 from surefoot.structured.compile.turns import Turn
 from surefoot.structured.compile.worker import WorkerPool
 from surefoot.structured.constraint import BackendName, CompileJob
+from surefoot.structured.quotes.source import Source
 from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.tools.argument_masks import ArgumentMasks
 from surefoot.structured.tools.boundary_tokens import BoundaryTokens
@@ -34,6 +35,7 @@ _MAX_CONCURRENT_TOOL_SETS = 1024
 _CACHED_CALL_FORMATS = 4
 
 Result = TypeVar("Result")
+Compiled = TypeVar("Compiled", CompiledGrammar, CompiledTools)
 _Key = tuple[CompileJob, Vocabulary]
 
 
@@ -54,6 +56,7 @@ class GrammarCompiler:
         self._workers = WorkerPool.shared()
         self._threads = ThreadPoolExecutor(_MAX_WAITING_COMPILES, "surefoot-grammar")
         self._tool_threads = ThreadPoolExecutor(_MAX_CONCURRENT_TOOL_SETS, "surefoot-tools")
+        self._source_threads = ThreadPoolExecutor(_MAX_WAITING_COMPILES, "surefoot-quotes")
         self._call_tables = functools.lru_cache(_CACHED_CALL_FORMATS)(self._make_call_tables)
         self._call_tables_lock = threading.Lock()
         self._cache: OrderedDict[_Key, SharedWork[CompiledGrammar]] = OrderedDict()
@@ -102,6 +105,23 @@ class GrammarCompiler:
             return CompiledTools(tools, answer, boundary_tokens, argument_masks, compile_one)
 
         return self._start(self._tool_threads, compile_all).join()
+
+    def submit_source(self, compiling: Future[Compiled], source: Source | None, seconds: float) -> Future[Compiled]:
+        """Gives a grammar, once it is compiled, the source of one request's quotes. If it is ready, that is at once."""
+        if compiling.done():
+            bound: Future[Compiled] = Future()
+            try:
+                bound.set_result(compiling.result().with_source(source, seconds))
+            except Exception as error:
+                bound.set_exception(error)
+            return bound
+
+        def bind(_abandoned: Future[None]) -> Compiled:
+            return compiling.result().with_source(source, seconds)
+
+        bound = self._start(self._source_threads, bind).join()
+        bound.add_done_callback(lambda _: compiling.cancel())
+        return bound
 
     def _make_call_tables(
         self, vocabulary: Vocabulary, call_format: CallFormat

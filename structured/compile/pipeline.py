@@ -51,7 +51,7 @@ class CompileResult(NamedTuple):
 def compile_constraint(job: CompileJob, get_backend: GetBackend) -> CompileResult:
     try:
         if job.kind == "json":
-            return _compile_schema(job, get_backend)
+            return _compile_schema(job, get_backend, has_source=True)
         if job.kind == "lark":
             return _compile_lark(job, get_backend)
         if job.kind == "structural_tag":
@@ -66,9 +66,11 @@ def compile_constraint(job: CompileJob, get_backend: GetBackend) -> CompileResul
         raise GrammarError(f"that backend cannot enforce the constraint ({error}); set backend to auto") from None
 
 
-def _compile_schema(job: CompileJob, get_backend: GetBackend) -> CompileResult:
+def _compile_schema(job: CompileJob, get_backend: GetBackend, has_source: bool = False) -> CompileResult:
     compile_rules = functools.partial(_compile_source, job, get_backend)
-    schema, shapes, notes, (backend, compiled) = compile_schema(job.text, job.style, job.strict, compile_rules)
+    schema, shapes, notes, (backend, compiled) = compile_schema(
+        job.text, job.style, job.strict, compile_rules, has_source=has_source
+    )
     needs_guard = bool(shapes.guarded_nodes) or job.closes
     return CompileResult(
         backend,

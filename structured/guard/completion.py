@@ -17,6 +17,7 @@ from surefoot.structured.guard.matches import short_matches
 from surefoot.structured.guard.parser import ShapeParser
 from surefoot.structured.guard.state import ParserPhase, ParserState, StackLevel
 from surefoot.structured.json_schema.shapes import ScalarShape, Shape, ShapeGraph
+from surefoot.structured.quotes.span_regex import SpanRegex
 from surefoot.structured.regex.char_ranges import clip, sample_chars
 from surefoot.structured.regex.multiples import Multiples
 from surefoot.structured.regex.regex import Regex
@@ -88,7 +89,10 @@ class CompletionFinder:
         chars = [char for char in _next_chars_of_named_keys(state) if low <= ord(char) <= high]
         samples = [iter(chars)]
         for _, rest in state.candidates:
-            samples += (sample_chars(clip(ranges, low, high)) for ranges in rest.transitions.values())
+            if isinstance(rest, SpanRegex):
+                samples.append(iter(rest.next_chars(state.partial_char)))
+            else:
+                samples += (sample_chars(clip(ranges, low, high)) for ranges in rest.transitions.values())
         for sample in samples:
             for char in sample:
                 rest_of_char = char.encode()[len(state.partial_char) :]

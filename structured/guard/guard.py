@@ -2,19 +2,22 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
 from surefoot.structured.guard.cache import BoundedCache
 from surefoot.structured.guard.completion import CompletionFinder
 from surefoot.structured.guard.lexeme_bounds import COMMON_BYTES
 from surefoot.structured.guard.liveness import is_live
+from surefoot.structured.guard.parser import ShapeParser
+from surefoot.structured.guard.quote_masks import QuoteMasks, split_quotes
 from surefoot.structured.guard.reserve import Reserve
 from surefoot.structured.guard.state import ParserState
 from surefoot.structured.guard.suspects import Check, Suspects
-from surefoot.structured.guard.token_classes import Grouping
+from surefoot.structured.guard.token_classes import Grouping, Scope
 from surefoot.structured.json_schema.shapes import ROOT_NODE, ShapeGraph
-from surefoot.structured.tokens.bitmask import Mask, allows, set_bit
+from surefoot.structured.quotes.span_regex import SpanRegex
+from surefoot.structured.tokens.bitmask import Mask, allowed_tokens, allows, set_bit
 from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
 from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.work_limit import OutOfTime, WorkLimit, checkpoint, may_defer
@@ -125,7 +128,20 @@ class Guard:
         self._cached_step = functools.lru_cache(_CACHED_STATES)(self._compute_step)
         self._refusals = BoundedCache[_Refusal](_CACHED_STATES)
         self._costs = BoundedCache[_Costs](_CACHED_COSTS)
+        self._quote_masks = self._prepare_quotes(graph, vocabulary) if graph.quote_nodes else None
         self.start = GuardState(self._parser.start(), self._finder, graph.instances[ROOT_NODE][0].encode())
+
+    def _prepare_quotes(self, graph: ShapeGraph, vocabulary: Vocabulary) -> QuoteMasks:
+        quote_masks = QuoteMasks(self._parser, vocabulary.token_table, vocabulary.size)
+        for node in graph.quote_nodes:
+            for _, regex in self._parser.scalars_of(node):
+                if isinstance(regex, SpanRegex):
+                    quote_masks.prepare(regex)
+        return quote_masks
+
+    @property
+    def parser(self) -> ShapeParser:
+        return self._parser
 
     def advance(self, state: GuardState, data: bytes, budget: RemainingBudget | None) -> GuardState | None:
         """The state after `data`, or None if no completion follows it. A completion within the budget is preferred.
@@ -183,6 +199,26 @@ class Guard:
         return after if after is not None and is_live(self._finder, after) else None
 
     def _valid_tokens(self, state: ParserState, mask: Mask) -> Mask:
+        as_quote, as_other = split_quotes(state) if state.level.traits.has_quotes else (None, state)
+        if as_quote is None:
+            return self._without_suspects(state, mask)
+        valid = self._valid_in_quote(as_quote, mask)
+        return valid if as_other is None else valid | self._without_suspects(as_other, mask)
+
+    def _valid_in_quote(self, state: ParserState, mask: Mask) -> Mask:
+        assert self._quote_masks is not None
+        valid = self._quote_masks.tokens(state, mask, lambda closed, suffix: self._step(closed, suffix) is not None)
+        doubtful: Iterable[int] = ()
+        if state.level.traits.needs_search:
+            doubtful = allowed_tokens(valid)
+        elif state.level.must_differ:
+            doubtful = self._suspects.repeating_tokens(state)
+        for token in doubtful:
+            if allows(valid, token) and not self._is_valid(state, token):
+                set_bit(valid, token, False)
+        return valid
+
+    def _without_suspects(self, state: ParserState, mask: Mask) -> Mask:
         check = self._suspects.check_for_validity(state)
         grouping = self._classes.group(mask, check.scope, check.regexes)
         key = check.state, grouping.serial
@@ -212,8 +248,10 @@ class Guard:
 
     def _tokens_within_budget(self, state: GuardState, valid: Mask, budget: RemainingBudget) -> Mask:
         check = self._suspects.check_of_all(state.parser_state, is_for_budget=True)
+        if split_quotes(check.state)[1] is None:
+            check = Check(check.state, Scope.EACH)
         grouping = self._classes.group(valid, check.scope, check.regexes)
-        costs = self._costs_of(check, grouping)
+        costs = self._costs_of(check, grouping, valid)
         if budget.covers_any_text(costs.max_bytes):
             return valid
         covered = {
@@ -231,11 +269,14 @@ class Guard:
                 set_bit(within_budget, token, True)
         return valid if (within_budget == valid).all() else within_budget
 
-    def _costs_of(self, check: Check, grouping: Grouping) -> _Costs:
+    def _costs_of(self, check: Check, grouping: Grouping, valid: Mask) -> _Costs:
         key = check.state, grouping.serial
         costs = self._costs.get(key)
         if costs is None:
             singled_out = self._suspects.singled_out(check, grouping, self._later_text(check.state))
+            as_quote, as_other = split_quotes(check.state)
+            if as_quote is not None and as_other is not None:
+                singled_out.update(allowed_tokens(self._valid_in_quote(as_quote, valid)))
             trials = _try_tokens(check.state, grouping, singled_out, self._cost)
             distinct = {*trials.by_class.values(), *trials.by_token.values()}
             costs = _Costs(trials, distinct, max(map(_max_tokens, distinct), default=0))
@@ -276,7 +317,10 @@ def _try_tokens(
 
 
 def _may_recur(state: ParserState) -> bool:
-    """Whether to cache by the state. One that holds many items or keys, or a long key, is large, and is rare."""
+    """Whether to cache by the state. One that holds many items or keys, a long key or a quote is large, and is rare."""
+    for _, rest in state.candidates if state.level.traits.has_quotes else ():
+        if isinstance(rest, SpanRegex) and not rest.is_at_start:
+            return False
     return state.level.may_recur and len(state.text) <= _MAX_CACHED_TEXT
 
 

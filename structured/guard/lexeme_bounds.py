@@ -5,6 +5,7 @@ import math
 from itertools import filterfalse
 
 from surefoot.structured.guard.matches import ANY_STRING_CHARS, excludes_every_ending
+from surefoot.structured.quotes.span_regex import SpanRegex
 from surefoot.structured.regex.regex import Regex, intersection
 
 MAX_CHAR_BYTES = 4
@@ -25,6 +26,8 @@ def num_bytes(text: str) -> float:
 
 def longest_ending(regex: Regex) -> float:
     """A bound on the bytes of `shortest_match`, for the regex and all its derivatives."""
+    if isinstance(regex, SpanRegex):
+        return regex.longest_ending
     # A search minimizes characters, whatever their bytes.
     return _bound(regex) if regex.is_classical else MAX_CHAR_BYTES * _bound(regex)
 

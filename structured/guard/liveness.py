@@ -8,6 +8,7 @@ from surefoot.structured.guard.completion import CompletionFinder, complete_unse
 from surefoot.structured.guard.matches import free_chars, long_match
 from surefoot.structured.guard.parser import starts_named_key
 from surefoot.structured.guard.state import ParserPhase, ParserState
+from surefoot.structured.quotes.span_regex import SpanRegex
 
 
 def is_live(finder: CompletionFinder, state: ParserState) -> bool:
@@ -23,8 +24,11 @@ def is_live(finder: CompletionFinder, state: ParserState) -> bool:
     for _, rest in state.candidates:
         if free_chars(rest) > bool(state.partial_char):  # it has more endings than any reply has used
             return True
-    if state.phase is ParserPhase.IN_STRING and not (traits.is_ambiguous or level.must_differ):
-        return True
+    if state.phase is ParserPhase.IN_STRING and not level.must_differ:
+        if not (traits.is_ambiguous or finder.parser.expects_quote(level)):
+            return True
+        if not state.partial_char and any(isinstance(rest, SpanRegex) for _, rest in state.candidates):
+            return True
     if state.partial_char:
         return any(is_live(finder, next_state) for _, next_state in finder.whole_chars(state))
     if level.must_differ:
@@ -50,14 +54,14 @@ def _can_differ(finder: CompletionFinder, state: ParserState) -> bool:
     is_item = level.is_array and level.parent is not None and not level.parent.must_differ
     if is_item and len(level.containers) == len(candidates) == 1:
         (_, multiples), rest = candidates[0]
-        if rest.is_literal_set and multiples is None:
+        if (rest.is_literal_set or isinstance(rest, SpanRegex)) and multiples is None:
             return complete_unseen(level.arrays[0], state.lexeme, rest) is not None
     if finder.can_differ(state, is_quick=True):
         return True
     if state.phase is ParserPhase.BEFORE_VALUE:
         candidates = finder.parser.scalars_of(level.containers[0].child_node)
     for _, rest in candidates:
-        ending = long_match(rest)
+        ending = None if isinstance(rest, SpanRegex) else long_match(rest)
         ended = finder.parser.consume_text(state, ending) if ending else None
         if ended is not None and finder.can_differ(ended, is_quick=True):
             return True

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from itertools import filterfalse, islice
 
+from surefoot.structured.quotes.span_regex import SpanRegex
 from surefoot.structured.regex.char_ranges import sample_chars
 from surefoot.structured.regex.json_text import json_string
 from surefoot.structured.regex.regex import ANY_STRING, Regex, union
@@ -50,6 +51,9 @@ def without_dead_alternatives(rest: Regex) -> Regex:
 def short_matches(regex: Regex) -> Iterator[str]:
     """All the matches, shortest first, except that those with rare characters come after all the plain ones."""
     if regex.shortest_match is None:
+        return
+    if isinstance(regex, SpanRegex):
+        yield from regex.short_matches()
         return
     if regex.is_literal_set:
         yield from _sorted_literals(regex)

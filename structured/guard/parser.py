@@ -23,6 +23,7 @@ from surefoot.structured.json_schema.shapes import (
     ScalarShape,
     ShapeGraph,
 )
+from surefoot.structured.quotes.span_regex import SpanRegex
 from surefoot.structured.regex.json_text import WHITESPACE
 from surefoot.structured.regex.regex import NOTHING, Regex
 from surefoot.structured.work_limit import checkpoint
@@ -54,8 +55,19 @@ class ShapeParser:
         one_item = ArrayShape(positions, min_items=1, max_items=1, contains_bounds=(), unique_items=False)
         bottom = ArrayState(NO_NODE, one_item, contains_counts=(), num_started=1, child_node=node)
         has_multiples = self._has_multiples(node)
-        traits = Traits(is_guarded=has_multiples, has_multiples=has_multiples)
+        has_quotes = node in self._graph.quote_nodes
+        traits = Traits(
+            is_guarded=has_multiples or has_quotes or self._graph.lacks_structure,
+            is_ambiguous=self._graph.lacks_structure,
+            has_multiples=has_multiples,
+            has_quotes=has_quotes,
+        )
         return ParserState(StackLevel(None, (bottom,), traits), ParserPhase.BEFORE_VALUE)
+
+    def expects_quote(self, level: StackLevel) -> bool:
+        """Whether the level's latest value may be a quote, where the grammar admits strings that the shapes do not."""
+        quote_nodes = self._graph.quote_nodes
+        return level.traits.has_quotes and any(container.child_node in quote_nodes for container in level.containers)
 
     def open_container(self, node: int, shape: ArrayShape | ObjectShape) -> ContainerState:
         """The container's state just after its opening bracket."""
@@ -237,17 +249,19 @@ class ShapeParser:
             is_guarded=outer.is_guarded or not self._graph.guarded_nodes.isdisjoint(nodes),
             is_ambiguous=outer.is_ambiguous or len(shapes) > 1,
             has_multiples=False,
+            has_quotes=False,
         )
         traits = Traits(*map(any, zip(inherited, *(self._traits_of(shape) for _, shape in shapes), strict=True)))
         return tuple(self.open_container(node, shape) for node, shape in shapes), traits
 
     def _compute_traits(self, shape: ArrayShape | ObjectShape) -> Traits:
         has_multiples = any(map(self._has_multiples, shape.child_nodes))
+        has_quotes = not self._graph.quote_nodes.isdisjoint(shape.child_nodes)
         if isinstance(shape, ObjectShape):
             # Skipping named keys may leave too few, and how many additional ones can make up for them is not known.
             may_run_short = shape.is_ordered and shape.guarded_keyword == "minProperties" and bool(shape.additional)
             needs_search = may_run_short and not self.key_table(shape).has_free_keys
-            return Traits(needs_search=needs_search, has_multiples=has_multiples)
+            return Traits(needs_search=needs_search, has_multiples=has_multiples, has_quotes=has_quotes)
         # Where unique items are of several kinds, one may take the only value that a later one could have.
         may_run_short = shape.unique_items and shape.min_items > 1 and len(set(shape.child_nodes)) > 1
         return Traits(
@@ -255,6 +269,7 @@ class ShapeParser:
             needs_search=may_run_short or bool(shape.contains_bounds),
             keeps_text=shape.unique_items,
             has_multiples=has_multiples,
+            has_quotes=has_quotes,
         )
 
 
@@ -267,10 +282,13 @@ def _derivatives(candidates: _Candidates, chars: str) -> _Candidates:
     """The candidates that are left after these characters."""
     left = []
     for owner, rest in candidates:
-        for char in chars:
-            rest = rest.derivative(char)
-            if rest.has_complement:
-                rest = without_dead_alternatives(rest)
+        if isinstance(rest, SpanRegex):
+            rest = rest.after(chars)
+        else:
+            for char in chars:
+                rest = rest.derivative(char)
+                if rest.has_complement:
+                    rest = without_dead_alternatives(rest)
         if rest is not NOTHING:
             left.append((owner, rest))
     return tuple(left)

@@ -23,13 +23,14 @@ _IN_QUOTES = frozenset([ParserPhase.IN_KEY, ParserPhase.IN_STRING])
 
 
 class Traits(NamedTuple):
-    """What an open container asks of the guard. All but the last also hold if an enclosing container has them."""
+    """What an open container asks of the guard. All but the last two also hold if an enclosing container has them."""
 
     is_guarded: bool = False  # it may be one of the graph's `guarded_nodes`; if not, the grammar's mask is exact
     is_ambiguous: bool = False  # it has several readings, and the grammar may follow one that the guard has dropped
     needs_search: bool = False  # the parser may take a step after which the container cannot be closed
     keeps_text: bool = False  # its items must be unique
     has_multiples: bool = False  # one of its own values may be a number with `multipleOf`
+    has_quotes: bool = False  # one of its own values may be a quote
 
 
 @dataclass(eq=False, slots=True)

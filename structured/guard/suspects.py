@@ -14,6 +14,7 @@ from surefoot.structured.guard.parser import ShapeParser
 from surefoot.structured.guard.state import ParserPhase, ParserState
 from surefoot.structured.guard.stem_runner import ProductState
 from surefoot.structured.guard.token_classes import Grouping, Scope, TokenClasses
+from surefoot.structured.quotes.span_regex import SpanRegex
 from surefoot.structured.regex.json_text import without_max_length
 from surefoot.structured.regex.regex import ANY_STRING, NOTHING, Regex
 from surefoot.structured.work_limit import checkpoint
@@ -55,7 +56,8 @@ class Suspects:
             return Check(state, Scope.ALL_BEFORE_TEXT if self._is_free_text_next(state) else Scope.ALL_OUTSIDE)
         if state.candidates and not traits.keeps_text:
             state = ParserState(level, state.phase, ((state.candidates[0][0], ANY_STRING),))
-        is_trusted = state.phase in _BEFORE_VALUE or self._is_free_text_next(state)
+        is_trusted = state.phase in _BEFORE_VALUE and not self._parser.expects_quote(level)
+        is_trusted = is_trusted or self._is_free_text_next(state)
         return Check(state, Scope.PUNCTUATION_BEFORE_TEXT if is_trusted else Scope.PUNCTUATION)
 
     def _is_free_text_next(self, state: ParserState) -> bool:
@@ -66,9 +68,14 @@ class Suspects:
         scalars = (scalar for each in level.containers for scalar in self._parser.scalars_of(each.child_node))
         return any(free_chars(regex.derivative('"')) > self._classes.max_stem_length for _, regex in scalars)
 
+    def _is_grammar_exact(self, state: ParserState) -> bool:
+        """Whether the grammar has the same readings of the string or key as the state."""
+        is_string = state.phase is ParserPhase.IN_STRING
+        return not (state.level.traits.is_ambiguous or (is_string and self._parser.expects_quote(state.level)))
+
     def _check_inside_quotes(self, state: ParserState) -> Check:
         level = state.level
-        is_exact = not level.traits.is_ambiguous
+        is_exact = self._is_grammar_exact(state)
         scope = Scope.WITH_QUOTE if state.after_backslash else Scope.CLOSING
         if state.phase is ParserPhase.IN_STRING and is_exact and not level.must_differ:
             if not (state.after_backslash or level.traits.keeps_text):
@@ -104,12 +111,13 @@ class Suspects:
         """The regexes for the rest of a string or a key.
 
         A limit on length would make each position a new state, and each length of token a class. It can be left out
-        where no token reaches it, or where the grammar's mask has already applied it.
+        where no token reaches it, or where the grammar's mask has already applied it. A quote's regex is left out, as
+        its tokens are singled out.
         """
-        level = state.level
-        is_applied = state.phase is ParserPhase.IN_STRING and not (level.traits.is_ambiguous or level.must_differ)
+        is_applied = state.phase is ParserPhase.IN_STRING and self._is_grammar_exact(state)
+        is_applied = is_applied and not state.level.must_differ
         reach = 0 if is_applied else self._classes.max_stem_length
-        regexes = (rest for _, rest in state.candidates)
+        regexes = (rest for _, rest in state.candidates if not isinstance(rest, SpanRegex))
         return tuple({rest if is_free_text(rest) else without_max_length(rest, reach): None for rest in regexes})
 
     def singled_out(self, check: Check, grouping: Grouping, later_text: str) -> set[int]:
@@ -138,6 +146,13 @@ class Suspects:
                 tokens.update(self._prefixes_of_named(check))
         return tokens
 
+    def repeating_tokens(self, state: ParserState) -> set[int]:
+        """Inside a string, the tokens that keep it on the way to one in an earlier item, or in this one."""
+        earlier = state.text[: state.lexeme_start]
+        endings = set(_endings_in(earlier, state.lexeme, self._classes.max_stem_length + 1))
+        texts = (ending.encode().removeprefix(state.partial_char) for ending in endings)
+        return {token for text in texts for token in self._classes.prefixes_of(text)}
+
     def _prefixes_of_taken(self, check: Check, other_text: str) -> Iterator[int]:
         """The tokens that keep the lexeme on the way to one in `other_text`, or to an additional key that is taken."""
         state = check.state
@@ -148,6 +163,7 @@ class Suspects:
                 taken = keys.unnamed_excluded | owner.additional_keys
                 endings.update(key[len(lexeme) : -1] for key in taken if key.startswith(lexeme))
         needs_all = check.is_for_budget or state.phase is ParserPhase.IN_KEY or state.after_backslash
+        needs_all = needs_all or any(isinstance(rest, SpanRegex) for _, rest in state.candidates)
         if not needs_all:  # where only the length is limited, a string runs out of endings only at that limit
             room = min(free_chars(rest) for _, rest in state.candidates)
             endings = {ending for ending in endings if len(ending) >= room}

@@ -10,6 +10,7 @@ from surefoot.structured.json_schema.document import SchemaDocument, Unenforceab
 from surefoot.structured.json_schema.drafts import is_keyword_in_any_draft
 from surefoot.structured.json_schema.keywords import CONSTRAINING_KEYWORDS
 from surefoot.structured.json_schema.pruning import prune
+from surefoot.structured.json_schema.quote_keyword import check_quotes
 from surefoot.structured.json_schema.rules import grammar_rules
 from surefoot.structured.json_schema.shape_builder import ShapeBuilder
 from surefoot.structured.json_schema.shapes import ROOT_NODE, ShapeGraph
@@ -28,13 +29,18 @@ class CompiledSchema(NamedTuple, Generic[Built]):
 
 
 def compile_schema(
-    text: str, style: JsonStyle, strict: bool, build: Callable[[Rules], Built], has_guard: bool = True
+    text: str,
+    style: JsonStyle,
+    strict: bool,
+    build: Callable[[Rules], Built],
+    has_guard: bool = True,
+    has_source: bool = False,
 ) -> CompiledSchema[Built]:
     """Compiles a schema into grammar rules, and calls `build` to hand them to a backend.
 
     A keyword that cannot be enforced raises `UnenforceableError`. Unless `strict`, it is dropped instead and the
     compile starts again. That includes a pattern that the backend declines, and without `has_guard` any keyword that
-    only the guard can enforce.
+    only the guard can enforce, and without `has_source` a quote.
     """
     document = SchemaDocument.parse(text)
     if style.declared_only:
@@ -43,6 +49,7 @@ def compile_schema(
     dropped: list[SchemaNote] = []
     while True:
         try:
+            check_quotes(document.root, has_source)
             compiled = _compile_document(document, style, build, has_guard)
             return compiled._replace(notes=[*reading_notes, *dropped, *compiled.notes])
         except UnenforceableError as error:

@@ -8,6 +8,8 @@ import referencing.jsonschema
 from jsonschema.exceptions import best_match
 from jsonschema_specifications import REGISTRY as SPECIFICATIONS
 
+from surefoot.structured.quotes.annotation import QUOTE_KEYWORD
+
 DRAFTS: dict[str, Any] = {
     "2020-12": jsonschema.Draft202012Validator,
     "2019-09": jsonschema.Draft201909Validator,
@@ -35,6 +37,8 @@ def is_before_2019(draft: str) -> bool:
 
 def draft_has_keyword(draft: str, keyword: str) -> bool:
     if keyword.startswith("exclusive"):  # in draft 4 they are flags on the bounds, and are not listed
+        return True
+    if keyword == QUOTE_KEYWORD:
         return True
     return _INTRODUCED_WITH.get(keyword, keyword) in DRAFTS[draft].VALIDATORS
 

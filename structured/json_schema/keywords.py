@@ -12,6 +12,7 @@ from surefoot.structured.json_schema.predicates import (
     ContainsCount,
     HasProperty,
     InEnum,
+    IsQuote,
     ItemRange,
     JsonType,
     Polarity,
@@ -25,6 +26,7 @@ from surefoot.structured.json_schema.predicates import (
     UniqueItems,
 )
 from surefoot.structured.notes import SchemaNote
+from surefoot.structured.quotes.annotation import QUOTE_KEYWORD
 from surefoot.structured.regex.formats import STANDARD_FORMATS
 
 DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
@@ -39,7 +41,7 @@ KEYWORDS_BY_TYPE: dict[JsonType, set[str]] = {
         *("items", "prefixItems", "additionalItems", "unevaluatedItems"),
         *("minItems", "maxItems", "uniqueItems", "contains"),
     },
-    "string": {"pattern", "format", "minLength", "maxLength"},
+    "string": {"pattern", "format", "minLength", "maxLength", QUOTE_KEYWORD},
     "number": {*BOUNDS, "multipleOf"},
     "boolean": set(),
     "null": set(),
@@ -172,6 +174,8 @@ def predicates_of(subschema: Subschema, keyword: str, polarity: Polarity, json_t
             yield ContainsCount(0, requirement(), *_contains_bounds(subschema, polarity))
         case "uniqueItems" if argument:
             yield UniqueItems(subschema)
+        case "x-quote" if argument:
+            yield IsQuote(subschema)
 
 
 def _contains_bounds(subschema: Subschema, polarity: Polarity) -> tuple[int, int | None]:

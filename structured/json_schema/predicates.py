@@ -162,6 +162,13 @@ class UniqueItems:
 
 
 @dataclass(frozen=True)
+class IsQuote:
+    """The string is a span of the source."""
+
+    subschema: Subschema
+
+
+@dataclass(frozen=True)
 class AppliedSubschema:
     """Records that the instance is valid against this subschema, and adds no constraint itself.
 
@@ -183,6 +190,7 @@ Predicate = (
     | ItemRange
     | ContainsCount
     | UniqueItems
+    | IsQuote
     | AppliedSubschema
 )
 

@@ -13,7 +13,7 @@ from surefoot.structured.json_schema.shapes import ArrayShape, PropertyShape, Sc
 
 
 def prune(graph: ShapeGraph) -> None:
-    """Removes the shapes that have no instance, in place, and fills in `graph.instances` and `graph.guarded_nodes`."""
+    """Removes the shapes that have no instance, in place, and fills in the graph's other fields."""
     parents: list[set[int]] = [set() for _ in graph.nodes]
     for node, shapes in enumerate(graph.nodes):
         for shape in shapes:
@@ -23,6 +23,11 @@ def prune(graph: ShapeGraph) -> None:
     satisfiable = _find_instances(graph, parents)
     graph.nodes = [[_without_dead_ends(shape, graph) for shape in shapes] for shapes in satisfiable]
     graph.guarded_nodes = _find_guarded_nodes(graph, parents)
+    graph.quote_nodes = frozenset(
+        node
+        for node, shapes in enumerate(graph.nodes)
+        if any(isinstance(shape, ScalarShape) and shape.quote for shape in shapes)
+    )
 
 
 def _find_instances(graph: ShapeGraph, parents: list[set[int]]) -> list[list[Shape]]:
@@ -111,14 +116,14 @@ def _find_guarded_nodes(graph: ShapeGraph, parents: list[set[int]]) -> frozenset
     """The nodes inside which the guard must check every mask. There are three sorts:
 
     - A node with a shape that the grammar does not fully enforce.
-    - The parent of a number with `multipleOf`, since the guard switches on only at a bracket.
+    - The parent of a quote or a number with `multipleOf`, since the guard switches on only at a bracket.
     - An ancestor of the first sort that has several array shapes or several object shapes. The grammar might go on with
       one of them after the guard has ruled it out.
     """
     unenforced = {node for node, shapes in enumerate(graph.nodes) if any(shape.guarded_keyword for shape in shapes)}
     guarded = set(unenforced)
     for node in unenforced:
-        if any(isinstance(shape, ScalarShape) and shape.multiples for shape in graph.nodes[node]):
+        if any(isinstance(shape, ScalarShape) and shape.guarded_keyword for shape in graph.nodes[node]):
             guarded |= parents[node]
 
     reached = set(unenforced)

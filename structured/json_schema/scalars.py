@@ -6,14 +6,24 @@ from typing import Any
 
 from surefoot.structured.json_schema.conjunction import Conjunction
 from surefoot.structured.json_schema.document import Subschema, UnenforceableError
-from surefoot.structured.json_schema.predicates import InEnum, ScalarAssertion, pattern_error
-from surefoot.structured.json_schema.shapes import ScalarShape
+from surefoot.structured.json_schema.predicates import InEnum, IsQuote, ScalarAssertion, pattern_error
+from surefoot.structured.json_schema.shapes import QuoteRule, ScalarShape
 from surefoot.structured.regex import patterns
 from surefoot.structured.regex.formats import format_regex
 from surefoot.structured.regex.json_text import has_small_complements
 from surefoot.structured.regex.multiples import Multiples, decimal_places, is_multiple
 from surefoot.structured.regex.numbers import PLACES_KEYWORD, Bound, Interval, NumberForm, number_regex
-from surefoot.structured.regex.regex import ANY_CHAR, NOTHING, Regex, complement, intersection, literal, repeat, union
+from surefoot.structured.regex.regex import (
+    ANY_CHAR,
+    ANY_STRING,
+    NOTHING,
+    Regex,
+    complement,
+    intersection,
+    literal,
+    repeat,
+    union,
+)
 
 NoteNarrowed = Callable[[Subschema, str, str], None]
 """Records that a subschema's keyword was narrowed, and the reason."""
@@ -23,6 +33,21 @@ _NON_MULTIPLE_PLACES = 6  # the decimals of a number that only has to avoid bein
 _MAX_DECLARED_PLACES = 100
 _MAX_EXACT_DENOMINATOR = 1024  # a float with a larger denominator is taken to be a rounded decimal, as 0.01 is
 _MAX_EXACT_FLOAT_INTEGER = 2**53
+
+
+def quote_rule(conjunction: Conjunction, contents: Regex) -> QuoteRule:
+    """The rule for a conjunction that is a quote, and whose `string_regex` is `contents`."""
+    pattern = contents
+    if conjunction.enumerated_values() is None:  # the lengths stay out of it, as they would multiply its states
+        pattern = _unsized_regex(conjunction)
+    size = conjunction.size
+    pointer = conjunction.get(IsQuote)[0].subschema.pointer
+    return QuoteRule(None if pattern is ANY_STRING else pattern, max(1, size.minimum), size.maximum, pointer)
+
+
+def _unsized_regex(conjunction: Conjunction) -> Regex:
+    not_excluded = complement(union(*map(literal, _excluded_values(conjunction))))
+    return intersection(*map(_assertion_regex, conjunction.get(ScalarAssertion)), not_excluded)
 
 
 def string_regex(conjunction: Conjunction, note_narrowed: NoteNarrowed) -> Regex:

@@ -6,6 +6,7 @@ resolved, so they can only narrow the set of instances and never widen it.
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from surefoot.structured.json_schema.predicates import (
     AppliedSubschema,
     ContainsCount,
     HasProperty,
+    IsQuote,
     ItemRange,
     JsonType,
     Polarity,
@@ -31,7 +33,7 @@ from surefoot.structured.json_schema.predicates import (
     UniqueItems,
     pattern_error,
 )
-from surefoot.structured.json_schema.scalars import number_shapes, string_regex
+from surefoot.structured.json_schema.scalars import number_shapes, quote_rule, string_regex
 from surefoot.structured.json_schema.shapes import (
     ArrayShape,
     ItemOption,
@@ -120,7 +122,11 @@ class ShapeBuilder:
         for conjunction in _of_type(conjunctions, "object"):
             shapes += self._object_shapes(conjunction)
         shapes += map(self._array_shape, _of_type(conjunctions, "array"))
-        shapes += self._string_shapes(_of_type(conjunctions, "string"))
+        strings = _of_type(conjunctions, "string")
+        shapes += self._string_shapes([each for each in strings if not each.get(IsQuote)])
+        for conjunction in strings:
+            if conjunction.get(IsQuote):
+                shapes += self._quote_shapes(conjunction)
         shapes += self._unquoted_shapes(conjunctions)
         return shapes
 
@@ -178,6 +184,11 @@ class ShapeBuilder:
                 self.assertion_by_regex[regex] = assertion
         has_pattern = any(each.get(ScalarAssertion) or each.enumerated_values() for each in conjunctions)
         return [ScalarShape(regex, has_pattern=has_pattern)]
+
+    def _quote_shapes(self, conjunction: Conjunction) -> list[ScalarShape]:
+        """One shape or none. Its regex takes no account of the source, which the guard does."""
+        shapes = self._string_shapes([conjunction])
+        return [replace(each, quote=quote_rule(conjunction, self._string_contents([conjunction]))) for each in shapes]
 
     def _unquoted_shapes(self, conjunctions: Sequence[Conjunction]) -> list[ScalarShape]:
         """Booleans, null and numbers. They share one shape, apart from numbers that the guard must check."""

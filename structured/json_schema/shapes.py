@@ -7,6 +7,7 @@ alternatives. The shape of an array or an object refers to other nodes for its c
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from surefoot.structured.quotes.annotation import QUOTE_KEYWORD
 from surefoot.structured.regex.multiples import Multiples
 from surefoot.structured.regex.regex import Regex
 
@@ -15,10 +16,21 @@ ROOT_NODE = 0
 
 
 @dataclass(frozen=True)
+class QuoteRule:
+    """What a quote must meet, besides being a span of the source."""
+
+    pattern: Regex | None  # for its contents, before JSON escaping
+    min_length: int
+    max_length: int | None
+    pointer: str = field(compare=False)  # of its schema
+
+
+@dataclass(frozen=True)
 class ScalarShape:
     regex: Regex  # for its JSON text, quotes included
     multiples: Multiples | None = None
     has_pattern: bool = field(default=False, compare=False)  # whether more than a length limits a string's contents
+    quote: QuoteRule | None = None
 
     @property
     def child_nodes(self) -> list[int]:
@@ -27,6 +39,8 @@ class ScalarShape:
     @property
     def guarded_keyword(self) -> str | None:
         """A keyword that the shape's grammar rule does not enforce, so that the guard must. Every shape has this."""
+        if self.quote is not None:
+            return QUOTE_KEYWORD
         return "multipleOf" if self.multiples else None
 
 
@@ -103,3 +117,7 @@ class ShapeGraph:
     unique items needs, or none if the node is unsatisfiable."""
     guarded_nodes: frozenset[int] = frozenset()
     """The nodes inside which the grammar admits too much, so that the guard must check every mask."""
+    quote_nodes: frozenset[int] = frozenset()
+    """The nodes for which the grammar admits any string in place of a quote."""
+    lacks_structure: bool = False
+    """Whether the grammar admits containers or members that are not here, as a source has no span for them."""

@@ -1,5 +1,6 @@
 """Validates a finished reply with `jsonschema`, as a last check that is independent of the grammar."""
 
+import copy
 import json
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,8 @@ from surefoot.structured.json_schema.check_keywords import BoundedKeywords
 from surefoot.structured.json_schema.drafts import DRAFTS, declared_draft, specification_of
 from surefoot.structured.json_schema.loose_syntax import is_nullable
 from surefoot.structured.json_schema.pointers import json_pointer
+from surefoot.structured.quotes.annotation import QUOTE_KEYWORD
+from surefoot.structured.quotes.source import Source
 
 
 class BoundedValidators:
@@ -25,6 +28,8 @@ class BoundedValidators:
         self.budget = budget
         self._keywords = BoundedKeywords(budget).by_name
         self._classes: dict[str, Any] = {}
+        self.source: Source | None = None
+        """That of the check in progress."""
 
     def make(self, draft: str, schema: Any, resolver: Any) -> Any:
         if draft not in self._classes:
@@ -34,6 +39,7 @@ class BoundedValidators:
     def _make_class(self, draft: str) -> Any:
         standard = DRAFTS[draft]
         keywords = {name: self._bounded(self._keywords.get(name, check)) for name, check in standard.VALIDATORS.items()}
+        keywords[QUOTE_KEYWORD] = self._bounded(self._check_quote)
         extended = jsonschema.validators.extend(standard, keywords)  # type: ignore[no-untyped-call]
 
         def evolve(validator: Any, schema: Any, _resolver: Any = None) -> Any:
@@ -45,6 +51,10 @@ class BoundedValidators:
         extended.iter_errors = self._after_a_step(extended.iter_errors)
         extended.evolve = evolve
         return extended
+
+    def _check_quote(self, _validator: Any, is_quote: Any, instance: Any, _schema: Any) -> Iterator[Exception]:
+        if is_quote is True and isinstance(instance, str) and self.source and self.source.find(instance) is None:
+            yield jsonschema.ValidationError(f"{instance!r} is not a span of the source")
 
     def _after_a_step(self, method: Callable[..., Any]) -> Callable[..., Any]:
         def stepping(*arguments: Any, **options: Any) -> Any:
@@ -77,16 +87,27 @@ _PER_THREAD = _PerThread()
 
 class SchemaValidator:
     def __init__(self, schema: Any, draft: str) -> None:
+        self._source: Source | None = None
         self._schema = schema
         self._draft = draft
         self._resolver = _root_resolver(schema, draft)
+
+    def with_source(self, source: Source) -> "SchemaValidator":
+        """A validator that also checks quotes."""
+        bound = copy.copy(self)
+        bound._source = source
+        return bound
 
     def validate(self, text: str, validators: BoundedValidators | None = None) -> str | None:
         """Why `text` does not fit the schema. None if it fits, or if that cannot be decided within the time limit."""
         return first_problem(((self, json.loads(each)) for each in [text]), validators)
 
     def iter_errors(self, value: Any, validators: BoundedValidators) -> Iterator[Any]:
-        yield from validators.make(self._draft, self._schema, self._resolver).iter_errors(value)
+        validators.source = self._source
+        try:
+            yield from validators.make(self._draft, self._schema, self._resolver).iter_errors(value)
+        finally:
+            validators.source = None
 
 
 def first_problem(

@@ -17,7 +17,9 @@ from surefoot.structured.regex.cached_property import cached_property
 from surefoot.structured.regex.char_ranges import ALPHABET, SURROGATES, Ranges, contains, merge, sample_chars, subtract
 from surefoot.structured.work_limit import checkpoint
 
-RegexKind = Literal["char_class", "literal", "concat", "union", "intersection", "complement", "repeat", "rule_ref"]
+RegexKind = Literal[
+    "char_class", "literal", "concat", "union", "intersection", "complement", "repeat", "rule_ref", "spans"
+]
 
 # The search for a shortest match gives up after this many states, plus some for each character that a match must have.
 _MAX_SEARCH_STATES = 4000
@@ -37,6 +39,7 @@ class Regex:
     - complement: one part.
     - repeat: one part, the minimum count, and the maximum count (None for no limit).
     - rule_ref: the name of a grammar rule or terminal. A regex that has one is a rule's body, and cannot be matched.
+    - spans: nothing. It is a `SpanRegex`, and is never part of another regex.
     """
 
     def __init__(self, kind: RegexKind, args: tuple[Any, ...]) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 from surefoot.structured.guard.token_classes import TokenClasses
 from surefoot.structured.matching.roles import role_masks
+from surefoot.structured.quotes.token_table import TokenTable
 from surefoot.structured.tokens.bitmask import Mask
 from surefoot.structured.tokens.minimal_tokenizer import MinimalTokenizer
 from surefoot.structured.tokens.spaced_tokens import SpacedTokens
@@ -84,6 +85,11 @@ class Vocabulary:
     def classes(self) -> TokenClasses:
         """The groups of tokens that the guard treats alike."""
         return TokenClasses(self.grammar_bytes)
+
+    @cached_property
+    def token_table(self) -> TokenTable:
+        """Finds the tokens that go on with a quote."""
+        return TokenTable(self.grammar_bytes)
 
     @cached_property
     def role_masks(self) -> Mask:

@@ -1,6 +1,7 @@
 """A request's tools, compiled."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from surefoot.errors import GrammarError
@@ -9,6 +10,11 @@ from surefoot.structured.constraint import CompileJob
 from surefoot.structured.matcher import Matcher, MatcherOptions
 from surefoot.structured.matching.hints import CallHints, DraftHints
 from surefoot.structured.matching.timer import MaskTimer
+from surefoot.structured.notes import SchemaNote
+from surefoot.structured.quotes.annotation import QUOTE_KEYWORD
+from surefoot.structured.quotes.binding import NoQuoteError
+from surefoot.structured.quotes.source import Source
+from surefoot.structured.quotes.spans import Quotes
 from surefoot.structured.tools.argument_masks import ArgumentMasks
 from surefoot.structured.tools.boundary_tokens import BoundaryTokens
 from surefoot.structured.tools.parser import CallParser
@@ -37,23 +43,59 @@ class CompiledTools:
     ) -> None:
         self._boundary_tokens = boundary_tokens
         self._argument_masks = argument_masks
+        self._tool_set = tools
         self._answer = None if answer is None else compile_job(answer)
+        self._answer_kind = None if answer is None else answer.kind
         by_name = {name: _compile_tool(tools, name, compile_job) for name in tools.schemas}
-        self._tools = list(by_name.values())
-        self._syntax = CallSyntax(
-            tools.call_format,
-            {name: tool.argument_types for name, tool in by_name.items()},
-            tools.is_required,
-            tools.is_parallel,
-            None if answer is None else answer.kind,
-            allows_mentions=not boundary_tokens.has_special_trigger,
-        )
+        self._offer(by_name, tools.is_required)
         self.vocabulary = boundary_tokens.vocabulary
-        self.validator = self
         self.backend = self._tools[0].backend
+        self.quotes: Quotes | None = None
         self.notes = [] if self._answer is None else list(self._answer.notes)
         for name, tool in by_name.items():
             self.notes += [replace(note, reason=f"{note.reason} (in the tool {name!r})") for note in tool.notes]
+
+    def _offer(self, by_name: Mapping[str, CompiledGrammar], is_required: bool) -> None:
+        self._tools = list(by_name.values())
+        self._syntax = CallSyntax(
+            self._tool_set.call_format,
+            {name: tool.argument_types for name, tool in by_name.items()},
+            is_required,
+            self._tool_set.is_parallel,
+            self._answer_kind,
+            allows_mentions=not self._boundary_tokens.has_special_trigger,
+        )
+
+    @property
+    def validator(self) -> "CompiledTools":
+        return self
+
+    def with_source(self, source: Source | None, seconds: float) -> "CompiledTools":
+        """These tools for one request. A tool, or the answer, is left out if it needs a quote that `source` lacks."""
+        parts: dict[str | None, CompiledGrammar] = dict(zip(self._syntax.tool_names, self._tools, strict=True))
+        if self._answer is not None and not self._tool_set.is_required:
+            parts[None] = self._answer
+        if not any(part.has_quotes for part in parts.values()):
+            return self
+        bound = copy.copy(self)
+        usable = {}
+        errors = {}
+        for name, part in parts.items():
+            try:
+                usable[name] = part.with_source(source, seconds)
+            except NoQuoteError as error:
+                errors[name] = error
+        if not usable and (self._tool_set.is_required or self._answer is not None):
+            name, cause = next(iter(errors.items()))
+            raise NoQuoteError(f"the tool {name!r} cannot be called: {cause}")
+        bound.notes = [*self.notes, *map(_left_out_note, errors)]
+        bound._answer = usable.get(None, self._answer)
+        tools = {name: part for name, part in usable.items() if name is not None}
+        bound._offer(tools, self._tool_set.is_required or None in errors)
+        assert source is not None
+        parsers = {name: part.quotes.parsers[None] for name, part in usable.items() if part.quotes is not None}
+        bound.quotes = Quotes(source, parsers)
+        return bound
 
     def matcher(self, options: MatcherOptions) -> Matcher:
         """A new matcher for one sequence."""
@@ -91,6 +133,11 @@ class CompiledTools:
             if error:
                 return error
         return None
+
+
+def _left_out_note(name: str | None) -> SchemaNote:
+    what = "the reply must call a tool" if name is None else f"the tool {name!r} cannot be called"
+    return SchemaNote("narrowed", QUOTE_KEYWORD, "#", f"the source lacks a span that it needs, so {what}")
 
 
 def _compile_tool(tools: ToolSet, name: str, compile_job: Compile) -> CompiledGrammar:
