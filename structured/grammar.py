@@ -53,6 +53,19 @@ class Grammar:
             raise GrammarError(f"the grammar library gave up ({matcher.failure}); simplify the constraint")
         return is_admitted
 
+    def admitted_length(self, text: str) -> int:
+        """How many of the text's characters the engine could generate before it would have to depart from it."""
+        matcher = self._compiled.grammar_matcher()
+        refused = (
+            index for index, char in enumerate(text) if not matcher.consume_bytes(char.encode(errors="surrogatepass"))
+        )
+        return next(refused, len(text))
+
+    def find_problem(self, text: str) -> str | None:
+        """Where and why a JSON Schema validator rejects the text. None if it does not, or there is no schema."""
+        validator = self._compiled.validator
+        return None if validator is None else validator.validate(text)
+
 
 def _can_generate(matcher: GrammarMatcher, tokens: list[int]) -> bool:
     for token in tokens:

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,10 @@ from surefoot.engine.cli.flags import json_flag
 from surefoot.errors import GenerationError, OptionError, one_line
 from surefoot.files import read_document
 from surefoot.structured.constraint import MAX_COMPILE_SECONDS
-from surefoot.structured.grammar import compile_grammar
+from surefoot.structured.grammar import Grammar, compile_grammar
+from surefoot.structured.refusals import explain_refusal
+
+logger = logging.getLogger("surefoot")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,19 +31,25 @@ def run(args: argparse.Namespace) -> None:
         raise OptionError('--structured-outputs takes the options alone; give a JSON object like {"strict": false}')
     instances = [read_document(path, "instance") for path in args.instances]
     tokenizer = _load_tokenizer(args.model) if args.model else None
-    grammar = compile_grammar({**options, "json": args.schema}, tokenizer, max_compile_seconds=args.max_compile_seconds)
+
+    def compile_with(more_options: Mapping[str, Any]) -> Grammar:
+        constraint = {**options, **more_options, "json": args.schema}
+        return compile_grammar(constraint, tokenizer, max_compile_seconds=args.max_compile_seconds)
+
+    grammar = compile_with({})
     print(f"backend: {grammar.backend}")
     for note in grammar.notes:
         print(one_line(str(note)))
 
-    admitted = [grammar.admits(_compact_json(instance)) for instance in instances]
-    for path, is_admitted in zip(args.instances, admitted, strict=True):
-        print(f"{path}: {'admitted' if is_admitted else 'not admitted'}")
-    if not all(admitted):
-        raise GenerationError(
-            f"{admitted.count(False)} of {len(admitted)} instances cannot be generated; if one is valid, see what was "
-            "narrowed, and whether its keys are in the schema's order"
-        )
+    num_refused = 0
+    for path, text in zip(args.instances, map(_compact_json, instances), strict=True):
+        is_admitted = grammar.admits(text)
+        print(f"{path}: {'admitted' if is_admitted else 'not admitted'}", flush=True)
+        if not is_admitted:
+            num_refused += 1
+            logger.warning("%s: %s", path, explain_refusal(text, grammar, compile_with))
+    if num_refused:
+        raise GenerationError(f"{num_refused} of {len(instances)} instances cannot be generated; see the reasons above")
 
 
 def _compact_json(value: Any) -> str:
