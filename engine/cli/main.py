@@ -27,6 +27,7 @@ _COMMANDS = {
     "generate": _Command("surefoot.engine.cli.generate", "Stream one reply."),
     "extract": _Command("surefoot.engine.cli.extract", "Extract a value from each text of a file or a folder."),
     "run-batch": _Command("surefoot.engine.cli.run_batch", "Answer a file of requests in OpenAI's batch format."),
+    "chat": _Command("surefoot.engine.cli.chat", "Chat with a model in the terminal."),
     "serve": _Command("surefoot.engine.cli.serve", "Serve a model over OpenAI's API, with a playground at /."),
     "check-schema": _Command(
         "surefoot.engine.cli.check_schema", "Show how a schema is enforced, and try instances against it."

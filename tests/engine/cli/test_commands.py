@@ -184,6 +184,35 @@ def test_check_schema_reads_files_as_they_are_saved(check, tmp_path, target, nam
     assert "1 of 4 instances" in err
 
 
+@pytest.mark.parametrize(
+    ("instance", "where", "why"),
+    [
+        ({"pets": [{"name": "Al", "age": 31}]}, "#/pets/0/age", "greater than the maximum of 30"),
+        ({"pets": [{"name": "Al"}]}, "#/pets/0", "'age' is a required property"),
+        ({"pets": [{"name": "é", "age": 1}, {"age": 1, "name": "Al"}]}, "#/pets/1,", '{"key_order": "any"}'),
+        ({"pets": [{"name": "Al", "age": 1, "owner": 2}]}, "#/pets/0,", "does not declare this key"),
+        ({"a/b": 10**30}, "#/a~1b,", "more digits than max_digits"),
+        ({"at": "2023-02-03t10:00:00Z"}, "#/at,", "'t10:00:00Z\"}' cannot follow"),
+    ],
+)
+def test_check_schema_says_where_and_why(check, tmp_path, instance, where, why):
+    properties = {"pets": {"items": tiny.SMALL_PET}, "a/b": {"type": "integer"}, "at": {"format": "date-time"}}
+    (tmp_path / "0.json").write_text(json.dumps(instance))
+    status, _, err = check("a.json", json.dumps({"properties": properties}), "0.json")
+    [reason] = [line for line in err.splitlines() if "0.json" in line]
+    assert status == 1
+    assert f"at {where}" in reason
+    assert why in reason
+
+
+def test_a_system_message_reaches_the_template(run, target, tokenizer):
+    _, out, _ = run(target, "hi", "--system", "Be brief.", "--max-tokens", 1, "--full-result")
+    chat = [{"role": "system", "content": "Be brief."}, *tiny.user("hi")]
+    assert json.loads(out)["prompt"] == tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    status, _, err = run(target, "hi", "--system", "Be brief.", "--raw")
+    assert (status, "--raw skips" in err) == (2, True)
+
+
 def test_check_schema_names_what_is_refused(check):
     schema = json.dumps({"items": {"pattern": r"(a)\1"}})
     status, out, err = check("a.json", schema)
