@@ -12,6 +12,7 @@ Scripts, each run as `python -m surefoot.bench.NAME` (docs/benchmarks.md, docs/r
     decode      decoding speed against memory bandwidth, with and without a draft model
     growth      time and memory at ten times the usual size, and at start-up
     logits      the logits pipeline against transformers' processors
+    long_job    `surefoot extract` over 100,000 rows, killed three times: its memory, and whether it is complete
     modelled    speculation on a modelled H100, with this machine as its host
     neighbours  how much each costly request holds up a plain stream
     race        Surefoot against llama.cpp, each through its server

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from surefoot.engine.jobs.input_file import NOT_TEXT_ADVICE, Entry, InputFile, is_decoded, stripped
+from surefoot.engine.jobs.input_file import MARKDOWN_FENCE, NOT_TEXT_ADVICE, Entry, InputFile, is_decoded, stripped
 from surefoot.errors import one_line
 
 _DELIMITERS = ",;\t|"
@@ -56,7 +56,7 @@ def read_table_rows(source: InputFile, column: str, id_column: str) -> Iterator[
             except csv.Error:
                 cells, problem = _cells_despite_quotes(source, header, place, row_lines)
             names = [stripped(cell) for cell in cells]
-            if any(names) and names != header.names:  # files that were joined repeat the header
+            if any(names) and names not in (header.names, [MARKDOWN_FENCE]):  # files that were joined repeat the header
                 yield _entry(place, header, cells, problem)
 
 

@@ -17,6 +17,7 @@ from typing import IO, Any
 from surefoot.errors import OptionError, one_line
 
 STANDARD_STREAM = "-"
+MARKDOWN_FENCE = "```"  # round rows that were pasted from a chat
 NOT_TEXT_ADVICE = "save it as UTF-8, or name its encoding, as in --encoding cp1252"
 
 _GZIP_START = b"\x1f\x8b"

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from surefoot.engine.jobs.input_file import NOT_TEXT_ADVICE, Entry, InputFile, is_decoded, stripped
+from surefoot.engine.jobs.input_file import MARKDOWN_FENCE, NOT_TEXT_ADVICE, Entry, InputFile, is_decoded, stripped
 from surefoot.errors import one_line
 
 _CHUNK_CHARS = 1 << 16
+_COMMENT_STARTS = ("#", "//", MARKDOWN_FENCE)
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]\ufeff\x1a]*")
 # An array of objects or strings, or an object whose first key is on a later line.
 _MULTI_LINE_START = re.compile(r'\s*(\[\s*([{"]|\]\s*$)|\{[ \t]*\n)')
@@ -29,7 +30,7 @@ def read_json_rows(source: InputFile, key_for_strings: str | None = None) -> Ite
                 yield _entry(f"row {number}", value, key_for_strings)
         else:
             for number, line in enumerate(map(stripped, text), 1):
-                if line:
+                if line and not line.startswith(_COMMENT_STARTS):
                     yield _line_entry(f"line {number}", line, key_for_strings)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from surefoot import LLM
 from surefoot.engine.cli.main import main
 from surefoot.engine.jobs.identity import model_identity
 
@@ -78,6 +79,33 @@ def results():
 
 def values():
     return [(row["id"], row["value"]) for row in results()]
+
+
+def test_a_model_and_a_server_give_what_the_library_gives(long_target, server, capfd):
+    texts = [*(row["text"] for row in ROWS[:4]), "cat " * 9000]
+    with LLM(long_target) as llm:
+        wanted = list(llm.extract(texts, SCHEMA, instructions="How old?", in_order=True))
+    write_input([{"text": text, "expected": wanted[0].value} for text in texts])
+    common = [*FILES, "--instructions", "How old?", "--overwrite"]
+
+    assert main(["extract", long_target, *common]) == 0
+    local = results()
+    assert [list(row) for row in local] == [["id", "value", "fields", "error"]] * 5
+    assert values() == [(result.index + 1, result.value) for result in wanted]
+    assert local[0]["fields"]["/age"]["confidence"] == wanted[0].fields["/age"].confidence
+    assert "max_model_len" in local[4]["error"]
+    out, err = capfd.readouterr()
+    assert "5 rows: 4 succeeded, 1 failed" in err
+    num_right = [result.value for result in wanted].count(wanted[0].value)
+    assert ["/age", "5", f"{num_right / 5:.3f}"] in [line.split()[:3] for line in out.splitlines()]
+
+    assert main(["extract", "tiny", "--url", server.url, *common]) == 0
+    assert [row | {"fields": list(row["fields"])} for row in results()] == [
+        row | {"fields": list(row["fields"])} for row in local
+    ]
+    assert main(["extract", "another", "--url", server.url, *common]) == 2
+    assert "not served here" in capfd.readouterr().err
+    assert results() == []
 
 
 def test_a_python_type_validates_each_value(echo):

@@ -45,6 +45,8 @@ FORMS = {
     "joined.csv": table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),
     "plain.jsonl": lines(),
     "blanks.jsonl": "\n" + lines().replace("}\n", "}\n\n").rstrip(),
+    "pasted.jsonl": f"```json\n// from a chat\n{lines()}```\n",
+    "pasted.csv": f"```csv\n{table()}```\n",
     "no-suffix": lines(),
     "pretty.jsonl": lines(indent=2),
     "array.json": json.dumps(OBJECTS),
