@@ -7,17 +7,18 @@ from typing import Self
 from tqdm import tqdm
 
 _SECONDS_BETWEEN_LOG_LINES = 30
+_BAR_FORMAT = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
 
 
 class ProgressBar:
     """Draws a bar on a terminal. Elsewhere, as in a log file, it prints a line now and then, and one at the end."""
 
-    def __init__(self, title: str) -> None:
+    def __init__(self, title: str, fraction_done: float = 0) -> None:
         self._title = title
         self._pending_line = ""
         self._printed_at = time.monotonic()
         # With disable=None, tqdm turns itself off unless standard error is a terminal.
-        self._bar = tqdm(desc=title, total=1, disable=None, bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}")
+        self._bar = tqdm(desc=title, total=1, initial=fraction_done, disable=None, bar_format=_BAR_FORMAT)
 
     def __enter__(self) -> Self:
         return self

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-_STEPS = 1000  # of the threshold, from 0 to 1
+_STEPS = 10_000  # of the threshold, from 0 to 1
 _ALL_FIELDS = "all fields"
 
 

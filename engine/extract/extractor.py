@@ -21,6 +21,7 @@ from surefoot.errors import (
     one_line,
 )
 from surefoot.sampling.params import SamplingParams
+from surefoot.structured.constraint import Constraint
 from surefoot.structured.json_schema.sources import is_type, schema_text, type_adapter
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ class Extractor:
         if self.params.logprobs is not None or self.params.prompt_logprobs is not None:
             raise OptionError("extraction returns no logprobs; leave them out, and read each field's confidence")
         _, trial_params = self.request(_TRIAL_TEXT)
-        self.trial_constraint = trial_params.structured_outputs or {}
+        self.constraint = {**(trial_params.structured_outputs or {}), "source": None}  # what all the texts share
 
     def request(self, text: object) -> tuple[list[dict[str, str]], SamplingParams]:
         """The chat and the params for one text. Raises `PromptError` if it is not one."""
@@ -86,14 +87,12 @@ class Extractor:
     def check(self, processor: "InputProcessor") -> None:
         """Compiles the schema, and raises what would make every text fail on this model."""
         try:
-            trial = self.process(processor, _TRIAL_TEXT)
+            self.process(processor, _TRIAL_TEXT).cancel()
         except PromptError as error:
             raise PromptError(f"with only the instructions and the schema, {error}") from None
-        try:
-            notes = trial.grammar.result().notes if trial.grammar else ()
-        finally:
-            trial.cancel()
-        for note in notes:
+        # Not the trial's own grammar, whose quotes may find no span in its text.
+        compiling = processor.compiler.submit(Constraint(**self.constraint).job, processor.config.max_compile_seconds)
+        for note in compiling.result().notes:
             if note.kind == "dropped":
                 logger.warning("%s", note)
 
@@ -115,7 +114,7 @@ class Extractor:
             'the reply was cut short; raise max_tokens, drop the stop strings, or set on_length to "close"',
             text=text,
         )
-        if cut_short and self.trial_constraint.get("on_length") != "close":
+        if cut_short and self.constraint.get("on_length") != "close":
             raise unfinished
         try:
             value = json.loads(text)

@@ -50,7 +50,7 @@ class ExtractionJob(Job):
 
     def run(self, rows: Iterator[Row]) -> Generator[Json]:
         # With no model, so that a bad schema is reported without waiting for one to load.
-        compile_grammar(self.extractor.trial_constraint, max_compile_seconds=self.config.max_compile_seconds)
+        compile_grammar(self.extractor.constraint, max_compile_seconds=self.config.max_compile_seconds)
         to_extract, to_write = tee(rows)
         texts = ("" if row.problem else row.content for row in to_extract)
         with contextlib.closing(self._extract(texts)) as extractions:
@@ -73,10 +73,11 @@ class ExtractionJob(Job):
             llm = LLM(self.model, **{name: getattr(self.config, name) for name in self.config.model_fields_set})
             gc.freeze()
         extractor = self.extractor
+        schema: Any = extractor.adapter or extractor.schema_text
         with llm:
             yield from llm.extract(
                 texts,
-                extractor.adapter or extractor.schema_text,
+                schema,
                 extractor.params,
                 instructions=extractor.instructions,
                 min_confidence=extractor.min_confidence,

@@ -102,6 +102,7 @@ class RemoteModel:
         down_since = None
         while True:
             retry_after = 0.0
+            trouble: str | None
             try:
                 response = await client.post(f"{self.url}/chat/completions", content=content)
             except httpx2.RequestError as error:

@@ -81,6 +81,10 @@ class _Tally:
             self.num_failed += 1
             self._first_failure = self._first_failure or f"result {self.num_done}, for {row.id!r}: {one_line(error)}"
 
+    @property
+    def fraction_done(self) -> float:
+        return self.num_done / self.num_rows
+
     def progress(self) -> str:
         return f"{self.num_done:,} of {self.num_rows:,} rows, {self.num_failed:,} failed"
 
@@ -150,12 +154,11 @@ def _run_rest(job: Job, rows: Iterator[Row], output: OutputFile, tally: _Tally) 
     first = next(rows, None)
     if first is not None:
         to_run, to_write = tee(chain([first], rows))
-        with contextlib.closing(job.run(to_run)) as results, ProgressBar(job.command) as bar:
+        with contextlib.closing(job.run(to_run)) as results, ProgressBar(job.command, tally.fraction_done) as bar:
             for result in results:
                 output.write(result)
                 tally.add(next(to_write), result)
-                fraction_done = (tally.num_done - tally.num_resumed) / max(1, tally.num_rows - tally.num_resumed)
-                bar.show(fraction_done, tally.progress())
+                bar.show(tally.fraction_done, tally.progress())
     if tally.num_done != tally.num_rows:
         raise job.source.error("changed while the job ran; run the job again with --overwrite")
 

@@ -100,12 +100,15 @@ def test_a_model_and_a_server_give_what_the_library_gives(long_target, server, c
     assert ["/age", "5", f"{num_right / 5:.3f}"] in [line.split()[:3] for line in out.splitlines()]
 
     assert main(["extract", "tiny", "--url", server.url, *common]) == 0
-    assert [row | {"fields": list(row["fields"])} for row in results()] == [
-        row | {"fields": list(row["fields"])} for row in local
-    ]
+    assert results() == local
     assert main(["extract", "another", "--url", server.url, *common]) == 2
     assert "not served here" in capfd.readouterr().err
     assert results() == []
+
+
+def test_a_quote_is_checked_with_no_text_and_keeps_its_span(echo):
+    assert main([*echo.command, "--schema", '{"type": "string", "x-quote": true, "minLength": 5}']) == 0
+    assert results()[0]["fields"] == {"": {"confidence": 0.5, "overridden": False, "span": [0, 3], "doubtful": False}}
 
 
 def test_a_python_type_validates_each_value(echo):

@@ -9,7 +9,7 @@ from typing import Literal
 import pydantic
 import pytest
 
-from surefoot import LLM, AsyncLLM, GenerationError, GrammarError, OptionError, PromptError, SamplingParams
+from surefoot import LLM, AsyncLLM, GenerationError, GrammarError, OptionError, PromptError, Quote, SamplingParams
 from surefoot.engine.extract.prompt import extraction_request
 from tests.helpers import tiny
 
@@ -37,13 +37,32 @@ def replies(llm):
 def test_each_text_gets_the_value_that_it_gets_alone(llm, replies):
     results = sorted(llm.extract(iter(TEXTS), Pet, instructions="Find the pet."), key=lambda result: result.index)
     assert [result.value for result in results] == [Pet.model_validate_json(reply.text) for reply in replies]
-    assert [result.fields for result in results] == [reply.fields or {} for reply in replies]
+    assert [result.fields for result in results] == [reply.fields for reply in replies]
     assert len({reply.text for reply in replies}) > 1
 
 
 def test_one_string_is_one_text_and_a_schema_gives_json(llm, replies):
     [result] = llm.extract(TEXTS[0], Pet.model_json_schema(), instructions="Find the pet.")
     assert (result.index, result.value, result.error) == (0, json.loads(replies[0].text), None)
+
+
+def test_a_quote_comes_from_its_own_text(llm):
+    class Order(pydantic.BaseModel):
+        code: Quote = pydantic.Field(pattern=r"^[0-9]{3}$")
+
+    texts = ["é order 123", "no code", "456 is ours"]
+    first, lacking, last = llm.extract(texts, Order, in_order=True)
+    assert first.value.code == "123"
+    assert last.value.code == "456"
+    assert lacking.error is not None
+
+
+def test_a_doubtful_value_becomes_null(llm):
+    schema = {"type": "object", "properties": {"a": {"enum": [1, None]}, "b": {"enum": [1, 2]}}, "required": ["a", "b"]}
+    reply = tiny.following(llm.get_tokenizer().encode('{"a":1,"b":1}', add_special_tokens=False))
+    [result] = llm.extract("a cat", schema, min_confidence=0.9, logits_processors=[reply])
+    assert result.value == {"a": None, "b": 1}
+    assert [report.doubtful for report in result.fields.values()] == [True, True]
 
 
 def test_a_bad_text_fails_alone(llm):
