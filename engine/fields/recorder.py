@@ -14,7 +14,7 @@ from surefoot.structured.constraint import Constraint
 from surefoot.structured.tools.tool_set import ToolSet
 
 QuoteSpans = Callable[[str, str | None], Mapping[str, tuple[int, int]]]
-"""Takes a finished document and its tool's name, and returns the span of each quote by its pointer."""
+"""Takes a document and its tool's name, and returns the span of each quote by its pointer."""
 
 
 class FieldRecorder:
@@ -66,9 +66,7 @@ class FieldRecorder:
             nulled = _values_to_null(text, root, doubtful, num_given, document)
             all_nulled += nulled
 
-            spans: Mapping[str, tuple[int, int]] = {}
-            if quote_spans is not None and root.is_complete:
-                spans = quote_spans(text[root.start : root.end].decode(), document.tool_name)
+            spans = {} if quote_spans is None else quote_spans(text[root.start : root.end].decode(), document.tool_name)
             overridden = scorer.overridden_values(root)
             is_null = set(nulled)
             for value, confidence in confidences.items():
