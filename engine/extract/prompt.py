@@ -19,8 +19,9 @@ def extraction_request(
 ) -> tuple[list[dict[str, str]], SamplingParams]:
     """Returns the chat and the params that extract a value of `schema` from `text`, with its fields.
 
-    The instructions and the schema come before the text, so the prefix cache reads them once for all texts. It is
-    greedy unless `sampling_params` is given. The params hold the schema as JSON text, so they can be sent to a server.
+    The instructions and the schema come before the text, so the prefix cache reads them once for all texts. The text
+    is the user's message, which makes it the source of quotes. It is greedy unless `sampling_params` is given. The
+    params hold the schema as JSON text, so they can be sent to a server.
     """
     params = SamplingParams(temperature=0) if sampling_params is None else sampling_params
     options = _constraint_options(params)
@@ -33,7 +34,7 @@ def extraction_request(
     if shows_schema:
         preamble += f"\n\nSchema of the reply:\n{shown_schema(schema_text)}"
     messages = [{"role": "system", "content": preamble}, {"role": "user", "content": text}]
-    constraint = {"detect_loops": True, **options, "json": schema_text, "source": text, "return_fields": True}
+    constraint = {"detect_loops": True, **options, "json": schema_text, "return_fields": True}
     return messages, params.model_copy(update={"structured_outputs": constraint})
 
 

@@ -34,6 +34,7 @@ def encode_chat(
     add_generation_prompt: bool | None = None,
     tools: ToolOptions | None = None,
     allow_control_tokens: bool = False,
+    refuses_system_role: bool = False,
     max_model_len: int | None = None,
 ) -> EncodedPrompt:
     """Checks a `Chat`, renders it with the chat template and tokenizes it. `params` is read only for `show_schema`.
@@ -78,6 +79,8 @@ def encode_chat(
         if not reply_start:  # continuing an empty message is the same as starting a new one
             messages.pop()
     question["content"] = with_schema(question["content"], params, str if controls is None else controls.escape)
+    if refuses_system_role:
+        messages = _without_system_role(messages)
 
     try:
         rendered = tokenizer.apply_chat_template(
@@ -123,6 +126,14 @@ def _escaped(
         )
     except RecursionError:
         raise PromptError("a message, a tool or chat_template_kwargs is nested too deeply; flatten it") from None
+
+
+def _without_system_role(messages: list[Message]) -> list[Message]:
+    """Moves an opening system message to the start of the user's first, for a template that would refuse it."""
+    if [message["role"] for message in messages[:2]] != ["system", "user"]:
+        return messages
+    system, first, *rest = messages
+    return [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
 
 
 def _checked_messages(chat: Any) -> list[Message]:

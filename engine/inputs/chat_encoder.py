@@ -14,6 +14,7 @@ from surefoot.engine.chat_template_option import read_chat_template
 from surefoot.engine.config import EngineConfig
 from surefoot.engine.inputs.chat import encode_chat
 from surefoot.engine.inputs.known_formats import REASONING_FORMATS
+from surefoot.engine.inputs.probes import QUESTION, render
 from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.engine.inputs.reasoning_format import EFFORTS, detect_reasoning_format, effort_variables
 from surefoot.engine.inputs.tool_format import ToolFormat, detect_tool_format
@@ -45,6 +46,11 @@ class ChatEncoder:
     def reasoning_format(self) -> ReasoningFormat | None:
         """The template's markers, or if it has none, those of the `reasoning_parser`."""
         return detect_reasoning_format(self._tokenizer) or REASONING_FORMATS.get(self._config.reasoning_parser or "")
+
+    @functools.cached_property
+    def _refuses_system_role(self) -> bool:
+        system = {"role": "system", "content": "A probe"}
+        return not render(self._tokenizer, [system, QUESTION]) and bool(render(self._tokenizer, [QUESTION]))
 
     def log_tool_fallback(self) -> None:
         """Says once that tools are not called in the model's own format, if that is so."""
@@ -105,6 +111,7 @@ class ChatEncoder:
             add_generation_prompt=add_generation_prompt,
             tools=tool_options,
             allow_control_tokens=self._config.allow_control_tokens,
+            refuses_system_role=self._refuses_system_role,
             max_model_len=None if may_be_long else self._max_model_len,
         )
         if prompt.tool_set is not None:

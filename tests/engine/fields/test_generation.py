@@ -101,6 +101,19 @@ def test_min_confidence_nulls_where_it_may_and_flags_where_not(plain, tokenizer)
     assert all(field.doubtful for field in output.fields.values())
 
 
+def test_a_quote_has_its_span_unless_it_is_nulled(plain, tokenizer):
+    quote = {"type": "string", "x-quote": True}
+    schema = {"properties": {"name": quote, "city": {"anyOf": [quote, {"type": "null"}]}, "tags": {"type": "array"}}}
+
+    def spans(**options):
+        request = params({"json": schema, "source": "😀 Oé, Rex", **options}, **saying(tokenizer, REPLY))
+        fields = tiny.reply_of(plain.generate("Hi", request)).fields
+        return {pointer: field.span for pointer, field in fields.items() if field.span}
+
+    assert spans() == {"/name": (6, 9), "/city": (2, 4)}
+    assert spans(min_confidence=0.9) == {"/name": (6, 9)}
+
+
 def test_thinking_has_no_fields_and_shifts_none(plain, tokenizer):
     thought = '{"x":1}</think>'
     request = params(reasoning_end="</think>", **saying(tokenizer, thought, REPLY))
