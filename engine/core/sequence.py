@@ -74,7 +74,7 @@ class SequenceState(SchedulerSequence):
             documents=find_documents(text, matcher.call_syntax, constraint.validator),
             has_ended=self.tokens[-1] in self.sampling.stop_ids,
             token_bytes=self.text.vocabulary.token_bytes,
-            quote_spans=None if constraint.quotes is None else constraint.quotes.spans,
+            quotes=constraint.quotes,
         )
         self.output.text = text[len(given) :].decode()
 

@@ -1,6 +1,6 @@
 """Keeps one sequence's evidence as it is generated, and reports its fields when it ends."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from surefoot.engine.fields.documents import Document
@@ -8,13 +8,12 @@ from surefoot.engine.fields.evidence import TokenEvidence
 from surefoot.engine.fields.json_layout import JsonLayout, ValueSpan
 from surefoot.engine.fields.nulling import is_within, nullable_values, with_nulls
 from surefoot.engine.fields.scoring import PlacedToken, Scorer
+from surefoot.engine.fields.sharing import shared_confidences
 from surefoot.engine.outputs import FieldReport
 from surefoot.errors import OptionError
 from surefoot.structured.constraint import Constraint
+from surefoot.structured.quotes.spans import Quotes
 from surefoot.structured.tools.tool_set import ToolSet
-
-QuoteSpans = Callable[[str, str | None], Mapping[str, tuple[int, int]]]
-"""Takes a document and its tool's name, and returns the span of each quote by its pointer."""
 
 
 class FieldRecorder:
@@ -46,7 +45,7 @@ class FieldRecorder:
         documents: Sequence[Document],
         has_ended: bool,
         token_bytes: Sequence[bytes],
-        quote_spans: QuoteSpans | None,
+        quotes: Quotes | None,
     ) -> tuple[bytes, dict[str, FieldReport]]:
         """Returns the answer with its doubtful values nulled, and its fields.
 
@@ -62,11 +61,14 @@ class FieldRecorder:
                 continue
             scorer = Scorer(layout, tokens, token_bytes)
             confidences = {value: scorer.confidence(value) for value in _reported_values(root, num_given)}
+            spans = {}
+            if quotes is not None:
+                spans = quotes.spans(text[root.start : root.end].decode(), document.tool_name)
+                confidences |= shared_confidences(confidences, spans, quotes.source)
             doubtful = [value for value, confidence in confidences.items() if self._is_doubtful(confidence)]
             nulled = _values_to_null(text, root, doubtful, num_given, document)
             all_nulled += nulled
 
-            spans = {} if quote_spans is None else quote_spans(text[root.start : root.end].decode(), document.tool_name)
             overridden = scorer.overridden_values(root)
             is_null = set(nulled)
             for value, confidence in confidences.items():

@@ -1,6 +1,7 @@
 """The text that a request's quotes come from, indexed in linear time and memory."""
 
 import json
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,13 +48,16 @@ class Source:
 
     def find(self, value: str) -> tuple[int, int] | None:
         """The start and end of the first span that equals `value`, or None if `value` is no quote."""
+        return next(self.find_all(value), None)
+
+    def find_all(self, value: str) -> Iterator[tuple[int, int]]:
+        """Each span that equals `value`, in order."""
         start = self.text.find(value) if value else -1
         while start >= 0:
             end = start + len(value)
             if self.may_start[start] and self.may_end[end]:
-                return start, end
+                yield start, end
             start = self.text.find(value, start + 1)
-        return None
 
     def distinct_slices(self, offsets: Positions, lengths: NDArray[np.integer]) -> set[bytes]:
         """The texts of `json` that have these offsets and lengths."""

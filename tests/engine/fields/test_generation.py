@@ -114,6 +114,16 @@ def test_a_quote_has_its_span_unless_it_is_nulled(plain, tokenizer):
     assert spans(min_confidence=0.9) == {"/name": (6, 9)}
 
 
+def test_fields_that_quote_one_mention_share_its_confidence(plain, tokenizer):
+    def confidences(source):
+        schema = {"additionalProperties": {"type": "string", "x-quote": True}}
+        request = params({"json": schema, "source": source}, **saying(tokenizer, '{"a":"Rex","b":"Rex","c":"Tom"}'))
+        return [field.confidence for field in tiny.reply_of(plain.generate("Hi", request)).fields.values()]
+
+    a, b, c = confidences("Rex, Tom and Rex")
+    assert confidences("Rex, Tom and Rexa") == pytest.approx([a * a / (a + b), b * b / (a + b), c], rel=1e-6, abs=0)
+
+
 def test_thinking_has_no_fields_and_shifts_none(plain, tokenizer):
     thought = '{"x":1}</think>'
     request = params(reasoning_end="</think>", **saying(tokenizer, thought, REPLY))
