@@ -22,6 +22,7 @@ _CONNECT_SECONDS = 10
 _REPLY_SECONDS = 3600
 _FIRST_PAUSE_SECONDS = 0.25
 _MAX_PAUSE_SECONDS = 8
+_BUSY_PAUSE_SECONDS = 0.5
 _MAX_RETRY_AFTER_SECONDS = 60
 _BUSY = 429
 _PASSING_STATUSES = (408, 500, 502, 503, 504)
@@ -82,8 +83,9 @@ class RemoteModel:
             message, code = _error_in(response)
             if response.status_code in _STATUSES_FOR_ONE_TEXT or code in _CODES_FOR_ONE_TEXT:
                 return failed(index, GenerationError(message))
-            advice = "; give the key with --api-key" if response.status_code == httpx2.codes.UNAUTHORIZED else ""
-            raise OptionError(f"the server at {self.url} refused the job ({response.status_code}): {message}{advice}")
+            if response.status_code == httpx2.codes.UNAUTHORIZED:
+                message = "the API key is missing or wrong; give it with --api-key or SUREFOOT_API_KEY"
+            raise OptionError(f"the server at {self.url} refused the job ({response.status_code}): {message}")
         try:
             [choice] = response.json()["choices"]
             cut_short = choice["finish_reason"] == "length"
@@ -97,7 +99,7 @@ class RemoteModel:
         return extractor.from_reply(index, reply, fields, cut_short)
 
     async def _post(self, client: httpx2.AsyncClient, content: str) -> httpx2.Response:
-        """Sends a request until it is answered. A busy server is waited for without limit, and one that is down not."""
+        """Sends a request until it is answered. Only a server that is down, not a busy one, has a time limit."""
         pause = _FIRST_PAUSE_SECONDS
         down_since = None
         while True:
@@ -114,6 +116,7 @@ class RemoteModel:
                 trouble = None if response.status_code == _BUSY else f"{response.status_code}: {_error_in(response)[0]}"
             if trouble is None:
                 down_since = None
+                pause = _BUSY_PAUSE_SECONDS  # it does not grow, as later rows would take every place in the queue
                 self._warn_of_full_queue()
             else:
                 down_since = down_since or time.monotonic()
@@ -121,7 +124,7 @@ class RemoteModel:
                     raise GenerationError(
                         f"the server at {self.url} is not answering ({trouble}); check it, and run the job again"
                     )
-            await asyncio.sleep(max(retry_after, pause * random.uniform(0.5, 1)))
+            await asyncio.sleep(retry_after + pause * random.uniform(0.5, 1))
             pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 
     def _warn_of_full_queue(self) -> None:

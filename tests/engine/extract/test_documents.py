@@ -102,11 +102,13 @@ def test_a_bad_row_has_a_problem_of_its_own(read, name, bad_line, problem):
         ("a.csv", "id,type,body\n1,text,a\n2,text,b\n", {}, "no column 'text'"),
         ("a.csv", 'id,text\n1,"open\n2,b\n3,c\n', {}, "quote that opens in the row at line 2"),
         ("a.json", '[\n{"text": "a"},\n{"text": }]', {}, "starts at line 3"),
+        ("a.json", '[{"text": "a"},', {}, "not valid JSON"),
+        ("a.jsonl", '["1", "a"]\n["2", "b"]\n', {}, "line 2: more follows the array"),
         ("a.xlsx", b"PK\x03\x04rest", {}, "workbook"),
         ("a.csv.gz", gzip.compress(table().encode())[:-20], {}, "damaged gzip"),
         ("missing.csv", None, {}, "No such file"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_file_that_cannot_be_trusted_is_refused(read, name, content, columns, cause):
     with pytest.raises(OptionError, match=cause):
