@@ -52,8 +52,8 @@ def test_a_quote_comes_from_its_own_text(llm):
 
     texts = ["é order 123", "no code", "456 is ours"]
     first, lacking, last = llm.extract(texts, Order, in_order=True)
-    assert first.value.code == "123"
-    assert last.value.code == "456"
+    assert (first.value.code, first.fields["/code"].span) == ("123", (8, 11))
+    assert (last.value.code, last.fields["/code"].span) == ("456", (0, 3))
     assert lacking.error is not None
 
 
