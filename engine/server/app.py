@@ -16,7 +16,7 @@ from starlette.types import ASGIApp
 
 from surefoot.engine.core.engine_thread import EngineThread
 from surefoot.engine.server.admission import AdmissionControl
-from surefoot.engine.server.config import PUBLIC_PATHS, ServerConfig
+from surefoot.engine.server.config import PLAYGROUND_SCRIPTS, PUBLIC_PATHS, ServerConfig
 from surefoot.engine.server.errors import ApiError, json_response, to_api_error
 from surefoot.engine.server.generation import Generate, GenerationResponse
 from surefoot.engine.server.large_bodies import LargeBodyRoute
@@ -40,7 +40,7 @@ from surefoot.packages import package_version
 
 _PLAYGROUND_FILES = {
     "/": ("playground.html", "text/html"),
-    "/playground.js": ("playground.js", "text/javascript"),
+    **{f"/{name}": (name, "text/javascript") for name in PLAYGROUND_SCRIPTS},
     "/playground.css": ("playground.css", "text/css"),
 }
 _PLAYGROUND_HEADERS = {

@@ -22,7 +22,13 @@ LARGE_BODY_BYTES = 256 << 10  # a larger body may take a second to validate or t
 ANY_HOST = "*"
 RESPONSES_PATH = "/v1/responses"
 MESSAGES_PATH = "/v1/messages"
-PUBLIC_PATHS = ("/health", "/", "/playground.js", "/playground.css")  # these need no API key
+PLAYGROUND_SCRIPTS = ("playground.js", "api.js", "dom.js", "fields.js")
+PUBLIC_PATHS = (
+    "/health",
+    "/",
+    "/playground.css",
+    *(f"/{name}" for name in PLAYGROUND_SCRIPTS),
+)  # these need no API key
 _ORIGIN = re.compile(r"((?P<scheme>[a-z][a-z0-9+.-]*)://([\w.-]+|\[[0-9a-f:.]+\])(:\d+)?)/?", re.ASCII)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 

@@ -1,66 +1,57 @@
 // Runs one prompt with speculation on and then off, and colours each token by the source of its draft.
-// Whatever comes from the server is set as textContent, so it is never read as HTML.
+
+import { callApi, chunksOf } from "./api.js";
+import { $, element } from "./dom.js";
+import { showFields } from "./fields.js";
 
 // The legend's entry, which is also a CSS class, for each source of draft tokens. Any other source is the target.
 const KIND_BY_SOURCE = { grammar: "grammar", suffix: "suffix", ngram: "suffix", prediction: "suffix", model: "drafter" };
-const $ = (selector) => document.querySelector(selector);
 let abortController = null;  // of the run in progress
 
-function element(tag, className, text = "") {
-  return Object.assign(document.createElement(tag), { className, textContent: text });
-}
-
-// Like fetch, but it sends the API key, and throws the server's message if the request is refused.
-async function callApi(path, options = {}) {
-  const headers = { "Content-Type": "application/json" };
-  if ($("#key").value) headers.Authorization = `Bearer ${$("#key").value}`;
-  const response = await fetch(path, { ...options, headers });
-  if (response.status === 401) $("#key-field").hidden = false;
-  if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
-}
-
 async function showModel() {
-  const response = await callApi("v1/models");
+  const response = await callApi("v1/models", { signal: abortController?.signal });
   const { data } = await response.json();
   $("#model").textContent = data[0].id;
 }
 
-// Yields the JSON of each server-sent event.
-async function* chunksOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let incomplete = "";
-  while (true) {
-    const { done, value } = await reader.read();
-    if (done) throw new Error("The server closed the connection in mid-reply.");
-    const events = (incomplete + value).split("\n\n");
-    incomplete = events.pop();
-    for (const event of events) {
-      const data = event.slice("data: ".length);
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+// The form lasts through a reload of this tab, but for the key. A browser may forbid storage; the page works without.
+function keepFormAcrossReloads() {
+  for (const input of document.querySelectorAll("#request textarea, #request input:not(#key)")) {
+    const property = input.type === "checkbox" ? "checked" : "value";
+    const name = `surefoot.v1.${input.id}`;
+    withStorage((storage) => { input[property] = JSON.parse(storage.getItem(name)) ?? input[property]; });
+    input.addEventListener("input", () => withStorage((storage) => storage.setItem(name, JSON.stringify(input[property]))));
   }
 }
 
-function readForm() {
+function withStorage(use) {
+  try {
+    use(sessionStorage);
+  } catch (error) {
+    console.warn("The form cannot be kept:", error);
+  }
+}
+
+function readConstraint() {
   const schema = $("#schema").value.trim();
+  if (!schema) return { response_format: { type: "text" } };  // or the server's own constraint would apply
+  // As text, since JavaScript would reorder keys that look like numbers, and round long integers.
+  return { structured_outputs: { json: schema, strict: $("#strict").checked, return_fields: true } };
+}
+
+function readForm() {
   return {
     messages: [{ role: "user", content: $("#prompt").value }],
     temperature: $("#temperature").valueAsNumber,
     seed: $("#seed").valueAsNumber,
     max_tokens: $("#max-tokens").valueAsNumber,
-    // As text, since JavaScript would reorder keys that look like numbers, and round long integers.
-    structured_outputs: schema ? { json: schema } : null,
+    ...readConstraint(),
     stream: true,
     return_token_sources: true,
   };
 }
 
-// Streams a reply into a pane. Returns its text, its tokens a second after the first, and its speculation statistics.
+// Streams a reply into a pane. Returns its text, its tokens a second, its statistics, and its content and fields.
 async function generate(pane, request, speculation) {
   const reply = $(`${pane} .reply`);
   const figures = $(`${pane} .figures`);
@@ -75,10 +66,13 @@ async function generate(pane, request, speculation) {
   let firstTokenTime;
   let rate;
   let stats;
+  let content = "";
+  let fields;
   for await (const chunk of chunksOf(response)) {
     if (chunk.warnings) $("#warnings").replaceChildren(...chunk.warnings.map((text) => element("li", "", text)));
     const [choice] = chunk.choices;
     const now = performance.now();
+    const isAtEnd = reply.scrollHeight - reply.scrollTop - reply.clientHeight < 4;
     for (const { text, source } of choice.token_sources) {
       const kind = KIND_BY_SOURCE[source] ?? "target";
       const token = element("span", kind, text);
@@ -87,7 +81,9 @@ async function generate(pane, request, speculation) {
       countsByKind[kind] = (countsByKind[kind] ?? 0) + 1;
       numTokens += 1;
     }
-    reply.scrollTop = reply.scrollHeight;
+    if (isAtEnd) reply.scrollTop = reply.scrollHeight;  // a reader who has scrolled up is left there
+    content += choice.delta.content ?? "";
+    fields = choice.finish_reason === "stop" ? choice.fields : null;  // a reply that was cut short cannot be parsed
     firstTokenTime ??= now;
     rate = now > firstTokenTime ? (numTokens - 1) / (now - firstTokenTime) * 1000 : null;
     stats = chunk.speculation;
@@ -99,7 +95,7 @@ async function generate(pane, request, speculation) {
     ].filter(Boolean).join(" · ");
     if (speculation) showCounts(countsByKind);
   }
-  return { text: reply.textContent, rate, stats };
+  return { text: reply.textContent, rate, stats, content, fields };
 }
 
 function showCounts(counts) {
@@ -128,7 +124,13 @@ function setRunning(controller) {
 function clearResults() {
   const results = ".reply, #on .figures, #off .figures, #chart, #verdict, #warnings, #legend b";
   for (const old of document.querySelectorAll(results)) old.replaceChildren();
-  $("#error").hidden = true;
+  for (const part of ["#error", "#values", "#quotes"]) $(part).hidden = true;
+}
+
+// On a small screen the results are below the fold. The controls go to the top, so that Stop stays in reach.
+function revealResults() {
+  const firstLines = $("#on .reply").getBoundingClientRect().top + 100;
+  if (firstLines > innerHeight) $(".controls").scrollIntoView({ block: "start" });
 }
 
 function showFailure(error) {
@@ -137,6 +139,7 @@ function showFailure(error) {
   } else {
     $("#error").textContent = error.message;
     $("#error").hidden = false;
+    $("#error").scrollIntoView({ block: "nearest" });
   }
   for (const pane of ["#on", "#off"]) {
     if (!$(`${pane} .reply`).hasChildNodes()) $(`${pane} .figures`).replaceChildren();
@@ -146,6 +149,7 @@ function showFailure(error) {
 async function runBoth(event) {
   event.preventDefault();
   clearResults();
+  revealResults();
   setRunning(new AbortController());
   try {
     await showModel();
@@ -153,6 +157,7 @@ async function runBoth(event) {
     // One after the other: run together, they would share each step, and neither speed would be its own.
     const on = await generate("#on", request, true);
     showChart(on.stats);
+    if (on.fields) showFields(request.messages[0].content, on.content, on.fields);
     const off = await generate("#off", request, false);
     const speed = on.rate && off.rate ? `, ${(on.rate / off.rate).toFixed(2)}× the speed` : "";
     $("#verdict").textContent = (on.text === off.text ? "Same text" : "The texts differ") + speed;
@@ -163,6 +168,7 @@ async function runBoth(event) {
   }
 }
 
+keepFormAcrossReloads();
 $("#request").addEventListener("submit", runBoth);
 $("#stop").addEventListener("click", () => abortController?.abort());
 showModel().catch(() => {});  // if the server wants an API key, this reveals the field for one

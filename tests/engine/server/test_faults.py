@@ -60,7 +60,8 @@ def test_the_key_guards_all_but_health_and_the_playground(limited_server, monkey
         assert {limited_server.refusal(path, SHORT)[0] for path in (CHAT, COMPLETIONS, "/tokenize", "/detokenize")} == {
             401
         }
-        assert {limited_server.call(path)[0] for path in ("/health", "/", "/playground.js", "/playground.css")} == {200}
+        public = ("/health", "/", "/playground.js", "/playground.css", "/api.js", "/dom.js", "/fields.js")
+        assert {limited_server.call(path)[0] for path in public} == {200}
 
 
 def test_the_key_may_come_as_anthropics_client_sends_it(limited_server, monkeypatch):

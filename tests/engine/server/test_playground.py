@@ -1,16 +1,20 @@
 """The page at `/`, in headless Chromium."""
 
 import json
+import re
 import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from surefoot.engine.server.constraints import structured_outputs_of
+from surefoot.engine.server.protocol import ChatRequest
 from tests.helpers import tiny
 from tests.helpers.serving import CHAT
 
 CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
+ENDLESS_LINES = {"cache_salt": "slow", "max_tokens": 7000, "response_format": None, "guided_regex": "(a\n){3000}"}
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +117,102 @@ def test_a_key_is_asked_for_and_sent(page):
     page.route("**/v1/**", require_key)
     expect(page.locator("#key")).to_be_hidden()
     page.reload()
-    page.fill("#key", "sesame")
+    for key, advice in [("", "needs an API key"), ("wrong", "API key field"), ("\u201csesame", "character \u201c")]:
+        page.fill("#key", key)
+        page.click("#run")
+        expect(page.locator("#error")).to_contain_text(advice)
+    page.fill("#key", "sesame ")
     page.fill("#max-tokens", "2")
     page.click("#run")
     expect(page.locator("#verdict")).to_contain_text("Same text")
+
+
+def test_values_are_shaded_and_quotes_are_highlighted(page):
+    prompt = f"😀 𠮷 Ana Lee paid {MARKUP}"
+    quote = {"type": "string", "x-quote": True}
+    schema = {"properties": {"a/b": quote, "last": quote, "what": quote, "id": {"type": "integer"}}}
+    value = {"a/b": "Ana Lee", "last": "Lee", "what": "<b>bold</b>", "id": 12345678901234567891}
+    steer(page, f"say:{json.dumps(value)}")
+    page.fill("#prompt", prompt)
+    page.fill("#schema", json.dumps(schema))
+    page.click("#run")
+    expect(page.locator("#verdict")).to_contain_text("Same text")
+    assert page.locator("#source").text_content() == prompt
+    assert page.locator("#source mark").all_text_contents() == ["Ana ", "Lee", "<b>bold</b>"]
+    assert page.locator("#values .value").all_text_contents()[-4:] == [json.dumps(each) for each in value.values()]
+    assert page.locator("#source b, #values b, #source img").count() == 0
+    page.locator("#values tr", has_text="/a~1b").focus()
+    assert page.locator("#source .picked").all_text_contents() == ["Ana ", "Lee"]
+
+    show = "async fields => (await import('./fields.js')).showFields('', '[1, 2, 3]', fields)"
+    page.evaluate(show, {f"/{index}": {"confidence": index / 2, "overridden": not index} for index in range(3)})
+    colours = page.locator(".value").evaluate_all("all => all.map(each => getComputedStyle(each).backgroundColor)")
+    assert len(set(colours)) == 3
+    assert page.locator(".confidence").all_text_contents() == ["0.00", "0.50", "1.00"]
+    assert page.locator(".flag").count() == 1
+
+
+def test_an_empty_schema_asks_for_text_whatever_the_servers_constraint(page):
+    page.fill("#schema", " ")
+    page.fill("#max-tokens", "2")
+    with page.expect_request(f"**{CHAT}") as sent:
+        page.click("#run")
+    body = ChatRequest(**sent.value.post_data_json)
+    assert structured_outputs_of(body, default={"choice": ["yes", "no"]}) is None
+
+
+def test_the_advice_in_an_error_can_be_followed_on_the_page(page):
+    page.fill("#max-tokens", "2")
+    page.fill("#schema", '{"type": "string",}')
+    page.click("#run")
+    expect(page.locator("#error")).to_contain_text(re.compile(r"not JSON .*line 1 column \d+.*; correct it$"))
+    page.fill("#schema", json.dumps({"pattern": r"(a)\1"}))
+    page.click("#run")
+    expect(page.locator("#error")).to_contain_text("untick Strict")
+    page.uncheck("#strict")
+    page.click("#run")
+    expect(page.locator("#verdict")).to_contain_text("Same text")
+    expect(page.locator("#warnings")).to_contain_text("dropped: 'pattern'")
+
+
+def test_a_dead_server_is_named_and_a_silent_one_can_be_stopped(page):
+    page.route("**/v1/**", lambda route: route.abort("connectionrefused"))
+    page.click("#run")
+    expect(page.locator("#error")).to_contain_text("server cannot be reached")
+    held = []
+    page.route("**/v1/**", lambda route: held.append(route))
+    page.click("#run")
+    page.click("#stop")
+    expect(page.locator("#verdict")).to_have_text("Stopped")
+    expect(page.locator("#run")).to_be_enabled()
+    for route in held:
+        route.abort()
+
+
+def test_a_phone_shows_the_error_and_the_reply_and_lets_it_be_read(page, server):
+    page.set_viewport_size({"width": 360, "height": 640})
+    page.fill("#schema", "{")
+    page.click("#run")
+    expect(page.locator("#error")).to_be_in_viewport(ratio=1)
+
+    page.evaluate("scrollTo(0, 0)")
+    page.route(f"**{CHAT}", lambda route: route.continue_(post_data=route.request.post_data_json | ENDLESS_LINES))
+    page.fill("#schema", "")
+    page.click("#run")
+    page.wait_for_function("() => document.querySelector('#on .reply').scrollTop > 50")
+    expect(page.locator("#on .reply")).to_be_in_viewport(ratio=0.9)
+    expect(page.locator("#stop")).to_be_in_viewport()
+    height = page.locator("#on .reply").evaluate("reply => { reply.scrollTop = 0; return reply.scrollHeight }")
+    page.wait_for_function("height => document.querySelector('#on .reply').scrollHeight > height", arg=height)
+    assert page.locator("#on .reply").evaluate("reply => reply.scrollTop") == 0
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.click("#stop")
+    server.wait_until_empty()
+
+
+def test_a_reload_keeps_the_form(page):
+    form = {"#prompt": "Mine", "#schema": "", "#seed": "7"}
+    for selector, text in form.items():
+        page.fill(selector, text)
+    page.reload()
+    assert {selector: page.input_value(selector) for selector in form} == form
