@@ -11,7 +11,7 @@ class OpenValue(NamedTuple):
 
     opener: bytes  # ", [ or {
     start: int  # the offset of the opener
-    index: int = 0  # of the item or property that is being written
+    num_before: int = 0  # the items or properties before the one that is being written
     key: bytes = b""  # that property's key as JSON text, as far as it has been written
     is_past_key: bool = False
 
@@ -40,7 +40,7 @@ class JsonPosition(NamedTuple):
             elif byte in b"]}":
                 stack.pop()
             elif byte == b",":
-                stack[-1] = stack[-1]._replace(index=stack[-1].index + 1, key=b"", is_past_key=False)
+                stack[-1] = stack[-1]._replace(num_before=stack[-1].num_before + 1, key=b"", is_past_key=False)
             elif byte == b":":
                 stack[-1] = stack[-1]._replace(is_past_key=True)
         return JsonPosition(self.offset + len(data), tuple(stack), is_escaped)
@@ -50,7 +50,7 @@ class JsonPosition(NamedTuple):
         steps: list[str | int] = []
         for value in self.open_values[:depth]:
             if value.opener == b"[":
-                steps.append(value.index)
+                steps.append(value.num_before)
             elif value.is_past_key:
                 steps.append(json.loads(value.key))
         return json_pointer("#", *steps)

@@ -118,7 +118,7 @@ class LoopDetector:
         node = self._summary[ROOT_NODE]
         for container in containers:
             if container.opener == b"[":
-                child = node.items[min(container.index, len(node.items) - 1)] if node.items else None
+                child = node.items[min(container.num_before, len(node.items) - 1)] if node.items else None
             else:
                 child = next((key.node for key in node.keys if key.text == container.key), node.additional_node)
             if child is None:
@@ -156,4 +156,4 @@ def _may_grow_for_ever(node: NodeSummary, container: OpenValue, num_spare: int) 
     """Whether the container has no largest size, and is `num_spare` items past the size that it must have."""
     if container.opener == b"{":
         return node.additional_node is not None
-    return node.max_items is None and container.index + 1 >= node.min_items + num_spare
+    return node.max_items is None and container.num_before + 1 >= node.min_items + num_spare

@@ -17,7 +17,8 @@ _LOCAL_TIME = rf"{_HOUR_MINUTE}:[0-5]\d(\.\d{{1,9}})?"
 _TIME = f"{_LOCAL_TIME}(Z|[+-]{_HOUR_MINUTE})"
 # In the next two, # stands for a number.
 _DURATION_TIME = "T(#H(#M(#S)?)?|#M(#S)?|#S)"
-_DURATION = f"P((#Y(#M(#D)?)?|#M(#D)?|#D)({_DURATION_TIME})?|{_DURATION_TIME}|#W)".replace("#", r"\d{1,9}")
+DURATION_FORM = f"P((#Y(#M(#D)?)?|#M(#D)?|#D)({_DURATION_TIME})?|{_DURATION_TIME}|#W)"
+_DURATION = DURATION_FORM.replace("#", r"\d{1,9}")
 
 _HEX = "[0-9a-fA-F]"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"

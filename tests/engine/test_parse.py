@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 from pydantic import BaseModel
 
-from surefoot import LLM, GenerationError, OptionError, SamplingParams
+from surefoot import LLM, GenerationError, OptionError, Quote, SamplingParams
 from tests.helpers import stand_in, tiny
 
 STRING = {"type": "string"}
@@ -152,3 +152,18 @@ def test_detect_loops_is_refused_where_it_cannot_work(model):
         model.start(params={"structured_outputs": {"regex": "a+", "detect_loops": True}})
     with pytest.raises(OptionError, match="does not work with tools"):
         model.start(params={"structured_outputs": {"detect_loops": True}}, tools=[stand_in.tool("f")])
+
+
+@pytest.mark.parametrize("allow_cut_short", [False, True])
+def test_quotes_loop_only_in_an_endless_array(llm, tokenizer, allow_cut_short):
+    def parse(text, schema, reply):
+        script = [*tokenizer.encode(reply), tiny.EOS]
+        return llm.parse(text, schema, allow_cut_short=allow_cut_short, logits_processors=[tiny.following(script)])
+
+    assert parse("4 2" * 120, Quote, json.dumps("4 2" * 120)) == "4 2" * 120
+    endless = "[" + '"Amara Okafor",' * 150
+    if allow_cut_short:
+        assert parse("Amara Okafor paid.", list[Quote], endless)[:60] == ["Amara Okafor"] * 60
+    else:
+        with pytest.raises(GenerationError, match="repeats itself"):
+            parse("Amara Okafor paid.", list[Quote], endless)

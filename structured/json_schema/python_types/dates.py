@@ -7,9 +7,11 @@ import datetime as dt
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from surefoot.structured.regex.formats import DURATION_FORM
+
 Schema = dict[str, Any]
 
-SHORT_DURATION = r"^(\D+\d{1,6})*\D$"  # longer numbers overflow a timedelta
+_SHORT_DURATION = DURATION_FORM.replace("#", r"\d{1,6}")  # longer numbers overflow a timedelta
 _ZONE_MARGIN = dt.timedelta(days=2)  # more than any two zones differ by
 _DAY = dt.timedelta(days=1)
 
@@ -25,6 +27,10 @@ def date_schema(core: Mapping[str, Any]) -> Schema:
     if core.get("now_op"):
         bounds.append(_Bound(dt.date.today(), is_lower=core["now_op"] == "future", is_inclusive=False))
     return _string("date", [_beyond(each.value.isoformat(), each.is_lower, each.is_inclusive) for each in bounds])
+
+
+def duration_schema() -> Schema:
+    return {"type": "string", "description": "An ISO 8601 duration", "pattern": f"^{_SHORT_DURATION}$"}
 
 
 def time_schema(core: Mapping[str, Any]) -> Schema:

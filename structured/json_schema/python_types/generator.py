@@ -43,7 +43,7 @@ class ValidatingSchemas(GenerateJsonSchema):
 
     def timedelta_schema(self, schema: Any) -> Schema:
         generated = super().timedelta_schema(schema)
-        return generated | {"pattern": dates.SHORT_DURATION} if generated.get("format") == "duration" else generated
+        return dates.duration_schema() if generated.get("format") == "duration" else generated
 
     def uuid_schema(self, schema: Any) -> Schema:
         return {"type": "string", "format": f"uuid{schema.get('version') or ''}"}

@@ -33,10 +33,11 @@ def _base64(extra: str) -> str:
     return f"^({char}{{4}})*({char}[AQgw]==|{char}{{2}}[AEIMQUYcgkosw048]=)?$"
 
 
+_UUID = "^#{8}-#{4}-V#{3}-[89abAB]#{3}-#{12}$".replace("#", "[0-9a-fA-F]")  # V stands for the version
 _IPV4_INTERFACE = rf"^{_IPV4}(/([12]?\d|3[0-2]))?$"
 _IPV4_NETWORK = f"^({'|'.join(map(_ipv4_network, range(33)))})$"
 _ENFORCED_FORMATS: dict[str, Schema] = {
-    **{f"uuid{version}": {"format": "uuid", "pattern": f"^.{{14}}{version}.{{4}}[89abAB]"} for version in range(1, 9)},
+    **{f"uuid{version}": {"pattern": _UUID.replace("V", str(version))} for version in range(1, 9)},
     "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
     "ipv4interface": {"pattern": _IPV4_INTERFACE},
     "ipv4network": {"pattern": _IPV4_NETWORK},
