@@ -1,7 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PROMPT := "My cat Miso is 4. Describe her."
-DEMO := $(BIN)/surefoot generate HuggingFaceTB/SmolLM2-360M-Instruct $(PROMPT) --schema examples/pet.json --temperature 0
 
 # Compiling every module of torch and transformers would take longer than the rest of the install. Python compiles those
 # that are used, and must be let keep them.
@@ -10,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-quick test-gpu lint install
 
 demo: install
-	$(DEMO) --speculative-config '{"method": "draft_model", "model": "HuggingFaceTB/SmolLM2-135M-Instruct"}'
+	$(BIN)/python examples/payments.py
 
 # Most tests are bound by Python, so two processes of one thread beat one of two.
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
