@@ -77,6 +77,7 @@ class LookupFactory:
     ) -> list[LookupDrafter]:
         if values is None or (matcher.hints.schema_summary is None and not matcher.hints.calls):
             return [ForcedDrafter(matcher, self._tokenizer)]
+        values = values.with_source(matcher.hints.source)
         follower = ReplyFollower(seq.tokens, seq.sampling.prompt_length, matcher)
         return [
             JsonDrafter(follower, values, self._tokenizer, rank=0),

@@ -86,7 +86,7 @@ class CompiledGrammar:
         """A new matcher for one sequence."""
         timer = MaskTimer()
         recognizer = self._reply_recognizer(options, timer)
-        hints = DraftHints(self.schema_summary)
+        hints = DraftHints(self.schema_summary, source=None if self.quotes is None else self.quotes.source)
         return Matcher(self.vocabulary, recognizer, self._guard, options, hints, timer, self._spaced_starts)
 
     def part_matcher(self, options: MatcherOptions, timer: MaskTimer) -> GrammarMatcher:

@@ -30,6 +30,7 @@ class NodeSummary(NamedTuple):
     min_items: int = 0
     max_items: int | None = None
     has_pattern: bool = False  # whether the grammar may force text inside a string
+    is_quote: bool = False  # whether a string may be a quote
     endless_string_from: int | None = None  # if a string here has no greatest length, the least that it may have
 
 
@@ -52,6 +53,7 @@ def _summarize_node(shapes: Sequence[Shape]) -> NodeSummary:
         literals=tuple(sorted(literals[:_MAX_LITERALS], reverse=True)),
         keys=_summarize_keys(objects),
         has_pattern=any(scalar.has_pattern for scalar in scalars),
+        is_quote=any(scalar.quote for scalar in scalars),
         endless_string_from=max((each.regex.min_length for each in scalars if _is_endless(each.regex)), default=None),
         additional_node=next((prop.node for shape in objects for prop in shape.additional), None),
     )

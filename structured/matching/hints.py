@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from surefoot.structured.quotes.source import Source
 from surefoot.structured.json_schema.summary import SchemaSummary
 from surefoot.structured.tools.reader import CallReader
 
@@ -22,3 +23,4 @@ class DraftHints(NamedTuple):
     )
     calls: CallHints | None = None
     continued_text: bytes = b""  # the start of the reply, if the prompt ends with it
+    source: Source | None = None  # of the quotes, if there are any

@@ -59,6 +59,10 @@ class Source:
                 yield start, end
             start = self.text.find(value, start + 1)
 
+    def may_start_at(self, offset: int) -> bool:
+        position = self.offsets.searchsorted(np.int32(offset))
+        return bool(self.offsets[position] == offset and self.may_start[position])
+
     def distinct_slices(self, offsets: Positions, lengths: NDArray[np.integer]) -> set[bytes]:
         """The texts of `json` that have these offsets and lengths."""
         if len(offsets) > _MAX_SLICES_WITHOUT_NUMPY and lengths.max() <= _MAX_COMPARED_BYTES:

@@ -114,6 +114,7 @@ class CompiledTools:
         hints = DraftHints(
             schema_summary=None if self._answer is None else self._answer.schema_summary,
             calls=CallHints(start, [tool.schema_summary for tool in self._tools]),
+            source=None if self.quotes is None else self.quotes.source,
         )
         return Matcher(self.vocabulary, recognizer, None, options, hints, timer)
 

@@ -13,7 +13,7 @@ from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.spec_decode.plan import Mode
 from tests.helpers import gguf_files, internals, tiny
 from tests.helpers.proposers import force_modes
-from tests.helpers.random_requests import answer, random_request
+from tests.helpers.random_requests import GRAMMARS, answer, random_request
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +97,22 @@ def compare_runs(target, drafter, short_drafter, heads, tokenizer):
 )
 def test_nothing_about_the_run_shows_in_the_answer(compare_runs, seed):
     compare_runs(seed)
+
+
+@pytest.mark.parametrize("method", ["auto", "draft_model"])
+def test_speculation_does_not_show_in_quotes(plain, target, drafter, method):
+    params = [
+        SamplingParams(seed=seed, temperature=seed % 2, max_tokens=40, logprobs=2, structured_outputs=grammar)
+        for grammar in GRAMMARS
+        for seed in range(4)
+        if "source" in grammar
+    ]
+    prompts = [f"prompt {index}" for index in range(len(params))]
+    config = {"method": "auto", "num_speculative_tokens": 4} if method == "auto" else tiny.drafting(drafter)
+    results = LLM(target, speculative_config=config).generate(prompts, params)
+    assert list(map(answer, results)) == list(map(answer, plain.generate(prompts, params)))
+    assert all(result.error is None for result in results)
+    assert sum(result.speculation.accepted for result in results) > 20
 
 
 @pytest.mark.slow

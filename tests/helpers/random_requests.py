@@ -4,13 +4,18 @@ import torch
 
 from surefoot import SamplingParams
 from tests.helpers import tiny
+from tests.helpers.quotes import QUOTE, or_null, record
 
+SOURCE = 'the cat sat on the "red" mat\\\nthe cat ate 12 😀 北京'
+QUOTED = record(a=QUOTE, b=or_null({**QUOTE, "pattern": "^[0-9]+$"}), c=or_null({**QUOTE, "pattern": "@"}))
 GRAMMARS = [
     {"json": tiny.SMALL_PET},
     {"json_object": True},
     {"json": tiny.PET, "on_length": "close"},
     {"json": {"type": "array", "items": tiny.SMALL_PET, "uniqueItems": True}, "on_length": "close", "key_order": "any"},
     {"json": {"type": "array", "items": {"type": "integer", "multipleOf": 3}}, "backend": "outlines"},
+    {"json": QUOTED, "source": SOURCE, "max_whitespace": 1},
+    {"json": {"type": "array", "items": QUOTE, "uniqueItems": True}, "source": SOURCE, "on_length": "close"},
     {"regex": "([a-e]{1,4} ){3,9}[0-9]+"},
     {"choice": ["the cat sat", "the cat", "red"]},
     {"grammar": 'root ::= "(" root* ")" | "a"'},

@@ -125,7 +125,10 @@ def _rest_of_value(state: JsonState, values: PromptValues) -> list[Fragment]:
     if state.expect is Expect.REST_OF_STRING:
         contents = text[1:]
         in_array = bool(state.stack) and state.stack[-1].is_array
-        return values.rest_of_string(contents, in_array) if contents else []
+        if not contents:
+            return []
+        quoted = values.rest_of_quote(contents, in_array) if state.value_schema.is_quote else []
+        return quoted or values.rest_of_string(contents, in_array)
 
     # An unquoted value has no closing quote. It ends with whatever follows a value.
     endings = _after_value(state._replace(text=b""))

@@ -4,13 +4,16 @@ Unlike the suffix drafter, it compares bytes, because a word has other tokens af
 also knows that a copied value may end where a phrase of the prompt does.
 """
 
+import copy
 import re
 from collections.abc import Sequence
 
+from surefoot.structured.quotes.source import Source
 from surefoot.spec_decode.lookup.json.fragment import Fragment
 
 MAX_PROMPT_BYTES = 16_384  # to search, from the end of the prompt
 _MAX_OCCURRENCES = 8  # to try, for one that begins a word
+_MAX_EXTENSION_BYTES = 64
 _MIN_RELIABLE_BYTES = 3  # a shorter string may match the prompt by chance
 _MAX_DIGITS_COUNTED = 2  # longer numbers share one kind of evidence
 
@@ -36,12 +39,40 @@ class PromptValues:
     """Searches one prompt for strings, numbers and enum members."""
 
     def __init__(self, prompt: bytes) -> None:
+        self._source: Source | None = None
         self._prompt = prompt[-MAX_PROMPT_BYTES:]
         self._lowercase_prompt = self._prompt.lower()
         # Each number's offset, and its text without thousands separators.
         self._numbers = [
             (match.start(), match[0].replace(b",", b"")) for match in _NUMBER_PATTERN.finditer(self._prompt)
         ]
+
+    def with_source(self, source: Source | None) -> "PromptValues":
+        """These values, with quotes copied from `source`. It may be of any length, and need not be in the prompt."""
+        values = copy.copy(self)
+        values._source = source
+        return values
+
+    def rest_of_quote(self, contents: bytes, in_array: bool) -> list[Fragment]:
+        """The same as `rest_of_string`, along the source. There are none if the source lacks `contents`."""
+        source = self._source
+        end = None if source is None else _end_of_first_quote(source, contents)
+        if source is None or end is None:
+            return []
+        next_end = source.next_end.item(end)
+        if end < next_end <= len(source.json):
+            return [Fragment(source.json[end:next_end], "rest of a quoted word", prior=0.9, source="suffix")]
+        extension = _EXTENSION_PATTERN.match(source.json, end, end + _MAX_EXTENSION_BYTES)
+        if extension is None or extension.lastindex is None:  # at an escape, or the end of the source
+            close = Fragment(b'"', "end of a quoted line", prior=0.8)
+            following = source.json[end : source.next_end.item(end + 1)]
+            return [close, Fragment(following, "quoted escape", prior=0.2, source="suffix")] if following else [close]
+        kind = _EXTENSION_KINDS[extension.lastindex - 1]
+        _, extend_chance = _EXTENSIONS[kind]
+        following = source.json[end : source.next_end.item(extension.end())]
+        extend = Fragment(following, ("quote", kind, in_array), prior=extend_chance, source="suffix")
+        close = Fragment(b'"', ("end of a quote", kind, in_array), prior=1 - extend_chance)
+        return [extend, close] if extend_chance > 0.5 else [close, extend]
 
     def rest_of_string(self, contents: bytes, in_array: bool) -> list[Fragment]:
         """Returns the ways to go on from a string's `contents` so far, the likeliest first: to copy more, or to end."""
@@ -100,3 +131,15 @@ class PromptValues:
                     return start + len(text)
                 end = start + len(text) - 1
         return None
+
+
+def _end_of_first_quote(source: Source, contents: bytes) -> int | None:
+    """Where `contents` ends in the source's JSON, at its first occurrence that begins a word."""
+    start = -1
+    for _ in range(_MAX_OCCURRENCES):
+        start = source.json.find(contents, start + 1)
+        if start < 0:
+            break
+        if source.may_start_at(start):
+            return start + len(contents)
+    return None

@@ -15,7 +15,7 @@ _ENDS_UNQUOTED = _WHITESPACE + b",]}"
 
 # Limits on `JsonState.text`. Past its limit, each new byte replaces the last.
 _MAX_FREE_TEXT_BYTES = 96  # of a free string, an unquoted value or whitespace
-_MAX_LITERAL_BYTES = 4096  # of a key, or of a string that the schema lists
+_MAX_LITERAL_BYTES = 4096  # of a key, a quote, or a string that the schema lists
 
 _ANY_VALUE = NodeSummary()
 
@@ -76,7 +76,7 @@ class JsonState(NamedTuple):
 
             # Inside quotes.
             if expect is Expect.REST_OF_KEY or expect is Expect.REST_OF_STRING:
-                is_free = expect is Expect.REST_OF_STRING and not value_schema.literals
+                is_free = expect is Expect.REST_OF_STRING and not (value_schema.literals or value_schema.is_quote)
                 text = _extended(text, piece, _MAX_FREE_TEXT_BYTES if is_free else _MAX_LITERAL_BYTES)
                 if byte == _QUOTE and not is_escaped:
                     if expect is Expect.REST_OF_KEY:
