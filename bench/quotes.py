@@ -28,20 +28,21 @@ from surefoot.structured.tokens.bitmask import allows
 from surefoot.workloads import read_workload
 
 _HEADER = [
-    *("Quote", "Source, kB", "Index, ms", "Fit, ms", "Memory, MB"),
+    *("Quote", "Source, kB", "Index, ms", "Fit, ms", "Peak of indexing, MB"),
     *("Mask in a quote, median µs", "99th percentile", "Other masks, mean µs"),
 ]
 _RULES = {"any": {}, "pattern": {"pattern": "^[A-Za-z]", "maxLength": 200}}
 _OPENING = '{"quote": "'
 _MAX_WORDS = 8
-_REPEATS = 5
+_REPEATS = 3
 _REPLIES_PER_REQUEST = 10
 _SECONDS = 60
 
 
 def _source_text(paths: Sequence[Path], num_bytes: int) -> str:
     rows = (row for path in paths for row in read_workload(path))
-    data = "\n".join(message["content"] for row in rows for message in row.messages if message["role"] == "user").encode()
+    texts = (message["content"] for row in rows for message in row.messages if message["role"] == "user")
+    data = "\n".join(texts).encode()
     return (data * (num_bytes // len(data) + 1))[:num_bytes].decode(errors="ignore")
 
 
@@ -54,13 +55,13 @@ def _median_ms(work: Callable[[], object]) -> float:
     return 1e3 * statistics.median(seconds)
 
 
-def _held_megabytes(grammar: CompiledGrammar, text: str) -> float:
+def _index_megabytes(text: str) -> float:
+    """The most memory that indexing takes at any moment."""
     tracemalloc.start()
-    bound = grammar.with_source(Source(text), _SECONDS)
-    held, _ = tracemalloc.get_traced_memory()
+    Source(text)
+    _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    del bound
-    return held / 1e6
+    return peak / 1e6
 
 
 def _random_values(source: Source, count: int) -> list[str]:
@@ -108,7 +109,7 @@ def _measure(grammar: CompiledGrammar, tokenizer: PreTrainedTokenizerBase, text:
     return [
         f"{_median_ms(lambda: Source(text)):.1f}",
         f"{_median_ms(lambda: grammar.with_source(source, _SECONDS)):.1f}",
-        f"{_held_megabytes(grammar, text):.1f}",
+        f"{_index_megabytes(text):.1f}",
         f"{statistics.median(inside):.0f}",
         f"{np.percentile(inside, 99):.0f}",
         f"{statistics.mean(micros for is_inside, micros in times if not is_inside):.0f}",
@@ -120,7 +121,7 @@ def main() -> None:
     parser.add_argument("model", help="A model or a tokenizer, as a hub name or a folder.")
     parser.add_argument("--workload", type=Path, action="append", required=True, help="May be repeated.")
     parser.add_argument("--kilobytes", type=int, nargs="+", default=[100, 1000])
-    parser.add_argument("--replies", type=int, default=100)
+    parser.add_argument("--replies", type=int, default=60)
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)

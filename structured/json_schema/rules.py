@@ -20,9 +20,10 @@ from surefoot.structured.json_schema.shapes import (
     ShapeGraph,
 )
 from surefoot.structured.json_schema.unguarded import ExactNumbers
-from surefoot.structured.regex.json_text import whitespace
+from surefoot.structured.regex.json_text import json_string, whitespace
 from surefoot.structured.regex.patterns import fullmatch_regex
 from surefoot.structured.regex.regex import (
+    ANY_STRING,
     EPSILON,
     NOTHING,
     Regex,
@@ -100,6 +101,8 @@ class _RuleWriter:
         return self._terminal(concat(before, mark, after))
 
     def _make_scalar(self, shape: ScalarShape) -> Regex:
+        if shape.quote is not None:  # the guard enforces all of it, and a library's mask is quickest for any string
+            return self._terminal(json_string(ANY_STRING, canonical=True))
         allowed = self._exact_numbers.get(shape, shape.regex)
         if not isinstance(allowed, Regex):
             return self._automaton(allowed)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from surefoot.structured.quotes.source import Source
 from surefoot.structured.json_schema.summary import SchemaSummary
+from surefoot.structured.quotes.source import Source
 from surefoot.structured.tools.reader import CallReader
 
 

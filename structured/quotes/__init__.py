@@ -1,6 +1,6 @@
 """Strings that are exact spans of a source text: `x-quote`. docs/quotes.md describes them.
 
-A schema is compiled with no source, and its grammar takes a quote for an ordinary string. Then, for each request:
+A schema is compiled with no source, and its grammar takes a quote for any string. Then, for each request:
 
 1. `source` indexes the text, with the word boundaries that `boundaries` finds.
 2. `extents` finds where the spans that meet a quote's pattern and lengths start and end.

@@ -28,11 +28,11 @@ class Extents(NamedTuple):
 
 def find_extents(source: Source, rule: QuoteRule) -> Extents:
     starts = np.flatnonzero(source.may_start)
-    max_length = len(source.text) if rule.max_length is None else min(rule.max_length, len(source.text))
+    limits = source.farthest_ends(starts, rule.max_length)
     if rule.pattern is None:
-        spans = _plain_spans(source, starts, rule.min_length, max_length)
+        spans = _plain_spans(source, starts, limits, rule.min_length)
     else:
-        spans = _matching_spans(source, starts, rule.pattern, rule.min_length, max_length)
+        spans = _matching_spans(source, starts, limits, rule.min_length, rule.pattern)
     start_offsets, first_ends, last_ends = source.offsets[spans]
     shortest, longest = np.zeros((2, len(source.json)), np.int32)
     shortest[start_offsets] = first_ends - start_offsets
@@ -40,12 +40,12 @@ def find_extents(source: Source, rule: QuoteRule) -> Extents:
     return Extents(start_offsets.astype(np.intp), shortest, longest)
 
 
-def _plain_spans(source: Source, starts: Positions, min_length: int, max_length: int) -> Positions:
-    """[3, spans]: the position of each start that has a span, of its first end and of its last."""
+def _plain_spans(source: Source, starts: Positions, limits: Positions, min_length: int) -> Positions:
+    """[3, spans]: the position of each start that has a span, of its first end and of its last up to its limit."""
     ends = np.flatnonzero(source.may_end)
     num_ends_before = np.append(0, np.cumsum(source.may_end))
     first = num_ends_before.take(starts + min_length, mode="clip")
-    last = num_ends_before.take(starts + max_length + 1, mode="clip") - 1
+    last = num_ends_before[limits + 1] - 1
     has_span = first <= last
     return np.stack([starts[has_span], ends[first[has_span]], ends[last[has_span]]])
 
@@ -60,24 +60,24 @@ class _Run:
     merged_at: int = 0
 
 
-def _matching_spans(source: Source, starts: Positions, pattern: Regex, min_length: int, max_length: int) -> Positions:
+def _matching_spans(source: Source, starts: Positions, limits: Positions, min_length: int, pattern: Regex) -> Positions:
     """The same as `_plain_spans`, for the spans that match a pattern."""
-    spans = []
-    for start, first_run in zip(starts.tolist(), _run_pattern(source, pattern), strict=True):
+    spans: list[int] = []
+    for start, limit, first_run in zip(starts.tolist(), limits.tolist(), _run_pattern(source, pattern), strict=True):
         checkpoint()
         first_end = last_end = 0
         since = start + min_length
         run = first_run
         while run is not None:
             low = bisect_left(run.ends, since)
-            high = bisect_right(run.ends, start + max_length)
+            high = bisect_right(run.ends, limit)
             if low < high:
                 first_end = first_end or run.ends[low]
                 last_end = run.ends[high - 1]
             since = max(since, run.merged_at)
             run = run.merged_into
         if first_end:
-            spans.append((start, first_end, last_end))
+            spans += (start, first_end, last_end)
     return np.array(spans, np.intp).reshape(-1, 3).T
 
 
@@ -87,19 +87,20 @@ def _run_pattern(source: Source, pattern: Regex) -> list[_Run | None]:
     live: dict[Regex, _Run] = {}
     flags = zip(source.text, source.may_start[:-1].tolist(), source.may_end[1:].tolist(), strict=True)
     for end, (char, may_start, may_end) in enumerate(flags, 1):
-        if may_start:
-            is_possible = pattern.derivative(char) is not NOTHING
-            run_by_start.append(live.setdefault(pattern, _Run()) if is_possible else None)
-        if not live:
-            continue
         if end % _CHARS_PER_CHECKPOINT == 0:
             checkpoint()
-        before = live
-        live = {}
-        for state, run in before.items():
-            rest = state.derivative(char)
-            if rest is not NOTHING:
-                live[rest] = _merged(live[rest], run, end) if rest in live else run
+        if live:
+            before = live
+            live = {}
+            for state, run in before.items():
+                rest = state.derivative(char)
+                if rest is not NOTHING:
+                    live[rest] = _merged(live[rest], run, end) if rest in live else run
+        if may_start:
+            rest = pattern.derivative(char)
+            if rest is not NOTHING and rest not in live:
+                live[rest] = _Run()
+            run_by_start.append(live.get(rest))
         if may_end:
             for state, run in live.items():
                 if state.is_nullable:

@@ -1,6 +1,8 @@
 """The text that a request's quotes come from, indexed in linear time and memory."""
 
+import copy
 import json
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -29,11 +31,9 @@ class Source:
         except UnicodeEncodeError:
             raise OptionError("the source of the quotes is not valid Unicode; give it as UTF-8") from None
         self.text = text
-        padded = self.json + bytes(2 * _MAX_COMPARED_BYTES)
-        self.json_array = np.frombuffer(padded, np.uint8)
+        self._barred = ""
+        self.json_array = np.frombuffer(self.json + bytes(_MAX_COMPARED_BYTES), np.uint8)
         """`json`, with zeros after it."""
-        # The eight bytes from each offset on.
-        self._words = np.ndarray(len(self.json) + _MAX_COMPARED_BYTES, np.uint64, padded, strides=(1,))
         code_points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
         self.may_start, self.may_end = find_boundaries(text, code_points)
         """[position]"""
@@ -45,6 +45,19 @@ class Source:
         ends = np.append(self.offsets[self.may_end], np.int32(beyond))
         self.next_end = np.repeat(ends, np.diff(ends, prepend=-1))
         """[offset]. The first offset from there on at which a quote may end, or else one beyond the text."""
+
+    def barring(self, marker: str) -> "Source":
+        """This source, but that no quote may hold all of `marker`. An empty one bars nothing."""
+        source = copy.copy(self)
+        source._barred = marker
+        return source
+
+    def farthest_ends(self, starts: Positions, max_length: int | None) -> Positions:
+        """For each of these positions, the last at which a quote from there might end."""
+        found = re.finditer(re.escape(self._barred), self.text) if self._barred else ()
+        limits = np.array([*(match.end() - 1 for match in found), len(self.text)])
+        farthest: Positions = limits.take(limits.searchsorted(starts + len(self._barred) - 1), mode="clip")
+        return farthest if max_length is None else np.minimum(farthest, starts + min(max_length, len(self.text)))
 
     def find(self, value: str) -> tuple[int, int] | None:
         """The start and end of the first span that equals `value`, or None if `value` is no quote."""
@@ -65,15 +78,16 @@ class Source:
 
     def distinct_slices(self, offsets: Positions, lengths: NDArray[np.integer]) -> set[bytes]:
         """The texts of `json` that have these offsets and lengths."""
-        if len(offsets) > _MAX_SLICES_WITHOUT_NUMPY and lengths.max() <= _MAX_COMPARED_BYTES:
+        if len(offsets) > _MAX_SLICES_WITHOUT_NUMPY and (width := int(lengths.max())) <= _MAX_COMPARED_BYTES:
+            num_words = max(1, (width + 7) // 8)
+            windows = np.ndarray(len(self.json) + 1, f"V{8 * num_words}", self.json_array, strides=(1,))[offsets]
             # In a text that repeats itself, most are the same as the one before.
-            is_new = lengths[1:] != lengths[:-1]
-            for skipped in range(0, int(lengths.max()), self._words.itemsize):
-                words = self._words[skipped:][offsets]
-                is_new |= words[1:] != words[:-1]
-            kept = np.append(0, np.flatnonzero(is_new) + 1)
-            offsets = offsets[kept]
-            lengths = lengths[kept]
+            words = windows.view(np.uint64)
+            differing = np.flatnonzero(words[num_words:] != words[:-num_words]) // num_words
+            is_new = np.append(True, lengths[1:] != lengths[:-1])
+            is_new[differing + 1] = True
+            offsets = offsets[is_new]
+            lengths = lengths[is_new]
         data = self.json
         return {data[start:end] for start, end in zip(offsets.tolist(), (offsets + lengths).tolist(), strict=True)}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-_USUAL_TOKEN_BYTES = 16
+_USUAL_TOKEN_BYTES = 24
 
 
 class TokensAlong(NamedTuple):

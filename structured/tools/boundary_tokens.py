@@ -64,6 +64,11 @@ class BoundaryTokens:
         """The tokens that complete the trigger and go on. `partial` is its start, which the text so far ends with."""
         return self.whole_texts(() if self._trigger is None else self._trigger.crossing_tokens(partial))
 
+    def ending_trigger(self, trigger: bytes) -> Iterator[Candidate]:
+        """The tokens that may end just where the trigger does."""
+        yield from (Candidate(trigger[start:], False) for start in range(1, len(trigger)))
+        yield from self.whole_texts(self.index.containing(re.compile(re.escape(trigger) + rb"\Z")))
+
     def whole_texts(self, tokens: Iterable[int]) -> Iterator[Candidate]:
         return (Candidate(self.vocabulary.grammar_bytes[token], False) for token in tokens)
 

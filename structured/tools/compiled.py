@@ -78,11 +78,13 @@ class CompiledTools:
         if not any(part.has_quotes for part in parts.values()):
             return self
         bound = copy.copy(self)
+        form = self._tool_set.call_format.arguments
+        in_calls = source if source is None or form is None else source.barring(form.closing_tag)
         usable = {}
         errors = {}
         for name, part in parts.items():
             try:
-                usable[name] = part.with_source(source, seconds)
+                usable[name] = part.with_source(source if name is None else in_calls, seconds)
             except NoQuoteError as error:
                 errors[name] = error
         if not usable and (self._tool_set.is_required or self._answer is not None):

@@ -11,6 +11,7 @@ CALL_ID = "{id}"
 """Stands for an id or an index that the model makes up. It is read and dropped."""
 
 _ID_WITH_LABEL = re.compile(r', ?"id": ?"\{id\}"|\[CALL_ID\]\{id\}')
+_TAG = re.compile(r"<[^<>]*>")
 _NAME_KEY = '{"name": "'
 _HARMONY_OPENING = " to=functions."
 
@@ -30,6 +31,14 @@ class ArgumentFormat(NamedTuple):
     has_escapes: bool = False  # whether a backslash in a string starts an escape
     string_assign: str | None = None  # takes the place of `assign` before a string, if the format marks those
     has_bare_keys: bool = False  # whether nested objects are written like the arguments, and not as JSON
+
+    @property
+    def closing_tag(self) -> str:
+        """The tag that ends a string and has no escape, or else an empty text."""
+        if self.has_bare_keys:
+            return self.quote
+        tag = None if self.quote else _TAG.search(self.between)
+        return "" if tag is None else tag[0]
 
 
 class CallFormat(NamedTuple):

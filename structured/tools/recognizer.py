@@ -139,6 +139,8 @@ class CallRecognizer:
             is_complete = True
         if reader.phase is CallPhase.ANSWER:
             return is_complete, ()
+        if reader.phase is CallPhase.TEXT and not reader.syntax.tool_names:  # each needs a quote that is not there
+            return is_complete, chain(tokens.past_trigger(reader.held), tokens.ending_trigger(reader.syntax.trigger))
         if reader.phase is CallPhase.TEXT:
             return is_complete, tokens.past_trigger(reader.held)
         if reader.fixed.node.has_id:

@@ -13,7 +13,7 @@ from surefoot.engine.inputs.prompts import EncodedPrompt
 from surefoot.spec_decode.plan import Mode
 from tests.helpers import gguf_files, internals, tiny
 from tests.helpers.proposers import force_modes
-from tests.helpers.random_requests import GRAMMARS, answer, random_request
+from tests.helpers.random_requests import QUOTE_GRAMMARS, answer, random_request
 
 
 @pytest.fixture(scope="module")
@@ -103,9 +103,8 @@ def test_nothing_about_the_run_shows_in_the_answer(compare_runs, seed):
 def test_speculation_does_not_show_in_quotes(plain, target, drafter, method):
     params = [
         SamplingParams(seed=seed, temperature=seed % 2, max_tokens=40, logprobs=2, structured_outputs=grammar)
-        for grammar in GRAMMARS
+        for grammar in QUOTE_GRAMMARS
         for seed in range(4)
-        if "source" in grammar
     ]
     prompts = [f"prompt {index}" for index in range(len(params))]
     config = {"method": "auto", "num_speculative_tokens": 4} if method == "auto" else tiny.drafting(drafter)

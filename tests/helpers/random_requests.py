@@ -8,14 +8,16 @@ from tests.helpers.quotes import QUOTE, or_null, record
 
 SOURCE = 'the cat sat on the "red" mat\\\nthe cat ate 12 😀 北京'
 QUOTED = record(a=QUOTE, b=or_null({**QUOTE, "pattern": "^[0-9]+$"}), c=or_null({**QUOTE, "pattern": "@"}))
+QUOTE_GRAMMARS = [
+    {"json": QUOTED, "source": SOURCE, "max_whitespace": 1},
+    {"json": {"type": "array", "items": QUOTE, "uniqueItems": True}, "source": SOURCE, "on_length": "close"},
+]
 GRAMMARS = [
     {"json": tiny.SMALL_PET},
     {"json_object": True},
     {"json": tiny.PET, "on_length": "close"},
     {"json": {"type": "array", "items": tiny.SMALL_PET, "uniqueItems": True}, "on_length": "close", "key_order": "any"},
     {"json": {"type": "array", "items": {"type": "integer", "multipleOf": 3}}, "backend": "outlines"},
-    {"json": QUOTED, "source": SOURCE, "max_whitespace": 1},
-    {"json": {"type": "array", "items": QUOTE, "uniqueItems": True}, "source": SOURCE, "on_length": "close"},
     {"regex": "([a-e]{1,4} ){3,9}[0-9]+"},
     {"choice": ["the cat sat", "the cat", "red"]},
     {"grammar": 'root ::= "(" root* ")" | "a"'},
@@ -59,9 +61,10 @@ def random_request(rng, stem, vocab):
     chances = {"logprobs": 0.7, "structured_outputs": 0.4, "speculation": 0.1, "thinking_token_budget": 0.1}
     chosen = {name: value for name, value in options.items() if rng.random() < chances.get(name, 0.22)}
     temperature = rng.choice([0.5, 1, 1.5] if "n" in chosen else [0, 0, 0.5, 1, 1.5])
-    params = SamplingParams(
-        temperature=temperature, seed=rng.randrange(99), max_tokens=rng.choice([8, 21, 56, 57]), **chosen
-    )
+    seed = rng.randrange(99)
+    if "structured_outputs" in chosen and seed % 5 == 0:
+        chosen["structured_outputs"] = QUOTE_GRAMMARS[seed % 2]
+    params = SamplingParams(temperature=temperature, seed=seed, max_tokens=rng.choice([8, 21, 56, 57]), **chosen)
     return stem[: rng.choice([0, 16, 33, 50])] + ids(rng.randint(1, 5)), params
 
 

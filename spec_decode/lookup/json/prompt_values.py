@@ -8,8 +8,8 @@ import copy
 import re
 from collections.abc import Sequence
 
-from surefoot.structured.quotes.source import Source
 from surefoot.spec_decode.lookup.json.fragment import Fragment
+from surefoot.structured.quotes.source import Source
 
 MAX_PROMPT_BYTES = 16_384  # to search, from the end of the prompt
 _MAX_OCCURRENCES = 8  # to try, for one that begins a word

@@ -65,6 +65,14 @@ def test_forced_text_is_drafted_in_the_tokenizers_own_tokens(target, constraint,
     assert scripted(engine(target), "?", text, structured_outputs=constraint).target_passes <= passes
 
 
+def test_a_quote_is_drafted_from_a_source_that_is_not_in_the_prompt(target):
+    value = 'Quetzalcoatl Xiuhtecuhtli-"Huitzilopochtli" ' + " ".join(f"Tezcatlipoca{index}" for index in range(8))
+    constraint = {"json": {"type": "string", "x-quote": True}, "source": f"Ask {value}. " + STORY * 400}
+    stats = scripted(engine(target), "?", json.dumps(value), structured_outputs=constraint)
+    assert stats.accepted_by_source["suffix"] > 0.7 * len(value)
+    assert stats.target_passes < len(value) / 8
+
+
 def test_json_is_followed_past_thinking_and_from_a_continued_message(target):
     llm, text, constraint = engine(target), json.dumps(VALUE), {"json": ORDER}
     thinking = scripted(llm, PROMPT, '"{[.</think>' + text, structured_outputs=constraint, reasoning_end="</think>")
