@@ -25,6 +25,7 @@ class SequenceView(Protocol):
     sampling: SamplingMetadata
     matcher: Matcher | None
     prompt_index: Any  # the lookup drafters' `PromptIndex`
+    fields: Any  # the engine's `FieldRecorder`, or None if the request asks for no fields
     max_draft_len: int  # 0 if it is never drafted for
     salt: bytes  # from cache_salt; its text may be drafted only for sequences with the same salt
     num_computed_tokens: int  # positions known to be in the target's KV cache
