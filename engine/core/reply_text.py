@@ -6,7 +6,10 @@ from surefoot.structured.tokens.vocabulary import Vocabulary
 
 
 class ReplyText:
-    """`reader` is given if the reply may start with reasoning. The caller pushes the answer, which may stop."""
+    """Keeps a reply's reasoning and its answer apart. `reader` is given if the reply may start with reasoning.
+
+    The caller pushes the answer's bytes itself, as a stop string in them ends the sequence.
+    """
 
     def __init__(self, vocabulary: Vocabulary, answer: Detokenizer, reader: ReasoningReader | None = None) -> None:
         self.vocabulary = vocabulary

@@ -94,7 +94,9 @@ _GEMMA4_REASONING = ReasoningFormat(("<|channel>thought",), "<channel|>")
 _HARMONY_REASONING = ReasoningFormat(
     starts=("<|channel|>analysis<|message|>", "<|channel|>commentary<|message|>"),
     end="<|end|><|start|>assistant",
-    answer_starts=("<|channel|>final<|message|>", "<|channel|>final <|constrain|>json<|message|>"),
+    answer_starts=tuple(
+        f"<|channel|>final{kind}<|message|>" for kind in ("", " <|constrain|>json", "<|constrain|>json", " json")
+    ),
 )
 
 REASONING_BY_SIGN = {

@@ -46,10 +46,7 @@ class ReasoningStart:
         if len(end) > _MAX_END_CHARS:
             raise OptionError(f"reasoning_end has {len(end)} characters; give at most {_MAX_END_CHARS}")
 
-        if known is not None and end.strip() in (_AUTO, known.end):
-            form = known if end == _AUTO else known._replace(end=end)
-        else:  # how the reasoning would start is unknown, so it is taken to have started
-            form = ReasoningFormat((), end)
+        form = _format_for(end, known, prompt.continued)
         phase = _first_phase(form, before_reply, skips_blank_lines=end == _AUTO)
         if phase is None:
             return None
@@ -93,6 +90,17 @@ class ReasoningStart:
     def _bytes_of(self, tokens: list[int]) -> bytes:
         token_bytes = self.vocabulary.token_bytes
         return b"".join(token_bytes[token] for token in tokens)
+
+
+def _format_for(end: str, known: ReasoningFormat | None, continued: str) -> ReasoningFormat:
+    """The template's markers, if `end` asks for them. Otherwise it has no start, and the reply begins by reasoning."""
+    if known is None or end.strip() not in (_AUTO, known.end):
+        return ReasoningFormat((), end)
+    if end == _AUTO:
+        return known
+    if continued and not known.answer_starts and not continued.lstrip().startswith(known.starts):
+        return ReasoningFormat((), end)  # many templates open the block only for a new reply
+    return known._replace(end=end)
 
 
 def _has_opened(form: ReasoningFormat, before_reply: str) -> bool:

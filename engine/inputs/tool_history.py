@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise, repeat
 from typing import Any
 
 import pydantic_core
@@ -72,30 +73,28 @@ def history_for_template(messages: Sequence[Message], form: ToolFormat) -> list[
 def _with_linked_results(messages: Sequence[Message], needs_short_ids: bool) -> list[Message]:
     """Gives each call an id, and each result its call's id and name. A result with no id answers the next open call."""
     linked = []
-    unanswered: list[Message] = []
+    unanswered: OrderedDict[str, Message] = OrderedDict()  # by id
     for index, message in enumerate(messages):
         if message.get("tool_calls"):
             calls = [
                 {**call, "id": _usable_id(call.get("id") or _short_id(f"{index}.{number}"), needs_short_ids)}
                 for number, call in enumerate(message["tool_calls"])
             ]
-            unanswered = list(calls)
+            unanswered = OrderedDict((call["id"], call) for call in calls)
             message = {**message, "tool_calls": calls}
-        elif message["role"] == "tool":
-            given_id = message.get("tool_call_id") and _usable_id(message["tool_call_id"], needs_short_ids)
-            call = next((call for call in unanswered if not given_id or call["id"] == given_id), None)
-            if call is not None:
-                unanswered.remove(call)
-                message = {"name": call["function"]["name"], **message, "tool_call_id": call["id"]}
-            elif given_id:
-                message = {**message, "tool_call_id": given_id}
+        elif message["role"] == "tool" and (call_id := message.get("tool_call_id") or next(iter(unanswered), None)):
+            call_id = _usable_id(call_id, needs_short_ids)
+            call = unanswered.pop(call_id, None)
+            name = {} if call is None else {"name": call["function"]["name"]}
+            message = {**name, **message, "tool_call_id": call_id}
         linked.append(message)
     return linked
 
 
-def _usable_id(call_id: Any, needs_short_ids: bool) -> Any:
-    is_short = isinstance(call_id, str) and len(call_id) == CALL_ID_LENGTH and call_id.isalnum()
-    return _short_id(str(call_id)) if needs_short_ids and not is_short else call_id
+def _usable_id(given: Any, needs_short_ids: bool) -> str:
+    call_id = str(given)
+    is_short = len(call_id) == CALL_ID_LENGTH and call_id.isalnum()
+    return _short_id(call_id) if needs_short_ids and not is_short else call_id
 
 
 def _short_id(text: str) -> str:
@@ -115,25 +114,30 @@ def _with_calls_as_text(message: Message, form: ToolFormat) -> Message:
 
 def _with_one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     """Splits a turn of several calls into one turn for each, each after the result of the one before."""
-    split = []
-    later_calls: list[Message] = []
+    turns: list[list[Message]] = []  # each is a message and the results after it
     for message in messages:
-        if message["role"] == "tool":
-            answered = [call for call in later_calls if call["id"] == message.get("tool_call_id")][:1]
+        if message["role"] == "tool" and turns:
+            turns[-1].append(message)
         else:
-            answered = later_calls  # which have no result
-        split += [{"role": "assistant", "content": "", "tool_calls": [call]} for call in answered]
-        later_calls = [call for call in later_calls if call not in answered]
-        if len(message.get("tool_calls") or ()) > 1:
-            first, *later_calls = _in_order_of_results(message["tool_calls"], messages)
-            message = {**message, "tool_calls": [first]}
-        split.append(message)
-    return split + [{"role": "assistant", "content": "", "tool_calls": [call]} for call in later_calls]
+            turns.append([message])
+    split = []
+    for first, *results in turns:
+        split += _split_turn(first, results) if len(first.get("tool_calls") or ()) > 1 else [first, *results]
+    return split
 
 
-def _in_order_of_results(calls: Sequence[Message], messages: Sequence[Message]) -> list[Message]:
-    places = {str(message.get("tool_call_id")): index for index, message in enumerate(messages)}
-    return sorted(calls, key=lambda call: places.get(str(call["id"]), len(messages)))
+def _split_turn(turn: Message, results: Sequence[Message]) -> list[Message]:
+    """The calls come in the order of their results. The first keeps the turn's text and reasoning."""
+    waiting: defaultdict[str | None, deque[Message]] = defaultdict(deque)  # some clients give each call the same id
+    for call in turn["tool_calls"]:
+        waiting[call["id"]].append(call)
+    fields = chain([turn], repeat({"role": "assistant", "content": ""}))
+    split = []
+    for result in results:
+        if calls := waiting[result.get("tool_call_id")]:
+            split.append({**next(fields), "tool_calls": [calls.popleft()]})
+        split.append(result)
+    return split + [{**next(fields), "tool_calls": [call]} for calls in waiting.values() for call in calls]
 
 
 def _with_results_as_text(messages: Sequence[Message]) -> list[Message]:

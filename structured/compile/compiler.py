@@ -107,7 +107,7 @@ class GrammarCompiler:
         self, vocabulary: Vocabulary, call_format: CallFormat
     ) -> tuple[BoundaryTokens, ArgumentMasks | None]:
         markup_tokens = self._vocabulary.special_ids - vocabulary.special_ids
-        boundary_tokens = BoundaryTokens(vocabulary, (call_format.trigger or "").encode(), markup_tokens)
+        boundary_tokens = BoundaryTokens(vocabulary, call_format, markup_tokens)
         if call_format.arguments is None:
             return boundary_tokens, None
         return boundary_tokens, ArgumentMasks(call_format.arguments, boundary_tokens, self._vocabulary)

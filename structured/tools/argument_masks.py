@@ -42,8 +42,8 @@ class _Table(NamedTuple):
     free: list[int]  # tokens that stand for nothing
 
 
-class _Exceptions(NamedTuple):
-    """The tokens that do not read as ordinary text at one position."""
+class _MarkupTable(NamedTuple):
+    """How the tokens that hold markup read at one position. Any other is ordinary text, or is forbidden."""
 
     tokens: NDArray[np.intp]
     table: _Table
@@ -59,13 +59,16 @@ class _TextTable(NamedTuple):
 
 
 class ArgumentMasks:
-    """The tables for one format and one model. `model_vocabulary` still has the format's tokens as special ones."""
+    """Computes the masks for one format and one model, and keeps the tables that they are read from.
+
+    `model_vocabulary` still has the format's tokens as special ones.
+    """
 
     def __init__(self, form: ArgumentFormat, tokens: BoundaryTokens, model_vocabulary: Vocabulary) -> None:
         self._token_bytes = tokens.vocabulary.grammar_bytes
         self._index = tokens.index
         self._markup_tokens = tokens.markup_tokens
-        self._cached_exceptions = functools.lru_cache(_CACHED_TABLES)(self._find_exceptions)
+        self._cached_markup_table = functools.lru_cache(_CACHED_TABLES)(self._make_markup_table)
         self._text_table = functools.lru_cache(_CACHED_TEXT_TABLES)(self._make_text_table)
         self._escaped = self._index.containing(NEEDS_ESCAPE)
 
@@ -76,7 +79,7 @@ class ArgumentMasks:
         """What the tools' schemas must be compiled for."""
         self._json_ids = {raw: token for token, raw in enumerate(self.json_vocabulary.grammar_bytes) if raw}
         for reader in usual_readers:  # here, off the engine's thread
-            self._exceptions(reader)
+            self._markup_table(reader)
 
     def compute(self, reader: ArgumentReader, matcher: GrammarMatcher) -> tuple[Mask, dict[bytes, list[int]]]:
         """Returns the mask, less the tokens that run on past the arguments, and those by the bytes that follow.
@@ -92,24 +95,22 @@ class ArgumentMasks:
             finally:
                 matcher.rollback(1)
         if as_text is None or as_text.reader != reader:
-            exceptions = self._exceptions(reader)
-            allowed[exceptions.tokens] = False
-            self._allow(exceptions.table, self._json_flags(matcher), matcher, allowed)
-            past_end = {
-                rest: [*past_end.get(rest, ()), *more] for rest, more in (past_end | exceptions.past_end).items()
-            }
+            markup = self._markup_table(reader)
+            allowed[markup.tokens] = False
+            self._allow(markup.table, self._json_flags(matcher), matcher, allowed)
+            past_end = {rest: [*past_end.get(rest, ()), *more] for rest, more in (past_end | markup.past_end).items()}
         return packed(allowed), past_end
 
     def _allow_text(self, reader: ArgumentReader, matcher: GrammarMatcher, allowed: Flags) -> dict[bytes, list[int]]:
         """Fills in `allowed` for a position in a key or a string, with nothing held."""
         json_flags = self._json_flags(matcher)
         text_table = self._text_table(reader.rules, reader.place is Place.SPACED_KEY)
-        exceptions = self._exceptions(reader)
+        markup = self._markup_table(reader)
         allowed[:] = json_flags[: len(allowed)]
         allowed[text_table.changed] = False
         self._allow(text_table.table, json_flags, matcher, allowed)
-        self._allow(exceptions.table, json_flags, matcher, allowed)
-        return exceptions.past_end
+        self._allow(markup.table, json_flags, matcher, allowed)
+        return markup.past_end
 
     def _allow(self, table: _Table, json_flags: Flags, matcher: GrammarMatcher, allowed: Flags) -> None:
         """Allows the table's tokens that stand for JSON which the matcher allows. `json_flags` is its mask."""
@@ -155,17 +156,18 @@ class ArgumentMasks:
                 with_moves.append(token)
                 continue
             readings.append((token, escaped(raw)))
-            if start:  # after one byte of an end, any end can follow, and so some valid one
+            if start:  # its last byte may also begin the markup that ends the text
                 readings.append((token, escaped(raw[:-1]) + b'"'))
         return readings, with_moves
 
-    def _exceptions(self, reader: ArgumentReader) -> _Exceptions:
-        # No token is long enough to get from within a value, past two tags and a key, to where a tool's types matter.
+    def _markup_table(self, reader: ArgumentReader) -> _MarkupTable:
+        # Within a value, all tools share a table. Their types matter again only two tags and a key later, which is
+        # further than any token reaches.
         if reader.syntax.is_typed_by_schema and not reader.held and reader.place in (Place.STRING, Place.LITERAL):
             reader = reader._replace(syntax=argument_syntax(reader.syntax.form))
-        return self._cached_exceptions(reader)
+        return self._cached_markup_table(reader)
 
-    def _find_exceptions(self, reader: ArgumentReader) -> _Exceptions:
+    def _make_markup_table(self, reader: ArgumentReader) -> _MarkupTable:
         as_text = reader.as_text()
         if as_text is not None and as_text.reader == reader:
             tokens = self._text_table(reader.rules, reader.place is Place.SPACED_KEY).with_moves
@@ -173,18 +175,15 @@ class ArgumentMasks:
             tokens = list(self._walk(reader, as_text, b""))
         past_end: defaultdict[bytes, list[int]] = defaultdict(list)
         table = self._table(self._readings(reader, tokens, past_end))
-        return _Exceptions(np.array(tokens, np.intp), table, dict(past_end))
+        return _MarkupTable(np.array(tokens, np.intp), table, dict(past_end))
 
     def _walk(self, reader: ArgumentReader, as_text: Translation | None, start: bytes) -> Iterator[int]:
         """The tokens that start with `start`, short of those that the format forbids or that read as `as_text` says."""
         for text in self._index.extensions(start):
             checkpoint()
             step = reader.read(text)
-            plain = None if as_text is None else as_text.reader.read(text)
-            if as_text is not None and plain is not None:
-                if step == plain._replace(json=as_text.json + plain.json):
-                    continue
-            elif step is None:
+            plain = as_text and _read_after(as_text, text)
+            if step == plain:  # and so it is for all that start with this text
                 continue
             if step is None or step.reader.place is Place.END:
                 yield from self._index.starting_with(text)
@@ -228,6 +227,11 @@ class ArgumentMasks:
                 texts.update(json for _, json in readings)
             texts.update(json for _, json in self._readings(reader, tokens, defaultdict(list)))
         return texts - {b""}
+
+
+def _read_after(first: Translation, text: bytes) -> Translation | None:
+    second = first.reader.read(text)
+    return second and second._replace(json=first.json + second.json)
 
 
 def _usual_readers(form: ArgumentFormat) -> set[ArgumentReader]:

@@ -131,10 +131,12 @@ class ArgumentReader(NamedTuple):
         if match is not None:
             if match.partial:
                 return Translation(self._replace(held=text), b"", b"")
-            is_literal = match[1].decode() not in value_type.listed_strings
+            is_literal = self.syntax.is_literal(match[1].decode(), value_type)
         return self._move(Move("", Place.LITERAL) if is_literal else Move('"', Place.STRING), text)
 
     def _with_text(self, text: bytes) -> "ArgumentReader":
+        if self.place is Place.SPACED_KEY and text:
+            return self._replace(place=Place.KEY)
         if self.key is None or not text:
             return self
         key = self.key + text

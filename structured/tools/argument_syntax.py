@@ -18,14 +18,15 @@ _CACHED_SYNTAXES = 1024
 _ANY_ARGUMENTS = ArgumentTypes()
 _KEYWORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 _PYTHON_QUOTES = ('"', "'")
-# After a backslash, and in JSON. The digits of \u and \x follow as ordinary text. Any other backslash is itself.
-_ESCAPES = {**{letter: "\\" + letter for letter in '"\\ntrbfu'}, "'": "'", "/": "/", "x": "\\u00"}
+# After a backslash, and in JSON. The digits of \u and \x follow as ordinary text. JSON has no \U, so the
+# masks forbid it. Any other backslash is itself.
+_ESCAPES = {**{letter: "\\" + letter for letter in '"\\ntrbfuU'}, "'": "'", "/": "/", "x": "\\u00"}
 _SCALAR_PATTERNS = {
-    "integer": rb"-?(?:0|[1-9]\d{0,30})",
     "number": rb"-?(?:0|[1-9]\d{0,30})(?:\.\d{1,30})?(?:[eE][-+]?\d{1,3})?",
     "boolean": rb"[tT]rue|[fF]alse",
     "null": rb"null|None",
 }
+_GAPS = ("", " ", "\n", "\n\n", " \n", "\r\n", "\n\t", "\n ", "\n  ", "\n    ")
 _TAG_THEN_TAG = re.compile(r"(\s*)(<[^<>]*>)(\s*)(<.*)", re.DOTALL)
 
 
@@ -92,6 +93,11 @@ class ArgumentSyntax:
     def type_of(self, key: bytes | None) -> ValueType:
         return self._type_by_key.get(key or b"") or self._types.other or ANY_TYPE
 
+    @staticmethod
+    def is_literal(text: str, value_type: ValueType) -> bool:
+        """Whether a scalar's text stands for a number, a boolean or null, where it could also be a string."""
+        return text not in value_type.listed_strings and value_type.allows_scalar(_KEYWORDS.get(text, text))
+
     def may_become_named_key(self, start: bytes) -> bool:
         return any(key.startswith(start) for key in self._type_by_key)
 
@@ -103,7 +109,10 @@ class ArgumentSyntax:
             moves = {form.empty.lstrip(): Move("}", Place.END)}
             return Rules({form.first.lstrip(): start_key} | moves) if form.first else Rules(moves, start_key)
         if place is Place.KEY_START:
-            return Rules({"}": Move("}", Place.LITERAL), form.quote: Move('"', Place.STRING, form.quote)}, start_key)
+            return Rules(
+                {"}": Move("}", Place.LITERAL), form.quote: Move('"', Place.STRING, form.quote)},
+                start_key._replace(place=Place.SPACED_KEY),
+            )
         if place is Place.KEY or place is Place.SPACED_KEY:
             return Rules(self._key_ends())
         if place is Place.STRING:
@@ -113,7 +122,8 @@ class ArgumentSyntax:
     def _key_ends(self) -> dict[str, Move]:
         form = self.form
         colon = '":' + self._space
-        moves = {form.assign: Move(colon, Place.VALUE if self.is_typed_by_schema else Place.LITERAL)}
+        value = Move(colon, Place.VALUE if self.is_typed_by_schema else Place.LITERAL)
+        moves = dict.fromkeys(_with_other_spacing(form.assign), value)
         if form.string_assign is not None:
             return {form.string_assign: Move(colon + '"', Place.STRING)} | moves
         return moves
@@ -135,7 +145,7 @@ class ArgumentSyntax:
     def _value_ends(self) -> dict[str, Move]:
         """The texts that may follow an argument's value."""
         form = self.form
-        key = Move(f',{self._space}"', Place.SPACED_KEY if form.between.endswith(" ") else Place.KEY)
+        key = Move(f',{self._space}"', Place.KEY if form.first else Place.SPACED_KEY)
         moves = dict.fromkeys(_with_other_spacing(form.between.rstrip(" ")), key)
         return moves | dict.fromkeys(_with_other_spacing(form.last), Move("}", Place.END))
 
@@ -185,9 +195,9 @@ def argument_syntax(form: ArgumentFormat, types: ArgumentTypes = _ANY_ARGUMENTS,
 
 
 def _with_other_spacing(tags: str) -> list[str]:
-    """Two tags as the template writes them, and with line breaks left out or put between them."""
+    """Two tags as the template writes them, and with other whitespace between them."""
     match = _TAG_THEN_TAG.fullmatch(tags)
     if match is None:
         return [tags]
     before, first, between, second = match.groups()
-    return [start + first + gap + second for start in (before, "") for gap in (between, "", "\n")]
+    return [start + first + gap + second for start in (before, "") for gap in (between, *_GAPS)]

@@ -14,7 +14,7 @@ from surefoot.structured.tokens.marker import Marker
 from surefoot.structured.tokens.token_index import TokenIndex
 from surefoot.structured.tokens.vocabulary import Vocabulary
 from surefoot.structured.tools.fixed_text import ID_BYTES, MAX_ID_BYTES, Position
-from surefoot.structured.tools.reader import MENTION
+from surefoot.structured.tools.formats import CallFormat, mention_pattern
 
 _CACHED_JSON_POSITIONS = 256
 _ID_BYTE = b"[%s]" % re.escape(ID_BYTES)
@@ -28,13 +28,14 @@ class Candidate(NamedTuple):
 
 
 class BoundaryTokens:
-    """Indexes of a vocabulary for `CallRecognizer`. Requests with the same vocabulary and trigger share them.
+    """Indexes of a vocabulary for `CallRecognizer`. Requests with the same vocabulary and format share them.
 
     `markup_tokens` are the model's special tokens that the format uses, and that are ordinary in `vocabulary`.
     """
 
-    def __init__(self, vocabulary: Vocabulary, trigger: bytes, markup_tokens: frozenset[int]) -> None:
+    def __init__(self, vocabulary: Vocabulary, call_format: CallFormat, markup_tokens: frozenset[int]) -> None:
         token_bytes = vocabulary.grammar_bytes
+        trigger = (call_format.trigger or "").encode()
         self.vocabulary = vocabulary
         self.markup_tokens = markup_tokens
         self.index = TokenIndex(token_bytes)
@@ -42,7 +43,10 @@ class BoundaryTokens:
         self.any_token_mask = packed(np.array([bool(raw) for raw in vocabulary.token_bytes]))
         self._trigger = Marker(trigger, token_bytes) if trigger else None
         self.has_special_trigger = not markup_tokens.isdisjoint(self.index.with_text(trigger))
-        self.mention_masks = {b"": self.index.matching(MENTION.pattern), b" ": self.index.matching(b"[A-Za-z]")}
+        self.mention_masks = {
+            b"": self.index.matching(mention_pattern(call_format).pattern),
+            b" ": self.index.matching(b"[A-Za-z]"),
+        }
         """By the whitespace after the trigger: the tokens that make it a mention."""
         self.past_arguments = functools.lru_cache(_CACHED_JSON_POSITIONS)(self._past_arguments)
         self._with_inner_brace = {token: raw for token, raw in enumerate(token_bytes) if b"}" in raw[:-1]}
@@ -55,7 +59,8 @@ class BoundaryTokens:
             text = written + bytes([byte])
             if self.index.any_starts_with(text):
                 node = following.node
-                is_boundary = node.ends_prefix or node.has_id or node.is_optional != position.node.is_optional
+                commits = (node.is_optional, node.is_sure) != (position.node.is_optional, position.node.is_sure)
+                is_boundary = commits or node.ends_prefix or node.has_id
                 yield Candidate(text, is_boundary)
                 if not is_boundary:
                     yield from self.along_fixed_text(following, text)

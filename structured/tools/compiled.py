@@ -1,7 +1,9 @@
 """A request's tools, compiled."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from surefoot.errors import GrammarError
 from surefoot.structured.compile.compiled import CompiledGrammar
@@ -11,11 +13,15 @@ from surefoot.structured.matching.hints import CallHints, DraftHints
 from surefoot.structured.matching.timer import MaskTimer
 from surefoot.structured.tools.argument_masks import ArgumentMasks
 from surefoot.structured.tools.boundary_tokens import BoundaryTokens
+from surefoot.structured.tools.formats import CallFormat
 from surefoot.structured.tools.parser import CallParser
 from surefoot.structured.tools.reader import CallReader
 from surefoot.structured.tools.recognizer import CallRecognizer
 from surefoot.structured.tools.syntax import CallSyntax
 from surefoot.structured.tools.tool_set import ToolSet
+from surefoot.structured.tools.value_types import ArgumentTypes
+
+_CACHED_SYNTAXES = 8
 
 Compile = Callable[[CompileJob], CompiledGrammar]
 
@@ -40,13 +46,13 @@ class CompiledTools:
         self._answer = None if answer is None else compile_job(answer)
         by_name = {name: _compile_tool(tools, name, compile_job) for name in tools.schemas}
         self._tools = list(by_name.values())
-        self._syntax = CallSyntax(
+        self._syntax = _call_syntax(
             tools.call_format,
-            {name: tool.argument_types for name, tool in by_name.items()},
+            tuple((name, tool.argument_types) for name, tool in by_name.items()),
             tools.is_required,
             tools.is_parallel,
             None if answer is None else answer.kind,
-            allows_mentions=not boundary_tokens.has_special_trigger,
+            not boundary_tokens.has_special_trigger,
         )
         self.vocabulary = boundary_tokens.vocabulary
         self.validator = self
@@ -86,6 +92,12 @@ class CompiledTools:
             if error:
                 return error
         return None
+
+
+@functools.lru_cache(_CACHED_SYNTAXES)
+def _call_syntax(call_format: CallFormat, tools: tuple[tuple[str, ArgumentTypes], ...], *options: Any) -> CallSyntax:
+    """Cached, as an agent sends the same tools with each turn, and their trie may be large."""
+    return CallSyntax(call_format, dict(tools), *options)
 
 
 def _compile_tool(tools: ToolSet, name: str, compile_job: Compile) -> CompiledGrammar:

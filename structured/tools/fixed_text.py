@@ -19,7 +19,7 @@ _NAME_MARK = "\x01"
 _ID_MARK = "\x02"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     """The place after some fixed text, whitespace and ids aside."""
 
@@ -28,6 +28,7 @@ class Node:
     tools: list[int] = field(default_factory=list)  # those whose prefixes pass through here
     has_gap: bool = False  # whether whitespace may come here
     has_id: bool = False
+    is_sure: bool = False  # the text so far can only be a call's
     ends_prefix: bool = False  # the arguments of the one tool in `tools` start here
     may_stop: bool = False  # the calls have been closed
     is_optional: bool = False  # the calls have been closed, and the text since does not yet amount to another
@@ -78,6 +79,14 @@ class FixedTexts:
         """Adds the text that closes the calls. Add it before the prefixes, as it is the likelier."""
         self._add(closing)[-1].may_stop = True
         self._add(closing + end_of_turn)[-1].may_stop = True
+
+    def mark_sure(self, opening: str, has_leading_gap: bool) -> None:
+        """Marks the places from the end of an opening on. Call it once the prefixes have been added."""
+        nodes = [self._add(opening, has_leading_gap=has_leading_gap)[-1]]
+        for node in nodes:  # the list grows during the loop
+            if not node.is_sure:
+                node.is_sure = True
+                nodes += node.children.values()
 
     def mark_optional(self, trigger: bytes) -> None:
         """Marks the places past a closing text, up to where `trigger` has announced another call."""

@@ -64,8 +64,22 @@ def call_starts(call_format: CallFormat, names: Iterable[str]) -> list[str]:
     """The texts that surely start a call, even within reasoning: a tag, and all that follows it up to a tool's name."""
     if call_format.trigger is None or CALL_ID in call_format.opening:
         return []
-    openings = dict.fromkeys([call_format.opening, call_format.opening.replace("\n", "")])
+    opening = call_format.opening
+    on_one_line = opening.replace("\n", "")
+    openings = dict.fromkeys([opening, on_one_line, opening.replace(": ", ":"), on_one_line.replace(": ", ":")])
     return [opening + name for name in names for opening in openings]
+
+
+def is_sure_opening(call_format: CallFormat) -> bool:
+    """Whether no answer could start with the opening, so that a model which has written it is making a call."""
+    return call_format.opening.startswith(("<", " to="))
+
+
+def mention_pattern(call_format: CallFormat) -> re.Pattern[bytes]:
+    """Matches the text after the trigger which shows that the model is writing about it, and not making a call."""
+    after_trigger = call_format.opening.removeprefix(call_format.trigger or "").lstrip()
+    marks = "`'\".,;:)*?!<".replace(after_trigger[:1], "")
+    return re.compile(b" [A-Za-z]|[%s]" % re.escape(marks.encode()))
 
 
 def _without_ids(call_format: CallFormat) -> CallFormat:

@@ -1,6 +1,5 @@
 """Follows a reply that may call tools. The grammar and the parser both use this reader, so they cannot disagree."""
 
-import re
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -11,8 +10,6 @@ from surefoot.structured.tools.argument_syntax import Place
 from surefoot.structured.tools.fixed_text import Position
 from surefoot.structured.tools.syntax import CallSyntax
 
-MENTION = re.compile(rb" [A-Za-z]|[`'\".,;:)]")
-"""After the trigger, shows that the model is writing about it, and not making a call."""
 _INSIDE_OBJECT = JsonScanner().after(b"{")
 
 
@@ -124,7 +121,7 @@ class CallReader(NamedTuple):
 
     def _read_past_trigger(self, data: bytes, segments: list[Segment]) -> tuple["CallReader | None", bytes]:
         text = self.fixed.gap + data
-        if MENTION.match(text):
+        if self.syntax.mention.match(text):
             segments.append(Segment(None, self.syntax.trigger))
             return CallReader.at_start(self.syntax), text
         reader = self if text == b" " else self._replace(phase=CallPhase.FIXED_TEXT, held=b"")
@@ -135,13 +132,15 @@ class CallReader(NamedTuple):
         for index, byte in enumerate(data):
             following = position.after(byte)
             if following is None:
-                if self.phase is CallPhase.UNDECIDED:
+                if self.phase is CallPhase.UNDECIDED and not position.node.is_sure:
                     return self._replace(phase=CallPhase.ANSWER, held=b""), self.held + data
                 return (self._replace(phase=CallPhase.ENDED) if position.node.is_optional else None), b""
             position = following
             if position.node.ends_prefix:
                 return self._start_call(position.node.tools[0], segments), data[index + 1 :]
-        return self._replace(fixed=position, held=b"" if self.phase is CallPhase.FIXED_TEXT else self.held + data), b""
+        if self.phase is CallPhase.FIXED_TEXT or (self.phase is CallPhase.UNDECIDED and position.node.is_sure):
+            return self._replace(phase=CallPhase.FIXED_TEXT, fixed=position, held=b""), b""
+        return self._replace(fixed=position, held=self.held + data), b""
 
     def _start_call(self, tool_idx: int, segments: list[Segment]) -> "CallReader":
         syntax = self.syntax

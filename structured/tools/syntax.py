@@ -7,7 +7,7 @@ from surefoot.structured.constraint import ConstraintKind
 from surefoot.structured.tools.argument_reader import ArgumentReader
 from surefoot.structured.tools.argument_syntax import argument_syntax
 from surefoot.structured.tools.fixed_text import FixedTexts
-from surefoot.structured.tools.formats import NAME, CallFormat, spellings
+from surefoot.structured.tools.formats import NAME, CallFormat, is_sure_opening, mention_pattern, spellings
 from surefoot.structured.tools.value_types import ArgumentTypes
 
 
@@ -30,6 +30,7 @@ class CallSyntax:
         self.tool_names = list(tools)
         self.is_required = is_required
         self.allows_mentions = allows_mentions
+        self.mention = mention_pattern(call_format)
         self.answer_kind = answer_kind
         self.answers_in_json = answer_kind == "json"
         self.trigger = (call_format.trigger or "").encode()
@@ -46,6 +47,8 @@ class CallSyntax:
                 self.before_first_call.add_prefix(form.opening + NAME + after_name, name, tool_idx, has_leading_gap)
                 if form.separator and is_parallel:
                     self.after_call.add_prefix(form.separator + NAME + after_name, name, tool_idx)
+        for form in filter(is_sure_opening, forms if answer_kind is None else ()):
+            self.before_first_call.mark_sure(form.opening, has_leading_gap)
         if call_format.separator and is_parallel:
             self.after_call.mark_optional(self.trigger)
 

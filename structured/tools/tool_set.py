@@ -23,9 +23,8 @@ class ToolSet:
 
     def job(self, name: str) -> CompileJob:
         """The job that compiles a tool's schema. Its keys come in any order, unless an option says otherwise."""
-        schema = {
-            keyword: value for keyword, value in self.schemas[name].items() if keyword != "nullable"
-        }  # never null
+        schema = dict(self.schemas[name])
+        schema.pop("nullable", None)  # the arguments are never null
         options = {"key_order": "any", **self.options}
         if name in self.lenient_names:
             options["strict"] = False

@@ -5,20 +5,29 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from surefoot.structured.json_schema.shapes import ROOT_NODE, ArrayShape, ObjectShape, ShapeGraph
-from surefoot.structured.regex.regex import NOTHING, Regex
+from surefoot.structured.json_schema.shapes import ROOT_NODE, ArrayShape, ObjectShape, ScalarShape, ShapeGraph
+from surefoot.structured.regex.regex import NOTHING
 
-_FIRST_CHARS = {"string": '"', "integer": "-0123456789", "boolean": "tf", "null": "n"}
+_FIRST_CHARS = {"string": '"', "number": "-0123456789", "boolean": "tf", "null": "n"}
 
 
 class ValueType(NamedTuple):
     """What one argument may be."""
 
-    types: frozenset[str]  # of string, integer, number (with a fraction), boolean, null, array and object
-    listed_strings: frozenset[str] = frozenset()  # those of an enum, if other types are allowed too
+    types: frozenset[str]  # of string, number, boolean, null, array and object
+    # The rest is known only where a value may be a string or something else.
+    listed_strings: frozenset[str] = frozenset()  # those of an enum
+    scalars: tuple[ScalarShape, ...] | None = None
+
+    def allows_scalar(self, text: str) -> bool:
+        """Whether the schema allows this JSON text, which is of one of `types`."""
+        return self.scalars is None or any(
+            shape.regex.matches(text) and (shape.multiples is None or shape.multiples.accepts(text))
+            for shape in self.scalars
+        )
 
 
-ANY_TYPE = ValueType(frozenset([*_FIRST_CHARS, "number", "array", "object"]))
+ANY_TYPE = ValueType(frozenset([*_FIRST_CHARS, "array", "object"]))
 
 
 class ArgumentTypes(NamedTuple):
@@ -45,6 +54,7 @@ def argument_types(graph: ShapeGraph) -> ArgumentTypes:
 def _value_type(graph: ShapeGraph, nodes: Iterable[int]) -> ValueType:
     types = set()
     strings: set[str] = set()
+    scalars = []
     for shape in (shape for node in nodes for shape in graph.nodes[node]):
         if isinstance(shape, ObjectShape):
             types.add("object")
@@ -54,15 +64,9 @@ def _value_type(graph: ShapeGraph, nodes: Iterable[int]) -> ValueType:
             for name, chars in _FIRST_CHARS.items():
                 if any(shape.regex.derivative(char) is not NOTHING for char in chars):
                     types.add(name)
-            if any(part.derivative('"') is NOTHING and _has_point(part) for part in shape.regex.alternatives):
-                types.add("number")
+            scalars.append(shape)
             literals = (part.args[0] for part in shape.regex.alternatives if part.kind == "literal")
             strings.update(json.loads(text) for text in literals if text.startswith('"'))
-    return ValueType(frozenset(types), frozenset(strings if len(types) > 1 else ()))
-
-
-def _has_point(regex: Regex) -> bool:
-    """Whether a decimal point is among the regex's characters."""
-    if regex.kind == "literal":
-        return "." in regex.args[0]
-    return regex.matches(".") if regex.kind == "char_class" else any(map(_has_point, regex.parts))
+    if "string" not in types or len(types) == 1:
+        return ValueType(frozenset(types))
+    return ValueType(frozenset(types), frozenset(strings), tuple(scalars))

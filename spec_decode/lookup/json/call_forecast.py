@@ -67,9 +67,9 @@ def _with_following(fragment: Fragment, state: JsonState, values: PromptValues) 
 
 def _in_format(reader: ArgumentReader, fragments: list[Fragment]) -> Fragment | None:
     """The text that would stand for the start of these fragments of JSON."""
-    if reader.place is Place.SPACED_KEY:
-        return Fragment(b" ")
     form = reader.syntax.form
+    if reader.place is Place.SPACED_KEY and form.between.endswith(" "):
+        return Fragment(b" ")
     if not reader.is_in_text and (form.has_bare_keys or not reader.brackets):  # the format has its own whitespace
         fragments = [fragment for fragment in fragments if not fragment.text.isspace()] or fragments
     json = b"".join(fragment.text for fragment in fragments)

@@ -104,6 +104,15 @@ def test_a_reply_that_must_close_does_so_wherever_its_thinking_starts(stand_ins,
         assert tiny.PET["required"] == list(json.loads(seq.output.text))
 
 
+def test_with_a_named_end_a_message_to_continue_is_reasoning(stand_ins):
+    chat = [*tiny.user("Hi"), {"role": "assistant", "content": "Let me see"}]
+    model = stand_ins.with_template(templates.ALWAYS_THINKS)
+    reply = model.write(
+        f" more</think>{REX}", chat, {"reasoning_end": "</think>"} | SCHEMA, continue_final_message=True
+    )
+    assert reply == (REX, " more", [])
+
+
 def test_a_reasoning_parser_turns_it_on_and_names_markers_that_the_template_lacks(stand_ins):
     assert stand_ins.with_template(templates.QWEN3).write("<think>a</think>b").content == "<think>a</think>b"
     assert stand_ins.with_template(templates.QWEN3, reasoning_parser="qwen3").write("<think>a</think>b")[:2] == (

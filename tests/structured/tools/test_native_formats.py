@@ -31,6 +31,12 @@ PROPERTIES = {
     "n": {"type": "integer", "minimum": -3, "maximum": 12},
     "zip": {"type": ["string", "null"], "pattern": "^[0-9n]{2}$"},
     "on": {"type": "boolean"},
+    "sum": {
+        "anyOf": [
+            {"type": "integer", "minimum": 0, "maximum": 9, "multipleOf": 2},
+            {"type": "string", "pattern": "^[0-9]$"},
+        ]
+    },
     "tags": {"type": "array", "items": {"enum": ["a'", '"', "\\"]}, "uniqueItems": True},
     "at": {"type": "object", "properties": {"x": {"const": 1}, "y": {"type": "string", "maxLength": 2}}},
 }
@@ -154,6 +160,7 @@ def qwen_call(**values):
         ({"type": ["string", "integer"]}, "012", "012"),
         ({"type": ["string", "integer"]}, "1.5", "1.5"),
         ({"enum": ["1", 2]}, "1", "1"),
+        ({"anyOf": [{"type": "number", "maximum": 100}, {"type": "string", "pattern": "^[0-9]+$"}]}, "150", "150"),
         ({}, "[1]", [1]),
         ({}, "1.5", 1.5),
         ({}, "Paris", "Paris"),
@@ -169,6 +176,30 @@ def test_the_markup_that_a_schema_forbids_does_not_pass_as_part_of_a_string():
     matcher, _ = matchers("qwen3_coder", schemas)
     assert all(map(matcher.consume_token, b"<tool_call>\n<function=f>\n<parameter=a>\nx\n</parameter>\n<"))
     assert allowed_tokens(matcher.compute_mask().mask) == [ord("p")]
+
+
+@pytest.mark.parametrize("gap", ["", " ", "\n\n", "\n  "])
+@pytest.mark.parametrize(
+    ("name", "tag"), [("qwen3_coder", "</parameter>\n"), ("glm47", "</arg_value>"), ("glm47", "</arg_key>")]
+)
+def test_other_spacing_between_tags_does_not_run_into_a_string(name, tag, gap):
+    calls = [("f", {"a": "P", "b": "Q"})]
+    text = write_calls(FORMATS[name], calls).replace(tag, tag.strip() + gap)
+    assert written(name, text, {"f": {}}) == ("", calls)
+
+
+def test_a_space_before_a_bare_key_is_no_part_of_it():
+    assert written("gemma4", "<|tool_call>call:f{a:{x:1, y:2}, b:3}<tool_call|>", {"f": {}})[1] == [
+        ("f", {"a": {"x": 1, "y": 2}, "b": 3})
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("harmony", "<|channel|>commentary to=functions.gox"), ("llama3_json", '<|python_tag|>{"name": "gox')],
+)
+def test_a_call_that_no_trigger_announces_is_still_held_to_the_tools(name, text):
+    assert written(name, text) is None
 
 
 def test_a_key_that_the_format_cannot_write_is_refused():
@@ -210,7 +241,13 @@ def test_another_wish_after_a_call_is_not_forbidden_and_does_not_become_a_call(n
 
 @pytest.mark.parametrize("name", ["hermes", "glm47"])
 @pytest.mark.parametrize(
-    "text", ["Use the <tool_call> tag.", "Write `<tool_call>`, then a name.", "It is <tool_call>."]
+    "text",
+    [
+        "Use the <tool_call> tag.",
+        "Write `<tool_call>`, then a name.",
+        "It is <tool_call>.",
+        "**<tool_call></tool_call>**",
+    ],
 )
 def test_a_mention_of_the_trigger_does_not_become_a_call(name, text):
     assert written(name, text) == (text, [])
