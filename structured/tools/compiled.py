@@ -1,8 +1,10 @@
 """A request's tools, compiled."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from surefoot.errors import GrammarError
 from surefoot.structured.compile.compiled import CompiledGrammar
@@ -17,11 +19,15 @@ from surefoot.structured.quotes.source import Source
 from surefoot.structured.quotes.spans import Quotes
 from surefoot.structured.tools.argument_masks import ArgumentMasks
 from surefoot.structured.tools.boundary_tokens import BoundaryTokens
+from surefoot.structured.tools.formats import CallFormat
 from surefoot.structured.tools.parser import CallParser
 from surefoot.structured.tools.reader import CallReader
 from surefoot.structured.tools.recognizer import CallRecognizer
 from surefoot.structured.tools.syntax import CallSyntax
 from surefoot.structured.tools.tool_set import ToolSet
+from surefoot.structured.tools.value_types import ArgumentTypes
+
+_CACHED_SYNTAXES = 8
 
 Compile = Callable[[CompileJob], CompiledGrammar]
 
@@ -57,13 +63,13 @@ class CompiledTools:
 
     def _offer(self, by_name: Mapping[str, CompiledGrammar], is_required: bool) -> None:
         self._tools = list(by_name.values())
-        self._syntax = CallSyntax(
+        self._syntax = _call_syntax(
             self._tool_set.call_format,
-            {name: tool.argument_types for name, tool in by_name.items()},
+            tuple((name, tool.argument_types) for name, tool in by_name.items()),
             is_required,
             self._tool_set.is_parallel,
             self._answer_kind,
-            allows_mentions=not self._boundary_tokens.has_special_trigger,
+            not self._boundary_tokens.has_special_trigger,
         )
 
     @property
@@ -141,6 +147,12 @@ class CompiledTools:
 def _left_out_note(name: str | None) -> SchemaNote:
     what = "the reply must call a tool" if name is None else f"the tool {name!r} cannot be called"
     return SchemaNote("narrowed", QUOTE_KEYWORD, "#", f"the source lacks a span that it needs, so {what}")
+
+
+@functools.lru_cache(_CACHED_SYNTAXES)
+def _call_syntax(call_format: CallFormat, tools: tuple[tuple[str, ArgumentTypes], ...], *options: Any) -> CallSyntax:
+    """Cached, as an agent sends the same tools with each turn, and their trie may be large."""
+    return CallSyntax(call_format, dict(tools), *options)
 
 
 def _compile_tool(tools: ToolSet, name: str, compile_job: Compile) -> CompiledGrammar:
