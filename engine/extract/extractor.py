@@ -21,7 +21,7 @@ from surefoot.errors import (
     one_line,
 )
 from surefoot.sampling.params import SamplingParams
-from surefoot.structured.constraint import Constraint
+from surefoot.structured.constraint import read_constraint
 from surefoot.structured.json_schema.sources import is_type, schema_text, type_adapter
 
 if TYPE_CHECKING:
@@ -91,7 +91,9 @@ class Extractor:
         except PromptError as error:
             raise PromptError(f"with only the instructions and the schema, {error}") from None
         # Not the trial's own grammar, whose quotes may find no span in its text.
-        compiling = processor.compiler.submit(Constraint(**self.constraint).job, processor.config.max_compile_seconds)
+        compiling = processor.compiler.submit(
+            read_constraint(self.constraint).job, processor.config.max_compile_seconds
+        )
         for note in compiling.result().notes:
             if note.kind == "dropped":
                 logger.warning("%s", note)
