@@ -139,7 +139,7 @@ class SpanRegex(Regex):
         return sorted({text.decode(errors="ignore")[0] for text in texts if text})
 
     @property
-    def transitions(self) -> dict[Regex, Ranges]:  # type: ignore[override]
+    def transitions(self) -> dict[Regex, Ranges]:
         chars = ['"'] if self._depth == _BEFORE_OPENING_QUOTE else ['"', *self.next_chars()]
         transitions: dict[Regex, Ranges] = {}
         for char in dict.fromkeys(chars):
