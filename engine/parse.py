@@ -25,7 +25,12 @@ def params_for_parse(
     given = {name: getattr(base, name) for name in base.model_fields_set} | dict(options)
     if given.get("n", 1) != 1:
         raise OptionError("parse returns one value; leave n out, or call chat")
+    for name in ("source", "min_confidence", "detect_loops"):
+        if name in given:
+            raise OptionError(f"{name} is an option of the constraint; give structured_outputs={{{name!r}: ...}}")
     params = SamplingParams(**given)
+    if (params.structured_outputs or {}).get("return_fields"):
+        raise OptionError("parse returns only the value; call extract or chat for its fields")
     if "json" in (params.structured_outputs or {}):
         raise OptionError("parse has its own schema; leave json out of structured_outputs")
     constraint = {"show_schema": True, "detect_loops": True, **(params.structured_outputs or {}), "json": schema}
@@ -42,6 +47,9 @@ def parsed_value(result: RequestOutput, schema: Any, params: SamplingParams, all
     for note in result.schema_notes:
         if note.kind == "dropped":
             logger.warning("%s", note)
+    doubtful = [pointer for pointer, report in (output.fields or {}).items() if report.doubtful]
+    if doubtful:
+        logger.warning("below min_confidence, and null only where the schema allows it: %s", ", ".join(doubtful))
     if output.cut_short and not (allow_cut_short and output.finish_reason == "length"):
         message = f"the reply was cut short after {len(output.token_ids)} tokens; {_advice(result, params)}"
         raise GenerationError(message, text=output.text)
@@ -60,6 +68,9 @@ def _advice(result: RequestOutput, params: SamplingParams) -> str:
     [output] = result.outputs
     if isinstance(output.stop_reason, str):
         return f"drop the stop string {output.stop_reason!r}"
+    constraint = params.structured_outputs or {}
+    if constraint.get("on_length") == "close" and constraint.get("detect_loops"):
+        return "it ran out of tokens or repeated itself, and was closed; pass allow_cut_short=True to take it as it is"
     if params.max_tokens is None:
         return "shorten the prompt, load the model with a larger max_model_len, or pass allow_cut_short=True"
     return "raise max_tokens with parse(..., max_tokens=N), which stays greedy, or pass allow_cut_short=True"

@@ -18,6 +18,7 @@ from surefoot.engine.cli.replies import (
     load_engine,
     read_reply_options,
     report_cut_short,
+    report_fields,
     system_messages,
 )
 from surefoot.errors import GenerationError, OptionError, PromptError
@@ -72,6 +73,7 @@ def _take_turn(
             if not is_interactive:
                 raise KeyboardInterrupt
             return
+        report_fields(seq.request)
         report_cut_short(seq.request, params)
     except (PromptError, GenerationError) as error:
         if not is_interactive:

@@ -11,6 +11,7 @@ from surefoot.engine.cli.replies import (
     load_engine,
     read_reply_options,
     report_cut_short,
+    report_fields,
     system_messages,
 )
 from surefoot.engine.config import EngineConfig
@@ -42,6 +43,8 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(dataclasses.asdict(result), default=str) if args.full_result else "", flush=True)
     if result.error is not None:
         raise result.error
+    if not args.full_result:
+        report_fields(result)
     is_speculating = config.speculative_config is not None and params.speculation
     print(_statistics(result, is_speculating), file=sys.stderr)
     report_cut_short(result, params)

@@ -3,7 +3,9 @@
 import argparse
 import gc
 import importlib
+import json
 import logging
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -57,6 +59,13 @@ def load_engine(model: str, config: EngineConfig, params: SamplingParams) -> "En
         engine = start_engine(model, config)
         gc.freeze()  # which also spares the collections at exit
     return engine
+
+
+def report_fields(result: RequestOutput) -> None:
+    """Prints the reply's fields to stderr as JSON, if they were asked for."""
+    for output in result.outputs:
+        if output.fields is not None:
+            print(json.dumps({pointer: vars(report) for pointer, report in output.fields.items()}), file=sys.stderr)
 
 
 def report_cut_short(result: RequestOutput, params: SamplingParams) -> None:

@@ -70,6 +70,8 @@ class Extractor:
             raise OptionError("extraction returns no logprobs; leave them out, and read each field's confidence")
         _, trial_params = self.request(_TRIAL_TEXT)
         self.constraint = {**(trial_params.structured_outputs or {}), "source": None}  # what all the texts share
+        if self.params.stop and self.constraint.get("on_length") == "close":
+            raise OptionError('a stop string would leave a value unclosed; drop stop, or on_length="close"')
 
     def request(self, text: object) -> tuple[list[dict[str, str]], SamplingParams]:
         """The chat and the params for one text. Raises `PromptError` if it is not one."""
@@ -130,6 +132,11 @@ class Extractor:
                 "state that rule in the instructions or the field's type",
                 text=text,
             ) from None
+        except Exception as error:  # pydantic passes on any other error of a validator
+            raise GenerationError(
+                f"a validator of the type raised {type(error).__name__} ({one_line(error)}); have it handle this value",
+                text=text,
+            ) from error
 
 
 def failed(index: int, error: SurefootError) -> Extraction[Any]:

@@ -49,8 +49,9 @@ class ChatEncoder:
 
     @functools.cached_property
     def _refuses_system_role(self) -> bool:
-        system = {"role": "system", "content": "A probe"}
-        return not render(self._tokenizer, [system, QUESTION]) and bool(render(self._tokenizer, [QUESTION]))
+        system = {"role": "system", "content": "A probe instruction"}
+        is_lost = system["content"] not in render(self._tokenizer, [system, QUESTION])  # by an error, or in silence
+        return is_lost and QUESTION["content"] in render(self._tokenizer, [QUESTION])
 
     def log_tool_fallback(self) -> None:
         """Says once that tools are not called in the model's own format, if that is so."""

@@ -4,16 +4,18 @@ import json
 
 from surefoot.structured.json_schema.loose_syntax import Steps, walk
 from surefoot.structured.quotes.annotation import QUOTE_KEYWORD
+from surefoot.structured.regex.numbers import PLACES_KEYWORD
 
 
 def shown_schema(schema_text: str) -> str:
-    """Returns the schema on one line, without the titles that only repeat a name, and without `x-quote`.
+    """Returns the schema on one line, without the titles that only repeat a name, and without our own keywords.
 
     pydantic gives every field and class such a title, and small models copy them into their answers.
     """
     root = json.loads(schema_text)
     for steps, schema in list(walk(root)):
         schema.pop(QUOTE_KEYWORD, None)
+        schema.pop(PLACES_KEYWORD, None)
         if _repeats_a_name(schema.get("title"), steps):
             del schema["title"]
     return json.dumps(root, ensure_ascii=False)

@@ -56,7 +56,7 @@ def detect_tool_format(tokenizer: PreTrainedTokenizerBase, parser: str = "auto")
 
     `parser` may name one of `CALL_FORMATS`. The template's own format is kept if it is a version of that one.
     """
-    system = {"role": "system", "content": "A probe"}
+    system = {"role": "system", "content": "A probe instruction"}
     as_text = ToolFormat(HERMES_FORMAT, system["content"] in render(tokenizer, [system, QUESTION]))
     own = _own_format(tokenizer, as_text)
     if parser != "auto":

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import json
-from typing import Literal
+from typing import Annotated, Literal
 
 import pydantic
 import pytest
@@ -171,3 +171,29 @@ def test_the_async_twin(long_target, replies):
 
     with AsyncLLM(long_target, max_num_seqs=SLOTS) as llm:
         asyncio.run(asyncio.wait_for(check(llm), 60))
+
+
+def test_quote_also_marks_a_string_as_metadata(llm):
+    marked = pydantic.create_model("Marked", word=(Annotated[str, Quote], ...))
+    [result] = llm.extract("red green", marked)
+    start, end = result.fields["/word"].span
+    assert result.value.word == "red green"[start:end]
+    with pytest.raises(GrammarError, match="x-quote"):
+        list(llm.extract("red green", pydantic.create_model("Number", n=(Annotated[int, Quote], ...))))
+
+
+def test_any_error_of_a_validator_fails_its_text_alone(llm):
+    looked_up = Annotated[bool, pydantic.AfterValidator(lambda value: {}[value])]
+    results = list(llm.extract(["a", "b"], pydantic.create_model("LookedUp", flag=(looked_up, ...))))
+    assert ["raised KeyError" in str(result.error) for result in results] == [True, True]
+
+
+def test_a_stop_string_is_refused_where_it_would_pass_for_a_closed_value(llm):
+    with pytest.raises(OptionError, match="drop stop"):
+        llm.extract("a", int, stop=["3"], structured_outputs={"on_length": "close"})
+
+
+def test_the_instructions_reach_a_template_that_drops_system_messages(llm):
+    template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    [result] = llm.chat(*extraction_request("abc", '{"type": "boolean"}', "Find X", None, None), chat_template=template)
+    assert "Find X" in result.prompt
