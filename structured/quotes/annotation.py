@@ -19,4 +19,4 @@ Quote = Annotated[str, _QuoteMarker()]
 """A non-empty, exact span of the source text, which starts and ends at word boundaries."""
 
 # So that `Annotated[str, Quote]` marks a quote too, as pydantic ignores metadata that lacks this hook.
-vars(Quote)["__get_pydantic_json_schema__"] = _QuoteMarker().__get_pydantic_json_schema__
+setattr(Quote, "__get_pydantic_json_schema__", _QuoteMarker().__get_pydantic_json_schema__)  # noqa: B010
