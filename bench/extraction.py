@@ -10,6 +10,7 @@ string a quote.
 import argparse
 import json
 import statistics
+import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -141,18 +142,23 @@ def _print_accuracy(llm: LLM, rows: Sequence[Row]) -> None:
         print_markdown_row(table_row(label, rows, [result.outputs[0] for result in results]))
 
 
-def _print_cost(llm: LLM, rows: Sequence[Row], repeats: int) -> None:
+def _print_cost(llm: LLM, rows: Sequence[Row], repeats: int, speculation: bool) -> None:
     """Times one request at a time from its first token to its last, by turns with fields and without."""
     fastest = {(index, asks): float("inf") for index in range(len(rows)) for asks in (False, True)}
     num_tokens = {}
     for _ in range(repeats):
         for index, asks in fastest:
-            [result] = llm.chat(*plain_request(rows[index], return_fields=asks))
+            chat, params = plain_request(rows[index], return_fields=asks)
+            # With a new salt, or a repeated request would be drafted whole from its last reply.
+            [result] = llm.chat(
+                chat, params.model_copy(update={"speculation": speculation, "cache_salt": uuid.uuid4().hex})
+            )
             seconds = (result.metrics.last_token_time or 0) - (result.metrics.first_token_time or 0)
             fastest[index, asks] = min(fastest[index, asks], seconds)
             num_tokens[index] = len(result.outputs[0].token_ids) - 1
     without, with_fields = (sum(fastest[index, asks] for index in num_tokens) for asks in (False, True))
     total = sum(num_tokens.values())
+    print(f"speculation {'on' if speculation else 'off'}: ", end="")
     print(f"{total / without:.1f} tokens/s without fields, {total / with_fields:.1f} with them: ", end="")
     print(f"decoding takes {with_fields / without - 1:+.1%} longer")
 
@@ -169,10 +175,10 @@ def main() -> None:
     if not all(isinstance(row.schema, dict) and isinstance(row.accepted or row.expected, dict) for row in rows):
         parser.error("every row needs a schema, and an object as its expected or accepted answer")
     print(describe_machine())
-    # Speculation changes no field. In a timing, a repeated request would be drafted whole from its last reply.
-    with LLM(args.model, speculative_config="off") as llm:
+    with LLM(args.model) as llm:
         if args.cost:
-            _print_cost(llm, rows, args.repeats)
+            for speculation in (True, False):
+                _print_cost(llm, rows, args.repeats, speculation)
         else:
             _print_accuracy(llm, rows)
 

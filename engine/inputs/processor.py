@@ -64,7 +64,8 @@ class InputProcessor:
     @cached_property
     def _reasoning_start(self) -> ReasoningStart:
         is_default = self.config.reasoning_parser is not None
-        return ReasoningStart(self.tokenizer, self.vocabulary, is_default, lambda: self.chat_encoder.reasoning_format)
+        encoder = self.chat_encoder  # not `self`: a cycle would keep the compile workers alive after `close`
+        return ReasoningStart(self.tokenizer, self.vocabulary, is_default, lambda: encoder.reasoning_format)
 
     def encode_prompt(self, prompt: Any, params: Any) -> EncodedPrompt:
         return encode_prompt(self.tokenizer, prompt, params, max_model_len=self.max_model_len)

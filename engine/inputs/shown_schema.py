@@ -13,6 +13,9 @@ def shown_schema(schema_text: str) -> str:
     pydantic gives every field and class such a title, and small models copy them into their answers.
     """
     root = json.loads(schema_text)
+    if isinstance(root, dict) and _repeats_a_name(root.get("title"), ()):
+        # pydantic sorts its keywords, which puts these last. With no titles, the smallest models need them first.
+        root = {**{keyword: root[keyword] for keyword in ("type", "required") if keyword in root}, **root}
     for steps, schema in list(walk(root)):
         schema.pop(QUOTE_KEYWORD, None)
         schema.pop(PLACES_KEYWORD, None)

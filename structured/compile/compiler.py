@@ -57,7 +57,7 @@ class GrammarCompiler:
         self._threads = ThreadPoolExecutor(_MAX_WAITING_COMPILES, "surefoot-grammar")
         self._tool_threads = ThreadPoolExecutor(_MAX_CONCURRENT_TOOL_SETS, "surefoot-tools")
         self._source_threads = ThreadPoolExecutor(_MAX_WAITING_COMPILES, "surefoot-quotes")
-        self._call_tables = functools.lru_cache(_CACHED_CALL_FORMATS)(self._make_call_tables)
+        self._call_tables = functools.lru_cache(_CACHED_CALL_FORMATS)(functools.partial(_call_tables, vocabulary))
         self._call_tables_lock = threading.Lock()
         self._cache: OrderedDict[_Key, SharedWork[CompiledGrammar]] = OrderedDict()
         self._entry_bytes: dict[_Key, int] = {}
@@ -122,15 +122,6 @@ class GrammarCompiler:
         bound = self._start(self._source_threads, bind).join()
         bound.add_done_callback(lambda _: compiling.cancel())
         return bound
-
-    def _make_call_tables(
-        self, vocabulary: Vocabulary, call_format: CallFormat
-    ) -> tuple[BoundaryTokens, ArgumentMasks | None]:
-        markup_tokens = self._vocabulary.special_ids - vocabulary.special_ids
-        boundary_tokens = BoundaryTokens(vocabulary, call_format, markup_tokens)
-        if call_format.arguments is None:
-            return boundary_tokens, None
-        return boundary_tokens, ArgumentMasks(call_format.arguments, boundary_tokens, self._vocabulary)
 
     def _start(self, threads: ThreadPoolExecutor, function: Callable[[Future[None]], Result]) -> SharedWork[Result]:
         """Queues the work, and keeps it in `pending` until it is done."""
@@ -200,3 +191,14 @@ class GrammarCompiler:
                 }
                 self._backends[key] = make_backend(name, vocabulary.grammar_bytes)
             return self._backends[key]
+
+
+def _call_tables(
+    model_vocabulary: Vocabulary, vocabulary: Vocabulary, call_format: CallFormat
+) -> tuple[BoundaryTokens, ArgumentMasks | None]:
+    """What all requests with one format share. In `vocabulary`, the format's special tokens are ordinary."""
+    markup_tokens = model_vocabulary.special_ids - vocabulary.special_ids
+    boundary_tokens = BoundaryTokens(vocabulary, call_format, markup_tokens)
+    if call_format.arguments is None:
+        return boundary_tokens, None
+    return boundary_tokens, ArgumentMasks(call_format.arguments, boundary_tokens, model_vocabulary)

@@ -259,7 +259,7 @@ def test_a_cancelled_job_counts_until_its_library_call_returns(target):
 
 @pytest.mark.parametrize("late_share", [0, 0.3])
 def test_tool_arguments_on_xgrammar_are_late_only_if_slow(target, drafter, plain, monkeypatch, late_share):
-    monkeypatch.setattr("surefoot.structured.tools.compiled.Constraint", partial(Constraint, backend="xgrammar"))
+    monkeypatch.setattr("surefoot.structured.tools.tool_set.Constraint", partial(Constraint, backend="xgrammar"))
     monkeypatch.setattr(background, "MAX_WAIT_SECONDS", 0.004 if late_share else 60)
     monkeypatch.setattr(work_limit.Deadline, "check", lambda _: None)
     monkeypatch.setattr("surefoot.structured.draft_masks.MASK_SECONDS", 60)

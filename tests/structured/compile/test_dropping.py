@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import pickle
 import queue
 import signal
@@ -217,6 +218,7 @@ def test_a_worker_that_is_killed_twice_is_a_503(compiler, started):
         started.get(timeout=WAIT).kill()
     assert futures.wait([future], WAIT).done
     assert isinstance(future.exception(), WorkerLostError)
-    error = to_api_error(future.exception())
+    scope = {"path": "/v1/completions"}
+    error = to_api_error(future.exception(), scope)
     assert (error.status, error.headers["Retry-After"]) == (503, "1")
-    assert "simplify" not in error.body["error"]["message"]
+    assert "simplify" not in json.loads(error.response(scope).body)["error"]["message"]
